@@ -1,0 +1,22 @@
+"""Errors that are shown to the user as one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """Something that the user gave is wrong. The command exits with code 2."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or else lists them."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = get_close_matches(word.casefold(), by_folded, n=1)
+    if nearest:
+        return f"Did you mean '{by_folded[nearest[0]]}'?"
+    return f"Choose from: {', '.join(by_folded.values())}." if by_folded else "There is nothing to choose from."
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""What to run: settings, parts, sweeps and identities. Nothing here imports torch."""

@@ -1,0 +1,168 @@
+"""From sweep files and command-line choices to validated sweeps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+from pathlib import Path
+
+from langdit.errors import InputError, suggest
+from langdit.spec.contents import Contents
+from langdit.spec.design import Design
+from langdit.spec.plugin_source import Plugin, activate, read_plugin
+from langdit.spec.resolve import Layer, Setting, make_layer, parse_overrides, resolve
+from langdit.spec.settings import RunSpec
+from langdit.spec.sweep import Comparison, Sweep, Variant
+from langdit.spec.sweepfile import LoadedSweep, check_name, load_scale, load_sweep_file, parse_seeds
+from langdit.spec.values import as_list
+from langdit.spec.variants import VariantBuilder
+from langdit.spec.yamlfile import where_of
+
+MAX_RUNS = 5000
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the command line says on top of the files."""
+
+    scale: str | None = None
+    seeds: str | None = None
+    only: str | None = None
+    overrides: Sequence[str] = ()
+
+
+def scale_spec(scale: str, overrides: Sequence[str] = ()) -> RunSpec:
+    """The spec of a scale's first rung, outside any sweep."""
+    return resolve([*load_scale(scale, Path.cwd())[1], parse_overrides(overrides)], Contents())[0]
+
+
+def load_sweeps(
+    references: Sequence[str], choices: Choices | None = None, remembered: Mapping[str, str] | None = None
+) -> list[Sweep]:
+    """`remembered` holds earlier pins of local files. Only commands that just read results pass it."""
+    choices = choices or Choices()
+    contents = Contents(remembered)
+    loaded = {}
+    for reference in references:
+        file = load_sweep_file(reference, Path())
+        loaded[file.path.resolve()] = file
+    sweeps = [_expand(file, choices, contents) for file in loaded.values()]
+    first_with_name: dict[str, Sweep] = {}
+    for sweep in sweeps:
+        other = first_with_name.setdefault(sweep.name, sweep)
+        if other is not sweep:
+            raise InputError(f"{sweep.path}: name: '{sweep.name}' is also the name of {other.path}. Rename one.")
+    if choices.only is None:
+        return sweeps
+    names = parse_variant_names(choices.only, [variant for sweep in sweeps for variant in sweep.variants], "--only")
+    selected = [_select(sweep, names) for sweep in sweeps]
+    return [sweep for sweep in selected if sweep.variants]
+
+
+def _grid_points(loaded: LoadedSweep, runs_per_point: int) -> list[Layer]:
+    axes = make_layer(loaded.file.grid, loaded.path.parent)
+    for key, axis in axes.items():
+        if not isinstance(axis.value, list) or not axis.value:
+            raise InputError(f"{axis.where}: grid: {key} needs a list of values, such as [1e-3, 3e-3].")
+    runs = runs_per_point * prod(len(axis.value) for axis in axes.values())
+    if runs > MAX_RUNS:
+        where = next((axis.where for axis in axes.values()), loaded.path)
+        raise InputError(f"{where}: {runs:,} runs are over the limit of {MAX_RUNS:,}. Use fewer seeds or grid values.")
+    columns = [[Setting(value, axis.where, axis.folder) for value in axis.value] for axis in axes.values()]
+    return [dict(zip(axes, point, strict=True)) for point in product(*columns)]
+
+
+def _refuse_clashes(design: Design, grid: Layer, overrides: Layer) -> None:
+    """A later layer would silently undo an earlier one for some variants and not for others."""
+    for key in overrides.keys() & grid.keys():
+        raise InputError(f"--set {key}: the grid also sets it, at {grid[key].where}. Edit the file instead.")
+    for name, draft in design.drafts.items():
+        for layer in draft.layers:
+            for key in layer.keys() & overrides.keys():
+                raise InputError(f"--set {key}: {name} also sets it, at {layer[key].where}. Edit the file instead.")
+            for key in layer.keys() & grid.keys():
+                raise InputError(f"{grid[key].where}: grid: {name} also sets {key}, at {layer[key].where}.")
+
+
+def _activate_plugins(loaded: LoadedSweep) -> tuple[Plugin, ...]:
+    plugins = []
+    for reference, folder in loaded.plugins:
+        try:
+            plugins.append(read_plugin(str(reference), folder))
+        except InputError as error:
+            raise InputError(f"{where_of(reference, loaded.path)}: plugins: {error}") from None
+        activate(plugins[-1])
+    return tuple(plugins)
+
+
+def _at_point(comparison: Comparison, variants: Mapping[str, Variant]) -> Comparison:
+    """The comparison among the variants of one grid point."""
+    label = next(iter(variants.values())).grid_label
+    weights = {variants[name].name: weight for name, weight in comparison.weights.items()}
+    if comparison.factors:
+        return replace(comparison, variant=",".join(filter(None, [comparison.variant, label])), weights=weights, grid=label)
+    variant, baseline = variants[comparison.variant].name, variants[comparison.baseline].name
+    return replace(comparison, variant=variant, baseline=baseline, weights=weights, grid=label)
+
+
+def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
+    name = check_name(loaded.file.name or loaded.path.stem, "sweep", loaded.path)
+    scale, scale_layers = load_scale(choices.scale, Path()) if choices.scale else load_scale(*loaded.scale)
+    if choices.seeds is None:
+        seeds = parse_seeds(loaded.seeds, loaded.path)
+    else:
+        seeds = parse_seeds(tuple(as_list(choices.seeds)), "--seeds")
+    design = Design(loaded)
+    points = _grid_points(loaded, len(design.wanted) * len(seeds))
+    overrides = parse_overrides(choices.overrides)
+    _refuse_clashes(design, points[0], overrides)
+    plugins = _activate_plugins(loaded)
+    variants: dict[str, Variant] = {}
+    comparisons: list[Comparison] = []
+    for point in points:
+        built = VariantBuilder(design, [*scale_layers, loaded.common, overrides], point, contents).build_wanted()
+        for variant in built.values():
+            if variants.setdefault(variant.name, variant) is not variant:
+                where = next(iter(point.values())).where
+                raise InputError(f"{where}: grid: the value {variant.grid_label} is given twice. Remove one.")
+        comparisons += [_at_point(comparison, built) for comparison in design.comparisons]
+    return Sweep(
+        name=name,
+        scale=scale,
+        path=loaded.path,
+        description=str(loaded.file.description or "").strip(),
+        seeds=seeds,
+        variants=tuple(variants.values()),
+        comparisons=tuple(comparisons),
+        variant_keys={variant.name: variant.key for variant in variants.values()},
+        plugins=plugins,
+        contents=contents.found,
+    )
+
+
+def parse_variant_names(written: str, variants: Sequence[Variant], flag: str) -> set[str]:
+    """Names may hold commas themselves, so the longest run of pieces that names a variant wins."""
+    known = dict.fromkeys(name for variant in variants for name in (variant.name, variant.base_name))
+    pieces, names = written.split(","), set()
+    while pieces:
+        joined = (",".join(pieces[:count]).strip() for count in range(len(pieces), 0, -1))
+        name = next((candidate for candidate in joined if candidate in known), None)
+        if name is None:
+            raise InputError(f"{flag}: there is no variant '{pieces[0]}'. {suggest(pieces[0], known)}")
+        names.add(name)
+        del pieces[: name.count(",") + 1]
+    return {variant.name for variant in variants if {variant.name, variant.base_name} & names}
+
+
+def _select(sweep: Sweep, names: set[str]) -> Sweep:
+    kept = set()
+    for variant in sweep.variants:
+        link = variant if variant.name in names else None
+        while link is not None:
+            kept.add(link.name)
+            link = link.parent
+    return replace(
+        sweep,
+        variants=tuple(variant for variant in sweep.variants if variant.name in kept),
+        comparisons=tuple(comparison for comparison in sweep.comparisons if kept >= comparison.weights.keys()),
+    )

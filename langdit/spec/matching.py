@@ -1,0 +1,33 @@
+"""Solving one whole-number setting so that a budget equals a target."""
+
+from collections.abc import Callable
+
+_LARGEST = 2**40
+_INVALID_RUN = 256
+"""How many values in a row may be invalid, as widths are between the multiples of twice the heads."""
+
+
+def solve(budget: Callable[[int], float | None], start: int, target: float) -> int | None:
+    """The valid value whose budget is nearest the target, or None if the budget does not grow with the value.
+
+    `budget` gives None for a value that is not valid.
+    """
+
+    def valid_from(value: int, direction: int) -> tuple[int, float] | None:
+        for candidate in range(value, max(value + direction * _INVALID_RUN, 0), direction):
+            if (amount := budget(candidate)) is not None:
+                return candidate, amount
+        return None
+
+    first, later = valid_from(start, 1), valid_from(4 * start + 1, 1)
+    if first is None or later is None or later[1] <= first[1]:
+        return None
+    low, high = 1, start
+    while high < _LARGEST and (found := valid_from(high, 1)) is not None and found[1] < target:
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        found = valid_from(middle, -1)
+        low, high = (middle, high) if found is None or found[1] < target else (low, middle)
+    neighbours = [found for found in (valid_from(low, -1), valid_from(high, 1)) if found is not None]
+    return min(neighbours, key=lambda found: abs(found[1] - target), default=first)[0]

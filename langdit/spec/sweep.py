@@ -1,0 +1,142 @@
+"""An expanded sweep: its variants, the runs that they stand for, and what is compared."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from langdit.spec import costs
+from langdit.spec.dotted import show
+from langdit.spec.identity import Evaluation, data_key, evaluations_of, fingerprint, training_identity
+from langdit.spec.plugin_source import Plugin
+from langdit.spec.settings import RunSpec
+
+Family = Literal["ladder", "total", "removal", "factorial", "control"]
+Role = Literal["rung", "removal", "cell", "variant"]
+
+
+@dataclass(frozen=True)
+class Match:
+    """How a budget was matched, and how closely."""
+
+    quantity: Literal["parameters", "flops"]
+    target: str
+    by: str
+    value: int
+    mismatch: float
+    """Ours over the target's, minus one."""
+
+    def __str__(self) -> str:
+        quantity = "FLOPs" if self.quantity == "flops" else self.quantity
+        return f"{quantity} of {self.target} {self.mismatch:+.3%}"
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    spec: RunSpec
+    pins: Mapping[str, str]
+    base_name: str = ""
+    """The name without its grid values."""
+    role: Role = "variant"
+    rung: int | None = None
+    """Its place on the ladder, from 1."""
+    change: str = ""
+    grid: Mapping[str, Any] = field(default_factory=dict)
+    cell: Mapping[str, bool] = field(default_factory=dict)
+    """In a crossing, which factors are on."""
+    match: Match | None = None
+    parent: Variant | None = None
+    """The variant that it continues from."""
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the weights, apart from the seed."""
+        identity = training_identity(self.spec, self.pins)
+        return identity | {"parent": self.parent.key} if self.parent else identity
+
+    @cached_property
+    def key(self) -> str:
+        return fingerprint(self.identity)
+
+    @cached_property
+    def evaluations(self) -> tuple[Evaluation, ...]:
+        return evaluations_of(self.spec, self.pins)
+
+    @cached_property
+    def parameters(self) -> int:
+        return costs.parameters(self.spec)
+
+    @property
+    def data_key(self) -> str:
+        return data_key(self.identity)
+
+    @property
+    def grid_label(self) -> str:
+        return grid_label(self.grid)
+
+    def run_id(self, seed: int) -> str:
+        return fingerprint(self.identity | {"seed": seed})
+
+    def flops_at(self, step: int) -> float:
+        """Training FLOPs up to a step, a parent's included."""
+        start = self.spec.train.first_step
+        inherited = self.parent.flops_at(start) if self.parent else 0
+        return inherited + (step - start) * costs.training_flops_per_step(self.spec)
+
+
+def grid_label(grid: Mapping[str, Any]) -> str:
+    """`lr=0.001`, with whole keys only where two would be confused."""
+    endings = [key.rpartition(".")[2] for key in grid]
+    names = [ending if endings.count(ending) == 1 else key for key, ending in zip(grid, endings, strict=True)]
+    return ",".join(f"{name}={show(value)}" for name, value in zip(names, grid.values(), strict=True))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A weighted sum of variants, taken per seed."""
+
+    family: Family
+    variant: str
+    """For a factorial term, its factors joined by ' × '."""
+    baseline: str
+    """Empty for a factorial term."""
+    weights: Mapping[str, float]
+    grid: str = ""
+    final_steps: bool = False
+    """Each side is read at the end of its own plan, as a FLOP-matched pair is."""
+    factors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    variant: Variant
+    seed: int
+
+    @property
+    def run_id(self) -> str:
+        return self.variant.run_id(self.seed)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    scale: str
+    path: Path
+    description: str
+    seeds: tuple[int, ...]
+    variants: tuple[Variant, ...]
+    comparisons: tuple[Comparison, ...]
+    variant_keys: Mapping[str, str]
+    """The key of every variant, whether or not `--only` selected it."""
+    plugins: tuple[Plugin, ...] = ()
+    contents: Mapping[str, str] = field(default_factory=dict)
+    """The pins of local files by path, which let results be read once the files are gone."""
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Seed by seed, so that a whole ladder exists early."""
+        return [Trial(variant, seed) for seed in self.seeds for variant in self.variants]

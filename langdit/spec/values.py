@@ -1,0 +1,87 @@
+"""Value types that accept what people write: `50k`, `250_000`, `3e-4`, `RMS`, `8,32`."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+T = TypeVar("T")
+
+_NUMBER = re.compile(r"([+-]?\d[\d_]*\.?\d*(?:e[+-]?\d{1,2})?) ?([kmb]?)", re.IGNORECASE)
+_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+_SHARE = re.compile(r"(\d+\.?\d*|\.\d+)\s*%")
+_LARGEST = 2**63 - 1
+
+
+class Settings(BaseModel):
+    """A frozen group of settings that rejects unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class SettingError(ValueError):
+    """A fault that involves several settings. Their names let the message point at a line."""
+
+    def __init__(self, message: str, *keys: str) -> None:
+        super().__init__(message)
+        self.keys = keys
+
+
+def parse_whole(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number")
+    if not isinstance(value, str):
+        return value
+    match = _NUMBER.fullmatch(value.strip())
+    if match is None:
+        raise ValueError("expected a whole number, such as 2000, 50k or 250_000")
+    number = Decimal(match[1].replace("_", "")) * _MULTIPLIERS[match[2].lower()]
+    if number != number.to_integral_value():
+        raise ValueError("expected a whole number")
+    if abs(number) > _LARGEST:
+        raise ValueError("the number is too large")
+    return int(number)
+
+
+def parse_share(value: Any) -> Decimal | None:
+    """0.2 for `20%`, and None for anything that is not a percentage."""
+    match = _SHARE.fullmatch(value.strip()) if isinstance(value, str) else None
+    return Decimal(match[1]) / 100 if match else None
+
+
+def as_list(value: Any) -> list[Any]:
+    """A list as it is, `8,32` split at its commas, and anything else as the only item."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return [] if value is None else [value]
+
+
+def fold_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+def _none_word(value: Any) -> Any:
+    return None if fold_case(value) in ("none", "auto") else value
+
+
+def derived(rule: Callable[[dict[str, Any]], Any], **limits: Any) -> Any:
+    """A field whose default follows from the fields above it."""
+    return Field(default_factory=rule, **limits)
+
+
+Whole = Annotated[int, Field(ge=0), BeforeValidator(parse_whole)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(parse_whole)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Word = Annotated[T, BeforeValidator(fold_case)]
+Maybe = Annotated[T | None, BeforeValidator(_none_word)]
+Several = Annotated[tuple[T, ...], BeforeValidator(as_list), AfterValidator(_distinct)]

@@ -1,0 +1,152 @@
+"""Resolving a design's drafts into variants at one grid point."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from langdit.errors import InputError, suggest
+from langdit.spec.contents import Contents
+from langdit.spec.design import Design, Draft
+from langdit.spec.dotted import flatten, show
+from langdit.spec.identity import training_identity
+from langdit.spec.matching import solve
+from langdit.spec.resolve import Layer, Setting, resolve
+from langdit.spec.sweep import Match, Variant, grid_label
+from langdit.spec.yamlfile import where_of
+
+_SHAPES_WEIGHTS = ("model.", "formulation.name", "formulation.state_width", "data.tokenizer", "plugins")
+_OWN_WEIGHTS = ("shortcut.calibration", "shortcut.options.", "self_cond.gate", "self_cond.options.")
+
+
+def _experiment(variant: Variant) -> tuple[Any, ...]:
+    """Equal for two variants that are trained and evaluated alike."""
+    return variant.key, variant.evaluations, variant.spec.eval.steps, variant.spec.eval.every, variant.spec.train.last_step
+
+
+def _budget(variant: Variant, quantity: str) -> float:
+    return variant.parameters if quantity == "parameters" else variant.flops_at(variant.spec.train.steps)
+
+
+class VariantBuilder:
+    def __init__(self, design: Design, common: list[Layer], point: Layer, contents: Contents) -> None:
+        self._design = design
+        self._common = [*common, point]
+        self._point = point
+        self._contents = contents
+        self._built: dict[str, Variant] = {}
+        self._layers: dict[str, list[Layer]] = {}
+
+    def build_wanted(self) -> dict[str, Variant]:
+        """The variants to run, and those that they continue from, by their names in the file."""
+        wanted = set(self._design.wanted)
+        for name in self._design.wanted:
+            link = self._build(name, ()).parent
+            while link is not None:
+                wanted.add(link.base_name)
+                link = link.parent
+        self._refuse_twins(wanted)
+        return {name: self._built[name] for name in self._design.drafts if name in wanted}
+
+    def _build(self, name: str, chain: tuple[str, ...]) -> Variant:
+        if name in self._built:
+            return self._built[name]
+        draft = self._design.drafts[name]
+        if name in chain:
+            circle = " -> ".join((*chain[chain.index(name) :], name))
+            raise InputError(f"{draft.where}: the variants refer to each other in a circle: {circle}.")
+        chain = (*chain, name)
+        start = self._build(draft.start, chain) if draft.start else None
+        layers = [*(self._layers[draft.start] if draft.start else []), *draft.layers]
+        variant = self._resolve(name, layers, chain)
+        match = None
+        if draft.match:
+            match = self._match(variant, draft, layers, chain)
+            layers.append({match.by: Setting(match.value, draft.where, Path())})
+            variant = self._resolve(name, layers, chain)
+        variant = replace(variant, role=draft.role, rung=draft.rung, cell=draft.cell, match=match)
+        self._layers[name] = layers
+        self._built[name] = variant = replace(variant, change=self._describe(variant, draft))
+        self._refuse_idle(variant, draft, start)
+        return variant
+
+    def _resolve(self, name: str, layers: list[Layer], chain: tuple[str, ...]) -> Variant:
+        spec, pins = resolve([*self._common, *layers], self._contents, f"in {name}, ")
+        flat = flatten(spec)
+        grid = {key: flat.get(key) for key in self._point}
+        full_name = f"{name},{grid_label(grid)}" if grid else str(name)
+        variant = Variant(full_name, spec, pins, base_name=str(name), grid=grid)
+        return replace(variant, parent=self._parent(variant, chain)) if spec.train.continue_from else variant
+
+    def _parent(self, child: Variant, chain: tuple[str, ...]) -> Variant:
+        link, drafts = child.spec.train.continue_from, self._design.drafts
+        assert link is not None
+        prefix = f"{drafts[child.base_name].where}: train.continue_from:"
+        if link.variant not in drafts:
+            raise InputError(f"{prefix} there is no variant '{link.variant}'. {suggest(link.variant, drafts)}")
+        parent = self._build(link.variant, chain)
+        first, last = parent.spec.train.first_step, parent.spec.train.last_step
+        if not first < link.step <= last:
+            raise InputError(f"{prefix} {link.variant} trains steps {first + 1} to {last}, so it has no step {link.step}.")
+        ours, theirs = training_identity(child.spec, child.pins), parent.identity
+        compared = _SHAPES_WEIGHTS + (_OWN_WEIGHTS if child.parameters != parent.parameters else ())
+        for key in sorted(ours.keys() | theirs.keys()):
+            if key.startswith(compared) and key != "model.dropout" and ours.get(key) != theirs.get(key):
+                raise InputError(f"{prefix} {key} differs from {link.variant}'s, so its weights do not fit.")
+        return parent
+
+    def _match(self, variant: Variant, draft: Draft, layers: list[Layer], chain: tuple[str, ...]) -> Match:
+        entry = draft.match
+        assert entry is not None
+        by, where = str(entry.by), where_of(entry.by, draft.where)
+        target_name = str(entry.parameters or entry.flops)
+        quantity = "parameters" if entry.parameters else "flops"
+        target = _budget(self._build(target_name, chain), quantity)
+        whole = {key: value for key, value in flatten(variant.spec).items() if type(value) is int}
+        if by not in whole:
+            raise InputError(f"{where}: match: '{by}' is not a whole-number setting. {suggest(by, whole)}")
+
+        def budget(value: int) -> float | None:
+            try:
+                return _budget(self._resolve(variant.base_name, [*layers, {by: Setting(value, where, Path())}], chain), quantity)
+            except InputError:
+                return None
+
+        value = solve(budget, max(whole[by], 1), target)
+        if value is None:
+            raise InputError(f"{where}: match: the {quantity} do not grow with {by}. Try model.ff_width or train.steps.")
+        mismatch = (budget(value) or 0) / target - 1
+        return Match("parameters" if entry.parameters else "flops", target_name, by, value, mismatch)
+
+    def _describe(self, variant: Variant, draft: Draft) -> str:
+        if draft.role in ("removal", "cell"):
+            return f"{self._design.full} without {', '.join(draft.undone)}" if draft.undone else self._design.full
+        flat = flatten(variant.spec)
+        changes = [f"{key}: {show(flat.get(key))}" for layer in draft.layers for key in layer]
+        if variant.match:
+            changes.append(f"{variant.match.by}: {variant.match.value} ({variant.match})")
+        described = ", ".join(changes) or "baseline"
+        return f"{draft.start} + {described}" if draft.role == "variant" and draft.start else described
+
+    def _refuse_idle(self, variant: Variant, draft: Draft, start: Variant | None) -> None:
+        if draft.role == "rung" and start is not None and _experiment(variant) == _experiment(start):
+            raise InputError(
+                f"{draft.where}: rung {variant.base_name} changes nothing: it trains and evaluates as {draft.start} does. "
+                "Give it a setting that differs, or remove it."
+            )
+        if draft.undone and _experiment(variant) == _experiment(self._build(self._design.full, ())):
+            raise InputError(
+                f"{draft.where}: undoing {', '.join(draft.undone)} changes nothing in {self._design.full}, "
+                "because a later rung sets the same. Undo that rung instead."
+            )
+
+    def _refuse_twins(self, wanted: set[str]) -> None:
+        """Derived variants may be aliases, but two that were written out are a slip."""
+        seen: dict[tuple[Any, ...], str] = {}
+        for name, draft in self._design.drafts.items():
+            if name in wanted and draft.role in ("rung", "variant") and not draft.match:
+                twin = seen.setdefault(_experiment(self._built[name]), name)
+                if twin != name:
+                    raise InputError(
+                        f"{draft.where}: {name} has the same training and evaluation settings as {twin}. "
+                        "Change one, or remove it."
+                    )
