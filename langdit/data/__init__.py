@@ -1,0 +1,1 @@
+"""From documents to memory-mapped token files, and from those to batches."""

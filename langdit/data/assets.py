@@ -1,0 +1,114 @@
+"""Folders that every worker needs, such as token files: stored once in the workspace, and cached on each node."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from langdit.data.prepare import OnProgress, prepare_tokens
+from langdit.data.sources import check_source
+from langdit.data.tokenizer import fetch_tokenizer
+from langdit.data.tokens import row_count
+from langdit.errors import InputError
+from langdit.spec.contents import file_digest, model_files
+from langdit.spec.identity import fingerprint
+from langdit.spec.settings import RunSpec
+from langdit.spec.sweep import Variant
+from langdit.workspace.run import MANIFEST
+from langdit.workspace.store import DamagedFileError, LocalStore, Store, cache_folder
+from langdit.workspace.workspace import Workspace
+
+_MANY_EPOCHS = 4
+
+
+def data_path(variant: Variant) -> str:
+    return f"data/{variant.data_key}"
+
+
+def _is_sound(folder: Path, manifest: Mapping[str, Any]) -> bool:
+    files = manifest["files"].items()
+    return all((folder / name).is_file() and file_digest(folder / name) == digest for name, digest in files)
+
+
+def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any]) -> None:
+    for name in manifest["files"]:
+        store.upload(f"{path}/{name}", folder / name)
+    store.write_json(f"{path}/{MANIFEST}", manifest, indent=1)
+
+
+def ensure_tokens(
+    workspace: Workspace, variant: Variant, on_progress: OnProgress, warn: Callable[[str], None]
+) -> dict[str, Any]:
+    """The manifest of the variant's token files, which are made now unless they exist and are sound."""
+    path, data, store = data_path(variant), variant.spec.data, workspace.store
+    folder, remote = workspace.local_folder / path, not isinstance(store, LocalStore)
+    with workspace.lock(f"data-{variant.data_key}"):
+        try:
+            manifest = store.find_json(f"{path}/{MANIFEST}")
+            if manifest is not None and not remote and not _is_sound(folder, manifest):
+                raise DamagedFileError
+        except DamagedFileError:
+            warn(f"The token files in {store.url(path)} fail their checksum, so they are prepared again.")
+            store.delete(path)
+            manifest = None
+        if manifest is None:
+            check_source(data)
+            prepare_tokens(folder, data, fetch_tokenizer(data.tokenizer), on_progress)
+            manifest = LocalStore(folder).read_json(MANIFEST)
+            if remote:
+                _publish(store, path, folder, manifest)
+                LocalStore(workspace.local_folder).delete(path)
+    return manifest
+
+
+def check_corpus(manifest: Mapping[str, Any], spec: RunSpec) -> list[str]:
+    """Refuses a corpus that cannot serve the spec, and gives warnings about one that barely can."""
+    data, documents = spec.data, manifest["documents"]
+    training, held_out = row_count(manifest, "train", data), row_count(manifest, "held_out", data)
+    if documents == 0:
+        raise InputError(f"data.source: the corpus '{data.source}' is empty: it holds no text.")
+    if training < spec.train.batch or held_out < 2:
+        rule = "data.held_out_every" if data.held_out_last is None else "data.held_out_last"
+        raise InputError(
+            f"data.source: the corpus '{data.source}' is too small. Its {documents:,} document(s) give {training:,} "
+            f"training and {held_out:,} held-out rows of {data.length} tokens, where {spec.train.batch} (train.batch) "
+            f"and 2 are needed. Add text, or lower data.length or {rule}."
+        )
+    if manifest["tokenizer_size"] > spec.model.vocab_rows:
+        raise InputError(
+            f"model.vocab_rows is {spec.model.vocab_rows:,}, but the tokenizer '{data.tokenizer}' has "
+            f"{manifest['tokenizer_size']:,} ids. Raise it, or set it to null."
+        )
+    warnings = []
+    epochs = spec.train.last_step * spec.train.batch / training
+    if epochs > _MANY_EPOCHS:
+        warnings.append(f"This budget repeats the corpus {epochs:,.0f} times, so models may memorise it.")
+    if held_out < max(spec.eval.nelbo_rows, spec.eval.samples):
+        warnings.append(f"Only {held_out:,} rows are held out, so the NELBO and the reference rows rest on those.")
+    return warnings
+
+
+def publish_model(workspace: Workspace, folder: Path) -> str:
+    """Puts a scorer's files in the workspace, so that workers on other nodes need no hub."""
+    manifest = {"files": {file.name: file_digest(file) for file in model_files(folder)}}
+    path = f"scorers/{fingerprint(manifest)}"
+    if workspace.store.find_json(f"{path}/{MANIFEST}") is None:
+        _publish(workspace.store, path, folder, manifest)
+    return path
+
+
+def cached_on_node(store: Store, path: str) -> Path:
+    """A verified copy on this machine's disk, named by its contents and made by the first worker that asks."""
+    manifest = store.read_json(f"{path}/{MANIFEST}")
+    copy = LocalStore(cache_folder() / "assets" / fingerprint(manifest["files"]))
+    copy.folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(copy.folder.with_suffix(".lock")):
+        if copy.find_json(MANIFEST) is None:
+            for name, digest in manifest["files"].items():
+                with copy.writing(name) as target:
+                    store.download(f"{path}/{name}", target)
+                    if file_digest(target) != digest:
+                        raise DamagedFileError(f"{store.url(path)}/{name} fails its checksum. Delete that folder.")
+            copy.write_json(MANIFEST, manifest)
+    return copy.folder

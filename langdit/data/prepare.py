@@ -1,0 +1,142 @@
+"""Tokenising a corpus into packed files, in flat memory, so that a killed preparation can go on."""
+
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from langdit.data.sources import documents
+from langdit.data.tokenizer import Tokenizer
+from langdit.data.tokens import SPLITS
+from langdit.spec.contents import file_digest
+from langdit.spec.settings import DataSettings
+from langdit.workspace.run import MANIFEST
+from langdit.workspace.store import LocalStore
+
+_CHUNK_CHARACTERS = 2**21
+_CHUNK_DOCUMENTS = 2**14
+_PROGRESS = "progress.json"
+_ENDS = "document_ends"
+"""Where each document of the training file ends, kept until the last ones have been held out."""
+_END_TYPE = np.dtype("<u8")
+OnProgress = Callable[[int, int], None]
+"""Told the documents and tokens so far."""
+
+
+def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    chunk: list[str] = []
+    size = 0
+    for text in texts:
+        chunk.append(text)
+        size += len(text)
+        if size >= _CHUNK_CHARACTERS or len(chunk) == _CHUNK_DOCUMENTS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _encoded(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[NDArray[Any]]]:
+    """Chunks in order, with a few in flight. The tokenizer spreads each over all cores while the next is read."""
+    pending: deque[Future[list[NDArray[Any]]]] = deque()
+    with ThreadPoolExecutor(2) as pool:
+        for chunk in _chunks(texts):
+            pending.append(pool.submit(tokenizer.encode, chunk))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+class _Packer:
+    """Appends to the token files. After each chunk it commits their lengths, and a restart cuts them back to those."""
+
+    def __init__(self, folder: Path, data: DataSettings, tokenizer: Tokenizer) -> None:
+        self._folder, self._data, self._tokenizer, self._store = folder, data, tokenizer, LocalStore(folder)
+        self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
+        self.progress = self._store.find_json(_PROGRESS) or {}
+        if not self.progress or any(self._size(name) < size for name, size in self.progress["bytes"].items()):
+            self.progress = {"documents": 0, "read_all": False, "bytes": dict.fromkeys((*SPLITS, _ENDS), 0)}
+        self._cut_back()
+
+    def _file(self, name: str) -> Path:
+        return self._folder / f"{name}.bin"
+
+    def _size(self, name: str) -> int:
+        return self._file(name).stat().st_size if self._file(name).exists() else 0
+
+    def _cut_back(self) -> None:
+        for name, size in self.progress["bytes"].items():
+            with self._file(name).open("ab") as file:
+                file.truncate(size)
+
+    def _append(self, name: str, content: bytes) -> None:
+        with self._file(name).open("ab") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        self.progress["bytes"][name] += len(content)
+
+    def tokens(self, split: str) -> int:
+        return int(self.progress["bytes"][split]) // self.dtype.itemsize
+
+    def add(self, encoded: list[NDArray[Any]]) -> None:
+        end = np.array([self._tokenizer.eos], self.dtype)
+        pieces: dict[str, list[NDArray[Any]]] = {split: [end[:0]] for split in SPLITS}
+        for number, ids in enumerate(encoded, self.progress["documents"] + 1):
+            held_out = self._data.held_out_last is None and number % self._data.held_out_every == 0
+            pieces["held_out" if held_out else "train"] += [ids, end]
+        if self._data.held_out_last is not None:
+            ends = self.tokens("train") + np.cumsum([len(ids) + 1 for ids in encoded])
+            self._append(_ENDS, ends.astype(_END_TYPE).tobytes())
+        for split in SPLITS:
+            self._append(split, np.concatenate(pieces[split]).astype(self.dtype).tobytes())
+        self.progress["documents"] += len(encoded)
+        self._store.write_json(_PROGRESS, self.progress)
+
+    def finish(self) -> None:
+        if self._data.held_out_last is not None:
+            kept = self.progress["documents"] - self._data.held_out_last
+            ends = np.fromfile(self._file(_ENDS), _END_TYPE, 1, offset=(kept - 1) * _END_TYPE.itemsize) if kept > 0 else [0]
+            boundary = int(ends[0]) * self.dtype.itemsize
+            with self._file("train").open("rb") as source:
+                source.seek(boundary)
+                for block in iter(lambda: source.read(2**24), b""):
+                    self._append("held_out", block)
+            self.progress["bytes"] |= {"train": boundary, _ENDS: 0}
+        self.progress["read_all"] = True
+        self._store.write_json(_PROGRESS, self.progress)
+        self._cut_back()
+
+
+def prepare_tokens(folder: Path, data: DataSettings, tokenizer: Tokenizer, on_progress: OnProgress) -> None:
+    """Fills a local folder with token files and the tokenizer, and last their manifest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    store, tokenizer_files = LocalStore(folder), tokenizer.files()
+    if any((folder / name).exists() and store.read(name) != content for name, content in tokenizer_files.items()):
+        shutil.rmtree(folder)  # Half a corpus under another tokenizer cannot be continued.
+    for name, content in tokenizer_files.items():
+        store.write(name, content)
+    packer = _Packer(folder, data, tokenizer)
+    if not packer.progress["read_all"]:
+        for encoded in _encoded(islice(documents(data), packer.progress["documents"], None), tokenizer):
+            packer.add(encoded)
+            on_progress(packer.progress["documents"], sum(map(packer.tokens, SPLITS)))
+        packer.finish()
+    manifest = {
+        "documents": packer.progress["documents"],
+        "tokens": {split: packer.tokens(split) for split in SPLITS},
+        "dtype": packer.dtype.str,
+        "tokenizer_size": tokenizer.size,
+        "files": {name: file_digest(folder / name) for name in (*(f"{split}.bin" for split in SPLITS), *tokenizer_files)},
+    }
+    store.write_json(MANIFEST, manifest, indent=1)
+    for leftover in (_PROGRESS, f"{_ENDS}.bin"):
+        store.delete(leftover)

@@ -1,0 +1,109 @@
+"""Tokenizers, in a form that is stored with token files and checkpoints and needs no network to load."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from langdit.errors import InputError, first_line
+from langdit.spec.settings import BYTE_VOCABULARY
+from langdit.workspace.store import decode_json, encode_json
+
+_ROLES_FILE = "tokenizer_roles.json"
+_MODEL_FILE = "tokenizer.json"
+
+
+class Tokenizer(ABC):
+    size: int
+    bos: int
+    eos: int
+    pad: int | None = None
+    """Only where padding has a token of its own."""
+
+    @abstractmethod
+    def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]: ...
+
+    @abstractmethod
+    def _decode(self, ids: list[int], keep_special: bool) -> str: ...
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """What `restore_tokenizer` needs."""
+
+    def without_padding(self, ids: Sequence[int]) -> list[int]:
+        """A model may have more rows than the tokenizer has ids. Those rows are padding too."""
+        return [token for token in ids if token < self.size and token != self.pad]
+
+    def decode(self, ids: Sequence[int], keep_special: bool) -> str:
+        """Special tokens that are to be dropped still stay if nothing else would."""
+        known = [token for token in ids if token < self.size]
+        return self._decode(known, keep_special) or self._decode(known, True)
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes, and one more id for the end of a document."""
+
+    size, bos, eos = BYTE_VOCABULARY, BYTE_VOCABULARY - 1, BYTE_VOCABULARY - 1
+
+    def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
+        return [np.frombuffer(document.encode(), np.uint8) for document in documents]
+
+    def _decode(self, ids: list[int], keep_special: bool) -> str:
+        end = b"<|endoftext|>" if keep_special else b""  # GPT-2's spelling, so that a scorer reads its own EOS.
+        return b"".join(end if token == self.eos else bytes([token]) for token in ids).decode(errors="replace")
+
+    def files(self) -> dict[str, bytes]:
+        return {_ROLES_FILE: encode_json({"kind": "bytes"})}
+
+
+class TrainedTokenizer(Tokenizer):
+    def __init__(self, model_json: bytes, bos: int, eos: int, pad: int | None) -> None:
+        import tokenizers
+
+        self._json, self.bos, self.eos, self.pad = model_json, bos, eos, pad
+        self._model = tokenizers.Tokenizer.from_buffer(model_json)
+        self._model.no_truncation()
+        self._model.no_padding()
+        self._model.encode_special_tokens = True  # A document that spells out EOS has not ended.
+        self.size = self._model.get_vocab_size()
+
+    def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
+        encodings = self._model.encode_batch_fast(list(documents), add_special_tokens=False)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    def _decode(self, ids: list[int], keep_special: bool) -> str:
+        return str(self._model.decode(ids, skip_special_tokens=not keep_special))
+
+    def files(self) -> dict[str, bytes]:
+        roles = {"kind": "trained", "bos": self.bos, "eos": self.eos, "pad": self.pad}
+        return {_ROLES_FILE: encode_json(roles), _MODEL_FILE: self._json}
+
+
+def restore_tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
+    roles = decode_json(files[_ROLES_FILE], _ROLES_FILE)
+    if roles["kind"] == "bytes":
+        return ByteTokenizer()
+    return TrainedTokenizer(files[_MODEL_FILE], roles["bos"], roles["eos"], roles["pad"])
+
+
+def fetch_tokenizer(location: str) -> Tokenizer:
+    """`bytes`, a folder or a hub id. Only this may use the network."""
+    if location == "bytes":
+        return ByteTokenizer()
+    from langdit.data.hub import TOKENIZER_FILES, fetch_folder
+
+    folder = fetch_folder(location, "data.tokenizer", TOKENIZER_FILES)
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        model_json = loaded.backend_tokenizer.to_str().encode()
+    except Exception as error:  # transformers raises many kinds for a folder that it cannot read.
+        raise InputError(f"data.tokenizer: cannot load '{location}': {first_line(error)}") from None
+    eos = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+    if eos is None:
+        raise InputError(f"data.tokenizer: '{location}' has no end-of-text token to put between documents.")
+    bos = eos if loaded.bos_token_id is None else loaded.bos_token_id
+    return TrainedTokenizer(model_json, bos, eos, None if loaded.pad_token_id in (bos, eos) else loaded.pad_token_id)

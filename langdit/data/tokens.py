@@ -1,0 +1,57 @@
+"""Prepared token files, read as rows."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from langdit.data.order import shuffled_rows
+from langdit.data.tokenizer import restore_tokenizer
+from langdit.spec.identity import fingerprint
+from langdit.spec.settings import DataSettings
+from langdit.workspace.run import MANIFEST
+from langdit.workspace.store import LocalStore
+
+SPLITS = ("train", "held_out")
+
+
+def row_count(manifest: Mapping[str, Any], split: str, data: DataSettings) -> int:
+    return int(manifest["tokens"][split]) // _content_length(data)
+
+
+def _content_length(data: DataSettings) -> int:
+    return data.length - 2 if data.framing else data.length
+
+
+class Corpus:
+    """Documents joined by EOS, memory-mapped, and cut into rows when they are read."""
+
+    def __init__(self, folder: Path, data: DataSettings) -> None:
+        manifest = LocalStore(folder).read_json(MANIFEST)
+        self._framing = data.framing
+        self.checksum = fingerprint({split: manifest["files"][f"{split}.bin"] for split in SPLITS})
+        names = [name for name in manifest["files"] if name.startswith("tokenizer")]
+        self.tokenizer = restore_tokenizer({name: (folder / name).read_bytes() for name in names})
+        self._rows = {
+            split: np.memmap(
+                folder / f"{split}.bin", manifest["dtype"], "r", shape=(row_count(manifest, split, data), _content_length(data))
+            )
+            for split in SPLITS
+        }
+
+    def _read(self, split: str, seed: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        rows = np.asarray(self._rows[split][shuffled_rows(seed, split, len(self._rows[split]), positions)], np.int64)
+        if not self._framing:
+            return rows
+        edge = np.ones((*rows.shape[:-1], 1), np.int64)
+        return np.concatenate([edge * self.tokenizer.bos, rows, edge * self.tokenizer.eos], axis=-1)
+
+    def training_rows(self, seed: int, steps: range, rows: range, batch: int) -> NDArray[np.int64]:
+        """[steps, rows, L]: these rows of these steps' global batches. Steps count from 1."""
+        return self._read("train", seed, (np.array(steps)[:, None] - 1) * batch + np.array(rows))
+
+    def held_out_rows(self, seed: int, count: int) -> NDArray[np.int64]:
+        """[count, L] from all over the held-out text, or every row if there are fewer."""
+        return self._read("held_out", seed, np.arange(min(count, len(self._rows["held_out"]))))

@@ -1,0 +1,100 @@
+"""LangFlow: cross-entropy under a learned Gumbel schedule, sampled with Euler–EDM steps."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from langdit.formulations.base import Batch, Formulation, Loss, RateGroup, add_noise, alpha_sigma
+from langdit.formulations.codebook import normalise_rows
+from langdit.formulations.ode import ode_bound
+from langdit.model.layers import ZeroLinear
+from langdit.model.randomness import Draws, named, to_device
+from langdit.model.vocabulary import Vocabulary
+from langdit.spec.parts import LangFlowSettings
+from langdit.spec.settings import RunSpec
+
+CUTOFF = 1e-5
+_SMALLEST_BETA = 1e-3
+# The release's starting values belong to width 768, s = 1 and GPT-2's vocabulary.
+_RELEASED_MU, _RELEASED_WIDTH = 4.723, 768
+_RELEASED_ENTROPY, _RELEASED_ROWS = 7.02, 50257
+
+
+class GumbelSchedule(nn.Module):
+    def __init__(self, mu: float, beta: float, entropy: float) -> None:
+        super().__init__()
+        self.mu, self.beta, self.entropy = (nn.Parameter(torch.tensor(value)) for value in (mu, beta, entropy))
+
+    def gamma(self, u: Tensor) -> Tensor:
+        """γ(u) = μ − β·ln(−ln u), without gradient."""
+        return self.mu.detach() - self.beta.detach() * torch.log(-torch.log(u.double().clamp(CUTOFF, 1 - CUTOFF)))
+
+    def expected_loss(self, gamma: Tensor) -> Tensor:
+        """H·exp(−exp(−(γ − μ)/β))"""
+        return self.entropy * torch.exp(-torch.exp((self.mu - gamma) / self.beta))
+
+
+class LangFlow(Formulation):
+    def __init__(self, spec: RunSpec) -> None:
+        width, rows, settings = spec.model.width, spec.model.vocab_rows, spec.formulation
+        assert isinstance(settings, LangFlowSettings)
+        super().__init__(spec, state_width=width)
+        self.row_norm = settings.codebook_scale * math.sqrt(width)
+        limit = 1 / math.sqrt(width)
+        self.embedding = nn.Parameter(named("embedding", torch.empty(rows, width).uniform_, -limit, limit))
+        self.input = ZeroLinear(2 * width, width, bias=False)
+        # The useful noise range moves with the codebook's norm.
+        mu = _RELEASED_MU + math.log(self.row_norm**2 / _RELEASED_WIDTH) if settings.mu is None else settings.mu
+        entropy = settings.entropy or _RELEASED_ENTROPY * math.log(rows) / math.log(_RELEASED_ROWS)
+        self.schedule = GumbelSchedule(mu, settings.beta, entropy)
+
+    def codebook(self) -> Tensor:
+        return normalise_rows(self.embedding, self.row_norm)
+
+    def embed(self, z: Tensor, gamma: Tensor, self_cond: Tensor) -> Tensor:
+        """h = z + W·[z ; x_sc]"""
+        projected: Tensor = self.input(torch.cat([z, self_cond], dim=-1))
+        return z + projected
+
+    def noise_level(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        # γ′ is one over the Gumbel density, so the shared NELBO is the importance-sampled one.
+        span = 1 - 2 * CUTOFF
+        u = CUTOFF + span * t.double()
+        return self.schedule.gamma(u), -span * self.schedule.beta.detach() / (u * u.log())
+
+    def training_levels(self, batch: Batch) -> Tensor:
+        """One stratum of u a row. They are dealt out at random, so that γ is independent of self-conditioning."""
+        source = batch.draws.shared("levels")
+        u = (source.permutation(batch.size) + source.random(batch.size)) / batch.size
+        return self.schedule.gamma(to_device(u[batch.draws.rows], self.device))
+
+    def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
+        """Mean token CE + the mean over rows of (expected_loss(γ) − sg[the row's CE])²."""
+        x = vocabulary.rows(batch.tokens)
+        gamma = self.training_levels(batch).to(x.dtype)
+        z = add_noise(x, gamma, batch.draws.normal("noise", *x.shape[1:]))
+        features, metrics = self.training_features(z, gamma, batch, vocabulary)
+        losses = vocabulary.loss(features, batch.tokens, torch.full_like(gamma, 1 / (batch.size * x.shape[1])))
+        misfit = (self.schedule.expected_loss(gamma) - losses.cross_entropy.mean(-1)).square().sum() / batch.size
+        metrics |= {"train/cross_entropy": losses.total.detach(), "train/schedule_loss": misfit.detach()}
+        return Loss(losses.total + misfit, metrics)
+
+    def rate_groups(self) -> list[RateGroup]:
+        return [RateGroup(list(self.schedule.parameters()))]
+
+    def finish_step(self, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self.schedule.beta.detach().clamp_(min=_SMALLEST_BETA)
+        return {f"schedule/{name}": value.detach() for name, value in self.schedule.named_parameters()}
+
+    def denoiser_calls(self, nfe: int) -> int:
+        return nfe
+
+    def transition(self, z: Tensor, mean: Tensor, gamma: Tensor, lower: Tensor, draws: Draws) -> Tensor:
+        """z ← α_s·x̂ + (σ_s/σ_t)(z − α_t·x̂)"""
+        (alpha_t, sigma_t), (alpha_s, sigma_s) = alpha_sigma(gamma), alpha_sigma(lower)
+        return alpha_s * mean + sigma_s / sigma_t * (z - alpha_t * mean)
+
+    def further_bounds(self, tokens: Tensor, draws: Draws, vocabulary: Vocabulary, steps: int) -> dict[str, Tensor]:
+        return {"ode_bound": ode_bound(self, tokens, draws, vocabulary, steps)}

@@ -1,0 +1,145 @@
+"""Plaid-style: a narrow state, trained on the three-term NELBO under a learned schedule, sampled with DDPM steps."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from langdit.formulations.base import Batch, Formulation, Loss, RateGroup, add_noise, alpha_sigma, prior_loss
+from langdit.formulations.codebook import normalise_rows
+from langdit.model.layers import ZeroLinear
+from langdit.model.randomness import Draws, named, to_device
+from langdit.model.vocabulary import Regression, Vocabulary
+from langdit.spec.parts import PLAID_NOISE_FEATURES, PLAID_SCHEDULE_WIDTH, PlaidSettings
+from langdit.spec.settings import RunSpec
+
+_RATE = 1e-2
+_END_POINT_DECAY = 0.1
+_MOMENT_DECAY = 0.997
+_MOMENTS = ("train/reconstruction", "train/diffusion", "train/reconstruction_squared", "train/diffusion_squared")
+
+
+class MonotoneShape(nn.Module):
+    """shape(t) = (g(t) − g(0))/(g(1) − g(0)), with g(t) = 0.01·softplus(w₂)·tanh(softplus(w₁)(t − ½) + b₁)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.w1, self.b1, self.w2 = (nn.Parameter(torch.randn(PLAID_SCHEDULE_WIDTH)) for _ in range(3))
+
+    def forward(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """shape(t) and its derivative, in float64."""
+        inner, outer = functional.softplus(self.w1.double()), 0.01 * functional.softplus(self.w2.double())
+        ends = torch.arange(2, dtype=torch.float64, device=t.device)
+        hidden = torch.tanh(inner * (torch.cat([ends, t.double()])[:, None] - 0.5) + self.b1.double())
+        g = hidden @ outer
+        return (g[2:] - g[0]) / (g[1] - g[0]), (1 - hidden[2:] ** 2) @ (outer * inner) / (g[1] - g[0])
+
+
+class Plaid(Formulation):
+    # e^(−γ) reaches thousands and multiplies ‖x̂ − x‖², so bfloat16's rounding of x̂ would show in the loss.
+    precise_codebook = True
+    moments: Tensor
+    """Running means of the two per-row losses and their squares, and last their weight, for bias correction."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        width, settings = spec.model.width, spec.formulation
+        assert isinstance(settings, PlaidSettings)
+        super().__init__(spec, settings.state_width)
+        rows = named("embedding", torch.randn, spec.model.vocab_rows, self.state_width)
+        self.embedding = nn.Parameter(functional.normalize(rows, dim=-1))
+        self.state_input = named("state_input", nn.Linear, self.state_width, width, bias=False)
+        self.self_cond_input = ZeroLinear(self.state_width, width, bias=False)
+        self.noise_input = ZeroLinear(PLAID_NOISE_FEATURES, width, bias=False)
+        self.shape = named("shape", MonotoneShape)
+        self.gamma_0, self.gamma_1 = (nn.Parameter(torch.tensor(end)) for end in (settings.gamma_0, settings.gamma_1))
+        self.register_buffer("moments", torch.zeros(len(_MOMENTS) + 1, dtype=torch.float64))
+
+    def codebook(self) -> Tensor:
+        return normalise_rows(self.embedding, 1.0)
+
+    def embed(self, z: Tensor, gamma: Tensor, self_cond: Tensor) -> Tensor:
+        """h = W_z·z/√(α²/e + σ²) + W_sc·(√e·x_sc) + W_γ·[sin γf, cos γf], with f = exp(linspace(−5, 5, 32))."""
+        alpha, sigma = alpha_sigma(gamma)
+        frequencies = torch.linspace(-5, 5, PLAID_NOISE_FEATURES // 2, dtype=z.dtype, device=z.device).exp()
+        angles = gamma[:, None, None] * frequencies
+        h: Tensor = (
+            self.state_input(z / (alpha**2 / self.state_width + sigma**2).sqrt())
+            + self.self_cond_input(math.sqrt(self.state_width) * self_cond)
+            + self.noise_input(torch.cat([angles.sin(), angles.cos()], dim=-1))
+        )
+        return h
+
+    def _stretch(self, shape: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+        """γ = γ₀ + (γ₁ − γ₀)·shape(t), and γ′."""
+        span = self.gamma_1.double() - self.gamma_0.double()
+        return self.gamma_0.double() + span * shape, span * slope
+
+    def noise_level(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        return self._stretch(*self.shape(t))
+
+    def reconstruction_rows(self, batch_size: int) -> Tensor:
+        """n = clamp(round(B·s_rec/(s_rec + s_diff)), 1, B − 1). A tensor, so that the host never waits for it."""
+        means, squares = (self.moments[:-1] / self.moments[-1]).chunk(2)
+        deviations = (squares - means**2).clamp_min(0).sqrt()
+        share = (deviations[0] / deviations.sum()).nan_to_num(0)  # 0/0 before the first step, which has n = 1.
+        return (batch_size * share).round().clamp(1, batch_size - 1)
+
+    def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
+        """The first n rows estimate CE at γ₀, the others ½e^(−γ)·γ′(t)·‖x̂ − x‖², and all of them the prior."""
+        draws, length = batch.draws, batch.tokens.shape[1]
+        n = self.reconstruction_rows(batch.size)
+        index = to_device(np.asarray(draws.rows, dtype=np.float64), self.device)
+        reconstructs = index < n
+        t = torch.where(reconstructs, 0, (index - n + draws.shared("levels").random()) / (batch.size - n))
+        frozen = to_device(self.self_conditioned_rows(batch)[draws.rows], self.device)
+
+        def held(value: Tensor) -> Tensor:
+            return torch.where(frozen.view(-1, *[1] * (value.ndim - 1)), value.detach(), value)
+
+        shape, shape_slope = self.shape(t)
+        gamma, slope = map(held, self._stretch(shape, shape_slope))
+        x = held(vocabulary.rows(batch.tokens))
+        z = add_noise(x, gamma, draws.normal("noise", *x.shape[1:]))
+        features, metrics = self.training_features(z, gamma, batch, vocabulary)
+
+        reconstruction_share, diffusion_share = reconstructs / n, ~reconstructs / (batch.size - n)
+        error_weight = torch.exp(-gamma) * slope / 2
+        regression = Regression(x, (diffusion_share * error_weight / length).to(x.dtype), frozen)
+        losses = vocabulary.loss(features, batch.tokens, (reconstruction_share / length).to(x.dtype), regression)
+        prior = prior_loss(x, held(self.gamma_1.double().expand(len(x)))).mean(-1).sum() / batch.size
+
+        reconstruction = losses.cross_entropy.double().mean(-1)
+        diffusion = error_weight.detach() * losses.squared_error.mean(-1)
+        if shape.requires_grad:
+            # The NELBO does not depend on the shape, so the shape minimises the second moment: ∂(ℓ²) = 2ℓ·∂ℓ.
+            factor = torch.where(reconstructs, 0, 2 * diffusion)
+            for output in (shape, shape_slope):
+                output.register_hook(lambda gradient: gradient * factor)
+        terms = ((reconstruction_share, reconstruction), (diffusion_share, diffusion))
+        moments = [(share * term**power).sum() for power in (1, 2) for share, term in terms]
+        metrics |= dict(zip(_MOMENTS, moments, strict=True))
+        metrics |= {"train/prior": prior.detach(), "train/reconstruction_rows": reconstructs.sum()}
+        return Loss(losses.total + prior.to(x.dtype), metrics)
+
+    def rate_groups(self) -> list[RateGroup]:
+        return [
+            RateGroup([self.embedding, *self.shape.parameters()], _RATE),
+            RateGroup([self.gamma_0, self.gamma_1], _RATE, _END_POINT_DECAY),
+        ]
+
+    def finish_step(self, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        latest = torch.stack([*(metrics[name] for name in _MOMENTS), self.moments.new_ones(())])
+        self.moments.lerp_(latest.to(self.moments.dtype), 1 - _MOMENT_DECAY)
+        return {"schedule/gamma_0": self.gamma_0.detach(), "schedule/gamma_1": self.gamma_1.detach()}
+
+    def denoiser_calls(self, nfe: int) -> int:
+        return nfe + 1
+
+    def transition(self, z: Tensor, mean: Tensor, gamma: Tensor, lower: Tensor, draws: Draws) -> Tensor:
+        """z ← (1 − k)(α_s/α_t)·z + k·α_s·x̂ + σ_s·√k·ξ, with k = 1 − exp(γ_s − γ_t)."""
+        (alpha_t, _), (alpha_s, sigma_s) = alpha_sigma(gamma), alpha_sigma(lower)
+        k = -torch.expm1(lower - gamma)
+        return (1 - k) * alpha_s / alpha_t * z + k * alpha_s * mean + sigma_s * k.sqrt() * draws.normal("step", *z.shape[1:])

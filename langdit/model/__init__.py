@@ -1,0 +1,1 @@
+"""The network: backbone, gates and vocabulary operations. It needs only torch, numpy and the specs."""

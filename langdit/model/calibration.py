@@ -1,0 +1,52 @@
+"""The shortcut's multiplier a. Each takes c_γ [B, c] and gives [B]."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from langdit.model.layers import ZeroLinear
+from langdit.spec.parts import CALIBRATION_WIDTH
+from langdit.spec.settings import RunSpec
+
+
+def bounded(log_gain: Tensor) -> Tensor:
+    """exp(clip(·, −ln 2, ln 2))"""
+    return log_gain.clamp(-math.log(2), math.log(2)).exp()
+
+
+class Uncalibrated(nn.Module):
+    value = 1.0
+
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__()
+
+    def forward(self, conditioning: Tensor) -> Tensor:
+        return conditioning.new_full(conditioning.shape[:1], self.value)
+
+
+class FixedCalibration(Uncalibrated):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        assert spec.shortcut.value is not None
+        self.value = spec.shortcut.value
+
+
+class LearnedCalibration(nn.Module):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__()
+        self.log_gain = nn.Parameter(torch.zeros(()))
+
+    def forward(self, conditioning: Tensor) -> Tensor:
+        return bounded(self.log_gain).expand(len(conditioning))
+
+
+class NoiseCalibration(nn.Module):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(spec.model.conditioning, CALIBRATION_WIDTH)
+        self.out = ZeroLinear(CALIBRATION_WIDTH, 1)
+
+    def forward(self, conditioning: Tensor) -> Tensor:
+        return bounded(self.out(functional.silu(self.hidden(conditioning)))[:, 0])

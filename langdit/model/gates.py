@@ -1,0 +1,55 @@
+"""The weight w on self-conditioning. Each takes the first pass's confidence [B, L] and gives [B, L]."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from langdit.model.randomness import Draws
+from langdit.spec.settings import RunSpec
+
+
+def confidence_of(entropy: Tensor, vocabulary_rows: int) -> Tensor:
+    """clip(1 − H(p)/ln V, 0, 1)"""
+    return (1 - entropy / math.log(vocabulary_rows)).clamp(0, 1)
+
+
+class Gate(nn.Module):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__()
+
+
+class OpenGate(Gate):
+    def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
+        return torch.ones_like(confidence)
+
+
+class ConfidenceGate(Gate):
+    def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
+        return confidence
+
+
+class ShuffledGate(Gate):
+    """The true weights, permuted within their own row. A row has one γ, so the noise level is held fixed."""
+
+    def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
+        return confidence.gather(1, draws.uniform("gate", confidence.shape[1]).argsort(dim=1, stable=True))
+
+
+class FixedGate(Gate):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        assert spec.self_cond.value is not None
+        self.value = spec.self_cond.value
+
+    def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
+        return torch.full_like(confidence, self.value)
+
+
+class LearnedGate(Gate):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        self.logit = nn.Parameter(torch.zeros(()))
+
+    def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
+        return self.logit.sigmoid().expand_as(confidence)

@@ -1,0 +1,114 @@
+"""The layers of a block. Shapes: B rows, L tokens, d width, c conditioning width."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from langdit.model.randomness import named
+from langdit.spec.costs import NOISE_FEATURES
+from langdit.spec.settings import RunSpec
+
+_RMS_EPSILON = 1e-6
+_FREQUENCY_BASE = 10_000.0
+
+
+class ZeroLinear(nn.Linear):
+    """A linear layer that starts at zero."""
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+
+def layer_norm(spec: RunSpec) -> nn.Module:
+    return nn.LayerNorm(spec.model.width, eps=1e-5, bias=False)
+
+
+def rms_norm(spec: RunSpec) -> nn.Module:
+    return nn.RMSNorm(spec.model.width, eps=_RMS_EPSILON)
+
+
+class GeluFeedForward(nn.Module):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__()
+        self.up = nn.Linear(spec.model.width, spec.model.ff_width)
+        self.down = nn.Linear(spec.model.ff_width, spec.model.width)
+
+    def forward(self, h: Tensor) -> Tensor:
+        out: Tensor = self.down(functional.gelu(self.up(h), approximate="tanh"))
+        return out
+
+
+class NoiseEmbedding(nn.Module):
+    """c_γ = SiLU(Linear(SiLU(Linear([cos γf, sin γf])))), with f_k = 10000^(−k/128)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(NOISE_FEATURES, width)
+        self.second = nn.Linear(width, width)
+
+    def forward(self, gamma: Tensor) -> Tensor:
+        half = NOISE_FEATURES // 2
+        angles = gamma[:, None] * _FREQUENCY_BASE ** (torch.arange(half, device=gamma.device, dtype=gamma.dtype) / -half)
+        features = torch.cat([angles.cos(), angles.sin()], dim=-1)
+        return functional.silu(self.second(functional.silu(self.first(features))))
+
+
+@lru_cache(maxsize=8)
+def rotary_tables(length: int, head_width: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """cos and signed sin, each [L, 1, head width]. Channel i pairs with channel i + half."""
+    with torch.inference_mode(False):  # The cached tables must serve training too.
+        exponents = torch.arange(0, head_width, 2, dtype=torch.float64) / -head_width
+        angles = torch.arange(length, dtype=torch.float64)[:, None, None] * _FREQUENCY_BASE**exponents
+        cos, sin = torch.cat([angles.cos(), angles.cos()], -1), torch.cat([-angles.sin(), angles.sin()], -1)
+        return cos.to(device, dtype), sin.to(device, dtype)
+
+
+def modulate(normed: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """Norm(h)·(1 + scale) + shift. The sum is taken in float32, where bfloat16 would round a small scale away."""
+    return torch.addcmul(shift.to(normed.dtype), normed, 1 + scale.to(normed.dtype))
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__()
+        width, self.heads = spec.model.width, spec.model.heads
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.query_norm, self.key_norm = (
+            nn.RMSNorm(width // self.heads, eps=_RMS_EPSILON) if spec.model.qk_norm else nn.Identity() for _ in range(2)
+        )
+
+    def forward(self, h: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        query, key, value = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)  # each [B, L, heads, head width]
+
+        def rotated(x: Tensor, norm: nn.Module) -> Tensor:
+            x = norm(x.to(cos.dtype))
+            return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(value.dtype).transpose(1, 2)
+
+        mixed = functional.scaled_dot_product_attention(
+            rotated(query, self.query_norm), rotated(key, self.key_norm), value.transpose(1, 2)
+        )
+        out: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return out
+
+
+class Block(nn.Module):
+    def __init__(self, spec: RunSpec, name: str) -> None:
+        super().__init__()
+        parts = spec.parts
+        self.modulation = ZeroLinear(spec.model.conditioning, 6 * spec.model.width)
+        self.attention_norm = named(f"{name}.attention_norm", parts["norm"].build, spec)
+        self.attention = named(f"{name}.attention", Attention, spec)
+        self.ff_norm = named(f"{name}.ff_norm", parts["norm"].build, spec)
+        self.ff = named(f"{name}.ff", parts["feed_forward"].build, spec)
+        self.dropout = nn.Dropout(spec.model.dropout)
+
+    def forward(self, h: Tensor, conditioning: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """h: [B, L, d], in float32 throughout. conditioning: [B, c]."""
+        shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(conditioning)[:, None].chunk(6, dim=-1)
+        h = h + gate1 * self.dropout(self.attention(modulate(self.attention_norm(h), shift1, scale1), cos, sin))
+        out: Tensor = h + gate2 * self.dropout(self.ff(modulate(self.ff_norm(h), shift2, scale2)))
+        return out

@@ -1,0 +1,102 @@
+"""Randomness keyed by position, so that variants share their luck and no generator state is ever saved."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+T = TypeVar("T")
+_initial_seed: ContextVar[int] = ContextVar("initial_seed", default=0)
+
+
+def key(*parts: object) -> int:
+    """63 well-mixed bits from (seed, purpose, position…)."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()) >> 1
+
+
+@contextmanager
+def seeded(device: torch.device, *parts: object) -> Iterator[None]:
+    """Keys torch's global generator for a block, for what takes no generator: dropout and initialisers."""
+    generator = torch.default_generator
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index or 0]
+    before = generator.get_state()
+    generator.manual_seed(key(*parts))
+    try:
+        yield
+    finally:
+        generator.set_state(before)
+
+
+def named(name: str, make: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Builds a layer whose starting values depend on the seed and `name` alone, not on what was built before it."""
+    with seeded(torch.device("cpu"), _initial_seed.get(), "weights", name):
+        return make(*arguments, **options)
+
+
+@contextmanager
+def initial_seed(seed: int) -> Iterator[None]:
+    token = _initial_seed.set(seed)
+    try:
+        yield
+    finally:
+        _initial_seed.reset(token)
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    # From pinned memory the copy does not make the host wait for the GPU.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The random numbers of some rows. Each is a function of (seed, purpose, step, the row's global index)."""
+
+    seed: int
+    step: int
+    rows: Sequence[int]
+    device: torch.device
+
+    def at(self, step: int) -> "Draws":
+        return replace(self, step=step)
+
+    def subset(self, positions: Sequence[int]) -> "Draws":
+        return replace(self, rows=[self.rows[position] for position in positions])
+
+    def shared(self, purpose: str) -> np.random.Generator:
+        """A generator that gives the same numbers for every row of the step, on every worker."""
+        return np.random.Generator(np.random.Philox(key=key(self.seed, purpose, self.step)))
+
+    def normal(self, purpose: str, *shape: int) -> Tensor:
+        """[rows, *shape] from N(0, 1)."""
+        return self._draw(purpose, shape, normal=True)
+
+    def uniform(self, purpose: str, *shape: int) -> Tensor:
+        """[rows, *shape] from [0, 1)."""
+        return self._draw(purpose, shape, normal=False)
+
+    def _draw(self, purpose: str, shape: tuple[int, ...], *, normal: bool) -> Tensor:
+        if self.device.type == "cuda":
+            values = torch.empty((len(self.rows), *shape), device=self.device)
+            generator = torch.Generator(self.device)
+            for out, row in zip(values, self.rows, strict=True):
+                generator.manual_seed(key(self.seed, purpose, self.step, row))
+                (out.normal_ if normal else out.uniform_)(generator=generator)
+            return values
+        # NumPy's, because torch's CPU generator keeps only 32 bits of a seed, and long runs would repeat draws.
+        source = self.shared(purpose)
+        state: Any = source.bit_generator.state
+        array = np.empty((len(self.rows), *shape), dtype=np.float32)
+        for position, row in enumerate(self.rows):
+            state["state"]["counter"][-1] = row + 1
+            source.bit_generator.state = state
+            (source.standard_normal if normal else source.random)(dtype=np.float32, out=array[position : position + 1])
+        return torch.from_numpy(array)

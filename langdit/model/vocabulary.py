@@ -1,0 +1,104 @@
+"""Operations over the whole vocabulary, in their plain form. It is the reference for tests and benchmarks.
+
+logits = hidden·Wᵀ + b + query·Cᵀ, where the query is the state times the shortcut's whole factor.
+Shapes: B rows, L tokens, d width, e state width, V vocabulary rows.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Features(NamedTuple):
+    hidden: Tensor
+    """[B, L, d]"""
+    query: Tensor
+    """[B, L, e]"""
+
+
+class Regression(NamedTuple):
+    """A squared error on the posterior mean, as a second term of the loss."""
+
+    target: Tensor
+    """[B, L, e]"""
+    weight: Tensor
+    """[B]"""
+    frozen: Tensor
+    """[B]: rows whose loss sends no gradient into the codebook, through shortcut or mean."""
+
+
+class TokenLosses(NamedTuple):
+    total: Tensor
+    """The weighted sum over all tokens. Only this has a gradient."""
+    cross_entropy: Tensor
+    """[B, L]"""
+    squared_error: Tensor
+    """[B, L]; zero without a regression."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    bfloat16_head: bool = False
+    bfloat16_codebook: bool = False
+    compile: bool = False
+
+
+class Vocabulary:
+    """Holds the logits of all tokens at once, with the shortcut and softmax in float32."""
+
+    def __init__(self, head: nn.Linear, codebook: Tensor, detach: bool, precision: Precision) -> None:
+        self.head, self.codebook, self.detach, self.precision = head, codebook, detach, precision
+
+    def rows(self, tokens: Tensor) -> Tensor:
+        """x = C[y]"""
+        return functional.embedding(tokens, self.codebook)
+
+    def _head_logits(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, torch.bfloat16, enabled=self.precision.bfloat16_head):
+            logits: Tensor = self.head(hidden)
+        return logits.to(hidden.dtype)
+
+    def logits(self, features: Features) -> Tensor:
+        """[B, L, V]"""
+        codebook = self.codebook.detach() if self.detach else self.codebook
+        return self._head_logits(features.hidden) + features.query @ codebook.T
+
+    def posterior_mean(self, features: Features, temperature: float = 1.0) -> Tensor:
+        """x̂ = softmax(logits/temperature)·C, [B, L, e]. It can be differentiated."""
+        logits = self.logits(features)
+        return (logits if temperature == 1 else logits / temperature).softmax(-1) @ self.codebook
+
+    @torch.no_grad()
+    def posterior(self, features: Features, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        """x̂ and the entropy H(p), [B, L]."""
+        logits = self.logits(features)
+        log_p = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        p = log_p.exp()
+        return p @ self.codebook, -(p * log_p).sum(-1)
+
+    @torch.no_grad()
+    def argmax(self, features: Features) -> Tensor:
+        return self.logits(features).argmax(-1)
+
+    @torch.no_grad()
+    def cross_entropy(self, features: Features, tokens: Tensor) -> Tensor:
+        """[B, L], without gradient."""
+        return self.loss(features, tokens, features.hidden.new_ones(len(tokens))).cross_entropy
+
+    def loss(self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None) -> TokenLosses:
+        """Σ over tokens of weight·CE + regression.weight·‖x̂ − target‖². `weight` is [B] and gets no gradient."""
+        if regression is None:
+            logits = self.logits(features)
+            error = torch.zeros_like(tokens, dtype=logits.dtype)
+        else:
+            codebooks = torch.where(regression.frozen[:, None, None], self.codebook.detach(), self.codebook)
+            logits = self._head_logits(features.hidden) + features.query @ (codebooks.detach() if self.detach else codebooks).mT
+            error = (logits.softmax(-1) @ codebooks - regression.target).square().sum(-1)
+        cross_entropy = functional.cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="none").view_as(tokens)
+        total = (weight.detach()[:, None] * cross_entropy).sum()
+        if regression is not None:
+            total = total + (regression.weight[:, None] * error).sum()
+        return TokenLosses(total, cross_entropy.detach(), error.detach())

@@ -1,0 +1,245 @@
+"""The training loop: resume, step, log, checkpoint and evaluate."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from langdit import formulations
+from langdit.data.tokens import Corpus
+from langdit.errors import InputError
+from langdit.model.randomness import to_device
+from langdit.spec import costs
+from langdit.spec.settings import RunSpec
+from langdit.training.checkpoint import Checkpoint
+from langdit.training.step import State, Stepper, rate_factor
+from langdit.training.team import Team
+from langdit.workspace.provenance import code_provenance
+from langdit.workspace.run import RunFolder
+from langdit.workspace.store import DamagedFileError
+
+Ending = Literal["done", "stopped", "diverged"]
+_PUBLISH_SECONDS = 2.0
+_PREFETCHED_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Task:
+    """What to train, and how far."""
+
+    spec: RunSpec
+    seed: int
+    last_step: int
+    evaluated_steps: tuple[int, ...]
+    micro_batch: int
+    parent: RunFolder | None = None
+
+
+def device_provenance(device: torch.device) -> dict[str, str]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    return code_provenance() | {"torch_version": str(torch.__version__), "device_name": name}
+
+
+def newest_sound_step(folder: RunFolder) -> int | None:
+    """The step to resume from. Damaged checkpoints after it are set aside, with a warning."""
+    for step in reversed(folder.checkpoint_steps()):
+        try:
+            Checkpoint(folder.store, folder.checkpoint_path(step)).verify()
+        except DamagedFileError as damage:
+            folder.set_aside_checkpoint(step)
+            earlier = folder.checkpoint_steps()
+            folder.warn(f"{damage} Going back to {f'step {earlier[-1]}' if earlier else 'the start'}.")
+        else:
+            return step
+    return None
+
+
+def train(
+    task: Task,
+    folder: RunFolder,
+    corpus: Corpus,
+    evaluate: Callable[[int], None] = lambda step: None,
+    team: Team | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Ending:
+    """Does what is missing of a run. `evaluate` is called by all workers, once a step's checkpoint is written."""
+    return _Loop(task, folder, corpus, evaluate, team or Team(), should_stop).run()
+
+
+class _Loop:
+    def __init__(
+        self,
+        task: Task,
+        folder: RunFolder,
+        corpus: Corpus,
+        evaluate: Callable[[int], None],
+        team: Team,
+        should_stop: Callable[[], bool],
+    ) -> None:
+        self._task, self._spec, self._folder, self._corpus = task, task.spec, folder, corpus
+        self._evaluate, self._team, self._should_stop = evaluate, team, should_stop
+        self._log_every = task.spec.resources.log_every or min(max(task.spec.train.steps // 100, 1), 100)
+        self._step_flops = costs.training_flops_per_step(task.spec)
+        self._writer = ThreadPoolExecutor(1)
+        self._written: Future[None] | None = None
+        self._published = 0.0
+        self._attempt = 0
+        self._inherited = {"step": 0.0, "flops": 0.0}
+        self._seconds = 0.0
+
+    def run(self) -> Ending:
+        resumed, kept = self._team.from_leader(self._begin() if self._team.leads else (None, set()))
+        start = resumed or self._spec.train.first_step
+        for step in self._task.evaluated_steps:
+            if step <= start and not self._evaluated(step):
+                return "stopped"
+        if start >= self._task.last_step:
+            return "done"
+        model = formulations.build(self._spec, self._task.seed).to(self._team.device)
+        stepper = Stepper(model, self._task.seed, self._team, self._task.micro_batch)
+        self._restore(stepper, resumed)
+        with self._writer:
+            ending = self._advance(stepper, start, kept)
+            self._finish_writing()
+        return ending
+
+    def _begin(self) -> tuple[int | None, set[int]]:
+        folder, task, checksum = self._folder, self._task, self._corpus.checksum
+        attempts = folder.state().attempts
+        if folder.checkpoint_steps() and any(attempt["data_checksum"] != checksum for attempt in attempts[-1:]):
+            raise InputError(
+                "the token files differ from those that this run was trained on: the data set or tokenizer changed "
+                "under its name. Pin data.revision, or redo the run with --retrain."
+            )
+        resumed = newest_sound_step(folder)
+        start = resumed or self._spec.train.first_step
+        attempt = device_provenance(self._team.device) | {
+            "time": time.time(),
+            "trains": start < task.last_step,
+            "resumed_from": start,
+            "workers": self._team.size,
+            "micro_batch": task.micro_batch,
+            "data_checksum": checksum,
+        }
+        folder.update_state(fault=None, cause="", attempts=(*attempts, attempt))
+        self._attempt = len(attempts) + 1
+        folder.log(f"Attempt {self._attempt} starts after step {start}, with {self._team.size} worker(s).")
+        folder.journal.rewind(start)
+        folder.protect([*task.evaluated_steps, task.last_step, *self._spec.resources.keep])
+        folder.write_progress(start, "training")
+        return resumed, folder.protected_steps()
+
+    def _restore(self, stepper: Stepper, resumed: int | None) -> None:
+        parent = self._task.parent
+        if parent is not None:
+            source = Checkpoint(parent.store, parent.checkpoint_path(self._spec.train.first_step))
+        if resumed is not None:
+            source = Checkpoint(self._folder.store, self._folder.checkpoint_path(resumed))
+        elif parent is None:
+            return
+        stepper.restore(source.state())
+        totals = source.manifest()
+        self._inherited, self._seconds = totals["counted_from"] if resumed else totals, totals["train_seconds"]
+
+    def _flops(self, step: int) -> float:
+        # One product from the run's start, so that resuming cannot change its rounding.
+        return self._inherited["flops"] + (step - self._inherited["step"]) * self._step_flops
+
+    def _batches(self, steps: range, rows: range) -> Iterator[Tensor]:
+        """Each step's tokens. The next few steps' are read in the background."""
+        groups = [steps[index : index + _PREFETCHED_STEPS] for index in range(0, len(steps), _PREFETCHED_STEPS)]
+        with ThreadPoolExecutor(1) as reader:
+
+            def read(group: range) -> Future[Any]:
+                return reader.submit(self._corpus.training_rows, self._task.seed, group, rows, self._spec.train.batch)
+
+            upcoming = read(groups[0])
+            for following in [*groups[1:], None]:
+                current = upcoming.result()
+                if following is not None:
+                    upcoming = read(following)
+                yield from to_device(current, self._team.device)
+
+    def _advance(self, stepper: Stepper, start: int, kept: set[int]) -> Ending:
+        task, team, every = self._task, self._team, self._spec.resources.checkpoint_every
+        steps = range(start + 1, task.last_step + 1)
+        first_bad = torch.zeros((), dtype=torch.int64, device=team.device)
+        mark, marked_step = time.perf_counter(), start
+        for step, tokens in zip(steps, self._batches(steps, stepper.rows), strict=True):
+            metrics = stepper.step(step, tokens)
+            # Kept on the device and read only now and then. Both values are the same on every worker.
+            healthy = (metrics["train/loss"] + metrics["train/grad_norm"]).isfinite()
+            first_bad = torch.where(healthy | (first_bad > 0), first_bad, step)
+            stopping = team.any(self._should_stop())
+            saves = stopping or step in kept or step % every == 0
+            logs = step == 1 or step % self._log_every == 0 or step == self._spec.train.steps
+            if logs or saves:
+                if int(first_bad):
+                    return self._diverged(int(first_bad))
+                elapsed = time.perf_counter() - mark
+                self._seconds += elapsed
+                if logs:
+                    self._log(step, metrics, (step - marked_step) / elapsed)
+                mark, marked_step = time.perf_counter(), step
+            if team.leads and (saves or time.monotonic() - self._published > _PUBLISH_SECONDS):
+                self._publish(step, "training")
+            if saves and team.leads:
+                self._save(step, stepper)
+            if step in task.evaluated_steps and not stopping:
+                self._finish_writing()
+                stopping = not self._evaluated(step)
+                mark = time.perf_counter()
+            if stopping:
+                return "stopped"
+        return "done"
+
+    def _log(self, step: int, metrics: dict[str, Tensor], steps_per_second: float) -> None:
+        if self._team.leads:
+            train = self._spec.train
+            values = {name: float(value) for name, value in metrics.items()}
+            values["train/lr"] = train.lr * rate_factor(train, step)
+            values["train/flops"] = self._flops(step)
+            values["train/tokens_per_s"] = steps_per_second * train.batch * self._spec.data.length
+            self._folder.journal.append(step, self._attempt, values)
+
+    def _publish(self, step: int, phase: str) -> None:
+        self._folder.journal.flush()
+        self._folder.write_progress(step, phase)
+        self._published = time.monotonic()
+
+    def _save(self, step: int, stepper: Stepper) -> None:
+        self._finish_writing()
+        counted_from = {name: self._inherited[name] for name in ("step", "flops")}
+        totals = {"step": step, "flops": self._flops(step), "train_seconds": self._seconds, "counted_from": counted_from}
+        self._written = self._writer.submit(self._write, step, stepper.state(), totals)
+
+    def _write(self, step: int, state: State, totals: dict[str, Any]) -> None:
+        plugins = {part.name: part.plugin for part in self._spec.parts.values() if part.plugin}
+        described = {"spec": self._spec.model_dump(mode="json"), "seed": self._task.seed, "plugins": plugins}
+        checkpoint = Checkpoint(self._folder.store, self._folder.checkpoint_path(step))
+        checkpoint.write(state, described | code_provenance(), self._corpus.tokenizer.files(), totals)
+        self._folder.prune()
+
+    def _finish_writing(self) -> None:
+        if self._written is not None:
+            self._written.result()
+
+    def _evaluated(self, step: int) -> bool:
+        """False if the run was told to stop."""
+        if self._team.leads:
+            self._publish(max(step, *self._folder.checkpoint_steps(), 0), "evaluating")
+        self._team.gather(None)  # The others wait here until the leader's checkpoint is whole.
+        self._evaluate(step)
+        return not self._team.any(self._should_stop())
+
+    def _diverged(self, step: int) -> Ending:
+        if self._team.leads:
+            cause = f"the loss or its gradient became NaN or infinite at step {step}. Try a lower train.lr."
+            self._folder.journal.flush()
+            self._folder.log(f"Diverged: {cause}")
+            self._folder.update_state(fault="diverged", cause=cause)
+        return "diverged"

@@ -1,0 +1,51 @@
+"""The workers of one run, and what they do together."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    """One worker's view. With more than one, torch's default process group must be set up."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone writes to the run's folder."""
+        return self.rank == 0
+
+    def share(self, count: int) -> range:
+        """This worker's part of `count` items."""
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def summed(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each tensor summed over the workers, in one exchange."""
+        if self.size == 1:
+            return tensors
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        distributed.all_reduce(flat)
+        pieces = flat.split([tensor.numel() for tensor in tensors])
+        return [piece.view_as(tensor).to(tensor.dtype) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+    def any(self, flag: bool) -> bool:
+        """Whether any worker says so. It goes over the CPU, so a GPU is never waited for."""
+        return bool(self.summed([torch.tensor([int(flag)])])[0]) if self.size > 1 else flag
+
+    def gather(self, value: T) -> list[T]:
+        """Every worker's value, in order of rank. All wait for each other here."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        return self.gather(value)[0]

@@ -1,0 +1,142 @@
+"""The workspace: finding, making and locking runs by their fingerprints."""
+
+import re
+import time
+import unicodedata
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock
+
+from langdit.errors import InputError
+from langdit.spec.identity import fingerprint
+from langdit.spec.sweep import Sweep, Trial
+from langdit.workspace.records import SweepRecord, TrialRecord, merged_trials, trial_record, with_history
+from langdit.workspace.run import RunFolder, timestamp
+from langdit.workspace.store import LocalStore, cache_folder, encode_json, open_store
+
+_MARKER = "workspace.json"
+
+
+def slug(name: str) -> str:
+    """A name as a folder's label. Nothing is ever found by it."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w.,=-]+", "_", plain).strip("._=-")[:80] or "unnamed"
+
+
+class Workspace:
+    def __init__(self, location: str | Path) -> None:
+        self.store = open_store(location)
+        self.exists = self.store.find_json(_MARKER) is not None
+        self._run_ids: dict[str, str] = {}
+
+    @property
+    def location(self) -> str:
+        return self.store.root
+
+    @property
+    def local_folder(self) -> Path:
+        """Holds what needs a file system: the workspace itself, or for S3 a folder in this machine's cache."""
+        if isinstance(self.store, LocalStore):
+            return self.store.folder
+        return cache_folder() / "workspaces" / f"{slug(self.location)}-{fingerprint({'': self.location})[:8]}"
+
+    def create(self) -> None:
+        try:
+            self.store.create(_MARKER, encode_json({"created": timestamp()}))
+            self.local_folder.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError, PermissionError) as error:
+            raise InputError(f"cannot make the workspace {self.location}: {error.strerror}.") from None
+        self.exists = True
+
+    def require(self) -> None:
+        if not self.exists:
+            raise InputError(f"there is no workspace at {self.location}. Run a sweep first, or give --workspace.")
+
+    def lock(self, name: str) -> BaseFileLock:
+        """An operating-system lock, which frees itself when its owner dies."""
+        (self.local_folder / "locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.local_folder / "locks" / f"{name}.lock", thread_local=False)
+
+    def find_run(self, run_id: str) -> RunFolder | None:
+        for _ in range(2):
+            for name, found in self._run_ids.items():
+                if found == run_id:
+                    return RunFolder(self.store, f"trials/{name}")
+            self._index_runs()
+        return None
+
+    def _index_runs(self) -> None:
+        names = self.store.children("trials")
+        known = {name: self._run_ids[name] for name in names if name in self._run_ids}
+        for name in names:
+            if name not in known and (about := self.store.find_json(f"trials/{name}/run.json")):
+                known[name] = about["run_id"]
+        self._run_ids = known
+
+    def make_run(self, trial: Trial) -> RunFolder:
+        if found := self.find_run(trial.run_id):
+            return found
+        with self.lock("trials"):
+            if found := self.find_run(trial.run_id):
+                return found
+            name = f"{slug(trial.variant.name)}-seed{trial.seed}-{trial.run_id[:8]}"
+            if self.store.files(f"trials/{name}"):
+                # Without run.json nothing vouches for these files, so they must not be taken for this run's.
+                self.store.move(f"trials/{name}", f"set-aside/{timestamp()}/{name}")
+            about = {"run_id": trial.run_id, "seed": trial.seed, "identity": trial.variant.identity}
+            parent = trial.variant.parent.run_id(trial.seed) if trial.variant.parent else None
+            self.store.write_json(f"trials/{name}/run.json", about | {"parent": parent, "created": timestamp()}, 1)
+            self._run_ids[name] = trial.run_id
+        return RunFolder(self.store, f"trials/{name}")
+
+    def descendants(self, run_ids: set[str]) -> set[str]:
+        """These runs, and all that continue from them, in whichever sweep."""
+        self._index_runs()
+        parents = {run: RunFolder(self.store, f"trials/{name}").about()["parent"] for name, run in self._run_ids.items()}
+        family = set(run_ids)
+        while children := {run for run, parent in parents.items() if parent in family} - family:
+            family |= children
+        return family
+
+    def set_aside(self, folder: RunFolder) -> str:
+        """Moves a run out of the way without deleting it, and says where to."""
+        name = folder.path.removeprefix("trials/")
+        target = f"set-aside/{timestamp()}/{name}"
+        self.store.move(folder.path, target)
+        self._run_ids.pop(name, None)
+        return self.store.url(target)
+
+    def decide_once(self, name: str, choice: Mapping[str, Any]) -> dict[str, Any]:
+        """The first choice that anyone made under this name."""
+        path = f"decisions/{name}.json"
+        self.store.create(path, encode_json(choice))
+        return self.store.read_json(path)
+
+    def record_sweep(self, sweep: Sweep) -> None:
+        # One file for each distinct request, so that two commands at once need no lock.
+        trials = tuple(trial_record(sweep, trial) for trial in sweep.trials)
+        record = SweepRecord(
+            name=sweep.name,
+            scale=sweep.scale,
+            time=time.time(),
+            variant_keys=dict(sweep.variant_keys),
+            contents=dict(sweep.contents),
+            trials=trials,
+        ).model_dump(mode="json")
+        request = fingerprint(record | {"time": None})[:8]
+        self.store.write_json(f"sweeps/{slug(sweep.name)}-{slug(sweep.scale)}-{request}.json", record)
+
+    def sweep_records(self) -> list[SweepRecord]:
+        records = (SweepRecord.model_validate(self.store.read_json(f"sweeps/{name}")) for name in self.store.files("sweeps"))
+        return sorted(records, key=lambda record: record.time)
+
+    def remembered_contents(self) -> dict[str, str]:
+        return {path: pin for record in self.sweep_records() for path, pin in record.contents.items()}
+
+    def recorded_trials(self) -> list[TrialRecord]:
+        return merged_trials(self.sweep_records())
+
+    def trials_of(self, sweep: Sweep) -> list[TrialRecord]:
+        return with_history((trial_record(sweep, trial) for trial in sweep.trials), self.sweep_records())
