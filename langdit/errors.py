@@ -1,5 +1,6 @@
 """Errors that are shown to the user as one message, without a traceback."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -20,3 +21,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_disk_full(error: BaseException) -> bool:
+    codes = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+    # safetensors reports it in an error of its own.
+    return getattr(error, "errno", None) in codes or any(f"(os error {code})" in str(error) for code in codes)

@@ -89,8 +89,9 @@ def check_corpus(manifest: Mapping[str, Any], spec: RunSpec) -> list[str]:
     return warnings
 
 
-def publish_model(workspace: Workspace, folder: Path) -> str:
+def publish_model(workspace: Workspace, location: str) -> str:
     """Puts a scorer's files in the workspace, so that workers on other nodes need no hub."""
+    folder = Path(location)
     manifest = {"files": {file.name: file_digest(file) for file in model_files(folder)}}
     path = f"scorers/{fingerprint(manifest)}"
     if workspace.store.find_json(f"{path}/{MANIFEST}") is None:

@@ -36,6 +36,10 @@ def is_local(location: str) -> bool:
     return Path(location).is_absolute()
 
 
+def is_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None
+
+
 def format_of(path: Path) -> str | None:
     return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
@@ -84,7 +88,7 @@ class Contents:
             if path.exists() or f"{key}:{path}" in self._remembered or (key == "data.source" and _matches(path)):
                 return str(path)
         looks_like_a_file = key == "data.source" and ("/" not in value or format_of(Path(value)))
-        return value if _HUB_ID.fullmatch(value) and not looks_like_a_file else str(candidates[0])
+        return value if is_hub_id(value) and not looks_like_a_file else str(candidates[0])
 
     def pin(self, key: str, location: str) -> str:
         if location == "sotu" and key == "data.source":

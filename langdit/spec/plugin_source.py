@@ -98,3 +98,7 @@ def activate(plugin: Plugin) -> None:
     finally:
         loading.reset(token)
         sys.path.remove(str(copy))
+
+
+def active_digests() -> set[str]:
+    return {plugin.digest for plugin in _ACTIVE.values()}

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from langdit.errors import InputError
 from langdit.spec import costs
 from langdit.spec.dotted import show
 from langdit.spec.identity import Evaluation, data_key, evaluations_of, fingerprint, training_identity
@@ -51,6 +54,18 @@ class Variant:
     match: Match | None = None
     parent: Variant | None = None
     """The variant that it continues from."""
+    written_at: Mapping[str, str] = field(default_factory=dict)
+    """The file and line of each setting that was given."""
+
+    @contextmanager
+    def blamed(self, *keys: str) -> Iterator[None]:
+        """Puts the line of the setting at fault before an input error: the one that it names first, else of `keys`."""
+        try:
+            yield
+        except InputError as error:
+            named = re.match(r"[a-z_]+\.[a-z_]+\b", str(error))
+            where = next((self.written_at[key] for key in (named[0] if named else "", *keys) if key in self.written_at), None)
+            raise InputError(f"{where}: {error}" if where and named else str(error)) from None
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -74,7 +74,8 @@ class VariantBuilder:
         flat = flatten(spec)
         grid = {key: flat.get(key) for key in self._point}
         full_name = f"{name},{grid_label(grid)}" if grid else str(name)
-        variant = Variant(full_name, spec, pins, base_name=str(name), grid=grid)
+        written_at = {key: setting.where for layer in (*self._common, *layers) for key, setting in layer.items()}
+        variant = Variant(full_name, spec, pins, base_name=str(name), grid=grid, written_at=written_at)
         return replace(variant, parent=self._parent(variant, chain)) if spec.train.continue_from else variant
 
     def _parent(self, child: Variant, chain: tuple[str, ...]) -> Variant:

@@ -1,16 +1,23 @@
-"""Checkpoints: safetensors with their spec and tokenizer, committed by a manifest of checksums."""
+"""Checkpoints: safetensors with their spec and tokenizer, committed by a manifest of checksums.
+
+torch is imported only to read or write tensors, so that the sweep's own process can verify a checkpoint without it.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from safetensors.torch import load_file, save_file
-from torch import Tensor
-
+from langdit.errors import InputError
 from langdit.spec.contents import file_digest
-from langdit.training.step import State
-from langdit.workspace.run import MANIFEST
+from langdit.workspace.run import MANIFEST, RunFolder
 from langdit.workspace.store import FORMAT, DamagedFileError, Store, decode_json, encode_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from langdit.training.step import State
 
 SPEC_FILE = "spec.json"
 _PARTS = ("model", "ema", "optimizer")
@@ -20,6 +27,10 @@ class Checkpoint:
     def __init__(self, store: Store, path: str) -> None:
         self._store, self._path = store, path
 
+    @classmethod
+    def of(cls, folder: RunFolder, step: int) -> Checkpoint:
+        return cls(folder.store, folder.checkpoint_path(step))
+
     @property
     def url(self) -> str:
         return self._store.url(self._path)
@@ -28,6 +39,8 @@ class Checkpoint:
         self, state: State, described: Mapping[str, Any], tokenizer_files: Mapping[str, bytes], totals: Mapping[str, float]
     ) -> None:
         """`totals` holds the step, and the FLOPs and seconds spent to reach it."""
+        from safetensors.torch import save_file
+
         self._store.delete(self._path)  # What a killed attempt left of this step.
         digests = {}
         small = {SPEC_FILE: encode_json(described, indent=1), **tokenizer_files}
@@ -66,6 +79,8 @@ class Checkpoint:
             self._verified(name, lambda file: None)
 
     def tensors(self, part: str) -> dict[str, Tensor]:
+        from safetensors.torch import load_file
+
         return dict(self._verified(f"{part}.safetensors", load_file))
 
     def state(self) -> State:
@@ -77,3 +92,26 @@ class Checkpoint:
     def tokenizer_files(self) -> dict[str, bytes]:
         names = [name for name in self.manifest()["files"] if name.startswith("tokenizer")]
         return {name: self._verified(name, Path.read_bytes) for name in names}
+
+
+def newest_sound_step(folder: RunFolder) -> int | None:
+    """The step to resume from. Damaged checkpoints after it are set aside, with a warning."""
+    for step in reversed(folder.checkpoint_steps()):
+        try:
+            Checkpoint.of(folder, step).verify()
+        except DamagedFileError as damage:
+            folder.set_aside_checkpoint(step)
+            earlier = folder.checkpoint_steps()
+            folder.warn(f"{damage} Going back to {f'step {earlier[-1]}' if earlier else 'the start'}.")
+        else:
+            return step
+    return None
+
+
+def require_checkpoint(folder: RunFolder, step: int, asked_by: str) -> None:
+    kept = folder.checkpoint_steps()
+    if step not in kept:
+        raise InputError(
+            f"{asked_by} asks for step {step} of {folder.path.removeprefix('trials/')}, which has no checkpoint there. "
+            f"Kept steps: {', '.join(map(str, kept)) or 'none'}. Choose one of them, or train again with --retrain."
+        )

@@ -15,12 +15,11 @@ from langdit.errors import InputError
 from langdit.model.randomness import to_device
 from langdit.spec import costs
 from langdit.spec.settings import RunSpec
-from langdit.training.checkpoint import Checkpoint
+from langdit.training.checkpoint import Checkpoint, newest_sound_step
 from langdit.training.step import State, Stepper, rate_factor
 from langdit.training.team import Team
 from langdit.workspace.provenance import code_provenance
 from langdit.workspace.run import RunFolder
-from langdit.workspace.store import DamagedFileError
 
 Ending = Literal["done", "stopped", "diverged"]
 _PUBLISH_SECONDS = 2.0
@@ -42,20 +41,6 @@ class Task:
 def device_provenance(device: torch.device) -> dict[str, str]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     return code_provenance() | {"torch_version": str(torch.__version__), "device_name": name}
-
-
-def newest_sound_step(folder: RunFolder) -> int | None:
-    """The step to resume from. Damaged checkpoints after it are set aside, with a warning."""
-    for step in reversed(folder.checkpoint_steps()):
-        try:
-            Checkpoint(folder.store, folder.checkpoint_path(step)).verify()
-        except DamagedFileError as damage:
-            folder.set_aside_checkpoint(step)
-            earlier = folder.checkpoint_steps()
-            folder.warn(f"{damage} Going back to {f'step {earlier[-1]}' if earlier else 'the start'}.")
-        else:
-            return step
-    return None
 
 
 def train(
@@ -136,9 +121,9 @@ class _Loop:
     def _restore(self, stepper: Stepper, resumed: int | None) -> None:
         parent = self._task.parent
         if parent is not None:
-            source = Checkpoint(parent.store, parent.checkpoint_path(self._spec.train.first_step))
+            source = Checkpoint.of(parent, self._spec.train.first_step)
         if resumed is not None:
-            source = Checkpoint(self._folder.store, self._folder.checkpoint_path(resumed))
+            source = Checkpoint.of(self._folder, resumed)
         elif parent is None:
             return
         stepper.restore(source.state())
@@ -220,7 +205,7 @@ class _Loop:
     def _write(self, step: int, state: State, totals: dict[str, Any]) -> None:
         plugins = {part.name: part.plugin for part in self._spec.parts.values() if part.plugin}
         described = {"spec": self._spec.model_dump(mode="json"), "seed": self._task.seed, "plugins": plugins}
-        checkpoint = Checkpoint(self._folder.store, self._folder.checkpoint_path(step))
+        checkpoint = Checkpoint.of(self._folder, step)
         checkpoint.write(state, described | code_provenance(), self._corpus.tokenizer.files(), totals)
         self._folder.prune()
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from langdit.workspace.records import TrialRecord
 from langdit.workspace.run import RunFolder, RunState, Slot
+from langdit.workspace.workspace import Workspace
 
 Status = Literal["new", "partial", "done", "failed", "diverged"]
 
@@ -37,6 +38,31 @@ def standing(folder: RunFolder | None, last_step: int, wanted: Collection[Slot])
 def shown_slots(trial: TrialRecord, now: Standing) -> list[Slot]:
     """The trial's own evaluations. The run may hold others, for variants that share it."""
     return sorted(now.slots & {*trial.slots, *trial.earlier_slots})
+
+
+@dataclass(frozen=True)
+class TrialResults:
+    """All that is known of a trial, whether read from its folder or from MLflow."""
+
+    row: dict[str, Any]
+    metrics: list[tuple[int, str, float]]
+    """(step, metric, value)"""
+    evaluations: list[tuple[dict[str, Any], list[dict[str, Any]]]]
+    """Each record with its samples."""
+
+
+def read_results(workspace: Workspace, trial: TrialRecord, *, whole: bool = True) -> TrialResults:
+    """Without `whole`, the journal and the samples are left out, as a table needs neither."""
+    folder = workspace.find_run(trial.run_id)
+    now = standing(folder, trial.last_step, trial.slots)
+    if folder is None:
+        return TrialResults(run_row(trial, None, now), [], [])
+    journal = folder.journal.read() if whole else []
+    return TrialResults(
+        run_row(trial, folder, now),
+        [(row["step"], name, value) for row in journal for name, value in row["values"].items()],
+        [(folder.evaluation(slot), folder.samples(slot) if whole else []) for slot in shown_slots(trial, now)],
+    )
 
 
 def run_row(trial: TrialRecord, folder: RunFolder | None, now: Standing) -> dict[str, Any]:

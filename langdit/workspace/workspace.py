@@ -3,11 +3,12 @@
 import re
 import time
 import unicodedata
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from langdit.errors import InputError
 from langdit.spec.identity import fingerprint
@@ -44,7 +45,7 @@ class Workspace:
 
     def create(self) -> None:
         try:
-            self.store.create(_MARKER, encode_json({"created": timestamp()}))
+            self.store.create(_MARKER, encode_json({"id": uuid.uuid4().hex}))
             self.local_folder.mkdir(parents=True, exist_ok=True)
         except (FileExistsError, NotADirectoryError, PermissionError) as error:
             raise InputError(f"cannot make the workspace {self.location}: {error.strerror}.") from None
@@ -58,6 +59,20 @@ class Workspace:
         """An operating-system lock, which frees itself when its owner dies."""
         (self.local_folder / "locks").mkdir(parents=True, exist_ok=True)
         return FileLock(self.local_folder / "locks" / f"{name}.lock", thread_local=False)
+
+    def is_locked(self, name: str) -> bool:
+        if not (self.local_folder / "locks" / f"{name}.lock").exists():
+            return False
+        try:
+            with self.lock(name).acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    @property
+    def id(self) -> str:
+        """Tells this workspace's runs from a colleague's on a shared tracking server."""
+        return str(self.store.read_json(_MARKER)["id"])
 
     def find_run(self, run_id: str) -> RunFolder | None:
         for _ in range(2):

@@ -1,0 +1,1 @@
+"""Judging a checkpoint: generation, scoring, diversity and bounds."""

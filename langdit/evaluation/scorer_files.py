@@ -1,0 +1,23 @@
+"""Getting a scorer and checking it, without the seconds that importing transformers takes."""
+
+import json
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from langdit.data.hub import TOKENIZER_FILES, WEIGHT_FILES, fetch_folder
+from langdit.errors import InputError, first_line
+
+
+def fetch_scorer(location: str, setting: str = "eval.scorer") -> Path:
+    folder = fetch_folder(location, setting, [*WEIGHT_FILES, *TOKENIZER_FILES])
+    try:
+        architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or ["ForCausalLM"]
+        for weights in folder.glob("*.safetensors"):
+            with safe_open(weights, "numpy"):
+                pass
+    except (ValueError, AttributeError, SafetensorError) as error:
+        raise InputError(f"{setting}: the files of '{location}' are damaged: {first_line(error)}") from None
+    if not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures):
+        raise InputError(f"{setting}: '{location}' is a {architectures[0]}, not a causal language model such as GPT-2.")
+    return folder

@@ -1,0 +1,67 @@
+"""LangFlow's released checkpoints, read as data: their configuration and tensor names in our terms."""
+
+import json
+import re
+from pathlib import Path
+
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from langdit.errors import InputError, first_line
+from langdit.spec.settings import RunSpec
+
+_REQUIRED = {
+    "model_type": "LangFlow",
+    "use_normalized_embedding": True,
+    "embedding_norm_method": "layernorm",
+    "self_conditioning": True,
+    "use_bias": True,
+    "gumbel_cutoff": 1e-5,
+}
+_RENAMED = (
+    (r"^backbone\.vocab_embed\.", ""),
+    (r"^backbone\.self_cond_proj\.", "input."),
+    (r"^proposal\.loc$", "schedule.mu"),
+    (r"^proposal\.scale$", "schedule.beta"),
+    (r"^proposal\.", "schedule."),
+    (r"^backbone\.", "network."),
+    (r"sigma_map\.mlp\.0", "noise_embedding.first"),
+    (r"sigma_map\.mlp\.2", "noise_embedding.second"),
+    (r"output_layer\.adaLN_modulation", "head_modulation"),
+    (r"output_layer\.linear", "head"),
+    (r"output_layer\.norm_final", "head_norm"),
+    (r"adaLN_modulation", "modulation"),
+    (r"attn_", "attention."),
+    (r"norm1", "attention_norm"),
+    (r"norm2", "ff_norm"),
+    (r"mlp\.0", "ff.up"),
+    (r"mlp\.2", "ff.down"),
+)
+
+
+def _our_name(name: str) -> str:
+    for pattern, replacement in _RENAMED:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def read_release(folder: Path) -> tuple[RunSpec, dict[str, Tensor]]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        for key, value in _REQUIRED.items():
+            if config.get(key, None if key == "model_type" else value) != value:
+                raise InputError(f"{folder}/config.json has {key} = {config.get(key)!r}; only {value!r} is supported.")
+        sizes = {"width": "hidden_size", "depth": "n_blocks", "heads": "n_heads", "cond_width": "cond_dim", "vocab_rows": "vocab_size"}
+        spec = RunSpec.model_validate(
+            {
+                "formulation": {"codebook_scale": 1.0},
+                "model": {ours: config[theirs] for ours, theirs in sizes.items()},
+                "data": {"length": config["model_length"]},
+            }
+        )
+        weights = load_file(folder / "model.safetensors")
+    except (OSError, KeyError, AttributeError, ValueError, ValidationError, SafetensorError) as error:
+        raise InputError(f"{folder} is not a readable LangFlow release: {type(error).__name__}: {first_line(error)}") from None
+    return spec, {_our_name(name): value for name, value in weights.items() if not name.endswith("rotary_emb.inv_freq")}

@@ -1,0 +1,55 @@
+"""How many runs a set of machines can hold. A request that can never fit would wait for ever, so it is refused."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from langdit.errors import InputError
+from langdit.spec.settings import ResourceSettings
+
+UNLIMITED = 10_000
+
+
+class NodeGroup(NamedTuple):
+    resources: Mapping[str, float]
+    nodes: int
+
+
+def worker_bundle(demand: ResourceSettings) -> dict[str, float]:
+    return {"CPU": demand.threads} | ({"GPU": demand.gpu_share} if demand.device == "cuda" else {})
+
+
+def workers_on(resources: Mapping[str, float], demand: ResourceSettings) -> int:
+    cores = int(resources.get("CPU", 0) // demand.threads)
+    per_gpu = math.floor(1 / demand.gpu_share + 1e-9)
+    return min(cores, int(resources.get("GPU", 0)) * per_gpu) if demand.device == "cuda" else cores
+
+
+def runs_at_once(groups: Sequence[NodeGroup], demand: ResourceSettings, where: str) -> int:
+    workers = sum(workers_on(group.resources, demand) * group.nodes for group in groups)
+    if workers >= demand.workers:
+        return min(workers // demand.workers, demand.parallel or UNLIMITED)
+    cores, gpus = (int(sum(group.resources.get(kind, 0) * group.nodes for group in groups)) for kind in ("CPU", "GPU"))
+    if demand.device == "cuda" and gpus == 0:
+        raise InputError(
+            f"resources.device is cuda, but {where} has no GPU. Use --scale laptop, --set resources.device=cpu, "
+            "or --address of a cluster with GPUs."
+        )
+    raise InputError(
+        f"resources.workers is {demand.workers}, but {where} can hold at most {workers}: it has {cores} CPU core(s) "
+        f"and {gpus} GPU(s) at most, and a worker takes {demand.threads} core(s)"
+        f"{' and a GPU' if demand.device == 'cuda' else ''}. Lower resources.workers or resources.threads."
+    )
+
+
+def check_this_machine(demands: Iterable[ResourceSettings]) -> None:
+    """An answer before any data is prepared. The scheduler asks Ray again, which also knows a container's limits."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for demand in demands:
+        gpus = 0
+        if demand.device == "cuda":
+            import torch
+
+            gpus = torch.cuda.device_count()
+        runs_at_once([NodeGroup({"CPU": cores, "GPU": gpus}, 1)], demand, "this machine")

@@ -1,0 +1,79 @@
+"""Running a job's workers with Ray Train."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+from ray import train
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch.config import _TorchBackend
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from torch import distributed
+
+from langdit.orchestration.board import Board
+from langdit.orchestration.capacity import worker_bundle
+from langdit.orchestration.jobs import Assignment, Outcome
+from langdit.orchestration.trial import work
+
+_TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25", "RAY_TRAIN_METRICS_ENABLED": "0"}
+_COLLECTIVE_TIMEOUT_SECONDS = 2 * 3600
+"""Workers wait this long for each other, as they do while one copies the token files to its node."""
+
+
+@dataclass
+class FileRendezvous(TorchConfig):
+    """For one machine. torch's usual rendezvous would listen on every network interface."""
+
+    path: str = ""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _FileBackend
+
+
+def _join_group(config: FileRendezvous, rank: int, size: int) -> None:
+    timeout = timedelta(seconds=config.timeout_s)
+    distributed.init_process_group(config.backend, f"file://{config.path}", timeout, world_size=size, rank=rank)
+
+
+class _FileBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        size = len(worker_group)
+        ray.get([worker_group.execute_single_async(rank, _join_group, backend_config, rank, size) for rank in range(size)])
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        # The scheduler frees orphaned reservations itself, which also saves a process for every trial.
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
+
+
+def _train_loop(config: dict[str, Any]) -> None:
+    context = train.get_context()
+    work(Assignment.model_validate_json(config["assignment"]), context.get_world_rank(), context.get_world_size())
+
+
+def fit(assignment: Assignment) -> None:
+    """Train neither retries nor keeps checkpoints here: the job queue and the workspace do."""
+    setup, resources, board = assignment.setup, assignment.job.resources, Board(assignment.setup.token)
+    if board.stop_ordered():
+        board.post(assignment.ticket, Outcome(status="stopped"))
+        return
+    os.environ.update(_TRAIN_ENVIRONMENT)
+    on_gpu = resources.device == "cuda"
+    # Flags and gathered objects go over the CPU, so that they never wait for a GPU.
+    options: dict[str, Any] = {"backend": "cpu:gloo,cuda:nccl" if on_gpu else "gloo", "timeout_s": _COLLECTIVE_TIMEOUT_SECONDS}
+    rendezvous = f"{setup.scratch}/rendezvous-{assignment.ticket}"
+    _Trainer(
+        _train_loop,
+        train_loop_config={"assignment": assignment.model_dump_json()},
+        torch_config=TorchConfig(**options) if setup.address else FileRendezvous(path=rendezvous, **options),
+        scaling_config=train.ScalingConfig(
+            num_workers=resources.workers, use_gpu=on_gpu, resources_per_worker=worker_bundle(resources)
+        ),
+        run_config=train.RunConfig(name=f"train-{assignment.ticket}", storage_path=setup.scratch),
+    ).fit()

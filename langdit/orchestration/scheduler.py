@@ -1,0 +1,153 @@
+"""The process that holds Ray: it reads a setup and a plan, runs a Tuner over the jobs, and writes events."""
+
+import os
+import shutil
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ray
+from ray import tune
+from ray.tune.search import Searcher
+
+from langdit.errors import InputError
+from langdit.orchestration import cluster
+from langdit.orchestration.board import Board
+from langdit.orchestration.capacity import runs_at_once
+from langdit.orchestration.job_queue import JobQueue
+from langdit.orchestration.jobs import STOP_GRACE_SECONDS, Assignment, Event, Job, Outcome, Plan, Setup
+from langdit.orchestration.processes import end_session
+from langdit.orchestration.trial import run_trial, trial_resources
+from langdit.workspace.workspace import Workspace
+
+_ORPHAN_CHECK_SECONDS = 2.0
+_DIED = "its process died: it was killed, its node was lost, or memory ran out (then lower resources.micro_batch)."
+Emit = Callable[[Event], None]
+
+
+class QueueSearcher(Searcher):
+    """Hands Tune one job at a time, so that retries, parents and other sweeps' locks need no second Tuner."""
+
+    def __init__(self, setup: Setup, plan: Plan, emit: Emit, stopping: threading.Event) -> None:
+        super().__init__()
+        self._setup, self._plan, self._stopping = setup, plan, stopping
+        self._queue = JobQueue(Workspace(setup.workspace), plan.jobs, emit)
+        self._jobs: dict[str, Job] = {}
+
+    def suggest(self, trial_id: str) -> Any:
+        job = None if self._stopping.is_set() else self._queue.take()
+        if job is None:
+            return Searcher.FINISHED if self._stopping.is_set() or self._queue.is_empty else None
+        self._jobs[trial_id] = job
+        plan = self._plan
+        assignment = Assignment(ticket=trial_id, setup=self._setup, job=job, plugins=plan.plugins, scorers=plan.scorers)
+        return {"run": job.label, "assignment": assignment.model_dump_json()}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        outcome = Board(self._setup.token).collect(trial_id) or Outcome(status="crashed", cause=_DIED)
+        self._queue.hand_back(self._jobs.pop(trial_id), Outcome(status="stopped") if self._stopping.is_set() and outcome.status == "crashed" else outcome)
+
+    def get_state(self) -> dict[str, Any]:
+        return {}  # A new command starts a fresh Tuner over whatever the workspace lacks.
+
+    def save(self, checkpoint_path: str) -> None:
+        Path(checkpoint_path).touch()
+
+
+def _release_orphans() -> None:
+    while True:
+        time.sleep(_ORPHAN_CHECK_SECONDS)
+        with suppress(Exception):  # Tried again in a moment.
+            cluster.release_orphaned_reservations()
+
+
+def _connect(setup: Setup, emit: Emit) -> int:
+    """Gives the number of runs that can go at once."""
+    if setup.address is None:
+        cluster.start_embedded(Path(setup.scratch))
+    else:
+        cluster.join(setup.address)
+    groups, where = cluster.node_groups(), "the cluster" if setup.address else "this machine"
+    limits = [runs_at_once(groups, demand, where) for demand in setup.demands]
+    if setup.address is not None:
+        if not all(map(cluster.has_node_for, setup.demands)):
+            emit(Event(kind="note", message="Waiting for the autoscaler to start a worker node."))
+        cluster.check_visibility(setup)
+    return min([max(limits), *(demand.parallel for demand in setup.demands if demand.parallel)])
+
+
+def _tune(setup: Setup, plan: Plan, parallel: int, emit: Emit, stopping: threading.Event) -> None:
+    if any(job.resources.uses_ray_train for job in plan.jobs):
+        threading.Thread(target=_release_orphans, daemon=True).start()
+    # No scheduler: stopping trials early would bias the comparison.
+    tune.Tuner(
+        tune.with_resources(run_trial, trial_resources),
+        tune_config=tune.TuneConfig(
+            search_alg=QueueSearcher(setup, plan, emit, stopping),
+            num_samples=-1,
+            max_concurrent_trials=parallel,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: str(trial.trial_id),
+        ),
+        run_config=tune.RunConfig(name="tune", storage_path=setup.scratch, verbose=0),
+    ).fit()
+
+
+def _leave(setup: Setup, code: int, parent: int) -> NoReturn:
+    """Everything is in the workspace by now, so the embedded cluster is ended without ceremony."""
+    sys.stderr.flush()
+    end_session(os.getpid())
+    if os.getppid() != parent:
+        shutil.rmtree(setup.scratch, ignore_errors=True)
+    os._exit(code)
+
+
+def main() -> None:
+    parent = os.getppid()
+    # Ray and its children print freely, so events get the real output to themselves. The same goes for input.
+    events, orders = os.fdopen(os.dup(1), "w"), os.fdopen(os.dup(0), "rb")
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    setup = Setup.model_validate_json(orders.readline())
+    plans: list[Plan] = []
+    planned, tuning, stopping = threading.Event(), threading.Event(), threading.Event()
+
+    def emit(event: Event) -> None:
+        with suppress(BrokenPipeError):
+            print(event.model_dump_json(), file=events, flush=True)
+
+    def follow_orders() -> None:
+        for line in orders:
+            plans.append(Plan.model_validate_json(line))
+            planned.set()
+        stopping.set()
+        if tuning.is_set():
+            threading.Thread(target=Board(setup.token).order_stop, daemon=True).start()
+            time.sleep(STOP_GRACE_SECONDS)
+        _leave(setup, 1, parent)
+
+    threading.Thread(target=follow_orders, daemon=True).start()
+    code = 0
+    try:
+        parallel = _connect(setup, emit)
+        emit(Event(kind="ready"))
+        planned.wait()
+        tuning.set()
+        _tune(setup, plans[0], parallel, emit, stopping)
+        if setup.address is not None:
+            ray.shutdown()
+    except InputError as error:
+        emit(Event(kind="refused", message=str(error)))
+    except BaseException:
+        traceback.print_exc()
+        code = 1
+    _leave(setup, code, parent)
+
+
+if __name__ == "__main__":
+    main()

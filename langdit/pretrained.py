@@ -1,0 +1,171 @@
+"""Trained models for use: `langdit.load`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from langdit import formulations
+from langdit.data.hub import WEIGHT_FILES, fetch_folder
+from langdit.data.tokenizer import Tokenizer, fetch_tokenizer, restore_tokenizer
+from langdit.errors import InputError
+from langdit.evaluation.measure import chunk_rows
+from langdit.formulations.base import Formulation
+from langdit.formulations.released import read_release
+from langdit.model.randomness import Draws
+from langdit.spec.contents import is_hub_id
+from langdit.spec.plugin_source import activate, active_digests, read_plugin
+from langdit.spec.settings import RunSpec
+from langdit.training.checkpoint import SPEC_FILE, Checkpoint, require_checkpoint
+from langdit.workspace.run import MANIFEST, RunFolder
+from langdit.workspace.store import open_store
+
+_RELEASED_TOKENIZER, _RELEASED_ROWS = "openai-community/gpt2", 50257
+
+
+class Model:
+    """A trained model in evaluation mode, in float32. Its methods and `spec` are public."""
+
+    def __init__(self, formulation: Formulation, tokenizer: Tokenizer | str | None) -> None:
+        self._formulation = formulation.eval().requires_grad_(False)
+        self._tokenizer = tokenizer
+        self.spec: RunSpec = formulation.spec
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    def _state(self, values: Any, name: str) -> Tensor:
+        tensor, width = torch.as_tensor(values).to(self._formulation.device), self._formulation.state_width
+        if tensor.ndim != 3 or tensor.shape[2] != width:
+            raise InputError(f"{name} must have the shape [rows, tokens, {width}], not {list(tensor.shape)}.")
+        return tensor
+
+    def logits(self, z: Tensor, gamma: Tensor | float, self_cond: Tensor | None = None) -> Tensor:
+        """[rows, tokens, V] from the state z [rows, tokens, width] at the level gamma: one number, or one a row."""
+        model, z = self._formulation, self._state(z, "z").float()
+        levels = torch.as_tensor(gamma, dtype=z.dtype, device=z.device).flatten()
+        if len(levels) not in (1, len(z)):
+            raise InputError(f"gamma must be one number, or one for each of the {len(z)} rows.")
+        vocabulary = model.vocabulary(plain=True)
+        previous = None if self_cond is None else self._state(self_cond, "self_cond").float()
+        return vocabulary.logits(model.features(z, levels, previous, vocabulary)[0])
+
+    def sample(
+        self,
+        count: int,
+        nfe: int | None = None,
+        seed: int = 0,
+        start: Tensor | None = None,
+        *,
+        temperature: float = 1.0,
+        batch: int | None = None,
+    ) -> Tensor:
+        """Token ids [count, length]. Sample i depends on the seed and on i, not on `count` or `batch`.
+
+        `start` replaces the first state, [count, length, width]. `nfe` is by default the run's own.
+        """
+        return torch.cat(list(self._batches(count, self.spec.eval.nfe[0] if nfe is None else nfe, seed, start, temperature, batch)))
+
+    def _batches(
+        self, count: int, nfe: int, seed: int, start: Tensor | None, temperature: float, batch: int | None
+    ) -> Iterator[Tensor]:
+        model = self._formulation
+        size = chunk_rows(self.spec.data.length, model.device) if batch is None else batch
+        for name, value in {"count": count, "nfe": nfe, "temperature": temperature, "batch": size}.items():
+            if not value > 0:
+                raise InputError(f"{name} must be above 0, not {value}.")
+        start = None if start is None else self._state(start, "start")
+        if start is not None and len(start) != count:
+            raise InputError(f"start has {len(start)} rows, but {count} samples were asked for.")
+        vocabulary = model.vocabulary()
+        for first in range(0, count, size):
+            draws = Draws(seed, 0, range(first, min(first + size, count)), model.device)
+            given = None if start is None else start[first : first + size]
+            yield model.sample(draws, vocabulary, nfe, temperature, start=given).cpu()
+
+    def decode(self, ids: Tensor | Sequence[int], keep_special: bool = False) -> str:
+        """The text of one row of ids."""
+        if self._tokenizer is None:
+            raise InputError("this model comes without a tokenizer. Give one to `load`.")
+        if isinstance(self._tokenizer, str):
+            self._tokenizer = fetch_tokenizer(self._tokenizer)
+        return self._tokenizer.decode([int(token) for token in ids], keep_special)
+
+
+def _with_weights(spec: RunSpec, weights: dict[str, Tensor], where: object) -> Formulation:
+    model = formulations.build(spec, 0)
+    try:
+        model.load_state_dict(weights, strict=True)
+    except RuntimeError as error:
+        raise InputError(f"the weights in {where} do not fit their model: {' '.join(str(error).split())}") from None
+    return model
+
+
+def _from_checkpoint(checkpoint: Checkpoint) -> tuple[Formulation, Tokenizer]:
+    described = checkpoint.described()
+    for name, digest in described["plugins"].items():
+        if digest not in active_digests():
+            raise InputError(
+                f"{checkpoint.url} uses the part '{name}' from a plugin, and a checkpoint never imports code. "
+                "Give that plugin, exactly as it was in training, with --plugin or plugins=[…]."
+            )
+    try:
+        spec = RunSpec.model_validate(described["spec"])
+    except ValidationError as error:
+        setting = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{checkpoint.url} sets {setting} in a way that this version does not know. Upgrade langdit.") from None
+    return _with_weights(spec, checkpoint.tensors("ema"), checkpoint.url), restore_tokenizer(checkpoint.tokenizer_files())
+
+
+def _from_release(folder: Path) -> tuple[Formulation, str | None]:
+    spec, weights = read_release(folder)
+    known = _RELEASED_TOKENIZER if spec.model.vocab_rows == _RELEASED_ROWS else None
+    return _with_weights(spec, weights, folder), str(folder) if (folder / "tokenizer.json").exists() else known
+
+
+def _open(path: str, step: int | None) -> tuple[Formulation, Tokenizer | str | None]:
+    parent, _, name = open_store(path).root.rpartition("/")
+    store = open_store(parent or "/")
+    names = store.children(name)
+    if "run.json" in names:
+        run = RunFolder(store, name)
+        chosen = max(run.checkpoint_steps(), default=None) if step is None else step
+        if chosen is None:
+            raise InputError(f"the run {path} has no checkpoint yet.")
+        require_checkpoint(run, chosen, "--step")
+        return _from_checkpoint(Checkpoint.of(run, chosen))
+    if step is not None:
+        raise InputError(f"a step can be chosen only in a run's folder, which {path} is not.")
+    if MANIFEST in names or SPEC_FILE in names:
+        return _from_checkpoint(Checkpoint(store, name))
+    if "config.json" in names and "://" not in path:
+        return _from_release(Path(store.url(name)))
+    if not names and "/" in path and is_hub_id(path) and not Path(path.partition("/")[0]).exists():
+        return _from_release(fetch_folder(path, "model", WEIGHT_FILES))
+    raise InputError(f"{path} is not a run's folder, a checkpoint, a released LangFlow folder or a hub id.")
+
+
+def load(
+    path: str | Path,
+    *,
+    step: int | None = None,
+    device: str = "cpu",
+    plugins: Sequence[str | Path] = (),
+    tokenizer: str | None = None,
+) -> Model:
+    """Loads the averaged weights of a run or a checkpoint, or a released LangFlow model from a folder or hub id.
+
+    Nothing in `path` is ever run as code. A run gives its latest checkpoint unless `step` names another.
+    """
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise InputError("the device is cuda, but this machine has no GPU. Use cpu.")
+    for plugin in plugins:
+        activate(read_plugin(str(plugin), Path.cwd()))
+    model, own_tokenizer = _open(str(path), step)
+    if tokenizer is not None and Path(tokenizer).is_dir():
+        tokenizer = str(Path(tokenizer).resolve())
+    return Model(model.to(device), tokenizer or own_tokenizer)

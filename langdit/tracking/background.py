@@ -1,0 +1,48 @@
+"""Keeps MLflow up to date while a sweep runs, without ever holding the sweep up."""
+
+import threading
+from collections.abc import Callable, Collection
+
+from langdit.errors import first_line
+from langdit.workspace.workspace import Workspace
+
+_INTERVAL_SECONDS = 5.0
+
+
+class BackgroundMirror:
+    def __init__(self, workspace: Workspace, active: Callable[[], Collection[str]], warn: Callable[[str], None]) -> None:
+        # A workspace object of its own, because its index of folders is not shared between threads.
+        self._workspace, self._active, self._warn = Workspace(workspace.location), active, warn
+        self._closing = threading.Event()
+        self._behind = False
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def _follow(self) -> None:
+        from langdit.tracking.mirror import Mirror  # Seconds of imports, which overlap Ray's start.
+
+        mirror, trials = Mirror(self._workspace), self._workspace.recorded_trials()
+        watched: set[str] | None = None
+        while True:
+            last, active = self._closing.is_set(), set(self._active())
+            try:
+                if watched is None or last:
+                    trials = self._workspace.recorded_trials()
+                    mirror.sync(trials, active)
+                else:
+                    mirror.sync([trial for trial in trials if trial.run_id in watched | active], active)
+            except Exception as error:  # Whatever is wrong with the mirror, the runs must go on.
+                if not self._behind:
+                    self._warn(f"MLflow cannot be updated: {first_line(error)[:300]}\nNothing is lost: the run folders hold everything.")
+                self._behind, watched = True, None
+            else:
+                self._behind, watched = False, active
+            if last:
+                return
+            self._closing.wait(_INTERVAL_SECONDS)
+
+    def close(self, timeout: float | None) -> None:
+        self._closing.set()
+        self._thread.join(timeout)
+        if self._behind or self._thread.is_alive():
+            self._warn("MLflow is behind. The next `langdit sweep run` or `langdit ui` catches it up.")

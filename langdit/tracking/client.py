@@ -1,0 +1,51 @@
+"""Opening MLflow: the workspace's own database, or the server that MLFLOW_TRACKING_URI names."""
+
+import os
+from collections.abc import Iterator
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+from langdit.workspace.workspace import Workspace
+
+RUN_ARTIFACT = "run.json"
+EVALUATION_ARTIFACTS = "evaluations"
+EVALUATION_PREFIX = "eval/"
+CURRENT_TAG = "langdit.current"
+
+
+def team_server() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def tracking_uri(workspace: Workspace) -> str:
+    return team_server() or f"sqlite:///{workspace.local_folder / 'mlflow.db'}"
+
+
+def artifact_root(workspace: Workspace) -> str | None:
+    """None leaves it to the server."""
+    served = tracking_uri(workspace).startswith(("http", "databricks"))
+    return None if served else (workspace.local_folder / "mlflow-artifacts").as_uri()
+
+
+def connect(workspace: Workspace) -> MlflowClient:
+    """Call it under the workspace's `mlflow` lock: creating the database races between processes."""
+    database = workspace.local_folder / "mlflow.db"
+    if team_server() is None and not database.exists():
+        # Built aside and renamed, since a kill during its migrations would leave a database that never opens.
+        partial = database.with_name(".mlflow.db.partial")
+        for leftover in database.parent.glob(f"{partial.name}*"):
+            leftover.unlink()
+        SqlAlchemyStore(f"sqlite:///{partial}", artifact_root(workspace)).engine.dispose()
+        partial.rename(database)
+    return MlflowClient(tracking_uri(workspace))
+
+
+def search_runs(client: MlflowClient, experiment_ids: list[str], tag: str, value: str) -> Iterator[Run]:
+    token = None
+    while experiment_ids:
+        page = client.search_runs(experiment_ids, f"tags.`{tag}` = '{value}'", page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
