@@ -20,6 +20,7 @@ from langdit.spec.contents import is_hub_id
 from langdit.spec.plugin_source import activate, active_digests, read_plugin
 from langdit.spec.settings import RunSpec
 from langdit.training.checkpoint import SPEC_FILE, Checkpoint, require_checkpoint
+from langdit.training.team import usable_device
 from langdit.workspace.run import MANIFEST, RunFolder
 from langdit.workspace.store import open_store
 
@@ -68,7 +69,9 @@ class Model:
 
         `start` replaces the first state, [count, length, width]. `nfe` is by default the run's own.
         """
-        return torch.cat(list(self._batches(count, self.spec.eval.nfe[0] if nfe is None else nfe, seed, start, temperature, batch)))
+        return torch.cat(
+            list(self._batches(count, self.spec.eval.nfe[0] if nfe is None else nfe, seed, start, temperature, batch))
+        )
 
     def _batches(
         self, count: int, nfe: int, seed: int, start: Tensor | None, temperature: float, batch: int | None
@@ -117,8 +120,12 @@ def _from_checkpoint(checkpoint: Checkpoint) -> tuple[Formulation, Tokenizer]:
         spec = RunSpec.model_validate(described["spec"])
     except ValidationError as error:
         setting = ".".join(map(str, error.errors()[0]["loc"]))
-        raise InputError(f"{checkpoint.url} sets {setting} in a way that this version does not know. Upgrade langdit.") from None
-    return _with_weights(spec, checkpoint.tensors("ema"), checkpoint.url), restore_tokenizer(checkpoint.tokenizer_files())
+        raise InputError(
+            f"{checkpoint.url} sets {setting} in a way that this version does not know. Upgrade langdit."
+        ) from None
+    return _with_weights(spec, checkpoint.tensors("ema"), checkpoint.url), restore_tokenizer(
+        checkpoint.tokenizer_files()
+    )
 
 
 def _from_release(folder: Path) -> tuple[Formulation, str | None]:
@@ -161,11 +168,10 @@ def load(
 
     Nothing in `path` is ever run as code. A run gives its latest checkpoint unless `step` names another.
     """
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        raise InputError("the device is cuda, but this machine has no GPU. Use cpu.")
+    target = usable_device(str(device))
     for plugin in plugins:
         activate(read_plugin(str(plugin), Path.cwd()))
     model, own_tokenizer = _open(str(path), step)
     if tokenizer is not None and Path(tokenizer).is_dir():
         tokenizer = str(Path(tokenizer).resolve())
-    return Model(model.to(device), tokenizer or own_tokenizer)
+    return Model(model.to(target), tokenizer or own_tokenizer)

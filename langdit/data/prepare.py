@@ -104,7 +104,11 @@ class _Packer:
     def finish(self) -> None:
         if self._data.held_out_last is not None:
             kept = self.progress["documents"] - self._data.held_out_last
-            ends = np.fromfile(self._file(_ENDS), _END_TYPE, 1, offset=(kept - 1) * _END_TYPE.itemsize) if kept > 0 else [0]
+            ends = (
+                np.fromfile(self._file(_ENDS), _END_TYPE, 1, offset=(kept - 1) * _END_TYPE.itemsize)
+                if kept > 0
+                else [0]
+            )
             boundary = int(ends[0]) * self.dtype.itemsize
             with self._file("train").open("rb") as source:
                 source.seek(boundary)
@@ -135,7 +139,9 @@ def prepare_tokens(folder: Path, data: DataSettings, tokenizer: Tokenizer, on_pr
         "tokens": {split: packer.tokens(split) for split in SPLITS},
         "dtype": packer.dtype.str,
         "tokenizer_size": tokenizer.size,
-        "files": {name: file_digest(folder / name) for name in (*(f"{split}.bin" for split in SPLITS), *tokenizer_files)},
+        "files": {
+            name: file_digest(folder / name) for name in (*(f"{split}.bin" for split in SPLITS), *tokenizer_files)
+        },
     }
     store.write_json(MANIFEST, manifest, indent=1)
     for leftover in (_PROGRESS, f"{_ENDS}.bin"):

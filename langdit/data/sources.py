@@ -83,7 +83,9 @@ def json_records(path: Path, column: str) -> Iterator[tuple[str, dict[str, Any]]
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise InputError(f"{where}: this is not valid JSON ({getattr(error, 'msg', 'too deep')}). {fix}") from None
+                raise InputError(
+                    f"{where}: this is not valid JSON ({getattr(error, 'msg', 'too deep')}). {fix}"
+                ) from None
             if not isinstance(record, dict):
                 raise InputError(f"{where}: this line is not a JSON object. {fix}")
             yield _as_text(record[_column(column, record, where)], column, where), record
@@ -129,7 +131,9 @@ def _csv(path: Path, data: DataSettings) -> Iterator[str]:
                 yield row[index]
         except csv.Error as error:
             where = f"{path}:{header_line + reader.line_num}"
-            raise InputError(f"{where}: cannot read this row ({error}). Quote text that holds a delimiter or quote.") from None
+            raise InputError(
+                f"{where}: cannot read this row ({error}). Quote text that holds a delimiter or quote."
+            ) from None
 
 
 def _parquet(path: Path, data: DataSettings) -> Iterator[str]:

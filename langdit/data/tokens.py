@@ -36,7 +36,10 @@ class Corpus:
         self.tokenizer = restore_tokenizer({name: (folder / name).read_bytes() for name in names})
         self._rows = {
             split: np.memmap(
-                folder / f"{split}.bin", manifest["dtype"], "r", shape=(row_count(manifest, split, data), _content_length(data))
+                folder / f"{split}.bin",
+                manifest["dtype"],
+                "r",
+                shape=(row_count(manifest, split, data), _content_length(data)),
             )
             for split in SPLITS
         }

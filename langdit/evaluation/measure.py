@@ -75,7 +75,10 @@ class Measurer:
 
     def bounds(self, evaluation: Evaluation) -> dict[str, float]:
         """Nats a token on held-out rows, in float32. Row i of N gets a t from stratum i."""
-        tokens, further = self._held_out(evaluation, evaluation.nelbo_rows), self._held_out(evaluation, evaluation.ode_rows)
+        tokens, further = (
+            self._held_out(evaluation, evaluation.nelbo_rows),
+            self._held_out(evaluation, evaluation.ode_rows),
+        )
 
         def nelbo(rows: range) -> list[dict[str, float]]:
             draws = self._draws(evaluation, rows)
@@ -84,7 +87,9 @@ class Measurer:
 
         def costly(rows: range) -> list[dict[str, float]]:
             draws, chosen = self._draws(evaluation, rows), further[rows.start : rows.stop]
-            return _by_row(self._model.further_bounds(chosen, draws, self._exact, evaluation.ode_steps)) or [{}] * len(rows)
+            return _by_row(self._model.further_bounds(chosen, draws, self._exact, evaluation.ode_steps)) or [{}] * len(
+                rows
+            )
 
         terms = _means(self._sharder.map(len(tokens), self._rows, nelbo))
         return {

@@ -73,7 +73,9 @@ class Scorer:
         rows, scores = [self.encode(text) for text in texts], [Score()] * len(texts)
         for indices in self._batches(rows, batch):
             # Padding goes on the right, where a causal model cannot see it.
-            ids = pad_sequence([torch.tensor(rows[index]) for index in indices], batch_first=True).to(self._model.device)
+            ids = pad_sequence([torch.tensor(rows[index]) for index in indices], batch_first=True).to(
+                self._model.device
+            )
             inputs = ids[:, :-1]
             logits = self._model(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits
             losses = functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")

@@ -73,6 +73,8 @@ class Formulation(nn.Module, ABC):
 
     precise_codebook = False
     """Whether the shortcut and x̂ stay in float32 under bfloat16, whatever the settings say."""
+    trains_posterior_mean = False
+    """Whether the loss has a regression on x̂, which the FLOP count of a plugin's formulation needs to know."""
 
     def __init__(self, spec: RunSpec, state_width: int) -> None:
         super().__init__()
@@ -120,9 +122,13 @@ class Formulation(nn.Module, ABC):
     def vocabulary(self, codebook: Tensor | None = None, *, bfloat16: bool = False, plain: bool = False) -> Vocabulary:
         """The head and the codebook as they are now. Make one for each optimiser step or sampling run."""
         precise = self.precise_codebook or self.spec.shortcut.float32
-        precision = Precision(bfloat16, bfloat16 and not precise, self.spec.resources.compile and self.device.type == "cuda")
+        precision = Precision(
+            bfloat16, bfloat16 and not precise, self.spec.resources.compile and self.device.type == "cuda"
+        )
         kind = Vocabulary if plain else BlockedVocabulary
-        return kind(self.network.head, self.codebook() if codebook is None else codebook, self.spec.shortcut.detach, precision)
+        return kind(
+            self.network.head, self.codebook() if codebook is None else codebook, self.spec.shortcut.detach, precision
+        )
 
     def features(
         self, z: Tensor, gamma: Tensor, self_cond: Tensor | None, vocabulary: Vocabulary, ramp: float = 1.0
@@ -154,7 +160,10 @@ class Formulation(nn.Module, ABC):
             index = to_device(positions, z.device)
             with torch.no_grad():
                 first, _ = self.features(z[index], gamma[index], None, vocabulary, batch.ramp)
-                mean, entropy = vocabulary.posterior(first)
+                if getattr(self.network.gate, "reads_confidence", True):
+                    mean, entropy = vocabulary.posterior(first)
+                else:
+                    mean, entropy = vocabulary.posterior_mean(first), first.query.new_zeros(first.query.shape[:2])
             weights = self.gate_weights(entropy, batch.draws.subset(positions.tolist()))
             self_cond = torch.zeros_like(z).index_copy(0, index, weights[..., None] * mean)
             weight_sum = weights.detach().mean(-1).sum()
@@ -177,7 +186,9 @@ class Formulation(nn.Module, ABC):
         noisy = add_noise(x, gamma, draws.normal("diffusion", *x.shape[1:]))
         error = (vocabulary.posterior_mean(self.second_pass(noisy, gamma, vocabulary)) - x).square().sum(-1)
         return {
-            "reconstruction": vocabulary.cross_entropy(self.second_pass(nearly_clean, lowest, vocabulary), tokens).mean(-1),
+            "reconstruction": vocabulary.cross_entropy(self.second_pass(nearly_clean, lowest, vocabulary), tokens).mean(
+                -1
+            ),
             "diffusion": torch.exp(-gamma) * slope * error.mean(-1) / 2,
             "prior": prior_loss(x, highest).mean(-1),
         }
@@ -187,7 +198,13 @@ class Formulation(nn.Module, ABC):
         return self.noise_level(torch.linspace(1, 0, calls, dtype=torch.float64, device=self.device))[0]
 
     def denoise(
-        self, z: Tensor, gamma: Tensor, self_cond: Tensor | None, vocabulary: Vocabulary, temperature: float, gated: Draws | None
+        self,
+        z: Tensor,
+        gamma: Tensor,
+        self_cond: Tensor | None,
+        vocabulary: Vocabulary,
+        temperature: float,
+        gated: Draws | None,
     ) -> tuple[Tensor, Tensor]:
         """One sampling call: x̂, and what the next call is conditioned on. `gated` weights that by the run's gate."""
         features, _ = self.features(z.to(vocabulary.codebook.dtype), gamma, self_cond, vocabulary)

@@ -41,6 +41,7 @@ class MonotoneShape(nn.Module):
 class Plaid(Formulation):
     # e^(−γ) reaches thousands and multiplies ‖x̂ − x‖², so bfloat16's rounding of x̂ would show in the loss.
     precise_codebook = True
+    trains_posterior_mean = True
     moments: Tensor
     """Running means of the two per-row losses and their squares, and last their weight, for bias correction."""
 
@@ -142,4 +143,8 @@ class Plaid(Formulation):
         """z ← (1 − k)(α_s/α_t)·z + k·α_s·x̂ + σ_s·√k·ξ, with k = 1 − exp(γ_s − γ_t)."""
         (alpha_t, _), (alpha_s, sigma_s) = alpha_sigma(gamma), alpha_sigma(lower)
         k = -torch.expm1(lower - gamma)
-        return (1 - k) * alpha_s / alpha_t * z + k * alpha_s * mean + sigma_s * k.sqrt() * draws.normal("step", *z.shape[1:])
+        return (
+            (1 - k) * alpha_s / alpha_t * z
+            + k * alpha_s * mean
+            + sigma_s * k.sqrt() * draws.normal("step", *z.shape[1:])
+        )

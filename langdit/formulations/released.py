@@ -53,7 +53,13 @@ def read_release(folder: Path) -> tuple[RunSpec, dict[str, Tensor]]:
         for key, value in _REQUIRED.items():
             if config.get(key, None if key == "model_type" else value) != value:
                 raise InputError(f"{folder}/config.json has {key} = {config.get(key)!r}; only {value!r} is supported.")
-        sizes = {"width": "hidden_size", "depth": "n_blocks", "heads": "n_heads", "cond_width": "cond_dim", "vocab_rows": "vocab_size"}
+        sizes = {
+            "width": "hidden_size",
+            "depth": "n_blocks",
+            "heads": "n_heads",
+            "cond_width": "cond_dim",
+            "vocab_rows": "vocab_size",
+        }
         spec = RunSpec.model_validate(
             {
                 "formulation": {"codebook_scale": 1.0},
@@ -63,5 +69,7 @@ def read_release(folder: Path) -> tuple[RunSpec, dict[str, Tensor]]:
         )
         weights = load_file(folder / "model.safetensors")
     except (OSError, KeyError, AttributeError, ValueError, ValidationError, SafetensorError) as error:
-        raise InputError(f"{folder} is not a readable LangFlow release: {type(error).__name__}: {first_line(error)}") from None
+        raise InputError(
+            f"{folder} is not a readable LangFlow release: {type(error).__name__}: {first_line(error)}"
+        ) from None
     return spec, {_our_name(name): value for name, value in weights.items() if not name.endswith("rotary_emb.inv_freq")}

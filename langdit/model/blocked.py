@@ -108,7 +108,9 @@ class BlockedVocabulary(Vocabulary):
     def argmax(self, features: Features) -> Tensor:
         return torch.cat([logits.argmax(-1) for _, logits in self.blocks(features)]).view(features.query.shape[:-1])
 
-    def loss(self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None) -> TokenLosses:
+    def loss(
+        self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None
+    ) -> TokenLosses:
         inputs = (*features, self.head.weight, self.head.bias, self.codebook, *(regression or (None, None, None)))
         return TokenLosses(*_BlockedLoss.apply(self, torch.is_grad_enabled(), tokens, weight, *inputs))
 
@@ -145,10 +147,15 @@ class _BlockedLoss(torch.autograd.Function):
         total = (weight[:, None] * cross_entropy).sum()
         regression_gradients: tuple[Tensor | None, ...] = (None, None)
         if regression is not None:
+            cross_entropy *= weight[:, None] != 0
             total = total + (regression.weight * error.view(-1, 1)).sum()
             regression_gradients = (-2 * regression.weight * sums.residual).view_as(query), error.sum(-1)
         own = sums.hidden_gradient.view_as(hidden), sums.query_gradient.view_as(query)
-        ctx.gradients = (*own, *(sums.shared.get(name) for name in ("weight", "bias", "codebook")), *regression_gradients)
+        ctx.gradients = (
+            *own,
+            *(sums.shared.get(name) for name in ("weight", "bias", "codebook")),
+            *regression_gradients,
+        )
         ctx.mark_non_differentiable(cross_entropy, error)
         return total, cross_entropy, error
 

@@ -15,11 +15,16 @@ def confidence_of(entropy: Tensor, vocabulary_rows: int) -> Tensor:
 
 
 class Gate(nn.Module):
+    reads_confidence = True
+    """A gate that does not spares the first pass its entropy."""
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
 
 
 class OpenGate(Gate):
+    reads_confidence = False
+
     def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
         return torch.ones_like(confidence)
 
@@ -37,6 +42,8 @@ class ShuffledGate(Gate):
 
 
 class FixedGate(Gate):
+    reads_confidence = False
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec)
         assert spec.self_cond.value is not None
@@ -47,6 +54,8 @@ class FixedGate(Gate):
 
 
 class LearnedGate(Gate):
+    reads_confidence = False
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec)
         self.logit = nn.Parameter(torch.zeros(()))

@@ -51,7 +51,9 @@ class NoiseEmbedding(nn.Module):
 
     def forward(self, gamma: Tensor) -> Tensor:
         half = NOISE_FEATURES // 2
-        angles = gamma[:, None] * _FREQUENCY_BASE ** (torch.arange(half, device=gamma.device, dtype=gamma.dtype) / -half)
+        angles = gamma[:, None] * _FREQUENCY_BASE ** (
+            torch.arange(half, device=gamma.device, dtype=gamma.dtype) / -half
+        )
         features = torch.cat([angles.cos(), angles.sin()], dim=-1)
         return functional.silu(self.second(functional.silu(self.first(features))))
 

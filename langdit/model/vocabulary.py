@@ -34,7 +34,7 @@ class TokenLosses(NamedTuple):
     total: Tensor
     """The weighted sum over all tokens. Only this has a gradient."""
     cross_entropy: Tensor
-    """[B, L]"""
+    """[B, L]; beside a regression, zero on the rows where it has no weight."""
     squared_error: Tensor
     """[B, L]; zero without a regression."""
 
@@ -88,17 +88,26 @@ class Vocabulary:
         """[B, L], without gradient."""
         return self.loss(features, tokens, features.hidden.new_ones(len(tokens))).cross_entropy
 
-    def loss(self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None) -> TokenLosses:
+    def loss(
+        self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None
+    ) -> TokenLosses:
         """Σ over tokens of weight·CE + regression.weight·‖x̂ − target‖². `weight` is [B] and gets no gradient."""
         if regression is None:
-            logits = self.logits(features)
-            error = torch.zeros_like(tokens, dtype=logits.dtype)
-        else:
-            codebooks = torch.where(regression.frozen[:, None, None], self.codebook.detach(), self.codebook)
-            logits = self._head_logits(features.hidden) + features.query @ (codebooks.detach() if self.detach else codebooks).mT
-            error = (logits.softmax(-1) @ codebooks - regression.target).square().sum(-1)
-        cross_entropy = functional.cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="none").view_as(tokens)
-        total = (weight.detach()[:, None] * cross_entropy).sum()
-        if regression is not None:
-            total = total + (regression.weight[:, None] * error).sum()
+            cross_entropy = _cross_entropy(self.logits(features), tokens)
+            total = (weight.detach()[:, None] * cross_entropy).sum()
+            return TokenLosses(total, cross_entropy.detach(), torch.zeros_like(cross_entropy))
+        codebooks = torch.where(regression.frozen[:, None, None], self.codebook.detach(), self.codebook)
+        logits = (
+            self._head_logits(features.hidden) + features.query @ (codebooks.detach() if self.detach else codebooks).mT
+        )
+        error = (logits.softmax(-1) @ codebooks - regression.target).square().sum(-1)
+        rows = weight.nonzero()[:, 0]
+        cross_entropy = torch.zeros_like(error).index_copy(
+            0, rows, _cross_entropy(logits.index_select(0, rows), tokens[rows])
+        )
+        total = (weight.detach()[:, None] * cross_entropy + regression.weight[:, None] * error).sum()
         return TokenLosses(total, cross_entropy.detach(), error.detach())
+
+
+def _cross_entropy(logits: Tensor, tokens: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="none").view_as(tokens)

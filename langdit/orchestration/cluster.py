@@ -101,7 +101,9 @@ def check_visibility(setup: Setup) -> None:
         able = [entry for entry in _live_nodes() if workers_on(entry["Resources"], demand)]
         for entry in able:
             pinned = NodeAffinitySchedulingStrategy(entry["NodeID"], soft=True)
-            asked[f"the node {entry['NodeManagerAddress']} ({entry['NodeID'][:8]})"] = probe.options(num_cpus=0, scheduling_strategy=pinned)
+            asked[f"the node {entry['NodeManagerAddress']} ({entry['NodeID'][:8]})"] = probe.options(
+                num_cpus=0, scheduling_strategy=pinned
+            )
         if not able:
             bundle = worker_bundle(demand)
             asked["a new worker node"] = probe.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))
@@ -110,7 +112,9 @@ def check_visibility(setup: Setup) -> None:
         try:
             problem = ray.get(answer)
         except ray.exceptions.RayError as error:
-            raise InputError(f"{name} cannot run langdit; is it installed there? {str(error).strip().splitlines()[-1]}") from None
+            raise InputError(
+                f"{name} cannot run langdit; is it installed there? {str(error).strip().splitlines()[-1]}"
+            ) from None
         if problem:
             raise InputError(
                 f"{name} cannot see the workspace {setup.workspace}: {problem}. "

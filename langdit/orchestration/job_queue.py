@@ -51,7 +51,9 @@ class JobQueue:
             return Outcome(status="diverged", cause=now.cause)
         parent = self._workspace.find_run(job.parent_run_id) if job.parent_run_id else None
         if parent is not None and not now.step and job.first_step not in parent.checkpoint_steps():
-            return Outcome(status="failed", cause=f"the run that it continues has no checkpoint at step {job.first_step}.")
+            return Outcome(
+                status="failed", cause=f"the run that it continues has no checkpoint at step {job.first_step}."
+            )
         return None
 
     def take(self) -> Job | None:
@@ -83,9 +85,13 @@ class JobQueue:
                 self._finish(job, outcome.model_copy(update={"status": "failed"}))
             else:
                 self._record(job, outcome)
-                self._requeue(job, f"{job.label} is tried again ({crashes} of {job.resources.retries}): {outcome.cause}")
+                self._requeue(
+                    job, f"{job.label} is tried again ({crashes} of {job.resources.retries}): {outcome.cause}"
+                )
         elif outcome.status == "done":
-            self._finish(job, Outcome(status="failed", cause="its worker finished, but the workspace lacks the results."))
+            self._finish(
+                job, Outcome(status="failed", cause="its worker finished, but the workspace lacks the results.")
+            )
         else:
             self._finish(job, outcome)
 

@@ -13,7 +13,8 @@ from langdit.spec.sweep import Sweep, Trial
 def trials_by_run(sweeps: Sequence[Sweep]) -> dict[str, list[tuple[Sweep, Trial]]]:
     """Seed by seed across all the sweeps, so that a whole table exists early."""
     ordered = sorted(
-        ((sweep, trial) for sweep in sweeps for trial in sweep.trials), key=lambda pair: pair[0].seeds.index(pair[1].seed)
+        ((sweep, trial) for sweep in sweeps for trial in sweep.trials),
+        key=lambda pair: pair[0].seeds.index(pair[1].seed),
     )
     runs = defaultdict(list)
     for sweep, trial in ordered:

@@ -42,7 +42,9 @@ def _join_group(config: FileRendezvous, rank: int, size: int) -> None:
 class _FileBackend(_TorchBackend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         size = len(worker_group)
-        ray.get([worker_group.execute_single_async(rank, _join_group, backend_config, rank, size) for rank in range(size)])
+        ray.get(
+            [worker_group.execute_single_async(rank, _join_group, backend_config, rank, size) for rank in range(size)]
+        )
 
 
 class _Trainer(TorchTrainer):
@@ -66,7 +68,10 @@ def fit(assignment: Assignment) -> None:
     os.environ.update(_TRAIN_ENVIRONMENT)
     on_gpu = resources.device == "cuda"
     # Flags and gathered objects go over the CPU, so that they never wait for a GPU.
-    options: dict[str, Any] = {"backend": "cpu:gloo,cuda:nccl" if on_gpu else "gloo", "timeout_s": _COLLECTIVE_TIMEOUT_SECONDS}
+    options: dict[str, Any] = {
+        "backend": "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+        "timeout_s": _COLLECTIVE_TIMEOUT_SECONDS,
+    }
     rendezvous = f"{setup.scratch}/rendezvous-{assignment.ticket}"
     _Trainer(
         _train_loop,

@@ -50,10 +50,13 @@ class QueueSearcher(Searcher):
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         outcome = Board(self._setup.token).collect(trial_id) or Outcome(status="crashed", cause=_DIED)
-        self._queue.hand_back(self._jobs.pop(trial_id), Outcome(status="stopped") if self._stopping.is_set() and outcome.status == "crashed" else outcome)
+        self._queue.hand_back(
+            self._jobs.pop(trial_id),
+            Outcome(status="stopped") if self._stopping.is_set() and outcome.status == "crashed" else outcome,
+        )
 
-    def get_state(self) -> dict[str, Any]:
-        return {}  # A new command starts a fresh Tuner over whatever the workspace lacks.
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune saves its searcher, but a new command starts a fresh Tuner over whatever the workspace lacks.
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).touch()

@@ -1,10 +1,10 @@
 """One `sweep run`: check everything, prepare what is missing, then follow the scheduler to the end."""
 
 import time
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from filelock import Timeout
 
@@ -45,7 +45,20 @@ class Failure:
     log: str
 
 
-def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Observer) -> dict[str, dict[str, object]]:
+@contextmanager
+def sole_writer(workspace: Workspace, observer: Observer) -> Iterator[Callable[[], bool]]:
+    """On S3, holds the lease and gives a check for whether it was lost. A folder has its locks instead."""
+    if isinstance(workspace.store, LocalStore):
+        yield lambda: False
+        return
+    from langdit.workspace.s3 import Lease, S3Store
+
+    assert isinstance(workspace.store, S3Store)
+    with Lease(workspace.store, observer.note) as lease:
+        yield lease.lost.is_set
+
+
+def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Observer) -> dict[str, dict[str, Any]]:
     """The manifests of the variants' token files, by their keys."""
     manifests, warnings = {}, []
     for variant in variants:
@@ -65,7 +78,12 @@ def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Ob
 
 class Session:
     def __init__(
-        self, workspace: Workspace, sweeps: Sequence[Sweep], observer: Observer, address: str | None, retrain: Collection[str]
+        self,
+        workspace: Workspace,
+        sweeps: Sequence[Sweep],
+        observer: Observer,
+        address: str | None,
+        retrain: Collection[str],
     ) -> None:
         """`retrain` holds the ids of runs to redo."""
         self._workspace, self._sweeps, self._observer, self._address = workspace, sweeps, observer, address
@@ -75,6 +93,7 @@ class Session:
         self._active: dict[str, float] = {}
         self._warnings_shown: dict[str, int] = {}
         self._outcomes: dict[str, Outcome] = {}
+        self._cut_short: list[Failure] = []
         self._lease_lost = lambda: False
 
     def run(self) -> list[Failure]:
@@ -107,14 +126,10 @@ class Session:
                 if pending:
                     scheduler = scheduler or ray.enter_context(SchedulerProcess(self._workspace, None, demands))
                     self._follow(scheduler, pending, scorers)
-        return self._failures()
+        return self._failures() + self._cut_short
 
     def _take_lease(self, stack: ExitStack) -> None:
-        if not isinstance(self._workspace.store, LocalStore):
-            from langdit.workspace.s3 import Lease, S3Store
-
-            assert isinstance(self._workspace.store, S3Store)
-            self._lease_lost = stack.enter_context(Lease(self._workspace.store, self._observer.note)).lost.is_set
+        self._lease_lost = stack.enter_context(sole_writer(self._workspace, self._observer))
 
     def _folder(self, run_id: str | None) -> RunFolder | None:
         return None if run_id is None or run_id in self._retrained else self._workspace.find_run(run_id)
@@ -196,7 +211,11 @@ class Session:
                 except Timeout:
                     raise InputError(f"--retrain: another sweep is training {folder.path}. Stop it first.") from None
             # Children first: were this killed halfway, none may be left that continues a parent which is gone.
-            for folder in sorted(folders.values(), key=lambda folder: folder.about()["identity"].get("train.continue_from.step", 0), reverse=True):
+            for folder in sorted(
+                folders.values(),
+                key=lambda folder: folder.about()["identity"].get("train.continue_from.step", 0),
+                reverse=True,
+            ):
                 self._observer.note(f"Set aside: {self._workspace.set_aside(folder)}")
 
     def _follow(self, scheduler: SchedulerProcess, pending: Sequence[Job], scorers: dict[str, str]) -> None:
@@ -219,9 +238,9 @@ class Session:
         except KeyboardInterrupt:
             self._observer.note("Stopping: the runs are writing their checkpoints.")
             raise
-        for job in pending:
-            cause = f"Ray ended before this run did. Run the same command again. Ray's log is {scheduler.log_url}"
-            self._outcomes.setdefault(job.run_id, Outcome(status="stopped", cause=cause))
+        if left := sum(job.run_id not in self._outcomes for job in pending):
+            cause = "Ray ended before they did. Run the same command again."
+            self._cut_short = [Failure(f"{left} run(s)", "stopped", cause, scheduler.log_url)]
 
     def _handle(self, event: Event) -> None:
         if event.message:
@@ -250,7 +269,12 @@ class Session:
 
     def _failures(self) -> list[Failure]:
         return [
-            Failure(self._jobs[run_id].label, outcome.status, outcome.cause, folder.log_url if (folder := self._folder(run_id)) else "")
+            Failure(
+                self._jobs[run_id].label,
+                outcome.status,
+                outcome.cause,
+                folder.log_url if (folder := self._folder(run_id)) else "",
+            )
             for run_id, outcome in self._outcomes.items()
             if outcome.status != "done"
         ]

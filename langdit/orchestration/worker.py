@@ -67,7 +67,9 @@ def _train(assignment: Assignment, workspace: Workspace, team: Team, should_stop
         raise InputError("its folder was moved away while the sweep ran. Run the same command again.")
     spec = RunSpec.model_validate(job.spec)
     in_place = isinstance(store, LocalStore) and not on_cluster
-    corpus = Corpus(workspace.local_folder / job.data_path if in_place else cached_on_node(store, job.data_path), spec.data)
+    corpus = Corpus(
+        workspace.local_folder / job.data_path if in_place else cached_on_node(store, job.data_path), spec.data
+    )
     wanted = {evaluation.scorer for evaluations in job.due.values() for evaluation in evaluations}
     scorers = {
         pin: cached_on_node(store, place) if on_cluster else Path(place)

@@ -1,12 +1,12 @@
 """The variants and comparisons that a sweep file describes, before any setting is resolved."""
 
 from dataclasses import dataclass, field
-from itertools import combinations, pairwise, product
+from itertools import combinations, product
 from math import prod
 
 from langdit.errors import InputError, suggest
 from langdit.spec.resolve import Layer, make_layer
-from langdit.spec.sweep import Comparison, Family, Role
+from langdit.spec.sweep import Comparison, Role, ladder_comparisons, pair
 from langdit.spec.sweepfile import LoadedSweep, MatchEntry, check_name
 from langdit.spec.yamlfile import where_of
 
@@ -27,11 +27,6 @@ class Draft:
     match: MatchEntry | None = None
 
 
-def _pair(family: Family, variant: str, baseline: str, *, final_steps: bool = False) -> Comparison:
-    variant, baseline = str(variant), str(baseline)
-    return Comparison(family, variant, baseline, {variant: 1.0, baseline: -1.0}, final_steps=final_steps)
-
-
 class Design:
     def __init__(self, loaded: LoadedSweep) -> None:
         self._loaded = loaded
@@ -48,7 +43,7 @@ class Design:
         has_controls = file.removal or file.crossing or file.variants
         runs_ladder = not isinstance(file.ladder, str) or file.rungs or not has_controls
         if runs_ladder:
-            self.comparisons[:0] = self._ladder_comparisons()
+            self.comparisons[:0] = ladder_comparisons(list(loaded.rungs))
         compared = {name for comparison in self.comparisons for name in comparison.weights}
         self.wanted = [
             name for name, draft in self.drafts.items() if runs_ladder or draft.role != "rung" or name in compared
@@ -73,11 +68,6 @@ class Design:
             self._add(name, Draft("rung", where_of(name, self._loaded.path), before, (layer,), rung=place))
             before = str(name)
 
-    def _ladder_comparisons(self) -> list[Comparison]:
-        rungs = list(self._loaded.rungs)
-        adjacent = [_pair("ladder", upper, lower) for lower, upper in pairwise(rungs)]
-        return [*adjacent, _pair("total", rungs[-1], rungs[0])] if len(rungs) > 2 else adjacent
-
     def _undoable(self, name: str, key: str) -> str:
         rungs = list(self._loaded.rungs)
         if rungs.index(self._known(name, key, rung=True)) > rungs.index(self.full):
@@ -93,7 +83,7 @@ class Design:
         for rung in self._loaded.file.removal:
             undone, name = (self._undoable(rung, "removal"),), f"{self.full}-no-{rung}"
             self._add(name, Draft("removal", where_of(rung, ""), None, self._without(undone), undone=undone))
-            self.comparisons.append(_pair("removal", name, self.full))
+            self.comparisons.append(pair("removal", name, self.full))
 
     def _add_crossing(self) -> None:
         written = self._loaded.file.crossing
@@ -144,4 +134,4 @@ class Design:
             for baseline in dict.fromkeys(baselines):
                 matches = (entry.match, self.drafts[baseline].match)
                 by_flops = any(match and match.flops for match in matches)
-                self.comparisons.append(_pair("control", name, baseline, final_steps=by_flops))
+                self.comparisons.append(pair("control", name, baseline, final_steps=by_flops))

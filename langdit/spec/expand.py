@@ -100,7 +100,9 @@ def _at_point(comparison: Comparison, variants: Mapping[str, Variant]) -> Compar
     label = next(iter(variants.values())).grid_label
     weights = {variants[name].name: weight for name, weight in comparison.weights.items()}
     if comparison.factors:
-        return replace(comparison, variant=",".join(filter(None, [comparison.variant, label])), weights=weights, grid=label)
+        return replace(
+            comparison, variant=",".join(filter(None, [comparison.variant, label])), weights=weights, grid=label
+        )
     variant, baseline = variants[comparison.variant].name, variants[comparison.baseline].name
     return replace(comparison, variant=variant, baseline=baseline, weights=weights, grid=label)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from langdit.spec.identity import Evaluation, data_key, evaluations_of, fingerpr
 from langdit.spec.plugin_source import Plugin
 from langdit.spec.settings import RunSpec
 
-Family = Literal["ladder", "total", "removal", "factorial", "control"]
+Family = Literal["ladder", "total", "removal", "factorial", "control", "tuned"]
 Role = Literal["rung", "removal", "cell", "variant"]
 
 
@@ -64,7 +65,9 @@ class Variant:
             yield
         except InputError as error:
             named = re.match(r"[a-z_]+\.[a-z_]+\b", str(error))
-            where = next((self.written_at[key] for key in (named[0] if named else "", *keys) if key in self.written_at), None)
+            where = next(
+                (self.written_at[key] for key in (named[0] if named else "", *keys) if key in self.written_at), None
+            )
             raise InputError(f"{where}: {error}" if where and named else str(error)) from None
 
     @cached_property
@@ -124,6 +127,17 @@ class Comparison:
     final_steps: bool = False
     """Each side is read at the end of its own plan, as a FLOP-matched pair is."""
     factors: tuple[str, ...] = ()
+
+
+def pair(family: Family, variant: str, baseline: str, *, final_steps: bool = False) -> Comparison:
+    variant, baseline = str(variant), str(baseline)
+    return Comparison(family, variant, baseline, {variant: 1.0, baseline: -1.0}, final_steps=final_steps)
+
+
+def ladder_comparisons(rungs: Sequence[str]) -> list[Comparison]:
+    """Each rung against the one before, and the last against the first."""
+    adjacent = [pair("ladder", upper, lower) for lower, upper in pairwise(rungs)]
+    return [*adjacent, pair("total", rungs[-1], rungs[0])] if len(rungs) > 2 else adjacent
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,9 @@ class SweepFile(Settings):
     """Rungs to undo, one at a time."""
     crossing: Annotated[dict[Name, Names], BeforeValidator(_mapping)] = {}  # noqa: RUF012
     """Factors, each a list of rungs, to switch on and off in every combination."""
-    variants: Annotated[dict[Name, VariantEntry], BeforeValidator(lambda v: {k: e or {} for k, e in _mapping(v).items()})] = {}  # noqa: RUF012
+    variants: Annotated[
+        dict[Name, VariantEntry], BeforeValidator(lambda v: {k: e or {} for k, e in _mapping(v).items()})
+    ] = {}  # noqa: RUF012
     """Variants written out by name."""
     grid: Written = {}  # noqa: RUF012
     """Settings, each with a list of values at which every variant runs."""

@@ -20,7 +20,13 @@ _OWN_WEIGHTS = ("shortcut.calibration", "shortcut.options.", "self_cond.gate", "
 
 def _experiment(variant: Variant) -> tuple[Any, ...]:
     """Equal for two variants that are trained and evaluated alike."""
-    return variant.key, variant.evaluations, variant.spec.eval.steps, variant.spec.eval.every, variant.spec.train.last_step
+    return (
+        variant.key,
+        variant.evaluations,
+        variant.spec.eval.steps,
+        variant.spec.eval.every,
+        variant.spec.train.last_step,
+    )
 
 
 def _budget(variant: Variant, quantity: str) -> float:
@@ -87,7 +93,9 @@ class VariantBuilder:
         parent = self._build(link.variant, chain)
         first, last = parent.spec.train.first_step, parent.spec.train.last_step
         if not first < link.step <= last:
-            raise InputError(f"{prefix} {link.variant} trains steps {first + 1} to {last}, so it has no step {link.step}.")
+            raise InputError(
+                f"{prefix} {link.variant} trains steps {first + 1} to {last}, so it has no step {link.step}."
+            )
         ours, theirs = training_identity(child.spec, child.pins), parent.identity
         compared = _SHAPES_WEIGHTS + (_OWN_WEIGHTS if child.parameters != parent.parameters else ())
         for key in sorted(ours.keys() | theirs.keys()):
@@ -108,13 +116,17 @@ class VariantBuilder:
 
         def budget(value: int) -> float | None:
             try:
-                return _budget(self._resolve(variant.base_name, [*layers, {by: Setting(value, where, Path())}], chain), quantity)
+                return _budget(
+                    self._resolve(variant.base_name, [*layers, {by: Setting(value, where, Path())}], chain), quantity
+                )
             except InputError:
                 return None
 
         value = solve(budget, max(whole[by], 1), target)
         if value is None:
-            raise InputError(f"{where}: match: the {quantity} do not grow with {by}. Try model.ff_width or train.steps.")
+            raise InputError(
+                f"{where}: match: the {quantity} do not grow with {by}. Try model.ff_width or train.steps."
+            )
         mismatch = (budget(value) or 0) / target - 1
         return Match("parameters" if entry.parameters else "flops", target_name, by, value, mismatch)
 

@@ -10,7 +10,9 @@ _INTERVAL_SECONDS = 5.0
 
 
 class BackgroundMirror:
-    def __init__(self, workspace: Workspace, active: Callable[[], Collection[str]], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, workspace: Workspace, active: Callable[[], Collection[str]], warn: Callable[[str], None]
+    ) -> None:
         # A workspace object of its own, because its index of folders is not shared between threads.
         self._workspace, self._active, self._warn = Workspace(workspace.location), active, warn
         self._closing = threading.Event()
@@ -33,7 +35,9 @@ class BackgroundMirror:
                     mirror.sync([trial for trial in trials if trial.run_id in watched | active], active)
             except Exception as error:  # Whatever is wrong with the mirror, the runs must go on.
                 if not self._behind:
-                    self._warn(f"MLflow cannot be updated: {first_line(error)[:300]}\nNothing is lost: the run folders hold everything.")
+                    self._warn(
+                        f"MLflow cannot be updated: {first_line(error)[:300]}\nNothing is lost: the run folders hold everything."
+                    )
                 self._behind, watched = True, None
             else:
                 self._behind, watched = False, active

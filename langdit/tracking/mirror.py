@@ -93,7 +93,11 @@ class Mirror:
         return run.info.run_id, tags
 
     def _sync_trial(
-        self, experiment: str, trial: TrialRecord, known: Mapping[str, tuple[str, dict[str, str]]], active: Collection[str]
+        self,
+        experiment: str,
+        trial: TrialRecord,
+        known: Mapping[str, tuple[str, dict[str, str]]],
+        active: Collection[str],
     ) -> None:
         folder = self._workspace.find_run(trial.run_id)
         now = standing(folder, trial.last_step, trial.slots)
@@ -102,7 +106,9 @@ class Mirror:
         status = "RUNNING" if running else _STATUSES[now.status]
         run_id, tags = self._run_for(experiment, trial, folder.about()["created"] if folder else "", known)
         cursor = tuple(json.loads(tags.get(_CURSOR_TAG, "[0, 0]")))
-        fresh = [entry for entry in folder.journal.read() if (entry["attempt"], entry["step"]) > cursor] if folder else []
+        fresh = (
+            [entry for entry in folder.journal.read() if (entry["attempt"], entry["step"]) > cursor] if folder else []
+        )
         if fresh:
             self._send_journal(run_id, fresh)
         mirrored = fingerprint({"row": row, "slots": slots, "status": status, "current": trial.current})
@@ -122,7 +128,9 @@ class Mirror:
             self._client.set_terminated(run_id, status, int(ended * 1000) if ended else None)
         described = {key: value for key, value in row.items() if key == "seed" or key not in params}
         described |= {"data.location": trial.settings["data.source"], CURRENT_TAG: trial.current}
-        self._client.log_batch(run_id, tags=[RunTag(key, show(value)[:_TAG_LENGTH]) for key, value in described.items()])
+        self._client.log_batch(
+            run_id, tags=[RunTag(key, show(value)[:_TAG_LENGTH]) for key, value in described.items()]
+        )
         self._client.set_tag(run_id, _MIRRORED_TAG, mirrored)
 
     def _send_journal(self, run_id: str, rows: list[Row]) -> None:
@@ -140,4 +148,6 @@ class Mirror:
             if path not in sent:
                 prefix = f"{EVALUATION_PREFIX}{record['label']}/"
                 self._client.log_batch(run_id, metrics=_metrics(record["metrics"], slot[0], record["time"], prefix))
-                self._client.log_text(run_id, encode_json({"record": record, "samples": folder.samples(slot)}).decode(), path)
+                self._client.log_text(
+                    run_id, encode_json({"record": record, "samples": folder.samples(slot)}).decode(), path
+                )

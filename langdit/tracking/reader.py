@@ -40,7 +40,9 @@ def read_mlflow(address: str) -> list[TrialResults]:
         runs = sorted(search_runs(client, experiments, CURRENT_TAG, "true"), key=lambda run: run.info.start_time)
         # Colleagues may have mirrored the same trial from two workspaces. It counts once: the later, finished if one is.
         runs.sort(key=lambda run: run.info.status == "FINISHED")
-        chosen = {tuple(run.data.tags[key] for key in ("sweep", "scale", "variant", "seed", "run_id")): run for run in runs}
+        chosen = {
+            tuple(run.data.tags[key] for key in ("sweep", "scale", "variant", "seed", "run_id")): run for run in runs
+        }
         return [_results(client, run) for run in sorted(chosen.values(), key=lambda run: run.info.start_time)]
     except (MlflowException, FileNotFoundError) as error:
         raise InputError(f"cannot read MLflow at {address}: {first_line(error)[:300]}") from None

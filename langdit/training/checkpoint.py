@@ -36,7 +36,11 @@ class Checkpoint:
         return self._store.url(self._path)
 
     def write(
-        self, state: State, described: Mapping[str, Any], tokenizer_files: Mapping[str, bytes], totals: Mapping[str, float]
+        self,
+        state: State,
+        described: Mapping[str, Any],
+        tokenizer_files: Mapping[str, bytes],
+        totals: Mapping[str, float],
     ) -> None:
         """`totals` holds the step, and the FLOPs and seconds spent to reach it."""
         from safetensors.torch import save_file

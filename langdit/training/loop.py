@@ -199,7 +199,12 @@ class _Loop:
     def _save(self, step: int, stepper: Stepper) -> None:
         self._finish_writing()
         counted_from = {name: self._inherited[name] for name in ("step", "flops")}
-        totals = {"step": step, "flops": self._flops(step), "train_seconds": self._seconds, "counted_from": counted_from}
+        totals = {
+            "step": step,
+            "flops": self._flops(step),
+            "train_seconds": self._seconds,
+            "counted_from": counted_from,
+        }
         self._written = self._writer.submit(self._write, step, stepper.state(), totals)
 
     def _write(self, step: int, state: State, totals: dict[str, Any]) -> None:

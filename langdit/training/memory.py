@@ -11,9 +11,11 @@ _BYTES_PER_PARAMETER = 36
 _BYTES_PER_BLOCK_ELEMENT = 10
 
 
-def fitting_micro_batch(device: torch.device, share: float, row_bytes: int, parameters: int) -> int:
+def fitting_micro_batch(
+    device: torch.device, share: float, row_bytes: int, parameters: int, cpu_room: float = _CPU_ACTIVATION_BYTES
+) -> int:
     """A power of two. It comes from a formula and not from trying, so that it is the same every time."""
-    room = float(_CPU_ACTIVATION_BYTES)
+    room = cpu_room
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory * share * _USABLE_SHARE
         room = memory - _BYTES_PER_PARAMETER * parameters - _BYTES_PER_BLOCK_ELEMENT * BLOCK_ELEMENTS["cuda"]

@@ -49,7 +49,9 @@ class Stepper:
         self._named = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._parameters: list[Tensor] = list(self._named.values())
         self._average = [parameter.detach().clone() for parameter in self._parameters]
-        self._optimizer = torch.optim.AdamW(_parameter_groups(model), betas=self._spec.train.betas, fused=not plain or None)
+        self._optimizer = torch.optim.AdamW(
+            _parameter_groups(model), betas=self._spec.train.betas, fused=not plain or None
+        )
         self.rows = team.share(self._spec.train.batch)
         """This worker's rows of the global batch."""
         model.train()
@@ -107,8 +109,15 @@ class Stepper:
             for name, parameter in self._named.items()
             for kind, value in self._optimizer.state[parameter].items()
         }
-        live = {"model": weights, "ema": weights | dict(zip(self._named, self._average, strict=True)), "optimizer": moments}
-        return {part: {name: value.to("cpu", copy=True) for name, value in tensors.items()} for part, tensors in live.items()}
+        live = {
+            "model": weights,
+            "ema": weights | dict(zip(self._named, self._average, strict=True)),
+            "optimizer": moments,
+        }
+        return {
+            part: {name: value.to("cpu", copy=True) for name, value in tensors.items()}
+            for part, tensors in live.items()
+        }
 
     def restore(self, state: State) -> None:
         self.model.load_state_dict(state["model"])

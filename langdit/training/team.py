@@ -6,7 +6,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from langdit.errors import InputError
+
 T = TypeVar("T")
+
+
+def usable_device(name: str) -> torch.device:
+    kind, _, index = name.lower().partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise InputError(f"the device '{name}' is not known. Use cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"the device is {name}, but this machine has {torch.cuda.device_count()} GPU(s). Use cpu.")
+    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
 @dataclass(frozen=True)

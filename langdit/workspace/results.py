@@ -51,17 +51,18 @@ class TrialResults:
     """Each record with its samples."""
 
 
-def read_results(workspace: Workspace, trial: TrialRecord, *, whole: bool = True) -> TrialResults:
-    """Without `whole`, the journal and the samples are left out, as a table needs neither."""
+def read_results(
+    workspace: Workspace, trial: TrialRecord, *, metrics: bool = True, samples: bool = True
+) -> TrialResults:
     folder = workspace.find_run(trial.run_id)
     now = standing(folder, trial.last_step, trial.slots)
     if folder is None:
         return TrialResults(run_row(trial, None, now), [], [])
-    journal = folder.journal.read() if whole else []
+    journal = folder.journal.read() if metrics else []
     return TrialResults(
         run_row(trial, folder, now),
         [(row["step"], name, value) for row in journal for name, value in row["values"].items()],
-        [(folder.evaluation(slot), folder.samples(slot) if whole else []) for slot in shown_slots(trial, now)],
+        [(folder.evaluation(slot), folder.samples(slot) if samples else []) for slot in shown_slots(trial, now)],
     )
 
 
@@ -80,7 +81,7 @@ def run_row(trial: TrialRecord, folder: RunFolder | None, now: Standing) -> dict
         "parameters": described.pop("parameters"),
         **described,
         "evaluated_steps": list(trial.evaluated_steps),
-        "headline_evaluation": trial.evaluations[0].id,
+        "evaluation_ids": [evaluation.id for evaluation in trial.evaluations],
         "step": now.step,
         "cause": now.cause,
         **trial.settings,

@@ -32,7 +32,9 @@ class S3Store(Store):
         self.root = url.rstrip("/")
         self._bucket, _, self._prefix = self.root.removeprefix("s3://").partition("/")
         try:
-            self._client = boto3.session.Session().client("s3", config=Config(connect_timeout=5, retries={"mode": "standard"}))
+            self._client = boto3.session.Session().client(
+                "s3", config=Config(connect_timeout=5, retries={"mode": "standard"})
+            )
             self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
         except (BotoCoreError, ClientError) as error:
             raise InputError(
@@ -59,7 +61,9 @@ class S3Store(Store):
         """Writes only if the file's ETag is `tag`, or it is absent for None. Gives the new ETag."""
         condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": tag}
         try:
-            return str(self._client.put_object(Bucket=self._bucket, Key=self._key(path), Body=data, **condition)["ETag"])
+            return str(
+                self._client.put_object(Bucket=self._bucket, Key=self._key(path), Body=data, **condition)["ETag"]
+            )
         except ClientError as error:
             if _code(error) in _LOST_RACE:
                 return None
@@ -96,7 +100,9 @@ class S3Store(Store):
     def _list(self, path: str, **options: str) -> list[str]:
         prefix = f"{self._key(path)}/".lstrip("/")
         names = []
-        for page in self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix, **options):
+        for page in self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=prefix, **options
+        ):
             names += [entry["Key"] for entry in page.get("Contents", [])]
             names += [entry["Prefix"].rstrip("/") for entry in page.get("CommonPrefixes", [])]
         return sorted(name.removeprefix(prefix) for name in names if name != prefix)
@@ -152,7 +158,9 @@ class Lease:
             tag, left = self._current()
         self._tag = None if left > 0 else self._write(tag, self._seconds)
         if self._tag is None:
-            raise InputError(f"another sweep is running on {self._store.root}, and S3 allows one at a time. Wait for it.")
+            raise InputError(
+                f"another sweep is running on {self._store.root}, and S3 allows one at a time. Wait for it."
+            )
         self._renewer.start()
         return self
 

@@ -109,7 +109,9 @@ class Workspace:
     def descendants(self, run_ids: set[str]) -> set[str]:
         """These runs, and all that continue from them, in whichever sweep."""
         self._index_runs()
-        parents = {run: RunFolder(self.store, f"trials/{name}").about()["parent"] for name, run in self._run_ids.items()}
+        parents = {
+            run: RunFolder(self.store, f"trials/{name}").about()["parent"] for name, run in self._run_ids.items()
+        }
         family = set(run_ids)
         while children := {run for run, parent in parents.items() if parent in family} - family:
             family |= children
@@ -144,7 +146,9 @@ class Workspace:
         self.store.write_json(f"sweeps/{slug(sweep.name)}-{slug(sweep.scale)}-{request}.json", record)
 
     def sweep_records(self) -> list[SweepRecord]:
-        records = (SweepRecord.model_validate(self.store.read_json(f"sweeps/{name}")) for name in self.store.files("sweeps"))
+        records = (
+            SweepRecord.model_validate(self.store.read_json(f"sweeps/{name}")) for name in self.store.files("sweeps")
+        )
         return sorted(records, key=lambda record: record.time)
 
     def remembered_contents(self) -> dict[str, str]:

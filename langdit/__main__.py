@@ -1,0 +1,3 @@
+from langdit.cli import main
+
+main()

@@ -1,0 +1,240 @@
+"""The report's figures."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from langdit.analysis import formatting
+from langdit.analysis.study import LOGARITHMIC, METRIC_NAMES, Reading, Study
+
+STYLE: Any = {
+    "text.parse_math": False,  # A '$' in a name is a dollar sign.
+    "axes.formatter.use_mathtext": False,
+    "axes.formatter.useoffset": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "font.size": 9,
+    "pdf.fonttype": 42,
+}
+_MARKERS = "osD^vP"
+_LABEL_CHARACTERS = 60
+_PANELS_IN_A_ROW = 3
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    figure: Figure
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _LABEL_CHARACTERS else f"{name[: _LABEL_CHARACTERS - 1]}…"
+
+
+def _panels(count: int, width: float = 9, height: float = 3.8) -> tuple[Figure, list[Axes]]:
+    columns = min(count, _PANELS_IN_A_ROW)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(width, height * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+class _Painter:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.metric = study.metric if study.metric in LOGARITHMIC else "gen_ppl"
+        self.readings = {name: reading for name in study.variants if len((reading := study.reading(name)).rows)}
+        colours = colormaps["tab10"]
+        self.styles: dict[str, dict[str, Any]] = {
+            name: {"color": colours(index % 10), "marker": _MARKERS[index // 10 % len(_MARKERS)], "markersize": 4}
+            for index, name in enumerate(study.variants)
+        }
+
+    def legend(self, figure: Figure, names: Sequence[str]) -> None:
+        # Handles are given, because Matplotlib's own search skips a label that starts with '_'.
+        handles = [Line2D([], [], **self.styles[name]) for name in names]
+        columns = -(-len(names) // 18)
+        figure.legend(
+            handles, list(map(_short, names)), loc="outside right upper", frameon=False, fontsize=8, ncols=columns
+        )
+        figure.set_figwidth(figure.get_figwidth() + columns * 0.06 * max(len(_short(name)) for name in names))
+
+    def over(self, column: str, label: str) -> Figure | None:
+        figure, panels = _panels(2)
+        drawn = []
+        for name in self.study.variants:
+            history = self.study.history(name)
+            if len(history):
+                drawn.append(name)
+                for axes, metric in zip(panels, (self.metric, "nelbo"), strict=True):
+                    by_step = history.groupby("step")
+                    middle = [
+                        formatting.natural(metric, Reading(name, 0, rows).estimate(metric).mean) for _, rows in by_step
+                    ]
+                    x = by_step[column].mean()
+                    axes.plot(x, middle, **self.styles[name])
+                    colour = self.styles[name]["color"]
+                    axes.fill_between(
+                        x, by_step[metric].min(), by_step[metric].max(), color=colour, alpha=0.12, linewidth=0
+                    )
+                    axes.vlines(x, by_step[metric].min(), by_step[metric].max(), color=colour, alpha=0.4, linewidth=0.8)
+                    axes.set(xlabel=label, ylabel=METRIC_NAMES[metric])
+        if not drawn:
+            return None
+        self.legend(figure, drawn)
+        return figure
+
+    def forest(self, contrasts: pd.DataFrame) -> Figure | None:
+        headline = contrasts[contrasts["headline"].astype(bool)]
+        keys = list(dict.fromkeys(zip(headline["family"], headline["variant"], headline["baseline"], strict=True)))
+        if not keys:
+            return None
+        figure, panels = _panels(2, height=1.2 + 0.27 * len(keys))
+        for axes, metric in zip(panels, (self.metric, "nelbo"), strict=True):
+            for row in headline[headline["metric"] == metric].to_dict("records"):
+                place = keys.index((row["family"], row["variant"], row["baseline"]))
+                middle, low, high = (
+                    formatting.difference(metric, row[key]) for key in ("estimate", "ci_low", "ci_high")
+                )
+                colour = {"lower": "tab:blue", "higher": "tab:red"}.get(row["verdict"], "0.35")
+                axes.plot([low, high], [place, place], color=colour)
+                axes.plot(
+                    middle,
+                    place,
+                    "o",
+                    color=colour,
+                    markerfacecolor="white" if row["verdict"] == "not resolved" else colour,
+                )
+            axes.axvline(0, color="black", linewidth=0.8)
+            unit = "%" if metric in LOGARITHMIC else "nats a token"
+            axes.set(xlabel=f"Difference in {METRIC_NAMES[metric]} ({unit})", ylim=(len(keys) - 0.4, -0.6))
+            axes.set_yticks(range(len(keys)), [""] * len(keys))
+        panels[0].set_yticklabels(
+            [f"{_short(variant)} vs {_short(baseline)}" if baseline else variant for _, variant, baseline in keys]
+        )
+        return figure
+
+    def interactions(self) -> Figure | None:
+        mains = [comparison for comparison in self.study.comparisons if len(comparison.factors) == 1]
+        pairs = [(one, other) for one, other in combinations(mains, 2) if one.grid == other.grid]
+        if not pairs:
+            return None
+        figure, panels = _panels(len(pairs), height=2.7)
+        for axes, (one, other) in zip(panels, pairs, strict=True):
+            cells = pd.DataFrame({name: self.study.reading(name).values(self.metric) for name in one.weights}).dropna()
+            if cells.empty:
+                return None
+            means = {
+                (first, second): np.exp(
+                    cells[[n for n in cells if (one.weights[n] > 0, other.weights[n] > 0) == (first, second)]]
+                    .to_numpy()
+                    .mean()
+                )
+                for first, second in product((False, True), repeat=2)
+            }
+            lines = [
+                axes.plot(["off", "on"], [means[False, on], means[True, on]], "o-" if on else "s--")[0]
+                for on in (False, True)
+            ]
+            axes.legend(lines, [f"{other.factors[0]} off", f"{other.factors[0]} on"], frameon=False, fontsize=8)
+            axes.set(xlabel=one.variant, ylabel=METRIC_NAMES[self.metric], xlim=(-0.2, 1.2))
+        return figure
+
+    def _frontier_points(self, reading: Reading) -> pd.DataFrame:
+        """Means over seeds for each number of steps and temperature, all else as in the headline."""
+        fixed = ["variant", "step", "protocol", "scorer", "samples", "eval_seed", "self_cond"]
+        rows = self.study.evaluations
+        rows = rows[(rows[fixed] == reading.rows[fixed].iloc[0]).all(axis=1)].drop_duplicates(
+            ["seed", "nfe", "temperature"]
+        )
+        points = rows.assign(y=rows[self.metric].map(np.log)).groupby(["nfe", "temperature"])[["entropy", "y"]].mean()
+        return points.assign(y=np.exp(points["y"])).reset_index()
+
+    def against_entropy(self) -> Figure | None:
+        if not self.readings:
+            return None
+        figure, (models, overview) = _panels(2)
+        for name, reading in self.readings.items():
+            points = self._frontier_points(reading)
+            # A line follows temperature where there are several, and the number of steps otherwise.
+            lines = points.groupby("nfe" if points["temperature"].nunique() > 1 else "temperature")
+            for axes, (_, line) in product((models, overview), lines):
+                axes.plot(line["entropy"], line["y"], **self.styles[name] | {"markersize": 6 if axes is models else 3})
+            models.scatter(
+                reading.rows["entropy"], reading.rows[self.metric], s=8, alpha=0.4, color=self.styles[name]["color"]
+            )
+            for point in (
+                points.to_dict("records")
+                if len(points) > 1 and (len(self.readings) <= 4 or name == next(iter(self.readings)))
+                else ()
+            ):
+                models.annotate(
+                    f" {point['nfe']}, T={point['temperature']:g}", (point["entropy"], point["y"]), fontsize=7
+                )
+        first = next(iter(self.readings.values()))
+        for kind in ("real", "shuffled"):
+            place = first.mean(f"{kind}_entropy"), first.mean(f"{kind}_{self.metric}")
+            overview.plot(*place, "k*", markersize=9)
+            overview.annotate(f"{kind} text", place, xytext=(6, 0), textcoords="offset points", fontsize=8, va="center")
+        for axes, title in ((models, "The models"), (overview, "With the reference rows")):
+            axes.set(xlabel="Entropy (nats)", ylabel=METRIC_NAMES[self.metric], title=title)
+            axes.margins(x=0.15)
+        self.legend(figure, list(self.readings))
+        return figure
+
+    def gates(self) -> Figure | None:
+        if not self.readings:
+            return None
+        figure, panels = _panels(3, width=10, height=3.4)
+        curves = (
+            ("t", "Schedule: quantile of γ"),
+            ("shortcut", "Shortcut multiplier a"),
+            ("feedback", "Mean feedback weight w"),
+        )
+        for axes, (curve, title) in zip(panels, curves, strict=True):
+            for name, reading in self.readings.items():
+                for gamma, values in zip(reading.rows["curve_gamma"], reading.rows[f"curve_{curve}"], strict=True):
+                    axes.plot(gamma, values, color=self.styles[name]["color"], linewidth=1, alpha=0.75)
+            axes.set(xlabel="γ (log noise-to-signal ratio)", title=title)
+        self.legend(figure, list(self.readings))
+        return figure
+
+
+def pictures(study: Study, contrasts: pd.DataFrame) -> Iterator[Picture]:
+    """Those that the results so far allow. Draw and save them under STYLE."""
+    painter, spread = (
+        _Painter(study),
+        "Lines are means over the seeds evaluated so far; bands span the lowest and highest seed.",
+    )
+    for name, caption, figure in (
+        (
+            "contrasts",
+            "Paired differences with 95% intervals. Filled points are resolved after Holm's correction.",
+            painter.forest(contrasts),
+        ),
+        (
+            "interactions",
+            "Means over the other factors and the seeds. Parallel lines mean no interaction.",
+            painter.interactions(),
+        ),
+        ("steps", f"Against training steps. {spread}", painter.over("step", "Training step")),
+        ("flops", f"Against training FLOPs. {spread}", painter.over("flops", "Training FLOPs")),
+        (
+            "frontier",
+            "GenPPL against entropy. Small dots are seeds; lines join a variant's denoising steps or temperatures.",
+            painter.against_entropy(),
+        ),
+        ("gates", "What was learned, against the noise level: one line a seed.", painter.gates()),
+    ):
+        if figure is not None:
+            yield Picture(name, caption, figure)

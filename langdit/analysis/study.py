@@ -1,0 +1,166 @@
+"""One sweep's results at the step and protocol that are compared."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from langdit.analysis.statistics import Estimate, estimate
+from langdit.errors import InputError
+from langdit.spec.sweep import Comparison
+
+LOGARITHMIC = ("gen_ppl", "gen_ppl_byte")
+METRIC_NAMES = {
+    "gen_ppl": "GenPPL/token",
+    "gen_ppl_byte": "GenPPL/byte",
+    "entropy": "Entropy",
+    "repetition": "Repeated 4-grams",
+    "duplicates": "Duplicates",
+    "nelbo": "NELBO",
+    "ode_bound": "ODE bound",
+}
+PROTOCOL_COLUMNS = ["nfe", "temperature", "protocol", "scorer", "samples", "eval_seed", "nelbo_rows", "ode_rows"]
+"""What must be equal on both sides of a contrast. `eval.self_cond` may differ: it can be the very change under test."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One variant's evaluations at one step under one protocol: a row for each seed that has it."""
+
+    variant: str
+    step: int
+    rows: pd.DataFrame
+
+    def values(self, metric: str) -> "pd.Series[float]":
+        """y by seed: ln of a GenPPL, and any other metric as it is."""
+        if metric not in self.rows:
+            return pd.Series(dtype=float)
+        values = self.rows.set_index("seed")[metric].astype(float)
+        values = values.map(np.log) if metric in LOGARITHMIC else values
+        return values[values.map(np.isfinite).astype(bool)]
+
+    def estimate(self, metric: str) -> Estimate:
+        return estimate(self.values(metric))
+
+    def mean(self, column: str) -> float:
+        return float(self.rows[column].mean()) if column in self.rows and len(self.rows) else np.nan
+
+
+class Study:
+    def __init__(
+        self,
+        runs: pd.DataFrame,
+        evaluations: pd.DataFrame,
+        comparisons: Sequence[Comparison] = (),
+        step: int | None = None,
+    ) -> None:
+        """`runs` and `evaluations` hold one sweep at one scale."""
+        self.runs, self.evaluations, self.comparisons = runs, evaluations, tuple(comparisons)
+        described = runs.drop_duplicates("variant", keep="last").to_dict("records")
+        by_name = {row["variant"]: {str(key): value for key, value in row.items()} for row in described}
+        self.variants: dict[str, dict[str, Any]] = {name: by_name[name] for name in runs["variant"].unique()}
+        first = next(iter(self.variants.values()))
+        self.name, self.scale, self.metric = str(first["sweep"]), str(first["scale"]), str(first["report.metric"])
+        self.seeds: list[int] = runs["seed"].unique().tolist()
+        parents = set(runs["parent_variant"].dropna())
+        self.extended = [
+            name for name, row in self.variants.items() if name in parents or pd.notna(row["parent_variant"])
+        ]
+        compared = {name for comparison in comparisons for name in comparison.weights}
+        self.matched = [
+            name
+            for name, row in self.variants.items()
+            if name not in self.extended or name in compared or pd.notna(row["rung"])
+        ]
+        self.step_note = ""
+        self.step = self._choose_step(step, None if pd.isna(first["report.step"]) else int(first["report.step"]))
+        self._step_was_asked = step is not None
+
+    def history(self, variant: str, evaluation_id: str | None = None) -> pd.DataFrame:
+        """Every step and seed of one evaluation: by default the variant's headline."""
+        wanted = evaluation_id or self.variants[variant]["evaluation_ids"][0]
+        return self.evaluations[
+            (self.evaluations["variant"] == variant) & (self.evaluations["evaluation_id"] == wanted)
+        ]
+
+    def steps_of(self, variant: str) -> set[int]:
+        """The steps at which the variant is or will be evaluated."""
+        return {int(step) for step in (*self.variants[variant]["evaluated_steps"], *self.history(variant)["step"])}
+
+    def _choose_step(self, asked: int | None, configured: int | None) -> int:
+        """The step is fixed in advance, never by the results. It falls back only while no run has reached it."""
+        names = self.matched or self.extended
+        evaluated = sorted({int(step) for name in names for step in self.history(name)["step"]})
+        if asked is not None:
+            if asked not in evaluated:
+                listed = ", ".join(map(str, evaluated)) or "none yet"
+                raise InputError(
+                    f"--step {asked}: {self.name} has no evaluation at that step. Evaluated steps: {listed}."
+                )
+            return asked
+        lasts = Counter(
+            max(self.variants[name]["evaluated_steps"], default=self.variants[name]["last_step"]) for name in names
+        )
+        planned = configured or int(lasts.most_common(1)[0][0])
+        earlier = [step for step in evaluated if step < planned]
+        if planned in evaluated or not earlier or not self.matched:
+            return planned
+        self.step_note = f"No run has been evaluated at step {planned:,}, so this shows step {earlier[-1]:,}."
+        return earlier[-1]
+
+    def step_of(self, variant: str) -> int:
+        """The sweep's step, unless the variant's own budget differs by design."""
+        steps = self.steps_of(variant)
+        if any(comparison.final_steps and comparison.variant == variant for comparison in self.comparisons):
+            return int(self.variants[variant]["train.steps"])
+        shares_it = self.step in steps and (variant in self.matched or self._step_was_asked)
+        return self.step if shares_it or not steps else max(steps)
+
+    def reading(self, variant: str, step: int | None = None, evaluation_id: str | None = None) -> Reading:
+        step = self.step_of(variant) if step is None else step
+        rows = self.history(variant, evaluation_id)
+        return Reading(variant, step, rows[rows["step"] == step])
+
+    def readings(self, variant: str, step: int) -> dict[tuple[Any, ...], Reading]:
+        """One for each protocol that the sweep asks for, headline first."""
+        found = (self.reading(variant, step, wanted) for wanted in self.variants[variant]["evaluation_ids"])
+        return {tuple(reading.rows[PROTOCOL_COLUMNS].iloc[0]): reading for reading in found if len(reading.rows)}
+
+    def steps_for(self, comparison: Comparison) -> dict[str, int] | None:
+        """Where each side is read. None if they have no step in common."""
+        if comparison.final_steps:
+            return {name: int(self.variants[name]["train.steps"]) for name in comparison.weights}
+        common = set.intersection(*map(self.steps_of, comparison.weights))
+        if not common:
+            return None
+        return dict.fromkeys(comparison.weights, self.step if self.step in common else max(common))
+
+    def ladders(self) -> dict[str, list[str]]:
+        """The rungs in order, for each grid value."""
+        rungs = sorted((row for row in self.variants.values() if pd.notna(row["rung"])), key=lambda row: row["rung"])
+        return {
+            grid: [row["variant"] for row in rungs if row["grid"] == grid]
+            for grid in dict.fromkeys(row["grid"] for row in rungs)
+        }
+
+    def best_by_nelbo(self) -> dict[str, str]:
+        """For each variant under a grid, its value with the lowest mean held-out NELBO. GenPPL plays no part.
+
+        A value that lacks a seed which another has is out of the running, so that diverging cannot help it.
+        """
+        candidates: dict[str, dict[str, pd.Series[float]]] = {}
+        for name in self.matched:
+            if self.variants[name]["grid"]:
+                candidates.setdefault(self.variants[name]["base_variant"], {})[name] = self.reading(name).values(
+                    "nelbo"
+                )
+        best = {}
+        for base, values in candidates.items():
+            seeds = {seed for series in values.values() for seed in series.index}
+            complete = {name: series.mean() for name, series in values.items() if seeds and set(series.index) == seeds}
+            if complete:
+                best[base] = min(complete, key=complete.__getitem__)
+        return best

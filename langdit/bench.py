@@ -1,0 +1,183 @@
+"""Speed and memory of a training step and a sampling step, tuned and plain. It needs no data.
+
+`python -m langdit.bench` runs on a machine that has only torch, numpy, safetensors, pydantic and yaml.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import count, product
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from langdit import formulations
+from langdit.errors import InputError
+from langdit.model.randomness import Draws
+from langdit.spec import costs
+from langdit.spec.expand import scale_spec
+from langdit.spec.resolve import parse_overrides
+from langdit.spec.settings import RunSpec
+from langdit.training.memory import fitting_micro_batch, is_out_of_memory
+from langdit.training.step import Stepper
+from langdit.training.team import Team
+
+T = TypeVar("T")
+_LEAST_REPEATS, _LEAST_SECONDS = 3, 1.0
+_PLAIN_LOGIT_COPIES = 5
+_PLAIN_SHARE_OF_MEMORY = 0.4
+_LANGFLOW_ONLY = ("shortcut.detach", "shortcut.calibration", "formulation.")
+
+
+def _device(spec: RunSpec, threads: int | None) -> torch.device:
+    if threads is not None:
+        torch.set_num_threads(threads)
+    return torch.device("cuda", 0) if spec.resources.device == "cuda" else torch.device("cpu")
+
+
+def _timings(action: Callable[[], object], device: torch.device, warm_up: int) -> list[float]:
+    timings: list[float] = []
+    while len(timings) < warm_up + _LEAST_REPEATS or sum(timings[warm_up:]) < _LEAST_SECONDS:
+        started = time.perf_counter()
+        action()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        timings.append(time.perf_counter() - started)
+    return timings[warm_up:]
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    status = Path("/proc/self/status")
+    if status.exists():  # On Linux, getrusage would carry over the parent's peak.
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def matrix_rate(spec: RunSpec, threads: int | None) -> float:
+    """FLOP/s of one large square product in the spec's precision: the best of a few."""
+    device = _device(spec, threads)
+    size = 8192 if device.type == "cuda" else 2048
+    dtype = torch.bfloat16 if spec.train.precision == "bf16" and device.type == "cuda" else torch.float32
+    left, right, out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
+    return 2 * size**3 / min(_timings(lambda: torch.mm(left, right, out=out), device, 2))
+
+
+def _micro_batch(spec: RunSpec, device: torch.device, plain: bool) -> int:
+    row_bytes, parameters = costs.activation_bytes_per_row(spec), costs.parameters(spec)
+    fitting = fitting_micro_batch(device, 1, row_bytes, parameters)
+    if plain:
+        row_bytes += _PLAIN_LOGIT_COPIES * 4 * spec.data.length * spec.model.vocab_rows
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        fitting = fitting_micro_batch(device, 1, row_bytes, parameters, _PLAIN_SHARE_OF_MEMORY * memory)
+    return min(spec.resources.micro_batch or fitting, spec.train.batch)
+
+
+def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[str, Any]:
+    """One row of the results. Run it in a fresh process, so that the peak is its own."""
+    device = _device(spec, threads)
+    before = _peak_bytes(device) if device.type == "cpu" else 0
+    model, rows = formulations.build(spec, 0).to(device), _micro_batch(spec, device, plain)
+    steps = count(spec.shortcut.warmup + 1)
+    if task == "train":
+        stepper = Stepper(model, 0, Team(device=device), rows, plain)
+        tokens = torch.randint(spec.model.vocab_rows, (spec.train.batch, spec.data.length), device=device)
+        size, flops = tokens.numel(), costs.training_flops_per_token(spec)
+
+        def step() -> object:
+            return stepper.step(next(steps), tokens)
+    else:
+        model.eval().requires_grad_(False)
+        if spec.resources.compile and not plain:
+            model.network.compile_blocks()
+        vocabulary = model.vocabulary(bfloat16=spec.train.precision == "bf16", plain=plain)
+        draws, levels = Draws(0, 0, range(rows), device), model.sampling_levels(128)
+        z = draws.normal("start", spec.data.length, model.state_width)
+        size, flops = rows * spec.data.length, costs.denoiser_flops_per_token(spec)
+
+        @torch.no_grad()
+        def step() -> object:
+            mean, _ = model.denoise(z, levels[64], z, vocabulary, 1.0, None)
+            return model.transition(z.double(), mean.double(), levels[64], levels[65], draws.at(next(steps)))
+
+    speed = size / statistics.median(_timings(step, device, 3 if spec.resources.compile else 1))
+    peak = _peak_bytes(device) - before
+    return {"tokens_per_s": speed, "peak_bytes": peak, "flops_per_s": speed * flops, "micro_batch": rows}
+
+
+def _in_own_process(function: Callable[..., T], *arguments: object) -> T:
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, *arguments).result()
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, BrokenProcessPool) or is_out_of_memory(error):
+            raise InputError("the benchmark ran out of memory. Lower it with --set resources.micro_batch=N.") from None
+        raise
+
+
+def run(scale: str, overrides: Sequence[str], on_start: Callable[[str], None] = lambda label: None) -> dict[str, Any]:
+    """Both formulations, unless `formulation.name` is set. It uses every core, unless `resources.threads` is set."""
+    given, specs = parse_overrides(overrides), [scale_spec(scale, overrides)]
+    if "formulation.name" not in given and specs[0].formulation.name == "langflow":
+        shared = [override for override in overrides if not override.startswith(_LANGFLOW_ONLY)]
+        specs.append(scale_spec(scale, [*shared, "formulation.name=plaid"]))
+    on_gpu = specs[0].resources.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        raise InputError("resources.device is cuda, but this machine has no GPU. Add --set resources.device=cpu.")
+    threads = specs[0].resources.threads if "resources.threads" in given else None
+    rate, results = _in_own_process(matrix_rate, specs[0], threads), []
+    for spec, task, path in product(specs, ("train", "sample"), ("tuned", "plain")):
+        on_start(f"{spec.formulation.name} {task} {path}")
+        measured = _in_own_process(measure, spec, task, path == "plain", threads)
+        named = {"formulation": spec.formulation.name, "task": task, "path": path}
+        results.append(named | measured | {"matmul_share": measured["flops_per_s"] / rate})
+    device = torch.cuda.get_device_name(0) if on_gpu else f"CPU, {threads or torch.get_num_threads()} thread(s)"
+    return {"device": device, "torch": str(torch.__version__), "matmul_flops_per_s": rate, "results": results}
+
+
+def as_text(report: dict[str, Any]) -> str:
+    lines = [
+        f"{report['device']}; torch {report['torch']}; matrix rate {report['matmul_flops_per_s'] / 1e9:,.0f} GFLOP/s",
+        f"{'formulation':<12}{'task':<8}{'path':<7}{'tokens/s':>12}{'vs plain':>10}{'peak MiB':>10}{'matrix rate':>13}",
+    ]
+    plain = {
+        (row["formulation"], row["task"]): row["tokens_per_s"] for row in report["results"] if row["path"] == "plain"
+    }
+    for row in report["results"]:
+        lines.append(
+            f"{row['formulation']:<12}{row['task']:<8}{row['path']:<7}{row['tokens_per_s']:>12,.0f}"
+            f"{row['tokens_per_s'] / plain[row['formulation'], row['task']]:>9.2f}x"
+            f"{row['peak_bytes'] / 2**20:>10,.0f}{row['matmul_share']:>13.0%}"
+        )
+    return "\n".join(lines)
+
+
+def print_report(scale: str, overrides: Sequence[str], as_json: bool) -> None:
+    report = run(scale, overrides, lambda label: print(f"Measuring {label}", file=sys.stderr))
+    print(json.dumps(report, indent=1) if as_json else as_text(report))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m langdit.bench", description=__doc__)
+    parser.add_argument("--scale", default="laptop")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    try:
+        print_report(options.scale, options.set, options.json)
+    except InputError as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

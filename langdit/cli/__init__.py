@@ -1,0 +1,67 @@
+"""The command line. Heavy libraries are imported inside the commands that need them."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import langdit
+from langdit.cli import models, project, results, sweep
+from langdit.cli.output import say
+from langdit.errors import InputError, is_disk_full
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(sweep.app, name="sweep")
+app.add_typer(sweep.data_app, name="data")
+for _command in (
+    results.report,
+    results.export,
+    results.ui,
+    models.sample,
+    models.score,
+    project.bench,
+    project.init,
+    project.schema,
+):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"langdit {langdit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    workspace: Annotated[str | None, typer.Option(metavar="DIR", help="As on each command.")] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Ablations of continuous diffusion language models: run a sweep, and report it with intervals.
+
+    Exit codes: 0 all done; 1 a run failed or diverged; 2 bad input, nothing started; 130 interrupted.
+    """
+    if workspace is not None:
+        os.environ["LANGDIT_WORKSPACE"] = workspace
+
+
+def main() -> None:
+    try:
+        app(prog_name="langdit")
+    except InputError as error:
+        say(f"error: {error}", "red")
+        sys.exit(2)
+    except OSError as error:
+        if is_disk_full(error):
+            say(
+                "error: the disk is full. Nothing already written is harmed: free some space and run the same command.",
+                "red",
+            )
+            sys.exit(1)
+        if error.filename is None:
+            raise
+        say(f"error: {error.filename2 or error.filename}: {error.strerror}.", "red")
+        sys.exit(2)

@@ -1,0 +1,129 @@
+"""`langdit sample` and `langdit score`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any, cast, get_args
+
+import typer
+
+from langdit.cli.options import DEFAULT_WORKSPACE, Device, Json, Step, WorkspaceOption, parse_step
+from langdit.cli.output import print_line, say
+from langdit.errors import InputError, suggest
+from langdit.spec.contents import Contents
+from langdit.spec.settings import EvalSettings, Protocol
+from langdit.text import printable
+
+Batch = Annotated[int | None, typer.Option(min=1, help="Rows at a time. It does not change the result.")]
+
+
+def _find_model(model: str, location: str) -> str:
+    """A path or hub id as it is, or else a run of the workspace: by its id, its folder's name or `R7-seed42`."""
+    if Path(model).exists() or "/" in model:
+        return model
+    from langdit.workspace.workspace import Workspace
+
+    workspace = Workspace(location)
+    trials = workspace.recorded_trials()
+    names = {f"{trial.variant}-seed{trial.seed}" for trial in trials}
+    ids = {
+        trial.run_id
+        for trial in trials
+        if trial.run_id == model or (trial.current and f"{trial.variant}-seed{trial.seed}" == model)
+    }
+    paths = sorted(folder.path for run_id in ids if (folder := workspace.find_run(run_id)))
+    if model in workspace.store.children("trials"):
+        paths = [f"trials/{model}"]
+    if not paths:
+        raise InputError(
+            f"'{model}' is no folder, hub id or run of {workspace.location}. {suggest(model, sorted(names))}"
+        )
+    if len(paths) > 1:
+        raise InputError(
+            f"'{model}' could be any of {', '.join(path.removeprefix('trials/') for path in paths)}. Name one."
+        )
+    return workspace.store.url(paths[0])
+
+
+def sample(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A run (its folder, its id or R7-seed42), a checkpoint, or a released LangFlow folder or hub id."
+        ),
+    ],
+    out: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write JSON Lines here instead of printing text.")
+    ] = None,
+    count: Annotated[int, typer.Option("--count", "--samples", "-n", min=1, help="How many.")] = 8,
+    nfe: Annotated[int | None, typer.Option(min=1, help="Denoising steps. By default the run's own.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="With its id, this fixes a sample.")] = 0,
+    temperature: Annotated[float, typer.Option(help="Divides the logits.")] = 1.0,
+    batch: Batch = None,
+    step: Step = None,
+    keep_special: Annotated[
+        bool, typer.Option("--keep-special", help="Keep BOS and EOS, as the langflow and mdlm protocols do.")
+    ] = False,
+    tokenizer: Annotated[str | None, typer.Option(help="For a released model: a hub id or a folder.")] = None,
+    plugin: Annotated[list[str] | None, typer.Option(help="A plugin that the model needs.")] = None,
+    device: Device = "cpu",
+    workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+) -> None:
+    """Generate text from a trained model."""
+    from langdit.pretrained import load
+    from langdit.workspace.store import LocalStore
+
+    loaded = load(
+        _find_model(model, workspace), step=parse_step(step), device=device, plugins=plugin or (), tokenizer=tokenizer
+    )
+    if loaded.has_tokenizer:
+        loaded.decode([0])  # A tokenizer that cannot be had is reported before the work, not after.
+    else:
+        say(
+            "Warning: this model comes without a tokenizer, so the text is its token ids. Give one with --tokenizer.",
+            "yellow",
+        )
+    records: list[dict[str, Any]] = [
+        {
+            "sample_id": index,
+            "text": loaded.decode(ids, keep_special) if loaded.has_tokenizer else " ".join(map(str, ids)),
+            "token_ids": ids,
+        }
+        for index, ids in enumerate(loaded.sample(count, nfe, seed, temperature=temperature, batch=batch).tolist())
+    ]
+    if out is None:
+        print("\n".join(printable(record["text"]) for record in records))
+    else:
+        LocalStore(out.parent).write(out.name, "".join(f"{json.dumps(record)}\n" for record in records).encode())
+        say(f"Wrote {count} samples to {out}")
+
+
+def score(
+    file: Annotated[Path, typer.Argument(help="JSON Lines with a `text` field.")],
+    scorer: Annotated[str, typer.Option(help="A causal language model: a hub id or a folder.")] = EvalSettings().scorer,
+    protocol: Annotated[str, typer.Option(help="paper, langflow or mdlm.")] = "paper",
+    batch: Batch = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """GenPPL, entropy and repetition of any texts."""
+    from langdit.evaluation.texts import score_file
+
+    if protocol.lower() not in get_args(Protocol):
+        raise InputError(f"--protocol {protocol}: not a known value. {suggest(protocol, get_args(Protocol))}")
+    metrics = score_file(
+        file, Contents().locate("eval.scorer", scorer, Path.cwd()), cast(Protocol, protocol.lower()), batch, device
+    )
+    if as_json:
+        print(
+            json.dumps(
+                {
+                    key: None if isinstance(value, float) and math.isnan(value) else value
+                    for key, value in metrics.items()
+                },
+                indent=1,
+            )
+        )
+    else:
+        for key, value in metrics.items():
+            print_line(f"{key:<17}{value:.6g}" if isinstance(value, float) else f"{key:<17}{value}")

@@ -1,0 +1,74 @@
+"""The options that several commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from langdit.errors import InputError
+from langdit.spec.expand import Choices, load_sweeps
+from langdit.spec.sweep import Sweep
+from langdit.spec.sweepfile import SCALES, shipped
+from langdit.spec.values import parse_whole
+
+if TYPE_CHECKING:
+    from langdit.workspace.workspace import Workspace
+
+DEFAULT_WORKSPACE = "runs"
+
+
+def _complete_scale(incomplete: str) -> list[str]:
+    return [file.stem for file in SCALES.glob(f"{incomplete}*.yaml")]
+
+
+def _complete_sweep(incomplete: str) -> list[str]:
+    folder, _, start = incomplete.rpartition("/")
+    local = [
+        f"{path}{'/' * path.is_dir()}"
+        for path in Path(folder).glob(f"{start}*")
+        if path.is_dir() or path.suffix in (".yaml", ".yml")
+    ]
+    return [file.stem for file in shipped("sweeps").glob("*.yaml") if file.stem.startswith(incomplete)] + local
+
+
+Files = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="FILE...", help="Sweep files, or the names of shipped sweeps.", autocompletion=_complete_sweep
+    ),
+]
+Scale = Annotated[
+    str | None,
+    typer.Option("--scale", help="smoke, laptop, gpu, paper or a scale file.", autocompletion=_complete_scale),
+]
+Seeds = Annotated[str | None, typer.Option("--seeds", metavar="42,43", help="In place of the file's seeds.")]
+Only = Annotated[str | None, typer.Option("--only", metavar="R1,R7", help="Just these variants.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting for every variant. Repeat it for more."),
+]
+WorkspaceOption = Annotated[
+    str, typer.Option("--workspace", envvar="LANGDIT_WORKSPACE", metavar="DIR", help="A folder or s3:// address.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Step = Annotated[str | None, typer.Option("--step", metavar="N", help="The step to read.")]
+Device = Annotated[str, typer.Option("--device", help="cpu or cuda.")]
+
+
+def parse_step(step: str | None) -> int | None:
+    try:
+        parsed: int | None = parse_whole(step)
+    except ValueError as error:
+        raise InputError(f"--step {step}: {error}.") from None
+    return parsed
+
+
+def open_sweeps(
+    files: Sequence[str], location: str, choices: Choices, *, reading: bool
+) -> tuple["Workspace", list[Sweep]]:
+    """A command that only reads results can do without a local corpus that has gone."""
+    from langdit.workspace.workspace import Workspace
+
+    workspace = Workspace(location)
+    return workspace, load_sweeps(files, choices, workspace.remembered_contents() if reading else None)

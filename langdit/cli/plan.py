@@ -1,0 +1,149 @@
+"""What `sweep plan` and `sweep status` show."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from langdit.cli.output import print_line, print_table
+from langdit.spec import costs
+from langdit.spec.settings import RunSpec
+from langdit.spec.sweep import Sweep, Trial
+from langdit.text import duration
+from langdit.workspace.results import standing
+from langdit.workspace.workspace import Workspace
+
+_ASSUMED_FLOPS = {"cuda": 400e12, "cpu": 45e9, "narrow": 12e9}
+"""A GPU's is the target for an H100 at paper scale, and is not measured. A core's are, for wide and narrow models."""
+_NARROW_WIDTH = 128
+_ROLLING_CHECKPOINTS = 1
+_RECENT_SECONDS = 120
+
+
+def _flops_per_second(spec: RunSpec) -> float:
+    """Of one worker."""
+    if spec.resources.tokens_per_s is not None:
+        return spec.resources.tokens_per_s * costs.training_flops_per_token(spec)
+    if spec.resources.device == "cuda":
+        return _ASSUMED_FLOPS["cuda"]
+    return _ASSUMED_FLOPS["narrow" if spec.model.width < _NARROW_WIDTH else "cpu"] * spec.resources.threads
+
+
+def _entry(workspace: Workspace, sweep: Sweep, trial: Trial) -> dict[str, Any]:
+    variant, spec = trial.variant, trial.variant.spec
+    folder = workspace.find_run(trial.run_id) if workspace.exists else None
+    slots = [(step, evaluation.id) for step in spec.evaluated_steps for evaluation in variant.evaluations]
+    now = standing(folder, spec.train.last_step, slots)
+    steps, step_flops = spec.train.last_step - spec.train.first_step, costs.training_flops_per_step(spec)
+    step_hours = step_flops / _flops_per_second(spec) / 3600
+    kept = len({*spec.evaluated_steps, spec.train.last_step, *spec.resources.keep}) + _ROLLING_CHECKPOINTS
+    progress = folder.progress() if folder and now.status != "done" else {}
+    # On S3 a lock is visible only on its own node, so there a recent report of progress has to do.
+    recent = "://" in workspace.location and time.time() - progress.get("time", 0) < _RECENT_SECONDS
+    running = now.status == "partial" and (recent or workspace.is_locked(trial.run_id))
+    return {
+        "sweep": sweep.name,
+        "variant": variant.name,
+        "seed": trial.seed,
+        "run_id": trial.run_id,
+        "parameters": variant.parameters,
+        "status": now.status,
+        "change": variant.change,
+        "flops": steps * step_flops,
+        "disk_bytes": kept * costs.checkpoint_bytes(spec),
+        "hours": steps * step_hours,
+        "hours_left": max(spec.train.last_step - max(now.step, spec.train.first_step), 0) * step_hours,
+        "step": progress.get("step", now.step) if running else now.step,
+        "last_step": spec.train.last_step,
+        "evaluations": f"{len(now.slots.intersection(slots))}/{len(slots)}",
+        "activity": progress.get("phase", "starting") if running else "",
+        "cause": now.cause,
+        "log": folder.log_url if folder else None,
+    }
+
+
+def entries(workspace: Workspace, sweeps: Sequence[Sweep]) -> list[dict[str, Any]]:
+    return [_entry(workspace, sweep, trial) for sweep in sweeps for trial in sweep.trials]
+
+
+def print_json(runs: list[dict[str, Any]]) -> None:
+    print(json.dumps({"runs": runs}, indent=1))
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e6:,.1f} MB" if count < 1e9 else f"{count / 1e9:,.1f} GB"
+
+
+def print_plan(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
+    first_named: dict[str, tuple[str, str]] = {}
+    for sweep in sweeps:
+        rows = []
+        for variant in sweep.variants:
+            own = [run for run in runs if (run["sweep"], run["variant"]) == (sweep.name, variant.name)]
+            statuses = [run["status"] for run in own]
+            owner = first_named.setdefault(own[0]["run_id"], (sweep.name, variant.name))
+            alias = "" if owner == (sweep.name, variant.name) else f" (the same run as {owner[0]}/{owner[1]})"
+            rows.append(
+                [
+                    variant.name,
+                    variant.change + alias,
+                    f"{variant.parameters:,}",
+                    f"{own[0]['flops']:.2e}",
+                    _size(own[0]["disk_bytes"]),
+                    f"{own[0]['hours']:,.3g}" if own[0]["hours"] < 100 else f"{own[0]['hours']:,.0f}",
+                    ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)),
+                ]
+            )
+        title = (
+            f"{sweep.name}, at {sweep.scale} scale, seeds {', '.join(map(str, sweep.seeds))}; figures are for one run"
+        )
+        print_table(
+            title,
+            ["Variant", "Change", "Parameters", "FLOPs", "Disk", "Hours", "Status"],
+            rows,
+            ["Variant", "Change", "Status"],
+        )
+        print_line()
+    distinct = {
+        run["run_id"]: run for run in sorted(runs, key=lambda run: (run["status"] != "done", run["last_step"]))
+    }.values()
+    spec = sweeps[0].variants[0].spec
+    print_line(
+        f"{len(distinct)} distinct run(s), {sum(run['status'] == 'done' for run in distinct)} done. "
+        f"Training left: {duration(3600 * sum(run['hours_left'] for run in distinct))} of one {'GPU' if spec.resources.device == 'cuda' else 'CPU worker'}. "
+        f"Checkpoints: {_size(sum(run['disk_bytes'] for run in distinct))}."
+    )
+    rate = _flops_per_second(spec)
+    basis = (
+        "from resources.tokens_per_s"
+        if spec.resources.tokens_per_s
+        else "assumed; set resources.tokens_per_s from `langdit bench`"
+    )
+    print_line(f"Hours leave out evaluation, and rest on {rate / 1e9:,.0f} GFLOP/s a worker ({basis}).", "dim")
+
+
+def print_status(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
+    for sweep in sweeps:
+        own = [run for run in runs if run["sweep"] == sweep.name]
+        rows = [
+            [
+                run["variant"],
+                str(run["seed"]),
+                run["run_id"],
+                f"{run['status']} ({run['activity']})" if run["activity"] else run["status"],
+                f"{run['step']:,}/{run['last_step']:,}",
+                run["evaluations"],
+            ]
+            for run in own
+        ]
+        title = (
+            f"{sweep.name}, at {sweep.scale} scale: {sum(run['status'] == 'done' for run in own)} of {len(own)} done"
+        )
+        print_table(
+            title, ["Variant", "Seed", "Run", "Status", "Step", "Evaluations"], rows, ["Variant", "Run", "Status"]
+        )
+        for run in own:
+            if run["cause"]:
+                print_line(f"{run['variant']} seed {run['seed']} {run['status']}: {run['cause']}", "red")
+                print_line(f"  Log: {run['log']}")
+        print_line()

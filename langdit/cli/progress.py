@@ -1,0 +1,118 @@
+"""One live view of a sweep on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from langdit.cli.output import messages, say
+from langdit.orchestration.jobs import Job, Outcome
+from langdit.text import duration, printable
+
+_PLAIN_LINE_SECONDS = 30.0
+_MOST_ROWS = 12
+_EVALUATION_SHARE = 0.1
+"""An evaluation's weight in the time left, as a share of its run's training."""
+
+
+class ProgressView:
+    def __init__(self) -> None:
+        self._live = Live(console=messages, transient=True, auto_refresh=False)
+        self._jobs: dict[str, Job] = {}
+        self._first_steps: dict[str, int] = {}
+        self._steps: dict[str, int] = {}
+        self._phases: dict[str, str] = {}
+        self._ended: dict[str, str] = {}
+        self._printed = self._started = time.monotonic()
+        self._first_work: tuple[float, float] | None = None
+
+    def __enter__(self) -> "ProgressView":
+        if messages.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()
+
+    def note(self, message: str) -> None:
+        say(message)
+
+    def warn(self, message: str) -> None:
+        say(f"Warning: {message}", "yellow")
+
+    def _show(self, view: RenderableType, line: str) -> None:
+        if messages.is_terminal:
+            self._live.update(view, refresh=True)
+        elif time.monotonic() - self._printed > _PLAIN_LINE_SECONDS:
+            self._printed = time.monotonic()
+            say(line)
+
+    def preparing(self, source: str, documents: int, tokens: int) -> None:
+        line = printable(f"Preparing {source}: {documents:,} documents, {tokens:,} tokens")
+        if not self._phases.get(source):
+            self._phases[source], self._printed = "preparing", 0
+        self._show(Text(line), line)
+
+    def planned(self, jobs: Sequence[Job], steps: dict[str, int], reused: int) -> None:
+        self._jobs, self._first_steps, self._steps = {job.run_id: job for job in jobs}, dict(steps), dict(steps)
+        self._phases, self._started = {}, time.monotonic()
+        say(
+            f"{len(jobs)} run(s) to do, {reused} done already."
+            if jobs
+            else f"Nothing to train: {reused} run(s) done already."
+        )
+        if jobs:
+            self._printed = time.monotonic()
+            self._refresh()
+
+    def advanced(self, job: Job, step: int, phase: str) -> None:
+        self._steps[job.run_id], self._phases[job.run_id] = max(step, self._first_steps[job.run_id]), phase
+        self._refresh()
+
+    def ended(self, job: Job, outcome: Outcome | None) -> None:
+        self._phases.pop(job.run_id, None)
+        if outcome is not None:
+            self._ended[job.run_id] = outcome.status
+            line = f"[{len(self._ended)}/{len(self._jobs)}] {job.label}: {outcome.status}"
+            if outcome.status != "done":
+                say(f"{line}: {outcome.cause}" if outcome.cause else line, "red")
+            elif not messages.is_terminal:
+                say(line)
+        self._refresh()
+
+    def _share_done(self) -> float:
+        done = total = 0.0
+        for run_id, job in self._jobs.items():
+            first, step = self._first_steps[run_id], self._steps[run_id]
+            evaluation = _EVALUATION_SHARE * (job.last_step - job.first_step)
+            due = [at for at in job.due if at > first] or list(job.due)
+            whole = max(job.last_step - first, 0) + evaluation * len(due)
+            so_far = step - first + evaluation * sum(first < at < step for at in due)
+            total += whole * job.step_flops
+            done += (whole if run_id in self._ended else so_far) * job.step_flops
+        return done / total if total else 0.0
+
+    def _time_left(self, share: float) -> str:
+        """From the pace since work was first seen, so that starting Ray does not count."""
+        now = time.monotonic()
+        if self._first_work is None and share > 0:
+            self._first_work = now, share
+        if self._first_work is None or share <= self._first_work[1]:
+            return "time left not known yet"
+        return f"about {duration((now - self._first_work[0]) * (1 - share) / (share - self._first_work[1]))} left"
+
+    def _refresh(self) -> None:
+        share = self._share_done()
+        elapsed = duration(time.monotonic() - self._started)
+        overall = f"{len(self._ended)}/{len(self._jobs)} runs, {share:.0%}, {elapsed} gone, {self._time_left(share)}"
+        grid, running = Table.grid(padding=(0, 2)), []
+        for run_id, phase in list(self._phases.items())[:_MOST_ROWS]:
+            job, step = self._jobs[run_id], self._steps[run_id]
+            status = f"{step:,}/{job.last_step:,} {phase}"
+            grid.add_row(Text(printable(job.label)), ProgressBar(job.last_step, step, width=24), Text(status))
+            running.append(f"{job.label} {status}")
+        self._show(Group(Text(overall, "bold"), grid), "; ".join([overall, *running]))

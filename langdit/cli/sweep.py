@@ -1,0 +1,166 @@
+"""`langdit sweep …` and `langdit data prepare`."""
+
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from langdit.cli.options import (
+    DEFAULT_WORKSPACE,
+    Files,
+    Json,
+    Only,
+    Overrides,
+    Scale,
+    Seeds,
+    WorkspaceOption,
+    open_sweeps,
+)
+from langdit.cli.output import print_line, print_summary, say
+from langdit.spec.expand import Choices, parse_variant_names
+from langdit.spec.sweep import Sweep
+
+app = typer.Typer(no_args_is_help=True, help="Plan, run and watch sweeps.")
+data_app = typer.Typer(no_args_is_help=True, help="Token files.")
+INTERRUPTED = 130
+
+
+def _same_command() -> str:
+    """The command as typed, less `--retrain`, which would set the new runs aside as well."""
+    words = sys.argv[1:]
+    kept = [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if before != "--retrain" and word.partition("=")[0] != "--retrain"
+    ]
+    return shlex.join(["langdit", *kept])
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        say(f"Interrupted. To continue, run the same command:\n  {_same_command()}", "yellow")
+        raise typer.Exit(INTERRUPTED) from None
+
+
+def _retrained_runs(sweeps: Sequence[Sweep], written: Sequence[str]) -> set[str]:
+    variants = [variant for sweep in sweeps for variant in sweep.variants]
+    names = {name for each in written for name in parse_variant_names(each, variants, "--retrain")}
+    return {trial.run_id for sweep in sweeps for trial in sweep.trials if trial.variant.name in names}
+
+
+@app.command()
+def plan(
+    files: Files,
+    scale: Scale = None,
+    seeds: Seeds = None,
+    only: Only = None,
+    overrides: Overrides = None,
+    workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    as_json: Json = False,
+) -> None:
+    """Show each variant's change, size, cost and status. It starts nothing."""
+    from langdit.cli.plan import entries, print_json, print_plan
+
+    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=True)
+    runs = entries(opened, sweeps)
+    if as_json:
+        print_json(runs)
+    else:
+        print_plan(sweeps, runs)
+
+
+@app.command()
+def run(
+    files: Files,
+    scale: Scale = None,
+    seeds: Seeds = None,
+    only: Only = None,
+    overrides: Overrides = None,
+    workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray cluster to join: auto or host:port. By default Ray starts embedded.")
+    ] = None,
+    retrain: Annotated[
+        list[str] | None,
+        typer.Option(metavar="VARIANT", help="Set these runs and their descendants aside, and redo them."),
+    ] = None,
+) -> None:
+    """Prepare, train, evaluate and record whatever is missing, then print the tables."""
+    with _interruptible():
+        from langdit.cli.progress import ProgressView
+        from langdit.orchestration.session import Session
+
+        opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=False)
+        if address is None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:  # Started by `ray job submit`.
+            address = os.environ.get("RAY_ADDRESS", "auto")
+        with ProgressView() as view:
+            failures = Session(opened, sweeps, view, address, _retrained_runs(sweeps, retrain or ())).run()
+        from langdit.analysis.summary import summarise
+
+        for sweep in sweeps:
+            print_line()
+            print_summary(summarise(opened, sweep))
+    for failure in failures:
+        say(f"{failure.label} {failure.status}: {failure.cause}\n  Log: {failure.log}", "red")
+    raise typer.Exit(1 if failures else 0)
+
+
+@app.command()
+def status(
+    files: Files,
+    scale: Scale = None,
+    seeds: Seeds = None,
+    only: Only = None,
+    overrides: Overrides = None,
+    workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    as_json: Json = False,
+) -> None:
+    """Show progress, and failures with their causes. It is safe beside a running sweep."""
+    from langdit.cli.plan import entries, print_json, print_status
+
+    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=True)
+    runs = entries(opened, sweeps)
+    if as_json:
+        print_json(runs)
+    else:
+        print_status(sweeps, runs)
+
+
+@data_app.command()
+def prepare(
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE...]", help="Sweep files. By default the ladder.")
+    ] = None,
+    scale: Scale = None,
+    seeds: Seeds = None,
+    only: Only = None,
+    overrides: Overrides = None,
+    workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+) -> None:
+    """Tokenise a sweep's corpus ahead of time."""
+    with _interruptible():
+        from langdit.cli.progress import ProgressView
+        from langdit.orchestration.session import prepare_data, sole_writer
+
+        opened, sweeps = open_sweeps(
+            files or ["ladder"], workspace, Choices(scale, seeds, only, overrides or ()), reading=False
+        )
+        opened.create()
+        with ProgressView() as view, sole_writer(opened, view):
+            manifests = prepare_data(opened, [variant for sweep in sweeps for variant in sweep.variants], view)
+    for key, manifest in manifests.items():
+        tokens, checksum = manifest["tokens"], manifest["files"]["train.bin"][:16]
+        print_line(
+            f"{manifest['documents']:,} documents: {tokens['train']:,} training and {tokens['held_out']:,} held-out tokens, checksum {checksum}"
+        )
+        say(f"Token files: {opened.store.url(f'data/{key}')}")

@@ -1,0 +1,92 @@
+"""For independent tokens, an untrained network whose head bias is ln P is Bayes-optimal.
+
+So every bound must come out at H(P), and every sampler must reproduce P.
+"""
+
+import pytest
+import torch
+
+from langdit import formulations
+from langdit.formulations.ode import mean_and_divergence, ode_bound
+from langdit.model.randomness import Draws
+from tests.support import CPU, PLAID, busy_model, tiny_spec
+
+P = torch.tensor([0.4, 0.2, 0.15, 0.1, 0.06, 0.04, 0.03, 0.02])
+ENTROPY = float(-(P * P.log()).sum())
+LENGTH = 16
+BOTH = pytest.mark.parametrize("formulation", [{}, PLAID], ids=["langflow", "plaid"])
+
+
+def exact(formulation):
+    shape = {"model.width": 32, "model.ff_width": 1, "model.vocab_rows": 8, "data.length": LENGTH}
+    model = formulations.build(tiny_spec(shape, formulation), 0).eval().requires_grad_(False)
+    model.network.head.bias.copy_(P.log())
+    model.network.blocks = torch.nn.ModuleList()  # The head's weights are zero, so the blocks only cost time.
+    return model
+
+
+def tokens(rows):
+    return torch.multinomial(P, rows * LENGTH, True, generator=torch.Generator().manual_seed(0)).view(rows, LENGTH)
+
+
+def assert_is_the_entropy(per_row, data, largest_error):
+    # Against each row's own −ln P, which takes the data's sampling noise out of the comparison.
+    excess = per_row + P.log()[data].mean(-1)
+    error = float(excess.std()) / len(excess) ** 0.5
+    assert error < largest_error
+    assert abs(float(excess.mean())) < 3 * error
+    assert abs(float(per_row.mean()) - ENTROPY) < 4 * largest_error
+
+
+@BOTH
+def test_nelbo_is_the_entropy(formulation):
+    model, data = exact(formulation), tokens(20_000)
+    t = (torch.arange(len(data), dtype=torch.float64) + 0.5) / len(data)
+    terms = model.nelbo_terms(data, t, Draws(0, 0, range(len(data)), CPU), model.vocabulary())
+    assert_is_the_entropy(sum(terms.values()), data, 0.02)
+
+
+@BOTH
+def test_sampler_reproduces_the_distribution(formulation):
+    model = exact(formulation)
+    samples = model.sample(Draws(0, 0, range(1250), CPU), model.vocabulary(), 128)
+    frequencies = samples.flatten().bincount(minlength=8) / samples.numel()
+    assert float((frequencies - P).abs().sum()) / 2 < 0.02
+
+
+@BOTH
+def test_a_low_temperature_favours_the_likeliest_token(formulation):
+    model = exact(formulation)
+    samples = model.sample(Draws(0, 0, range(100), CPU), model.vocabulary(), 16, temperature=0.3)
+    assert float((samples == 0).float().mean()) > 0.6
+
+
+def test_ode_bound_is_the_entropy():
+    model, data = exact({}), tokens(1250)
+    assert_is_the_entropy(
+        ode_bound(model, data, Draws(0, 0, range(len(data)), CPU), model.vocabulary(), 128), data, 0.03
+    )
+
+
+def test_divergence_is_the_trace_of_the_whole_jacobian():
+    model = busy_model({"model.width": 4, "data.length": 4}).eval().requires_grad_(False)
+    z, gamma = (
+        torch.randn(1, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0)),
+        torch.tensor([-2.0]).double(),
+    )
+    plain = model.vocabulary(plain=True)
+
+    def denoised(z, through_first):
+        first = plain.logits(model.features(z, gamma, None, plain)[0]).softmax(-1) @ plain.codebook
+        second = model.features(z, gamma, first if through_first else first.detach(), plain)[0]
+        return plain.logits(second).softmax(-1) @ plain.codebook
+
+    whole, cut = (
+        torch.autograd.functional.jacobian(lambda z, t=t: denoised(z, t), z).view(16, 16).trace() for t in (True, False)
+    )
+    # Summed over a basis, Hutchinson's estimate is exact.
+    _, terms = mean_and_divergence(
+        model, z.expand(16, 4, 4), gamma, torch.eye(16).double().view(16, 4, 4), model.vocabulary()
+    )
+    assert float(terms.sum()) == pytest.approx(float(whole), rel=1e-10)
+    assert abs(float(whole - cut)) > 1e-6

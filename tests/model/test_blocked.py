@@ -1,0 +1,101 @@
+"""Every blocked operation against the plain one, in value and gradient."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from langdit.model.blocked import BlockedVocabulary
+from langdit.model.vocabulary import Features, Precision, Regression, Vocabulary
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+class Case:
+    def __init__(self, rows=3, size=37, sharpness=1.0, dtype=torch.float64, device="cpu"):
+        torch.manual_seed(0)
+
+        def leaf(*shape, scale=1.0):
+            return (scale * torch.randn(*shape)).to(device, dtype).requires_grad_()
+
+        self.head = nn.Linear(6, size).to(device, dtype)
+        self.codebook, self.target, self.error_weight = leaf(size, 4), leaf(rows, 5, 4), leaf(rows)
+        self.features = Features(leaf(rows, 5, 6), leaf(rows, 5, 4, scale=sharpness))
+        self.tokens, self.weight = torch.randint(size, (rows, 5)).to(device), torch.rand(rows).to(device, dtype)
+        self.regression = Regression(self.target, self.error_weight, torch.arange(rows, device=device) == 1)
+        self.inputs = [*self.features, *self.head.parameters(), self.codebook, self.target, self.error_weight]
+
+    def pair(self, detach=False, block=4, precision=Precision()):  # noqa: B008
+        return BlockedVocabulary(self.head, self.codebook, detach, precision, block), Vocabulary(
+            self.head, self.codebook, detach, Precision()
+        )
+
+    def gradients(self, value):
+        return torch.autograd.grad(3 * value, self.inputs, materialize_grads=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("sharpness", [1, 300])
+@pytest.mark.parametrize("block", [1, 4, 64])
+@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("regresses", [False, True])
+def test_loss(device, sharpness, block, detach, regresses):
+    case = Case(sharpness=sharpness, device=device)
+    regression = case.regression if regresses else None
+    blocked, plain = (
+        each.loss(case.features, case.tokens, case.weight, regression) for each in case.pair(detach, block)
+    )
+    assert_close(blocked, plain)
+    assert_close(case.gradients(blocked.total), case.gradients(plain.total))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+@pytest.mark.parametrize("sharpness", [1, 300])
+def test_posterior_and_argmax(device, temperature, sharpness):
+    case = Case(sharpness=sharpness, device=device)
+    blocked, plain = case.pair()
+    assert_close(blocked.posterior(case.features, temperature), plain.posterior(case.features, temperature))
+    assert torch.equal(blocked.argmax(case.features), plain.argmax(case.features))
+    assert_close(blocked.cross_entropy(case.features, case.tokens), plain.cross_entropy(case.features, case.tokens))
+    means = [each.posterior_mean(case.features, temperature) for each in (blocked, plain)]
+    assert_close(*(case.gradients((mean * case.target).sum()) for mean in means))
+    with torch.no_grad():
+        assert_close(blocked.posterior_mean(case.features, temperature), means[1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("regresses", [False, True])
+def test_bfloat16_stays_near_float32(device, regresses):
+    case = Case(dtype=torch.float32, device=device)
+    regression = case.regression if regresses else None
+    pair = case.pair(precision=Precision(True, not regresses, compile=device == "cuda"))
+    blocked, plain = (each.loss(case.features, case.tokens, case.weight, regression) for each in pair)
+    assert 0 < float((blocked.cross_entropy - plain.cross_entropy).abs().max()) < 0.05
+    for ours, exact in zip(case.gradients(blocked.total), case.gradients(plain.total), strict=True):
+        assert float((ours - exact).norm()) <= 0.02 * float(exact.norm())
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **(options or {}))
+        self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize("rows", [8, 32])
+def test_no_tensor_grows_with_tokens_times_vocabulary(rows):
+    case = Case(rows=rows, size=1000)
+    largest = []
+    for vocabulary in case.pair(block=8):
+        with LargestTensor() as watched:
+            for regression in (None, case.regression):
+                case.gradients(vocabulary.loss(case.features, case.tokens, case.weight, regression).total)
+            case.gradients(vocabulary.posterior_mean(case.features).sum())
+            vocabulary.posterior(case.features)
+            vocabulary.argmax(case.features)
+        largest.append(watched.elements)
+    assert largest == [8 * 1000, rows * 5 * 1000]

@@ -1,0 +1,123 @@
+"""Small models, corpora and sweeps for the tests."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import yaml
+
+from langdit import formulations
+from langdit.formulations.base import Batch
+from langdit.model.randomness import Draws
+from langdit.spec.dotted import nest
+from langdit.spec.settings import RunSpec
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+CPU = torch.device("cpu")
+WORDS = "the union of our people is strong and this congress must act for peace café naïve 和平".split()  # noqa: SIM905
+
+RUNGS = {"R1": {}}
+for _name, _change in {
+    "R2": {"model.norm": "rms"},
+    "R3": {"model.qk_norm": True},
+    "R4": {"model.cond_factor": 2},
+    "R5": {"shortcut.detach": True},
+    "R6": {"shortcut.calibration": "noise"},
+    "R7": {"self_cond.gate": "confidence"},
+}.items():
+    RUNGS[_name] = list(RUNGS.values())[-1] | _change
+PLAID = {"formulation.name": "plaid"}
+
+TINY = {
+    "model.width": 16,
+    "model.depth": 1,
+    "model.heads": 2,
+    "model.cond_width": 8,
+    "model.dropout": 0,
+    "shortcut.warmup": 2,
+    "data.length": 8,
+    "data.framing": False,
+    "train.steps": 12,
+    "train.batch": 8,
+    "train.lr": 3e-3,
+    "train.warmup": 2,
+    "train.ema": 0.9,
+    "eval.samples": 6,
+    "eval.nfe": 3,
+    "eval.nelbo_rows": 8,
+    "resources.checkpoint_every": 4,
+}
+
+
+def tiny_spec(*changes):
+    flat = dict(TINY)
+    for change in changes:
+        flat |= change
+    return RunSpec.model_validate(nest(flat))
+
+
+def busy_model(*changes, seed=0, dtype=torch.float64):
+    """A model in which no layer is still at zero, so that every path carries signal."""
+    model = formulations.build(tiny_spec({"model.vocab_rows": 23}, *changes), seed).to(dtype)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            generator = torch.Generator().manual_seed(sum(name.encode()))
+            parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def batch_for(model, step=1, seed=0):
+    size, length = model.spec.train.batch, model.spec.data.length
+    tokens = torch.randint(model.spec.model.vocab_rows, (size, length), generator=torch.Generator().manual_seed(step))
+    return Batch(tokens, Draws(seed, step, range(size), CPU), size)
+
+
+def documents(count=200, seed=0):
+    source = random.Random(seed)
+    return [f"{number} " + " ".join(source.choices(WORDS, k=12)) for number in range(count)]
+
+
+def write_corpus(path, count=200):
+    path.write_text("\n".join(documents(count)) + "\n", encoding="utf-8")
+    return path
+
+
+def make_scorer(folder):
+    import tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    model = tokenizers.ByteLevelBPETokenizer()
+    model.train_from_iterator(documents(), vocab_size=300, special_tokens=["<|endoftext|>"], show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(model.to_str())
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>").save_pretrained(folder)
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=300, n_positions=48, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    config.initializer_range = 0.5
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+def write_sweep(folder, scorer, settings=None, name="tiny", **keys):
+    """A sweep file at a tiny scale of its own, over a small local corpus."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / "corpus.txt").exists():
+        write_corpus(folder / "corpus.txt")
+    scale = TINY | {"data.source": "corpus.txt", "eval.scorer": str(scorer)}
+    (folder / "mini.yaml").write_text(yaml.safe_dump(scale))
+    sweep = {"name": name, "scale": "mini.yaml", "seeds": [1], "set": settings or {}, "ladder": {"R1": {}}} | keys
+    path = folder / f"{name}.yaml"
+    path.write_text(yaml.safe_dump(sweep, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    return path
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "langdit", *map(str, arguments)]
+
+
+def langdit_process(*arguments, expect=0, **options):
+    result = subprocess.run(command(*arguments), capture_output=True, text=True, timeout=900, check=False, **options)
+    assert result.returncode == expect, result.stdout + result.stderr
+    return result
