@@ -131,5 +131,5 @@ def gate(name: str, options: type[Settings] | None = None) -> Callable[[Builder]
 
 
 def formulation(name: str, options: type[FormulationSettings] | None = None) -> Callable[[Builder], Builder]:
-    """For `formulation.name`: a subclass of `Formulation`, built as `Part(spec)`. Its options are `spec.formulation`."""
+    """For `formulation.name`: a subclass of `Formulation`, built as `Part(spec)`, with `spec.formulation`."""
     return _register("formulation", name, options)

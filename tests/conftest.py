@@ -1,8 +1,10 @@
 import os
+import uuid
 
 import pytest
 import torch
 
+from tests.processes import Started, Traps
 from tests.support import make_scorer
 
 # No test may reach a cloud, even by accident.
@@ -29,3 +31,46 @@ def private_cache(tmp_path_factory):
 def scorer(tmp_path_factory):
     """The folder of a tiny random GPT-2 with a byte-level tokenizer."""
     return make_scorer(tmp_path_factory.mktemp("scorer"))
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """The workspace of every command in a test. Its path has a space and an accent, as users' do."""
+    path = tmp_path / "my runs é"
+    monkeypatch.setenv("LANGDIT_WORKSPACE", str(path))
+    return path
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command in the background. Whatever is left of it is ended after the test."""
+    started = []
+
+    def begin(arguments, environment=None, **options):
+        started.append(Started(arguments, tmp_path, environment, **options))
+        return started[-1]
+
+    yield begin
+    for each in started:
+        each.kill()
+
+
+@pytest.fixture
+def traps(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAPS", str(tmp_path))
+    return Traps(tmp_path)
+
+
+@pytest.fixture
+def aws(monkeypatch):
+    """A local stand-in for AWS, with one bucket."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+    bucket = f"bucket-{uuid.uuid4().hex[:8]}"
+    boto3.session.Session().client("s3").create_bucket(Bucket=bucket)
+    yield bucket
+    server.stop()

@@ -1,18 +1,31 @@
 """Small models, corpora and sweeps for the tests."""
 
+import io
 import random
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
+import pytest
 import torch
 import yaml
 
 from langdit import formulations
 from langdit.formulations.base import Batch
 from langdit.model.randomness import Draws
+from langdit.orchestration.job_queue import JobQueue
+from langdit.orchestration.jobs import Assignment, Event, Setup
+from langdit.orchestration.trial import outcome_of
+from langdit.orchestration.worker import run_job
 from langdit.spec.dotted import nest
 from langdit.spec.settings import RunSpec
+from langdit.training.checkpoint import Checkpoint
+from langdit.workspace.run import RunFolder
+from langdit.workspace.store import LocalStore
+from langdit.workspace.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -121,3 +134,97 @@ def langdit_process(*arguments, expect=0, **options):
     result = subprocess.run(command(*arguments), capture_output=True, text=True, timeout=900, check=False, **options)
     assert result.returncode == expect, result.stdout + result.stderr
     return result
+
+
+def langdit_here(*arguments):
+    """The command line in this process, for commands that start no Ray. Gives (exit code, output, errors)."""
+    from langdit.cli import main
+
+    output, errors = io.StringIO(), io.StringIO()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    with (
+        patch.object(sys, "argv", ["langdit", *map(str, arguments)]),
+        redirect_stdout(output),
+        redirect_stderr(errors),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return ended.value.code, output.getvalue(), errors.getvalue()
+
+
+class InProcessScheduler:
+    """Stands in for Ray alone: the real queue and the real worker take the jobs one after another, here."""
+
+    log_url = "no log"
+
+    def __init__(self, workspace, address, demands):
+        self._setup = Setup(workspace=workspace.location, address=None, token="test", scratch="", demands=demands)
+        self._events = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        return None
+
+    def send(self, plan):
+        self._plan, self._queue = plan, JobQueue(Workspace(self._setup.workspace), plan.jobs, self._events.append)
+
+    def next_event(self, timeout):
+        if not self._events and (job := self._queue.take()):
+            shared = {"setup": self._setup, "plugins": self._plan.plugins, "scorers": self._plan.scorers}
+            try:
+                outcome = run_job(Assignment(ticket="", job=job, **shared), 0, 1, lambda: False)
+            except Exception as error:
+                outcome = outcome_of(error)
+            self._queue.hand_back(job, outcome)
+        return self._events.pop(0) if self._events else Event(kind="closed") if self._queue.is_empty else None
+
+
+def run_here(*arguments, expect=0, mirror=False):
+    """`langdit sweep run` without Ray, and unless asked without MLflow. Gives (output, errors)."""
+    with ExitStack() as patches:
+        patches.enter_context(patch("langdit.orchestration.session.SchedulerProcess", InProcessScheduler))
+        if not mirror:
+            patches.enter_context(patch("langdit.orchestration.session.BackgroundMirror"))
+        code, output, errors = langdit_here("sweep", "run", *arguments)
+    assert code == expect, output + errors
+    return output, errors
+
+
+def run_folder(workspace, label):
+    (path,) = Path(workspace, "trials").glob(f"{label}-*")
+    return RunFolder(LocalStore(Path(workspace)), f"trials/{path.name}")
+
+
+def final_state(folder):
+    return Checkpoint.of(folder, folder.checkpoint_steps()[-1]).state()
+
+
+def logged(folder):
+    """Every logged value and evaluation, timings aside."""
+    journal = {
+        row["step"]: {name: value for name, value in row["values"].items() if name != "train/tokens_per_s"}
+        for row in folder.journal.read()
+    }
+    return journal, {slot: (folder.evaluation(slot)["metrics"], folder.samples(slot)) for slot in folder.slots()}
+
+
+def assert_identical(one, other):
+    torch.testing.assert_close(final_state(one), final_state(other), rtol=0, atol=0)
+    assert logged(one) == logged(other)
+
+
+def assert_equal_up_to_rounding(one, other):
+    ours, theirs = final_state(one), final_state(other)
+    for part in ("model", "ema"):
+        torch.testing.assert_close(ours[part], theirs[part], rtol=1e-3, atol=1e-4)
+    (journal, evaluations), (other_journal, other_evaluations) = logged(one), logged(other)
+    assert journal.keys() == other_journal.keys()
+    for step, values in journal.items():
+        assert values == pytest.approx(other_journal[step], rel=1e-3, abs=1e-5)
+    assert evaluations.keys() == other_evaluations.keys()
+    for slot, (metrics, _) in evaluations.items():
+        assert metrics == pytest.approx(other_evaluations[slot][0], rel=1e-3)

@@ -60,7 +60,7 @@ def cost_table(study: Study) -> Table:
                 "Device": ", ".join(reading.rows.get("device_name", pd.Series()).unique()),
             }
         )
-    note = "Means a run. FLOPs count matrix products, with the bootstrap pass and without detached gradients. Times are wall time."
+    note = "Means a run; times are wall time. FLOPs count the matrix products that training needs, in both passes."
     return Table("cost", "Cost", rows, [note])
 
 
@@ -186,4 +186,7 @@ def scale_note(study: Study) -> str:
     if all(published.is_paper_scale(variant, extended=True) for variant in study.variants.values()):
         return ""
     largest = int(study.runs["parameters"].max())
-    return f"These models have up to {largest:,} parameters and differ from the paper's setting. They say little about its 334M model."
+    return (
+        f"These models have up to {largest:,} parameters and differ from the paper's setting. "
+        "They say little about its 334M model."
+    )

@@ -273,12 +273,11 @@ def extended_table(study: Study) -> Table:
                 }
             )
     references = [{k: v for k, v in row.items() if k != "Duplicates"} for row in _reference_rows(headlines)]
-    notes = [
-        "These runs differ in length and schedule, so they are not matched comparisons. Calls are the denoiser's, in all."
-    ]
+    notes = ["These runs differ in length and schedule, so they are not matched comparisons. Calls are the denoiser's."]
     if any(row.get(_PUBLISHED) for row in rows):
         notes.append(
-            "Published: the paper's extended runs (steps 660,000 and 520,000) at 128 and 1,024 denoising steps, from one seed. They are compared with ours only at paper scale."
+            "Published: the paper's extended runs (steps 660,000 and 520,000) at 128 and 1,024 denoising steps, "
+            "from one seed. They are compared with ours only at paper scale."
         )
     return Table(
         "table3",
@@ -299,9 +298,13 @@ def result_tables(study: Study, contrasts: pd.DataFrame) -> list[Table]:
     return [table for table in found if table.rows]
 
 
-def ladder_table(tables: Tables, sweep: str = "ladder", scale: str | None = None, step: int | None = None) -> Table:
-    """Table 4 of one sweep. The result has `to_frame()`, `to_markdown()` and `latex_tabular()`."""
+def ladder_table(tables: Tables, sweep: str | None = None, scale: str | None = None, step: int | None = None) -> Table:
+    """Table 4 of a sweep: by default the only one, or `ladder`.
+
+    The result has `to_frame()`, `to_markdown()` and `latex_tabular()`.
+    """
     runs, evaluations = tables.runs, tables.evaluations
+    sweep = sweep or (str(runs["sweep"].iloc[0]) if runs["sweep"].nunique() == 1 else "ladder")
     if sweep not in set(runs["sweep"]):
         raise InputError(f"there is no sweep '{sweep}' in these results. {suggest(sweep, runs['sweep'].unique())}")
     scales = list(runs.loc[runs["sweep"] == sweep, "scale"].unique())

@@ -108,9 +108,10 @@ def print_plan(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
         run["run_id"]: run for run in sorted(runs, key=lambda run: (run["status"] != "done", run["last_step"]))
     }.values()
     spec = sweeps[0].variants[0].spec
+    worker = "GPU" if spec.resources.device == "cuda" else "CPU worker"
     print_line(
         f"{len(distinct)} distinct run(s), {sum(run['status'] == 'done' for run in distinct)} done. "
-        f"Training left: {duration(3600 * sum(run['hours_left'] for run in distinct))} of one {'GPU' if spec.resources.device == 'cuda' else 'CPU worker'}. "
+        f"Training left: {duration(3600 * sum(run['hours_left'] for run in distinct))} of one {worker}. "
         f"Checkpoints: {_size(sum(run['disk_bytes'] for run in distinct))}."
     )
     rate = _flops_per_second(spec)

@@ -6,12 +6,16 @@ from typing import Annotated
 
 import typer
 
+import langdit
 from langdit.cli.options import Json, Overrides, Scale
 from langdit.cli.output import print_line, say
 from langdit.spec.schema import sweep_schema
 from langdit.spec.sweepfile import shipped
+from langdit.workspace.store import LocalStore
 
 _SCHEMA_FILE = "sweep.schema.json"
+_NODE_SOURCE = Path("cluster", "source")
+"""A copy of this very version, which the cluster files install on every node."""
 
 
 def bench(scale: Scale = "laptop", overrides: Overrides = None, as_json: Json = False) -> None:
@@ -26,21 +30,36 @@ def schema() -> None:
     print(json.dumps(sweep_schema(), indent=1))
 
 
+def _tree(root: Path, name: str) -> dict[Path, bytes]:
+    files = (path for path in sorted(root.rglob("*")) if path.is_file())
+    relative = (path.relative_to(root) for path in files)
+    return {
+        name / path: (root / path).read_bytes() for path in relative if not {"__pycache__", "shipped"} & {*path.parts}
+    }
+
+
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", file_okay=False, help="Made if it does not exist.")] = Path(),
 ) -> None:
     """Copy the shipped sweeps and cluster files, to edit. No file is overwritten."""
-    files = {Path("sweeps", _SCHEMA_FILE): json.dumps(sweep_schema(), indent=1).encode()}
-    for group in ("sweeps", "cluster"):
-        for source in sorted(path for path in shipped(group).iterdir() if path.is_file()):
-            is_sweep = group == "sweeps" and source.suffix == ".yaml"
-            header = f"# yaml-language-server: $schema={_SCHEMA_FILE}\n" * is_sweep
-            files[Path(group, source.name)] = header.encode() + source.read_bytes()
+    sweeps, cluster = _tree(shipped("sweeps"), "sweeps"), _tree(shipped("cluster"), "cluster")
+    header = f"# yaml-language-server: $schema={_SCHEMA_FILE}\n".encode()
+    files = {path: header + content if path.suffix == ".yaml" else content for path, content in sweeps.items()}
+    files[Path("sweeps", _SCHEMA_FILE)] = json.dumps(sweep_schema(), indent=1).encode()
+    files |= {path: content.replace(b": ./", f": ./{_NODE_SOURCE}/".encode()) for path, content in cluster.items()}
     for name, content in files.items():
-        target = folder / name
-        if target.exists():
-            say(f"Kept {target}, which exists.")
+        if (folder / name).exists():
+            say(f"Kept {folder / name}, which exists.")
         else:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(content)
-            print_line(str(target))
+            LocalStore(folder).write(str(name), content)
+            print_line(str(folder / name))
+    if (folder / _NODE_SOURCE).exists():
+        say(f"Kept {folder / _NODE_SOURCE}, which exists. Delete it and run this again to give nodes this version.")
+        return
+    source = _tree(Path(langdit.__file__).parent, "langdit") | sweeps | cluster
+    source |= {
+        Path(name): shipped(name).read_bytes() for name in ("pyproject.toml", "constraints.txt", "README.md", "LICENSE")
+    }
+    for name, content in source.items():
+        LocalStore(folder / _NODE_SOURCE).write(str(name), content)
+    print_line(f"{folder / _NODE_SOURCE} (langdit {langdit.__version__}, for a cluster's nodes)")

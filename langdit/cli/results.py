@@ -69,7 +69,7 @@ def export(
     write_export(tables, out)
     if unfinished := int((tables.runs["status"] != "done").sum()):
         say(
-            f"Warning: {unfinished} of {len(tables.runs)} runs are not done under these settings; runs.parquet says which.",
+            f"Warning: {unfinished} of {len(tables.runs)} runs are not done; runs.parquet says which.",
             "yellow",
         )
     for name in tables.keys():  # noqa: SIM118

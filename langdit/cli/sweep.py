@@ -22,6 +22,7 @@ from langdit.cli.options import (
     open_sweeps,
 )
 from langdit.cli.output import print_line, print_summary, say
+from langdit.errors import InputError
 from langdit.spec.expand import Choices, parse_variant_names
 from langdit.spec.sweep import Sweep
 
@@ -50,6 +51,18 @@ def _interruptible() -> Iterator[None]:
     except KeyboardInterrupt:
         say(f"Interrupted. To continue, run the same command:\n  {_same_command()}", "yellow")
         raise typer.Exit(INTERRUPTED) from None
+
+
+def _cluster_of_this_job(workspace: str) -> str | None:
+    """The cluster's address if `ray job submit` started this command. RAY_ADDRESS alone never redirects a sweep."""
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
+        return None
+    if "/runtime_resources/" in workspace:
+        raise InputError(
+            "the workspace is inside the job's working folder, which Ray deletes. "
+            "Give --workspace an s3:// address or a shared mount."
+        )
+    return os.environ.get("RAY_ADDRESS", "auto")
 
 
 def _retrained_runs(sweeps: Sequence[Sweep], written: Sequence[str]) -> set[str]:
@@ -101,8 +114,7 @@ def run(
         from langdit.orchestration.session import Session
 
         opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=False)
-        if address is None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:  # Started by `ray job submit`.
-            address = os.environ.get("RAY_ADDRESS", "auto")
+        address = address or _cluster_of_this_job(opened.location)
         with ProgressView() as view:
             failures = Session(opened, sweeps, view, address, _retrained_runs(sweeps, retrain or ())).run()
         from langdit.analysis.summary import summarise
@@ -161,6 +173,7 @@ def prepare(
     for key, manifest in manifests.items():
         tokens, checksum = manifest["tokens"], manifest["files"]["train.bin"][:16]
         print_line(
-            f"{manifest['documents']:,} documents: {tokens['train']:,} training and {tokens['held_out']:,} held-out tokens, checksum {checksum}"
+            f"{manifest['documents']:,} documents: {tokens['train']:,} training "
+            f"and {tokens['held_out']:,} held-out tokens, checksum {checksum}"
         )
         say(f"Token files: {opened.store.url(f'data/{key}')}")

@@ -224,7 +224,7 @@ class Formulation(nn.Module, ABC):
         weighted: bool = False,
         start: Tensor | None = None,
     ) -> Tensor:
-        """Token ids [rows, L]. From z ~ N(0, I), every call but the last takes a step, and the last takes the argmax."""
+        """Token ids [rows, L]. From z ~ N(0, I), each call takes a step, but the last, which takes the argmax."""
         levels = self.sampling_levels(nfe)
         z = (draws.normal("start", self.spec.data.length, self.state_width) if start is None else start).double()
         self_cond = None

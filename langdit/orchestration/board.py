@@ -50,7 +50,7 @@ class Board:
             finished.set()
 
     def post(self, ticket: str, outcome: Outcome) -> None:
-        """The first word stands, since the other workers of a run then fail too, with errors that only follow from it."""
+        """The first word stands: the run's other workers then fail too, with errors that only follow from it."""
         self._put_first(ticket, outcome.model_dump_json())
 
     def collect(self, ticket: str) -> Outcome | None:

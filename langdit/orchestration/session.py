@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,10 +17,10 @@ from langdit.orchestration.launcher import SchedulerProcess
 from langdit.orchestration.planning import make_jobs, milestones, trials_by_run
 from langdit.spec.sweep import Sweep, Variant
 from langdit.tracking.background import BackgroundMirror
-from langdit.training.checkpoint import newest_sound_step, require_checkpoint
+from langdit.training.checkpoint import Checkpoint, newest_sound_step, require_checkpoint
 from langdit.workspace.results import standing
 from langdit.workspace.run import RunFolder
-from langdit.workspace.store import LocalStore
+from langdit.workspace.store import DamagedFileError, LocalStore
 from langdit.workspace.workspace import Workspace
 
 _POLL_SECONDS = 1.0
@@ -161,6 +161,9 @@ class Session:
 
     def _check_checkpoints(self, job: Job, folder: RunFolder | None, evaluated: Collection[tuple[int, str]]) -> None:
         reached = max(folder.checkpoint_steps(), default=0) if folder else 0
+        if folder is not None and reached:
+            with suppress(DamagedFileError):  # The worker mends damage. A newer format is refused here.
+                Checkpoint.of(folder, reached).manifest()
         for slot in job.slots:
             if folder is not None and slot[0] <= reached and slot not in evaluated:
                 require_checkpoint(folder, slot[0], "eval.steps")

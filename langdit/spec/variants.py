@@ -143,7 +143,7 @@ class VariantBuilder:
     def _refuse_idle(self, variant: Variant, draft: Draft, start: Variant | None) -> None:
         if draft.role == "rung" and start is not None and _experiment(variant) == _experiment(start):
             raise InputError(
-                f"{draft.where}: rung {variant.base_name} changes nothing: it trains and evaluates as {draft.start} does. "
+                f"{draft.where}: rung {variant.base_name} changes nothing: it is the same as {draft.start}. "
                 "Give it a setting that differs, or remove it."
             )
         if draft.undone and _experiment(variant) == _experiment(self._build(self._design.full, ())):

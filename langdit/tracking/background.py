@@ -36,7 +36,8 @@ class BackgroundMirror:
             except Exception as error:  # Whatever is wrong with the mirror, the runs must go on.
                 if not self._behind:
                     self._warn(
-                        f"MLflow cannot be updated: {first_line(error)[:300]}\nNothing is lost: the run folders hold everything."
+                        f"MLflow cannot be updated: {first_line(error)[:300]}\n"
+                        "Nothing is lost: the run folders hold everything."
                     )
                 self._behind, watched = True, None
             else:

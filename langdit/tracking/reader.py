@@ -38,7 +38,7 @@ def read_mlflow(address: str) -> list[TrialResults]:
         client = MlflowClient(address)
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
         runs = sorted(search_runs(client, experiments, CURRENT_TAG, "true"), key=lambda run: run.info.start_time)
-        # Colleagues may have mirrored the same trial from two workspaces. It counts once: the later, finished if one is.
+        # Two workspaces may have mirrored the same trial. It counts once: the later, finished if one is.
         runs.sort(key=lambda run: run.info.status == "FINISHED")
         chosen = {
             tuple(run.data.tags[key] for key in ("sweep", "scale", "variant", "seed", "run_id")): run for run in runs

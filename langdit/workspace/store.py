@@ -26,7 +26,7 @@ def check_format(version: object, where: object) -> None:
         raise DamagedFileError(f"{where} is damaged: it has no format version. Restore it or delete it.")
     if version > FORMAT:
         raise InputError(
-            f"{where} has format {version}, from a newer langdit; this one reads up to format {FORMAT}. Upgrade langdit."
+            f"{where} has format {version}, from a newer langdit; this one reads up to {FORMAT}. Upgrade langdit."
         )
 
 

@@ -1,6 +1,7 @@
 """Each rung's change, against its definition."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 from langdit import formulations
 from langdit.formulations.base import Batch, add_noise
 from langdit.model.gates import confidence_of
+from langdit.model.layers import rotary_tables
 from langdit.model.randomness import Draws
 from langdit.model.vocabulary import Features
 from tests.support import CPU, RUNGS, batch_for, busy_model, tiny_spec
@@ -29,8 +31,6 @@ def test_r2_makes_every_norm_rms():
 
 
 def test_r3_normalises_each_head_before_the_rotary_embedding():
-    from langdit.model.layers import rotary_tables
-
     attention, h = busy_model(RUNGS["R3"]).network.blocks[0].attention, torch.randn(1, 5, 16, dtype=torch.float64)
     query, key, value = (h[0] @ attention.qkv.weight.T).view(5, 3, 2, 8).unbind(1)
     turn = torch.exp(1j * torch.arange(5.0).double()[:, None, None] * 10000 ** (-torch.arange(4).double() / 4))
@@ -150,7 +150,7 @@ def test_constant_gates():
 def test_rungs_share_their_starting_values_and_noise():
     models = {rung: formulations.build(tiny_spec(change), 7) for rung, change in RUNGS.items()}
     weights = [dict(model.named_parameters()) for model in models.values()]
-    for lower, upper in zip(weights, weights[1:], strict=False):
+    for lower, upper in pairwise(weights):
         for name, value in lower.items():
             # A bias that keeps its shape while its layer widens is zero on both sides.
             assert value.shape != upper[name].shape or torch.equal(value, upper[name]), name

@@ -1,0 +1,51 @@
+"""A workspace of made-up evaluations, for which the right answers are known."""
+
+import math
+
+from langdit.spec.expand import Choices, load_sweeps
+from langdit.workspace.workspace import Workspace
+
+
+def plant(location, reference, truth, text="some text", **choices):
+    """`truth(variant, seed, step, evaluation)` gives ln GenPPL, a dict of metrics, or None for a missing evaluation."""
+    workspace, (sweep,) = Workspace(location), load_sweeps([str(reference)], Choices(**choices))
+    workspace.create()
+    workspace.record_sweep(sweep)
+    for trial in sweep.trials:
+        folder, variant = workspace.make_run(trial), trial.variant
+        for step in variant.spec.evaluated_steps:
+            for evaluation in variant.evaluations:
+                planted = truth(variant, trial.seed, step, evaluation)
+                if planted is None:
+                    continue
+                planted = planted if isinstance(planted, dict) else {"y": planted}
+                ppl = math.exp(planted.pop("y"))
+                metrics = {
+                    "gen_ppl": ppl,
+                    "gen_ppl_byte": ppl,
+                    "gen_ppl_se": 0.01,
+                    "gen_ppl_byte_se": 0.01,
+                    "nelbo": 2.0,
+                }
+                metrics |= {"entropy": 3.0, "repetition": 0.0, "duplicates": 0.0} | planted
+                for kind, value in (("real", 4.0), ("shuffled", 200.0)):
+                    metrics |= {f"{kind}_gen_ppl": value, f"{kind}_gen_ppl_byte": value, f"{kind}_entropy": 3.1}
+                record = {
+                    "step": step,
+                    "id": evaluation.id,
+                    "label": evaluation.label,
+                    "settings": evaluation.model_dump(),
+                    "metrics": metrics,
+                    "cost": {
+                        "denoiser_calls": evaluation.nfe,
+                        "flops": variant.flops_at(step),
+                        "train_seconds": 1,
+                        "eval_seconds": 1,
+                    },
+                    "curves": {name: [0.0, 1.0] for name in ("t", "gamma", "shortcut", "feedback")},
+                    "provenance": {"code_digest": planted.get("code_digest", "a"), "device_name": "cpu"},
+                    "time": 0,
+                }
+                samples = [{"sample_id": 0, "token_ids": [1], "text": text, "nll_sum": 1.0, "scored_tokens": 1}]
+                folder.write_evaluation((step, evaluation.id), record, samples)
+    return workspace, sweep

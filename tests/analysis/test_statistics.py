@@ -1,0 +1,176 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from langdit.analysis.statistics import estimate, holm, seeds_to_resolve
+from langdit.analysis.summary import summarise
+from langdit.errors import InputError
+from tests.analysis.synthetic import plant
+
+
+def noise(*key, scale=0.002):
+    return scale * np.random.default_rng(list(str(key).encode())).normal()
+
+
+def rows_of(summary, metric="gen_ppl_byte"):
+    return summary.contrasts[summary.contrasts["metric"] == metric]
+
+
+def table_of(summary, name):
+    return next(table for table in summary.tables if table.name == name)
+
+
+def test_with_no_effect_intervals_cover_zero_95_percent_of_the_time():
+    results = [estimate(values) for values in np.random.default_rng(0).normal(size=(6000, 3))]
+    assert np.mean([result.low <= 0 <= result.high for result in results]) == pytest.approx(0.95, abs=0.008)
+
+
+def test_holm_on_a_worked_example():
+    assert holm([0.01, 0.04, math.nan, 0.03, 0.005]) == pytest.approx([0.03, 0.06, math.nan, 0.06, 0.02], nan_ok=True)
+    assert holm([0.6, 0.9]) == [1, 1]
+
+
+def test_the_seeds_needed_give_80_percent_power_in_simulation():
+    needed = int(seeds_to_resolve(estimate([-0.5, 0.5, 1.5]), 1))
+
+    def power(n):
+        return np.mean(stats.ttest_1samp(np.random.default_rng(0).normal(0.5, 1, (20_000, n)), 0, axis=1).pvalue < 0.05)
+
+    assert needed == 34  # The textbook figure for an effect of half a standard deviation.
+    assert power(needed - 3) < 0.8 < power(needed + 1)
+
+
+def test_planted_effects_and_an_interaction_are_recovered(tmp_path):
+    def truth(variant, seed, step, evaluation):
+        code = {factor: 1 if on else -1 for factor, on in variant.cell.items()}
+        planted = -0.10 * code["norm"] + 0.04 * code["width"] - 0.06 * code["detach"] * code["calibration"]
+        return 3 + planted / 2 + noise(seed, scale=0.5) + noise(variant.name, seed)
+
+    summary = summarise(*plant(tmp_path, "crossing", truth, scale="smoke", seeds="1,2,3,4,5"))
+    effects = rows_of(summary).set_index("variant")
+    planted = {"norm": -0.10, "width": 0.04, "detach × calibration": -0.06}
+    assert len(effects) == 15
+    assert effects["estimate"].to_dict() == pytest.approx(dict.fromkeys(effects.index, 0) | planted, abs=0.002)
+    resolved = effects[effects["verdict"] != "not resolved"]["verdict"]
+    assert resolved.to_dict() == {"norm": "lower", "width": "higher", "detach × calibration": "lower"}
+    assert (
+        table_of(summary, "effects")
+        .rows[0]["GenPPL/byte"]
+        .startswith(f"{100 * math.expm1(effects['estimate']['norm']):+.1f}% [")
+    )
+
+
+def test_contrasts_equal_scipys_over_the_seeds_that_both_sides_have(tmp_path):
+    def y(name, seed):
+        return (
+            None
+            if (name, seed) in {("R3", 2), ("R5", 1), ("R5", 2), ("R5", 3)}
+            else 3 - 0.02 * int(name[1]) + noise(name, seed, scale=0.01)
+        )
+
+    summary = summarise(
+        *plant(tmp_path, "ladder", lambda variant, seed, *_: y(variant.name, seed), scale="smoke", seeds="1,2,3,4")
+    )
+    rows = rows_of(summary)
+    assert rows["n"].tolist() == [4, 3, 3, 1, 1, 4, 4]
+    for row in rows.itertuples():
+        upper, lower = np.array(
+            [pair for seed in (1, 2, 3, 4) if None not in (pair := (y(row.variant, seed), y(row.baseline, seed)))]
+        ).T
+        assert row.estimate == pytest.approx((upper - lower).mean())
+        if row.n == 1:
+            assert np.isnan([row.ci_low, row.ci_high, row.p, row.p_holm]).all()
+        else:
+            test = stats.ttest_rel(upper, lower)
+            assert [row.ci_low, row.ci_high, row.p] == pytest.approx([*test.confidence_interval(), test.pvalue])
+    adjacent, total = rows[rows["family"] == "ladder"], rows.iloc[-1]
+    assert adjacent["p_holm"].min() == pytest.approx(4 * adjacent["p"].min())
+    assert (total["family"], total["p_holm"]) == ("total", total["p"])
+    first = table_of(summary, "table4").rows[0]
+    assert first["GenPPL/byte"].startswith(f"{stats.gmean([math.exp(y('R1', seed)) for seed in (1, 2, 3, 4)]):.2f} [")
+    assert [(row["Variant"], row["Seed"]) for row in table_of(summary, "missing").rows] == [
+        ("R5", "1"),
+        ("R3", "2"),
+        ("R5", "2"),
+        ("R5", "3"),
+    ]
+
+
+def test_steps_and_protocols_are_never_pooled(tmp_path):
+    def truth(variant, seed, step, evaluation):
+        if step == 2000 and (variant.name, seed) != ("R1", 42):
+            return None
+        return 3 + (variant.name == "R2") * (step / 1e4 + evaluation.nfe / 100 + (evaluation.protocol == "mdlm"))
+
+    plant(tmp_path, "ladder", truth, only="R1,R2", overrides=["eval.protocol=mdlm"])
+    planted = plant(tmp_path, "ladder", truth, only="R1,R2", overrides=["eval.nfe=8,4"])
+    latest = summarise(*planted)
+    assert latest.contrasts.empty
+    assert [row["Seeds"] for row in table_of(latest, "table4").rows] == ["1 of 3", "0 of 3"]
+    earlier = rows_of(summarise(*planted, step=1000))
+    assert earlier[["step", "nfe", "protocol", "headline"]].to_numpy().tolist() == [
+        [1000, 8, "paper", True],
+        [1000, 4, "paper", False],
+    ]
+    assert earlier["estimate"].tolist() == pytest.approx([0.18, 0.14])
+    with pytest.raises(InputError, match="500, 1000, 2000"):
+        summarise(*planted, step=7)
+
+
+def test_a_flop_matched_contrast_shows_both_steps(tmp_path):
+    workspace, sweep = plant(tmp_path, "matched", lambda variant, seed, step, _: step / 1e3)
+    steps = sweep.variants[-1].spec.train.steps
+    row = rows_of(summarise(workspace, sweep)).set_index(["variant", "baseline"]).loc["R1-equal-flops", "R7"]
+    assert (row["step"], row["baseline_step"], row["estimate"]) == (steps, 2000, pytest.approx(steps / 1e3 - 2))
+    assert steps != 2000
+
+
+def test_the_best_grid_value_goes_by_nelbo_and_not_by_genppl(tmp_path):
+    def truth(variant, seed, *_):
+        rate = variant.grid["train.lr"]
+        if (variant.base_name, rate, seed) == ("R2", 5e-3, 43):
+            return None
+        return {"y": 3 + 100 * rate, "nelbo": 3 - 100 * rate}
+
+    summary = summarise(*plant(tmp_path, "tuning", truth, scale="smoke", only="R1,R2"))
+    assert [row["Best value"] for row in table_of(summary, "best").rows] == ["lr=0.005", "lr=0.001"]
+    assert sum(table.name.startswith("table4") for table in summary.tables) == 3
+    assert rows_of(summary)[["family", "variant", "baseline"]].iloc[-1].tolist() == [
+        "tuned",
+        "R2,lr=0.001",
+        "R1,lr=0.005",
+    ]
+
+
+def test_flags_and_warnings(tmp_path):
+    planted = {
+        "R1": {"y": 3},
+        "R2": {"y": 2, "entropy": 2.0},
+        "R3": {"y": 1, "entropy": 2.0, "repetition": 0.3},
+        "R4": {"y": 2, "entropy": 1.0, "code_digest": "b"},
+    }
+    summary = summarise(
+        *plant(tmp_path, "ladder", lambda variant, *_: dict(planted[variant.name]), scale="smoke", only="R1,R2,R3,R4")
+    )
+    assert rows_of(summary)["flag"].tolist() == ["lower entropy (-1)", "more repetition (+0.3)", ""]
+    assert "of R3 is not between real and shuffled" in summary.warnings[0]
+    assert "2 versions of the code" in summary.warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("choices", "compared"),
+    [
+        ({"scale": "smoke"}, ""),
+        ({"scale": "paper"}, "+10.0%"),
+        ({"scale": "paper", "overrides": ["train.batch=8"]}, ""),
+    ],
+)
+def test_published_figures_are_compared_only_at_paper_scale(choices, compared, tmp_path):
+    def truth(variant, seed, step, _):
+        return math.log(1.1 * 87.48) if step <= 50_000 else None
+
+    rows = table_of(summarise(*plant(tmp_path, "ladder", truth, seeds="42", **choices)), "table4").rows
+    assert [row["Published (GenPPL/token)"] for row in rows] == ["87.48", "84.41", "", "80.74", "", "74.03", "61.73"]
+    assert rows[0]["Ours vs published"] == compared

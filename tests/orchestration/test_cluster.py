@@ -1,0 +1,171 @@
+"""A head and two workers as separate Ray nodes, with a workspace on S3 and a tracking server."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import langdit
+from langdit.workspace.workspace import Workspace
+from tests.processes import free_port, is_listening, isolated
+from tests.support import (
+    PLAID,
+    ROOT,
+    assert_equal_up_to_rounding,
+    command,
+    langdit_process,
+    run_folder,
+    run_here,
+    write_sweep,
+)
+
+pytestmark = [pytest.mark.slow, isolated]
+BIN = Path(sys.executable).parent
+
+
+class Cluster:
+    def __init__(self, folder, start):
+        self._folder, self._start, self._count = folder, start, 0
+        self.port, self.dashboard = free_port(), free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        # With this file in its home, Ray's API server does not ask the clouds for their metadata.
+        (folder / "home").mkdir()
+        (folder / "home" / "ray_bootstrap_config.yaml").write_text("{}")
+
+    def _node(self, *options, prefix=()):
+        self._count += 1
+        environment = {
+            "HOME": str(self._folder / "home"),
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "LANGDIT_CACHE": str(self._folder / f"node-{self._count}"),
+            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self.dashboard}/unused",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        ports = [f"--min-worker-port={20000 + 500 * self._count}", f"--max-worker-port={20499 + 500 * self._count}"]
+        common = [
+            "--block",
+            "--node-ip-address=127.0.0.1",
+            "--object-store-memory=100000000",
+            "--disable-usage-stats",
+            *ports,
+        ]
+        node = self._start(
+            [*prefix, BIN / "ray", "start", *common, *options],
+            environment | {"PYTHONUNBUFFERED": "1"},
+            cwd=self._folder,
+        )
+        node.wait_for(lambda: "Ray runtime started" in node.output, "the node")
+        return node
+
+    def head(self, dashboard):
+        options = [
+            f"--include-dashboard={dashboard}",
+            f"--dashboard-port={self.dashboard}",
+            "--dashboard-host=127.0.0.1",
+        ]
+        return self._node("--head", f"--port={self.port}", "--num-cpus=0", *options)
+
+    def worker(self, prefix=()):
+        return self._node(f"--address={self.address}", "--num-cpus=1", "--dashboard-agent-listen-port=0", prefix=prefix)
+
+
+@pytest.fixture
+def cluster(tmp_path, start, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    return Cluster(tmp_path, start)
+
+
+def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
+    tmp_path, scorer, workspace, start, traps, aws, cluster, monkeypatch
+):
+    job, remote, port = tmp_path / "job", f"s3://{aws}/runs", free_port()
+    variants = {"swiglu": {"set": {"model.ff": "swiglu"}}, "plaid": {"set": PLAID}}
+    sweep = write_sweep(job, scorer, ladder={}, variants=variants, plugins=["swiglu.py"], name="alone")
+    shutil.copy(ROOT / "sweeps" / "swiglu.py", job)
+    shutil.copy(tmp_path / "trap.py", job)
+    langdit_process("sweep", "run", sweep)
+    sweep = write_sweep(
+        job, scorer, {"resources.workers": 2}, ladder={}, variants=variants, plugins=["swiglu.py", "trap.py"]
+    )
+
+    Workspace(tmp_path / "server").create()
+    server = start(command("ui", "--workspace", tmp_path / "server", "--port", port))
+    head, nodes = cluster.head(dashboard=True), [cluster.worker(), cluster.worker()]
+    server.wait_for(lambda: is_listening(port), "the tracking server")
+    traps.arm("training")
+    submit = [
+        BIN / "ray",
+        "job",
+        "submit",
+        "--address",
+        f"http://127.0.0.1:{cluster.dashboard}",
+        "--working-dir",
+        job,
+        "--",
+    ]
+    tracked = ["env", f"MLFLOW_TRACKING_URI=http://127.0.0.1:{port}", "langdit", "sweep", "run", "tiny.yaml"]
+    assert "which Ray deletes" in start([*submit, *tracked]).finish(expect=1)
+    submitted = start([*submit, *tracked, "--workspace", remote])
+
+    leader = traps.caught("training", submitted)
+    assert [sum("RayTrainWorker" in " ".join(process.cmdline()) for process in node.family()) for node in nodes] == [
+        1,
+        1,
+    ]
+    next(node for node in nodes if leader in node.family()).kill()
+    replacement = cluster.worker()
+    assert "is tried again (1 of 2)" in submitted.finish()
+    # Tokens and scorer, cached by both first workers and by the new one.
+    assert [len(list(tmp_path.glob(f"node-{number}/assets/*/manifest.json"))) for number in (2, 3, 4)] == [2, 2, 2]
+
+    for node in (head, *nodes, replacement):
+        node.kill()
+    for name in variants:
+        alone = run_folder(workspace, name)
+        assert_equal_up_to_rounding(Workspace(remote).find_run(alone.about()["run_id"]), alone)
+    assert langdit.analysis.load(f"http://127.0.0.1:{port}").runs[["status", "attempts"]].to_numpy().tolist() == [
+        ["done", 2],
+        ["done", 1],
+    ]
+
+    # With the cluster gone, the laptop reads everything from S3.
+    server.kill()
+    monkeypatch.setenv("LANGDIT_WORKSPACE", remote)
+    assert Path(langdit_process("report", sweep, cwd=tmp_path).stdout.strip()).name == "report.html"
+    assert "evaluations.parquet: 2 rows" in langdit_process("export", sweep, "--out", tmp_path / "export").stdout
+    viewer = start(command("ui", "--port", port))
+    viewer.wait_for(lambda: is_listening(port), "the UI")
+    assert len(langdit.analysis.load(f"http://127.0.0.1:{port}").evaluations) == 2
+
+
+REPORT_MAXIMUM = """
+import sys
+from ray._raylet import GcsClient
+from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+group = NodeGroupConfig(resources={"CPU": 1}, min_count=0, max_count=3)
+GcsClient(address=sys.argv[1]).report_cluster_config(ClusterConfig(node_group_configs=[group]).SerializeToString())
+"""
+
+
+def test_capacity_goes_by_the_autoscalers_maximum_and_a_hidden_workspace_is_refused(tmp_path, scorer, start, cluster):
+    sweep, shared = write_sweep(tmp_path, scorer), tmp_path / "shared"
+    shared.mkdir()
+    arguments = ["sweep", "run", sweep, "--address", cluster.address, "--workspace", shared / "runs"]
+    assert "no Ray cluster answers" in langdit_process(*arguments, expect=2).stderr
+    cluster.head(dashboard=False)
+    subprocess.run([sys.executable, "-c", REPORT_MAXIMUM, cluster.address], check=True)
+    assert "can hold at most 3" in langdit_process(*arguments, "--set", "resources.workers=4", expect=2).stderr
+
+    waiting = start(command(*arguments))
+    waiting.wait_for(lambda: "Waiting for the autoscaler" in waiting.output, "the wait for a node")
+    cluster.worker(prefix=["unshare", "--mount", "bash", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', shared])
+    assert "cannot see the workspace" in waiting.finish(expect=2)
+    assert not (shared / "runs" / "trials").exists()
+
+    arguments[-1] = tmp_path / "visible"
+    langdit_process(*arguments)
+    run_here(sweep, "--workspace", tmp_path / "alone")
+    assert_equal_up_to_rounding(run_folder(tmp_path / "visible", "R1"), run_folder(tmp_path / "alone", "R1"))

@@ -1,0 +1,103 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import boto3
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+from tests.processes import isolated
+from tests.support import ROOT, langdit_here
+
+RANGE = "192.0.2.7/32"
+
+
+@pytest.mark.parametrize("name", ["gpu.yaml", "onprem.yaml"])
+@pytest.mark.parametrize("initialised", [False, True])
+def test_rays_own_validation(name, initialised, tmp_path):
+    root = tmp_path if initialised else ROOT
+    assert not initialised or langdit_here("init", root)[0] == 0
+    text = (root / "cluster" / name).read_text()
+    config = prepare_config(yaml.safe_load(text))
+    validate_config(config)
+    assert all((root / source).exists() for source in config["file_mounts"].values())
+    assert "FILL_IN" not in text.partition("End of what to fill in")[2]
+    assert (
+        config["head_setup_commands"] == config["worker_setup_commands"] == ["bash ~/langdit-source/cluster/setup.sh"]
+    )
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+
+
+@pytest.mark.slow
+@isolated
+@pytest.mark.parametrize("market", ["{}", "{MarketType: spot}"])
+def test_ray_up_and_down(market, tmp_path, aws):
+    """moto hands out addresses that look real, so ssh and rsync are stand-ins that only record their calls."""
+    session = boto3.session.Session()
+    ec2, stacks = session.client("ec2"), session.client("cloudformation")
+    parameters = [
+        {"ParameterKey": key, "ParameterValue": value} for key, value in {"SshRange": RANGE, "Bucket": aws}.items()
+    ]
+    template = (ROOT / "cluster" / "aws-access.yaml").read_text()
+    if not stacks.describe_stacks()["Stacks"]:
+        stacks.create_stack(
+            StackName="langdit", TemplateBody=template, Parameters=parameters, Capabilities=["CAPABILITY_NAMED_IAM"]
+        )
+    group = stacks.describe_stacks(StackName="langdit")["Stacks"][0]["Outputs"][0]["OutputValue"]
+    filled = (ROOT / "cluster" / "gpu.yaml").read_text().replace("FILL_IN_SECURITY_GROUP_ID", group)
+    filled = filled.replace("FILL_IN_IMAGE_ID", ec2.describe_images()["Images"][0]["ImageId"]).replace(
+        "&market {}", f"&market {market}"
+    )
+    (tmp_path / "gpu.yaml").write_text(filled)
+    for tool in ("ssh", "rsync"):
+        (tmp_path / tool).write_text(f'#!/bin/sh\necho {tool} "$@" >> "{tmp_path}/calls"\n')
+        (tmp_path / tool).chmod(0o755)
+    environment = os.environ | {
+        "HOME": str(tmp_path),
+        "TMPDIR": str(tmp_path),
+        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+    }
+
+    def ray(*arguments):
+        subprocess.run(
+            [Path(sys.executable).with_name("ray"), *arguments, "--yes", tmp_path / "gpu.yaml"],
+            cwd=ROOT,
+            env=environment,
+            check=True,
+            timeout=300,
+        )
+
+    def running():
+        found = ec2.describe_instances(Filters=[{"Name": "instance-state-name", "Values": ["running", "stopped"]}])
+        return [instance for reservation in found["Reservations"] for instance in reservation["Instances"]]
+
+    ray("up", "--no-config-cache", "--disable-usage-stats")
+    (head,) = running()
+    assert (head["InstanceType"], head["IamInstanceProfile"]["Arn"].rpartition("/")[2]) == (
+        "m6i.2xlarge",
+        "langdit-head",
+    )
+    groups = ec2.describe_security_groups(GroupIds=[entry["GroupId"] for entry in head["SecurityGroups"]])[
+        "SecurityGroups"
+    ]
+    opened = [
+        (rule.get("FromPort"), source["CidrIp"])
+        for each in groups
+        for rule in each["IpPermissions"]
+        for source in rule["IpRanges"]
+    ]
+    assert opened == [(22, RANGE)]
+    calls = (tmp_path / "calls").read_text()
+    assert all(part in calls for part in ("constraints.txt", "cluster/setup.sh", "ray start --head"))
+
+    # Ray's validation does not look inside a node's configuration, so the worker's is put to EC2 as the head would.
+    worker = yaml.safe_load(filled)["available_node_types"]["gpu"]["node_config"]
+    tags = [{"Key": "ray-cluster-name", "Value": "langdit"}, {"Key": "ray-node-type", "Value": "worker"}]
+    (launched,) = ec2.run_instances(
+        MinCount=1, MaxCount=1, TagSpecifications=[{"ResourceType": "instance", "Tags": tags}], **worker
+    )["Instances"]
+    assert (launched.get("InstanceLifecycle") == "spot") == ("spot" in market)
+    ray("down")
+    assert running() == []

@@ -1,0 +1,127 @@
+"""Real processes for the tests: started with a mark, so that exactly those can be found and ended."""
+
+import os
+import socket
+import subprocess
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+isolated = pytest.mark.skipif("LANGDIT_TEST_ISOLATED" not in os.environ, reason="needs tests/isolated")
+
+# Loaded as a plugin, this makes a run's leader stand still once at a chosen point, and say who it is.
+TRAP = """
+import os, time
+from pathlib import Path
+from langdit.evaluation.measure import Measurer
+from langdit.training.step import Stepper
+from langdit.workspace.store import LocalStore
+
+def trap(owner, method, phase, when):
+    original = getattr(owner, method)
+    def trapped(*arguments):
+        armed = Path(os.environ["TRAPS"], phase)
+        if os.environ.get("RANK", "0") == "0" and when(*arguments) and armed.exists():
+            armed.write_text(str(os.getpid()))
+            armed.rename(armed.with_suffix(".sprung"))
+            while armed.with_suffix(".sprung").exists():
+                time.sleep(0.1)
+        return original(*arguments)
+    setattr(owner, method, trapped)
+
+trap(Stepper, "step", "training", lambda self, step, tokens: step == 6)
+trap(LocalStore, "writing", "checkpoint", lambda self, path: path.endswith("08/optimizer.safetensors"))
+trap(Measurer, "samples", "evaluation", lambda *arguments: True)
+"""
+
+
+def wait_for(condition, what, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.2)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Started:
+    def __init__(self, arguments, folder, environment=None, **options):
+        self._mark = uuid.uuid4().hex
+        self._log = folder / f"{self._mark}.log"
+        # Ray renames its workers, which would overwrite the environment that holds the mark.
+        marked = os.environ | (environment or {}) | {"LANGDIT_TEST_MARK": self._mark, "SPT_NOENV": "1"}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                list(map(str, arguments)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=marked,
+                start_new_session=True,
+                **options,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def family(self):
+        """Every live process that descends from this one, orphans included."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("LANGDIT_TEST_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def wait_for(self, condition, what):
+        def reached():
+            result = condition()
+            assert result or self.process.poll() is None, f"it ended before {what}:\n{self.output}"
+            return result
+
+        return wait_for(reached, what)
+
+    def finish(self, expect=0):
+        assert self.process.wait(600) == expect, self.output
+        return self.output
+
+    def kill(self):
+        while family := self.family():
+            for process in family:
+                with suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.05)
+        self.process.wait()
+
+
+class Traps:
+    def __init__(self, folder):
+        self._folder = folder
+        (folder / "trap.py").write_text(TRAP)
+
+    def arm(self, *phases):
+        for phase in phases:
+            (self._folder / phase).touch()
+
+    def caught(self, phase, started):
+        """The worker that stands at the trap."""
+        sprung = self._folder / f"{phase}.sprung"
+        started.wait_for(sprung.exists, f"the {phase} trap")
+        return psutil.Process(int(sprung.read_text()))
+
+    def release(self, phase):
+        (self._folder / f"{phase}.sprung").unlink()

@@ -1,0 +1,112 @@
+import shutil
+
+import pandas as pd
+import pytest
+
+import langdit
+from langdit.tracking.client import connect
+from langdit.tracking.mirror import Mirror
+from langdit.training.step import Stepper
+from langdit.workspace.workspace import Workspace
+from tests.support import langdit_here, run_folder, run_here, write_sweep
+
+LADDER = {"R1": {}, "R2": {"model.norm": "rms"}}
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("database"))
+    connect(workspace)
+    return workspace.local_folder / "mlflow.db"
+
+
+@pytest.fixture
+def client(workspace, empty_database):
+    workspace.mkdir()
+    shutil.copy(empty_database, workspace)  # Creating one takes seconds.
+    return connect(Workspace(workspace))
+
+
+def runs_of(client, experiment):
+    found = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+    assert len({run.info.run_name for run in found if run.data.tags["langdit.current"] == "true"}) == sum(
+        run.data.tags["langdit.current"] == "true" for run in found
+    )
+    return {run.info.run_name: run for run in found if run.data.tags["langdit.current"] == "true"}
+
+
+def assert_same_tables(one, other):
+    for name in one.keys():  # noqa: SIM118
+        order = [
+            key
+            for key in ("sweep", "variant", "seed", "step", "metric", "evaluation_id", "sample_id")
+            if key in one[name]
+        ]
+        assert len(one[name])
+        pd.testing.assert_frame_equal(*(tables[name].sort_values(order, ignore_index=True) for tables in (one, other)))
+
+
+def test_a_reused_run_is_in_each_sweeps_experiment(tmp_path, scorer, workspace, client):
+    ladder = write_sweep(tmp_path, scorer, ladder=LADDER)
+    removal = write_sweep(tmp_path, scorer, name="removal", ladder="tiny.yaml", removal=["R2"])
+    run_here(ladder, removal, "--set", "train.stop_at=6", mirror=True)
+    run_here(ladder, removal, "--set", "eval.nfe=2,3", mirror=True)
+    assert len(list(workspace.glob("trials/*"))) == 2
+    first, second = runs_of(client, "tiny/mini"), runs_of(client, "removal/mini")
+    assert (sorted(first), sorted(second)) == (["R1-seed1", "R2-seed1"], ["R2-no-R2-seed1", "R2-seed1"])
+    run = first["R1-seed1"]
+    assert run.data.metrics == second["R2-no-R2-seed1"].data.metrics
+    assert run.info.status == "FINISHED"
+    assert (run.data.params["model.norm"], run.data.params["seed"], run.data.tags["eval.nfe"]) == (
+        "layer",
+        "1",
+        "[2, 3]",
+    )
+    assert not [key for key in run.data.params if key.startswith(("eval.", "resources.", "train.stop_at"))]
+    assert [key[:25] for key in sorted(run.data.metrics) if key.endswith("/gen_ppl")] == [
+        "eval/paper_local_nfe2_t1_",
+        "eval/paper_local_nfe3_t1_",
+    ]
+    assert [point.step for point in client.get_metric_history(run.info.run_id, "train/loss")] == list(range(1, 13))
+
+    from_folders = langdit.analysis.load(workspace)
+    assert_same_tables(from_folders, langdit.analysis.load(f"sqlite:///{workspace}/mlflow.db"))
+    assert langdit_here("export", ladder, removal, "--set", "eval.nfe=2,3", "--out", tmp_path / "export")[0] == 0
+    assert_same_tables(from_folders, langdit.analysis.load(tmp_path / "export"))
+
+
+def test_steps_taken_twice_are_read_once(tmp_path, scorer, workspace, client, monkeypatch):
+    sweep, original = write_sweep(tmp_path, scorer, {"resources.retries": 0}), Stepper.step
+    monkeypatch.setattr("langdit.training.loop._PUBLISH_SECONDS", 0)
+    monkeypatch.setattr(Stepper, "step", lambda self, step, tokens: original(self, step, tokens) if step < 8 else 1 / 0)
+    run_here(sweep, mirror=True, expect=1)
+    assert runs_of(client, "tiny/mini")["R1-seed1"].info.status == "FAILED"
+    monkeypatch.setattr(Stepper, "step", original)
+    run_here(sweep, mirror=True)
+    run = runs_of(client, "tiny/mini")["R1-seed1"]
+    assert len(client.get_metric_history(run.info.run_id, "train/loss")) == 12 + 3
+    assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(workspace / "mlflow.db"))
+
+
+def test_retrained_and_superseded_runs_are_not_served(tmp_path, scorer, workspace, client):
+    sweep = write_sweep(tmp_path, scorer)
+    run_here(sweep, mirror=True)
+    old = runs_of(client, "tiny/mini")["R1-seed1"].info.run_id
+    run_here(sweep, "--retrain", "R1", mirror=True)
+    assert client.get_run(old).info.lifecycle_stage == "deleted"
+    run_here(sweep, "--seeds", "2", mirror=True)
+    assert sorted(runs_of(client, "tiny/mini")) == ["R1-seed1", "R1-seed2"]
+    run_here(sweep, "--set", "train.lr=1e-4", mirror=True)
+    for source in (workspace, workspace / "mlflow.db"):
+        assert langdit.analysis.load(source).runs["train.lr"].tolist() == [1e-4]
+
+
+def test_a_missing_database_is_rebuilt_and_a_broken_one_stops_nothing(tmp_path, scorer, workspace):
+    sweep = write_sweep(tmp_path, scorer)
+    workspace.mkdir()
+    (workspace / "mlflow.db").write_text("not a database " * 100)
+    assert "MLflow is behind" in run_here(sweep, mirror=True)[1]
+    assert run_folder(workspace, "R1-seed1").slots()
+    moved = Workspace(shutil.copytree(workspace, tmp_path / "moved", ignore=shutil.ignore_patterns("mlflow*")))
+    Mirror(moved).sync(moved.recorded_trials())
+    assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(tmp_path / "moved" / "mlflow.db"))

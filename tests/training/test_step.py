@@ -1,0 +1,165 @@
+import copy
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from langdit import formulations
+from langdit.training.step import Stepper, rate_factor
+from langdit.training.team import Team
+from tests.support import CPU, PLAID, RUNGS, batch_for, busy_model, tiny_spec
+
+BOTH = pytest.mark.parametrize(
+    "change",
+    [RUNGS["R7"] | {"self_cond.gate": "shuffled"}, PLAID | {"self_cond.gate": "learned"}],
+    ids=["langflow", "plaid"],
+)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def trained(model, micro_batch=8, plain=False, steps=4):
+    stepper = Stepper(model, 0, Team(device=model.device), micro_batch, plain)
+    metrics = [stepper.step(step, batch_for(model, step).tokens.to(model.device)) for step in range(1, steps + 1)]
+    return stepper.state(), [{name: float(value) for name, value in row.items()} for row in metrics]
+
+
+@BOTH
+@pytest.mark.parametrize("options", [{"micro_batch": 3}, {"micro_batch": 1}, {"plain": True}])
+def test_accumulation_and_the_fast_path_change_nothing(change, options):
+    assert_close(
+        trained(busy_model(change), **options), trained(busy_model(change)), rtol=1e-6, atol=1e-8, check_dtype=False
+    )
+
+
+def test_a_step_is_clipped_adamw_and_a_moving_average():
+    settings = {
+        "train.clip": 0.05,
+        "train.schedule_lr": 0.01,
+        "train.betas": (0.8, 0.9),
+        "train.ema": 0.22,
+        "train.weight_decay": 0.1,
+    }
+    model = busy_model(settings)
+    reference = copy.deepcopy(model)
+    named = dict(reference.named_parameters())
+    rates = {name: 0.01 if name.startswith("schedule.") else 3e-3 for name in named}
+    groups = [
+        {"params": [value], "lr": rates[name], "weight_decay": 0.1 * (value.ndim > 1)} for name, value in named.items()
+    ]
+    optimizer, average = (
+        torch.optim.AdamW(groups, betas=(0.8, 0.9)),
+        {name: value.detach().clone() for name, value in named.items()},
+    )
+    warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 2, 1))
+    for step in (1, 2, 3, 4):
+        batch = batch_for(reference, step)
+        reference.loss(
+            type(batch)(batch.tokens, batch.draws, 8, min(step / 2, 1)), reference.vocabulary(plain=True)
+        ).value.backward()
+        assert torch.nn.utils.clip_grad_norm_(named.values(), 0.05) > 0.05
+        optimizer.step()
+        optimizer.zero_grad()
+        warm_up.step()
+        decay = min(0.22, (1 + step) / (10 + step))
+        average = {name: decay * average[name] + (1 - decay) * value.detach() for name, value in named.items()}
+    state, _ = trained(model)
+    assert_close(state["model"], reference.state_dict())
+    assert_close(state["ema"], average)
+
+
+def test_plaids_own_rates_do_not_follow_the_networks():
+    model = busy_model(PLAID, {"train.warmup": 0, "train.clip": None, "train.lr": 1e-5})
+    before = copy.deepcopy(model.state_dict())
+    after = trained(model, steps=1)[0]["model"]
+    # Adam's first update has the size of the rate.
+    moved = {name: float((after[name] - before[name]).abs().max()) for name in before}
+    assert [moved[name] for name in ("embedding", "shape.w1", "state_input.weight")] == pytest.approx(
+        [1e-2, 1e-2, 1e-5], rel=1e-2
+    )
+    assert abs(float(after["gamma_1"] - before["gamma_1"] * (1 - 1e-2 * 0.1))) == pytest.approx(1e-2, rel=1e-3)
+
+
+def test_rate_schedules():
+    def factors(settings, *steps):
+        return [
+            rate_factor(tiny_spec({"train.steps": 100, "train.warmup": 10} | settings).train, step) for step in steps
+        ]
+
+    assert factors({}, 1, 10, 100) == [0.1, 1, 1]
+    assert factors({"train.decay": "linear", "train.decay_from": 50}, 51, 76, 100) == pytest.approx([1, 0.5, 0.02])
+    assert factors({"train.decay": "cosine", "train.decay_from": 20}, 21, 41, 61) == pytest.approx(
+        [1, (1 + math.sqrt(0.5)) / 2, 0.5]
+    )
+    assert factors({"train.decay": "cosine", "train.warmup_from": 30}, 31, 40, 71) == pytest.approx([0.1, 1, 0.5])
+
+
+def gradients(model):
+    stepper = Stepper(model, 0, Team(device=model.device), 8)
+    loss = stepper.accumulate(3, batch_for(model).tokens.to(model.device))["train/loss"]
+    return float(loss), torch.cat([value.grad.flatten().cpu() for value in model.parameters()])
+
+
+def assert_near(ours, exact, tolerance):
+    assert ours[0] == pytest.approx(exact[0], rel=tolerance)
+    assert float((ours[1] - exact[1]).norm() / exact[1].norm()) < tolerance
+
+
+@BOTH
+def test_bfloat16_is_near_float32(change):
+    half, full = (
+        gradients(busy_model(change, {"train.precision": kind}, dtype=torch.float32)) for kind in ("bf16", "fp32")
+    )
+    assert half[0] != full[0]
+    assert_near(half, full, 0.02)
+
+
+@pytest.mark.slow
+def test_compiled_blocks_give_the_same_gradients():
+    compiled, eager = (
+        gradients(busy_model(RUNGS["R7"], {"resources.compile": flag}, dtype=torch.float32)) for flag in (True, False)
+    )
+    assert_near(compiled, eager, 1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
+def test_dropout_is_keyed_by_step():
+    def loss(step):
+        model = busy_model({"model.dropout": 0.5})
+        torch.rand(step)
+        return gradients(model)[0]
+
+    assert loss(1) == loss(2) != gradients(busy_model())[0]
+
+
+@BOTH
+def test_a_step_never_reads_a_value_back_from_the_device(change):
+    """A tensor on the meta device has no values, so anything that would make the host wait for a GPU raises here."""
+    model = formulations.build(tiny_spec(change), 0).to("meta")
+    stepper = Stepper(model, 0, Team(device=model.device), 4)
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(
+            "langdit.model.randomness.Draws._draw",
+            lambda self, _, shape, normal: torch.empty(len(self.rows), *shape, device="meta"),
+        )
+        metrics = stepper.accumulate(1, torch.zeros(8, 8, dtype=torch.long, device="meta"))
+    assert all(value.is_meta for value in (metrics | model.finish_step(metrics)).values())
+
+
+@needs_gpu
+@BOTH
+@pytest.mark.parametrize(
+    ("settings", "tolerance"), [({}, 1e-3), ({"train.precision": "bf16", "resources.compile": True}, 0.03)]
+)
+def test_cuda_agrees_with_the_cpu(change, settings, tolerance, monkeypatch):
+    from dataclasses import replace
+
+    from langdit.model.randomness import Draws
+
+    draw = Draws._draw  # Draws match only within a device type, so here both take the CPU's.
+    monkeypatch.setattr(
+        Draws, "_draw", lambda self, *rest, **options: draw(replace(self, device=CPU), *rest, **options).to(self.device)
+    )
+    on_gpu = busy_model(change, settings, dtype=torch.float32).cuda()
+    assert_near(gradients(on_gpu), gradients(busy_model(change, dtype=torch.float32)), tolerance)
+    assert all(math.isfinite(row["train/loss"]) for row in trained(on_gpu)[1])
