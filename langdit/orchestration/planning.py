@@ -63,8 +63,7 @@ def milestones(sweeps: Sequence[Sweep]) -> dict[str, set[int]]:
     kept: dict[str, set[int]] = defaultdict(set)
     for sweep in sweeps:
         for trial in sweep.trials:
-            spec, parent = trial.variant.spec, trial.variant.parent
+            spec = trial.variant.spec
             kept[trial.run_id] |= {*spec.evaluated_steps, spec.train.last_step, *spec.resources.keep}
-            if parent is not None:
-                kept[parent.run_id(trial.seed)].add(spec.train.first_step)
+            kept[trial.run_id] |= {step for key, step in sweep.continued_at if key == trial.variant.key}
     return kept

@@ -193,9 +193,15 @@ class Session:
 
     def _register(self, pending: Sequence[Job]) -> dict[str, int]:
         """Makes the folders and the sweeps' records. Gives the step that each pending job has reached."""
+        # Other sweeps may evaluate or continue a retrained run at the steps that the old one kept.
+        kept_before = {
+            run_id: folder.protected_steps()
+            for run_id in self._retrained
+            if (folder := self._workspace.find_run(run_id))
+        }
         self._set_aside()
         for run_id, kept in milestones(self._sweeps).items():
-            self._workspace.make_run(self._trials[run_id][0][1]).protect(kept)
+            self._workspace.make_run(self._trials[run_id][0][1]).protect(kept | kept_before.get(run_id, set()))
         for sweep in self._sweeps:
             self._workspace.record_sweep(sweep)
         self._retrained = set()

@@ -44,8 +44,9 @@ def denoiser_flops_per_token(spec: RunSpec) -> float:
 def training_flops_per_token(spec: RunSpec) -> float:
     """Forward and backward, with the bootstrap pass and without detached gradients."""
     call, codebook_product = denoiser_flops_per_token(spec), _codebook_product_flops(spec)
-    forward = call if spec.parts["formulation"].cost(spec).trains_posterior_mean else call - codebook_product
-    detached = codebook_product if spec.shortcut.detach else 0
+    formulation = spec.parts["formulation"].cost(spec)
+    forward = call if formulation.trains_posterior_mean else call - codebook_product
+    detached = formulation.constant_input_flops + (codebook_product if spec.shortcut.detach else 0)
     return 3 * forward - detached + spec.self_cond.fraction * call
 
 

@@ -137,6 +137,7 @@ def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
         variants=tuple(variants.values()),
         comparisons=tuple(comparisons),
         variant_keys={variant.name: variant.key for variant in variants.values()},
+        continued_at=tuple((each.parent.key, each.spec.train.first_step) for each in variants.values() if each.parent),
         plugins=plugins,
         contents=contents.found,
     )

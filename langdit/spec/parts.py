@@ -53,7 +53,8 @@ def _plaid_cost(spec: RunSpec) -> Cost:
     width, state = spec.model.width, spec.formulation.state_width
     per_token, per_row = 2 * state * width, PLAID_NOISE_FEATURES * width
     parameters = spec.model.vocab_rows * state + per_token + per_row + 3 * PLAID_SCHEDULE_WIDTH + 2
-    return Cost(parameters, 2 * (per_token + per_row / spec.data.length), state, trains_posterior_mean=True)
+    flops = 2 * (per_token + per_row / spec.data.length)
+    return Cost(parameters, flops, state, trains_posterior_mean=True, constant_input_flops=2 * state * width)
 
 
 def _check_plaid(spec: RunSpec) -> None:

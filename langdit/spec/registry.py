@@ -26,6 +26,8 @@ class Cost:
     """Formulations only: the codebook's columns."""
     trains_posterior_mean: bool = False
     """Formulations only: whether the loss needs x̂ and its gradient."""
+    constant_input_flops: float = 0
+    """Formulations only: those of `flops` whose input is detached, so that its gradient is never computed."""
 
 
 @dataclass(frozen=True)

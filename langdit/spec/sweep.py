@@ -161,6 +161,8 @@ class Sweep:
     comparisons: tuple[Comparison, ...]
     variant_keys: Mapping[str, str]
     """The key of every variant, whether or not `--only` selected it."""
+    continued_at: tuple[tuple[str, int], ...] = ()
+    """The variant keys and steps that others continue from, whether or not `--only` selected those."""
     plugins: tuple[Plugin, ...] = ()
     contents: Mapping[str, str] = field(default_factory=dict)
     """The pins of local files by path, which let results be read once the files are gone."""

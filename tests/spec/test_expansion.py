@@ -146,10 +146,11 @@ def test_what_is_no_part_of_an_identity(override):
     assert variants("ladder", overrides=[override])["R7"].key == variants("ladder")["R7"].key
 
 
-def test_every_training_setting_is_part_of_the_identity():
+def test_every_training_setting_is_part_of_the_identity(tmp_path):
     base = variants("ladder")["R1"]
     words = {"train.decay": "cosine", "train.precision": "bf16", "formulation.name": "plaid", "train.betas": "0.8,0.9"}
     words |= {"data.source": "lab/corpus", "data.tokenizer": "gpt2", "model.heads": 4, "model.width": 64}
+    words |= RUNGS["R7"]
     unused = {
         "shortcut.value",
         "self_cond.value",
@@ -161,11 +162,11 @@ def test_every_training_setting_is_part_of_the_identity():
     unused |= {f"data.{name}" for name in ("config", "split", "revision", "text_column", "document")}
     keys = {base.key}
     for key, value in flatten(base.spec).items():
-        if key.startswith(("eval.", "resources.", "report.")) or key in unused or key in RUNGS["R7"]:
+        if key.startswith(("eval.", "resources.", "report.")) or key in unused:
             continue
         changed = not value if isinstance(value, bool) else value / 2 or 0.5 if isinstance(value, float) else None
         changed = words.get(key, value + 1 if type(value) is int else 3 if changed is None else changed)
-        new = variants("ladder", only="R1", overrides=[f"{key}={changed}"])["R1"].key
+        new = from_text(tmp_path, "ladder: {R1: {}}", overrides=[f"{key}={changed}"])["R1"].key
         assert new not in keys, key
         keys.add(new)
     assert len(keys) > 30
