@@ -37,11 +37,12 @@ head_setup_commands: []
 worker_setup_commands: []
 
 # The dashboard listens on loopback, so `ray dashboard cluster/onprem.yaml` is the only way to it.
+# `ray job stop` waits long enough for the runs to write their checkpoints.
 head_start_ray_commands:
   - source ~/langdit-env/bin/activate && ray stop
   - >-
     source ~/langdit-env/bin/activate && ulimit -n 65536 &&
-    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    RAY_JOB_STOP_WAIT_TIME_S=30 ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - source ~/langdit-env/bin/activate && ray stop

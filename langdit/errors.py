@@ -9,6 +9,10 @@ class InputError(Exception):
     """Something that the user gave is wrong. The command exits with code 2."""
 
 
+class StoreError(OSError):
+    """A remote workspace did not answer, or refused."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or else lists them."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -150,7 +150,7 @@ def _outside_the_references(study: Study) -> Iterator[str]:
 
 
 def warnings(study: Study) -> list[str]:
-    found = [study.step_note] if study.step_note else []
+    found = list(study.step_notes)
     if study.evaluations.empty:
         found.append(
             "Nothing has been evaluated under these settings. Give the --scale and --set that the sweep ran with."
@@ -183,7 +183,7 @@ def warnings(study: Study) -> list[str]:
 
 
 def scale_note(study: Study) -> str:
-    if all(published.is_paper_scale(variant, extended=True) for variant in study.variants.values()):
+    if any(published.is_paper_scale(variant, extended=True) for variant in study.variants.values()):
         return ""
     largest = int(study.runs["parameters"].max())
     return (

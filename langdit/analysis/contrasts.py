@@ -13,13 +13,13 @@ METRICS = ("gen_ppl", "gen_ppl_byte", "entropy", "repetition", "nelbo", "ode_bou
 COLUMNS = [
     *("sweep", "family", "variant", "baseline", "metric", "step", "baseline_step"),
     *("nfe", "temperature", "protocol", "scorer", "n", "estimate", "ci_low", "ci_high", "p", "p_holm"),
-    *("verdict", "seeds_needed", "flag", "grid", "headline"),
+    *("verdict", "seeds_needed", "flag", "grid", "headline", "samples", "eval_seed", "self_cond", "baseline_self_cond"),
 ]
 
 
 def paired(weights: Mapping[str, float], readings: Mapping[str, Reading], metric: str) -> Estimate:
     by_seed = pd.DataFrame({name: readings[name].values(metric) for name in weights}).dropna()
-    return estimate(sum(weight * by_seed[name].to_numpy() for name, weight in weights.items()))
+    return estimate((by_seed * pd.Series(weights)).sum(axis=1))
 
 
 def aligned(study: Study, comparison: Comparison) -> Iterator[tuple[dict[str, Any], dict[str, Reading]]]:
@@ -73,6 +73,8 @@ def _rows(study: Study, comparison: Comparison) -> Iterator[dict[str, Any]]:
                     "metric": metric,
                     "step": readings[names[0]].step,
                     "baseline_step": readings[names[-1]].step,
+                    "self_cond": study.variants[names[0]]["eval.self_cond"],
+                    "baseline_self_cond": study.variants[names[-1]]["eval.self_cond"],
                     "n": result.n,
                     "estimate": result.mean,
                     "ci_low": result.low,

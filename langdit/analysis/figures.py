@@ -1,6 +1,6 @@
 """The report's figures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 from typing import Any
@@ -42,6 +42,13 @@ def _short(name: str) -> str:
     return name if len(name) <= _LABEL_CHARACTERS else f"{name[: _LABEL_CHARACTERS - 1]}…"
 
 
+def _contrast_label(row: Mapping[Any, Any]) -> str:
+    label = " vs ".join(_short(name) for name in (row["variant"], row["baseline"]) if name)
+    return (
+        label if row["step"] == row["baseline_step"] else f"{label} (steps {row['step']:,}, {row['baseline_step']:,})"
+    )
+
+
 def _panels(count: int, width: float = 9, height: float = 3.8) -> tuple[Figure, list[Axes]]:
     columns = min(count, _PANELS_IN_A_ROW)
     rows = -(-count // columns)
@@ -60,14 +67,16 @@ class _Painter:
             for index, name in enumerate(study.variants)
         }
 
-    def legend(self, figure: Figure, names: Sequence[str]) -> None:
+    def legend(self, figure: Figure, names: Sequence[str], with_steps: bool = False) -> None:
         # Handles are given, because Matplotlib's own search skips a label that starts with '_'.
         handles = [Line2D([], [], **self.styles[name]) for name in names]
+        steps_differ = with_steps and len({reading.step for reading in self.readings.values()}) > 1
+        labels = [
+            f"{_short(name)}, step {self.readings[name].step:,}" if steps_differ else _short(name) for name in names
+        ]
         columns = -(-len(names) // 18)
-        figure.legend(
-            handles, list(map(_short, names)), loc="outside right upper", frameon=False, fontsize=8, ncols=columns
-        )
-        figure.set_figwidth(figure.get_figwidth() + columns * 0.06 * max(len(_short(name)) for name in names))
+        figure.legend(handles, labels, loc="outside right upper", frameon=False, fontsize=8, ncols=columns)
+        figure.set_figwidth(figure.get_figwidth() + columns * 0.06 * max(map(len, labels)))
 
     def over(self, column: str, label: str) -> Figure | None:
         figure, panels = _panels(2)
@@ -96,7 +105,8 @@ class _Painter:
 
     def forest(self, contrasts: pd.DataFrame) -> Figure | None:
         headline = contrasts[contrasts["headline"].astype(bool)]
-        keys = list(dict.fromkeys(zip(headline["family"], headline["variant"], headline["baseline"], strict=True)))
+        named = ["family", "variant", "baseline"]
+        keys = list(headline[named].drop_duplicates().itertuples(index=False, name=None))
         if not keys:
             return None
         figure, panels = _panels(2, height=1.2 + 0.27 * len(keys))
@@ -119,9 +129,7 @@ class _Painter:
             unit = "%" if metric in LOGARITHMIC else "nats a token"
             axes.set(xlabel=f"Difference in {METRIC_NAMES[metric]} ({unit})", ylim=(len(keys) - 0.4, -0.6))
             axes.set_yticks(range(len(keys)), [""] * len(keys))
-        panels[0].set_yticklabels(
-            [f"{_short(variant)} vs {_short(baseline)}" if baseline else variant for _, variant, baseline in keys]
-        )
+        panels[0].set_yticklabels(list(map(_contrast_label, headline.drop_duplicates(named).to_dict("records"))))
         return figure
 
     def interactions(self) -> Figure | None:
@@ -136,7 +144,7 @@ class _Painter:
                 return None
             means = {
                 (first, second): np.exp(
-                    cells[[n for n in cells if (one.weights[n] > 0, other.weights[n] > 0) == (first, second)]]
+                    cells[[n for n in one.weights if (one.weights[n] > 0, other.weights[n] > 0) == (first, second)]]
                     .to_numpy()
                     .mean()
                 )
@@ -157,6 +165,9 @@ class _Painter:
         rows = rows[(rows[fixed] == reading.rows[fixed].iloc[0]).all(axis=1)].drop_duplicates(
             ["seed", "nfe", "temperature"]
         )
+        rows = rows[rows["seed"].isin(reading.rows["seed"])]
+        # A point that lacks one of the headline's seeds is left out, so that a line compares like with like.
+        rows = rows[rows.groupby(["nfe", "temperature"])["seed"].transform("size") == len(reading.rows)]
         points = rows.assign(y=rows[self.metric].map(np.log)).groupby(["nfe", "temperature"])[["entropy", "y"]].mean()
         return points.assign(y=np.exp(points["y"])).reset_index()
 
@@ -169,7 +180,7 @@ class _Painter:
             # A line follows temperature where there are several, and the number of steps otherwise.
             lines = points.groupby("nfe" if points["temperature"].nunique() > 1 else "temperature")
             for axes, (_, line) in product((models, overview), lines):
-                axes.plot(line["entropy"], line["y"], **self.styles[name] | {"markersize": 6 if axes is models else 3})
+                axes.plot(line["entropy"], line["y"], **self.styles[name])
             models.scatter(
                 reading.rows["entropy"], reading.rows[self.metric], s=8, alpha=0.4, color=self.styles[name]["color"]
             )
@@ -189,7 +200,7 @@ class _Painter:
         for axes, title in ((models, "The models"), (overview, "With the reference rows")):
             axes.set(xlabel="Entropy (nats)", ylabel=METRIC_NAMES[self.metric], title=title)
             axes.margins(x=0.15)
-        self.legend(figure, list(self.readings))
+        self.legend(figure, list(self.readings), with_steps=True)
         return figure
 
     def gates(self) -> Figure | None:
@@ -206,7 +217,7 @@ class _Painter:
                 for gamma, values in zip(reading.rows["curve_gamma"], reading.rows[f"curve_{curve}"], strict=True):
                     axes.plot(gamma, values, color=self.styles[name]["color"], linewidth=1, alpha=0.75)
             axes.set(xlabel="γ (log noise-to-signal ratio)", title=title)
-        self.legend(figure, list(self.readings))
+        self.legend(figure, list(self.readings), with_steps=True)
         return figure
 
 

@@ -57,7 +57,7 @@ def _evaluation_row(record: dict[str, Any]) -> dict[str, Any]:
     settings["eval_seed"] = settings.pop("seed")
     curves = {f"curve_{name}": values for name, values in record["curves"].items()}
     named = {"step": record["step"], "evaluation_id": record["id"], "label": record["label"]}
-    return named | settings | record["metrics"] | record["cost"] | curves | record["provenance"]
+    return {**named, **settings, **record["metrics"], **record["cost"], **curves, **record["provenance"]}
 
 
 def build_tables(results: Iterable[TrialResults]) -> Tables:

@@ -21,7 +21,7 @@ _CHANGES = {
 LADDER = {50_000: {1: 87.48, 2: 84.41, 4: 80.74, 6: 74.03, 7: 61.73}, 250_000: {1: 64.26, 7: 53.66}}
 """By step and rung, at 128 denoising steps. R3 and R5 are not known."""
 TABLE_4_STEP = 50_000
-EXTENDED = {"langflow": (660_000, {128: 44.72, 1024: 21.72}), "plaid": (520_000, {128: 27.51, 1024: 11.33})}
+_EXTENDED = {"langflow": (660_000, {128: 44.72, 1024: 21.72}), "plaid": (520_000, {128: 27.51, 1024: 11.33})}
 """By formulation: the step, and GenPPL by denoising steps."""
 _PROTOCOL = ("eval.samples", "eval.scorer", "eval.protocol", "eval.self_cond")
 _EXTENDED_RECIPE = (
@@ -60,3 +60,20 @@ def is_paper_scale(variant: Mapping[str, Any], *, extended: bool = False) -> boo
 
     free = (*_CHANGES, "data.revision", *(_EXTENDED_RECIPE if extended else ()))
     return all(same(variant.get(key), value) for key, value in _paper_settings().items() if not key.startswith(free))
+
+
+def extended_figure(variant: Mapping[str, Any], step: int, nfe: float) -> tuple[float | None, bool]:
+    """The paper's figure for a continued run that has all its changes, and whether ours can be compared with it."""
+    name = variant["formulation.name"]
+    changes = {key: values for key, values in _CHANGES.items() if name != "plaid" or not key.startswith("shortcut.")}
+    if (
+        name not in _EXTENDED
+        or pd.isna(variant["parent_variant"])
+        or any(variant[k] != v[1] for k, v in changes.items())
+    ):
+        return None, False
+    paper_step, figures = _EXTENDED[name]
+    if is_paper_scale(variant, extended=True):
+        return figures.get(int(nfe)), step == paper_step
+    # A smaller scale takes other numbers of steps, so the paper's two budgets stand beside its first two.
+    return dict(zip(variant["eval.nfe"], figures.values(), strict=False)).get(nfe), False

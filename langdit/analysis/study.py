@@ -75,9 +75,10 @@ class Study:
             for name, row in self.variants.items()
             if name not in self.extended or name in compared or pd.notna(row["rung"])
         ]
-        self.step_note = ""
-        self.step = self._choose_step(step, None if pd.isna(first["report.step"]) else int(first["report.step"]))
+        self.step_notes: dict[str, None] = {}
         self._step_was_asked = step is not None
+        self.steps = self._choose_steps(step, None if pd.isna(first["report.step"]) else int(first["report.step"]))
+        """The step that is compared, for each grid value. They differ only where the grid changes the budget."""
 
     def history(self, variant: str, evaluation_id: str | None = None) -> pd.DataFrame:
         """Every step and seed of one evaluation: by default the variant's headline."""
@@ -90,34 +91,38 @@ class Study:
         """The steps at which the variant is or will be evaluated."""
         return {int(step) for step in (*self.variants[variant]["evaluated_steps"], *self.history(variant)["step"])}
 
-    def _choose_step(self, asked: int | None, configured: int | None) -> int:
+    def _choose_steps(self, asked: int | None, configured: int | None) -> dict[str, int]:
         """The step is fixed in advance, never by the results. It falls back only while no run has reached it."""
         names = self.matched or self.extended
-        evaluated = sorted({int(step) for name in names for step in self.history(name)["step"]})
-        if asked is not None:
-            if asked not in evaluated:
-                listed = ", ".join(map(str, evaluated)) or "none yet"
-                raise InputError(
-                    f"--step {asked}: {self.name} has no evaluation at that step. Evaluated steps: {listed}."
-                )
-            return asked
-        lasts = Counter(
-            max(self.variants[name]["evaluated_steps"], default=self.variants[name]["last_step"]) for name in names
-        )
-        planned = configured or int(lasts.most_common(1)[0][0])
-        earlier = [step for step in evaluated if step < planned]
-        if planned in evaluated or not earlier or not self.matched:
-            return planned
-        self.step_note = f"No run has been evaluated at step {planned:,}, so this shows step {earlier[-1]:,}."
-        return earlier[-1]
+        evaluated = {name: {int(step) for step in self.history(name)["step"]} for name in names}
+        if asked is not None and asked not in (every := set().union(*evaluated.values())):
+            listed = ", ".join(map(str, sorted(every))) or "none yet"
+            raise InputError(f"--step {asked}: {self.name} has no evaluation at that step. Evaluated steps: {listed}.")
+        lasts: dict[str, Counter[int]] = {}
+        for variant in map(self.variants.__getitem__, names):
+            last = max(variant["evaluated_steps"], default=variant["last_step"])
+            lasts.setdefault(variant["grid"], Counter())[int(last)] += 1
+        planned = {grid: asked or configured or counts.most_common(1)[0][0] for grid, counts in lasts.items()}
+
+        def reached(step: int) -> int:
+            alike = set().union(*(evaluated[name] for name in names if planned[self.variants[name]["grid"]] == step))
+            latest = max((earlier for earlier in alike if earlier <= step), default=step) if self.matched else step
+            if latest < step:
+                self.step_notes[f"No run has been evaluated at step {step:,}, so this shows step {latest:,}."] = None
+            return latest
+
+        return {grid: reached(step) for grid, step in planned.items()}
 
     def step_of(self, variant: str) -> int:
         """The sweep's step, unless the variant's own budget differs by design."""
-        steps = self.steps_of(variant)
-        if any(comparison.final_steps and comparison.variant == variant for comparison in self.comparisons):
-            return int(self.variants[variant]["train.steps"])
-        shares_it = self.step in steps and (variant in self.matched or self._step_was_asked)
-        return self.step if shares_it or not steps else max(steps)
+        steps, described = self.steps_of(variant), self.variants[variant]
+        matched_by_flops = any(each.final_steps and each.variant == variant for each in self.comparisons)
+        if matched_by_flops and described["train.steps"] in steps:
+            return int(described["train.steps"])
+        step = self.steps[described["grid"]]
+        return (
+            step if not steps or (step in steps and (variant in self.matched or self._step_was_asked)) else max(steps)
+        )
 
     def reading(self, variant: str, step: int | None = None, evaluation_id: str | None = None) -> Reading:
         step = self.step_of(variant) if step is None else step
@@ -136,7 +141,8 @@ class Study:
         common = set.intersection(*map(self.steps_of, comparison.weights))
         if not common:
             return None
-        return dict.fromkeys(comparison.weights, self.step if self.step in common else max(common))
+        step = self.steps[self.variants[next(iter(comparison.weights))]["grid"]]
+        return dict.fromkeys(comparison.weights, step if step in common else max(common))
 
     def ladders(self) -> dict[str, list[str]]:
         """The rungs in order, for each grid value."""
@@ -149,18 +155,14 @@ class Study:
     def best_by_nelbo(self) -> dict[str, str]:
         """For each variant under a grid, its value with the lowest mean held-out NELBO. GenPPL plays no part.
 
-        A value that lacks a seed which another has is out of the running, so that diverging cannot help it.
+        A value with a failed or diverged run is out, so that diverging cannot help it. The others are compared on the
+        seeds that all of them have, and until there is one, there is no best.
         """
+        faulty = set(self.runs.loc[self.runs["status"].isin(["failed", "diverged"]), "variant"])
         candidates: dict[str, dict[str, pd.Series[float]]] = {}
         for name in self.matched:
-            if self.variants[name]["grid"]:
-                candidates.setdefault(self.variants[name]["base_variant"], {})[name] = self.reading(name).values(
-                    "nelbo"
-                )
-        best = {}
-        for base, values in candidates.items():
-            seeds = {seed for series in values.values() for seed in series.index}
-            complete = {name: series.mean() for name, series in values.items() if seeds and set(series.index) == seeds}
-            if complete:
-                best[base] = min(complete, key=complete.__getitem__)
-        return best
+            variant = self.variants[name]
+            if variant["grid"] and name not in faulty:
+                candidates.setdefault(variant["base_variant"], {})[name] = self.reading(name).values("nelbo")
+        common = {base: pd.DataFrame(values).dropna() for base, values in candidates.items()}
+        return {base: str(by_seed.mean().idxmin()) for base, by_seed in common.items() if len(by_seed)}

@@ -1,6 +1,7 @@
 """The tables of results."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from langdit.analysis import formatting, published
-from langdit.analysis.contrasts import aligned, contrast_frame, paired
+from langdit.analysis.contrasts import contrast_frame, paired
 from langdit.analysis.frames import Tables
-from langdit.analysis.study import LOGARITHMIC, METRIC_NAMES, Reading, Study
+from langdit.analysis.study import LOGARITHMIC, METRIC_NAMES, PROTOCOL_COLUMNS, Reading, Study
 from langdit.analysis.table import Table
 from langdit.errors import InputError, suggest
 from langdit.spec.sweep import Comparison, ladder_comparisons, pair
@@ -74,21 +75,24 @@ def _against_published(reading: Reading, figure: float | None, comparable: bool)
     }
 
 
-def _total(study: Study, rung: str, first: str) -> str:
-    comparison = pair("total", rung, first)
-    sides = next((sides for _, sides in aligned(study, comparison) if sides[rung].step == study.step), None)
-    return formatting.change(study.metric, paired(comparison.weights, sides, study.metric)) if sides else MISSING
+def _total(study: Study, reading: Reading, first: Reading) -> str:
+    sides = {each.variant: each for each in (reading, first)}
+    protocols = {tuple(each.rows[PROTOCOL_COLUMNS].iloc[0]) if len(each.rows) else None for each in sides.values()}
+    if None in protocols or len(protocols) > 1:
+        return MISSING
+    return formatting.change(study.metric, paired(pair("total", *sides).weights, sides, study.metric))
 
 
 def _table_4(study: Study, contrasts: pd.DataFrame, grid: str, rungs: list[str]) -> Table:
-    readings = [study.reading(rung, study.step) for rung in rungs]
+    at = study.steps[grid]
+    contrasts = contrasts[contrasts["step"] == at]
+    readings = [study.reading(rung, at) for rung in rungs]
     at_paper_scale = all(published.is_paper_scale(study.variants[rung]) for rung in rungs)
-    paper_step = study.step if at_paper_scale and study.step in published.LADDER else published.TABLE_4_STEP
+    paper_step = at if at_paper_scale and at in published.LADDER else published.TABLE_4_STEP
     rows = []
     for before, reading in zip([None, *rungs], readings, strict=False):
         rung, variant = reading.variant, study.variants[reading.variant]
         step = _headline_row(study, contrasts, pair("ladder", rung, before)) if before else None
-        step = step if step and step["step"] == study.step else None
         figure = published.LADDER[paper_step].get(published.paper_rung(variant) or 0)
         same_sampler = (variant["eval.nfe"][0], variant["eval.temperature"][0]) == (128, 1)
         rows.append(
@@ -100,9 +104,9 @@ def _table_4(study: Study, contrasts: pd.DataFrame, grid: str, rungs: list[str])
                 METRIC_NAMES[study.metric]: formatting.level(study.metric, reading.estimate(study.metric)),
                 "Vs rung before": formatting.contrast(step) if before else "",
                 "Verdict": formatting.verdict(step) if before else "",
-                "Total": _total(study, rung, rungs[0]) if before else "",
+                "Total": _total(study, reading, readings[0]) if before else "",
                 "Entropy": formatting.level("entropy", reading.estimate("entropy"), interval=False),
-                **_against_published(reading, figure, at_paper_scale and same_sampler and study.step == paper_step),
+                **_against_published(reading, figure, at_paper_scale and same_sampler and at == paper_step),
             }
         )
     notes = [*_protocol_notes(readings), _VERDICTS]
@@ -118,7 +122,7 @@ def _table_4(study: Study, contrasts: pd.DataFrame, grid: str, rungs: list[str])
     if any(row[_PUBLISHED] for row in rows):
         comparable = "" if at_paper_scale else " It is not comparable with this scale."
         notes.append(f"Published: the paper's 334M model at step {paper_step:,}, from one seed.{comparable}")
-    title = f"The ladder at step {study.step:,}" + (f", {grid}" if grid else "")
+    title = f"The ladder at step {at:,}" + (f", {grid}" if grid else "")
     return Table(f"table4-{grid}" if grid else "table4", title, rows, notes)
 
 
@@ -140,12 +144,8 @@ def _reference_rows(readings: list[Reading]) -> list[dict[str, str]]:
     for group in groups:
         for kind in ("real", "shuffled"):
             name = f"({kind} text, as for {group['variant']})" if len(groups) > 1 else f"({kind} text)"
-            figures = {title: group.get(f"{kind}_{metric}") for metric, title in METRIC_NAMES.items()}
-            shown = {
-                title: formatting.number(metric, figures[title])
-                for metric, title in METRIC_NAMES.items()
-                if figures[title] is not None
-            }
+            known = [metric for metric in METRIC_NAMES if f"{kind}_{metric}" in group]
+            shown = {METRIC_NAMES[metric]: formatting.number(metric, group[f"{kind}_{metric}"]) for metric in known}
             rows.append({"Variant": name, **shown})
     return rows
 
@@ -183,6 +183,15 @@ def quality_table(study: Study) -> Table:
     )
 
 
+def _why_not(study: Study, steps: Mapping[str, int] | None) -> str:
+    if steps is None:
+        return "no common step"
+    if any(step not in study.steps_of(name) for name, step in steps.items()):
+        return "a final step is not evaluated"
+    evaluated = all(len(study.reading(name, step).rows) for name, step in steps.items())
+    return "no common protocol or seed" if evaluated else "runs missing"
+
+
 def _contrast_row(study: Study, contrasts: pd.DataFrame, comparison: Comparison) -> dict[str, str]:
     row = _headline_row(study, contrasts, comparison)
     steps = study.steps_for(comparison)
@@ -191,15 +200,12 @@ def _contrast_row(study: Study, contrasts: pd.DataFrame, comparison: Comparison)
         if comparison.factors
         else {"Variant": comparison.variant, "Against": comparison.baseline}
     )
-    if row is None:
-        evaluated = steps and all(len(study.reading(name, step).rows) for name, step in steps.items())
-        reason = "no common step" if steps is None else "no common protocol or seed" if evaluated else "runs missing"
     return named | {
         "Step": " vs ".join(f"{step:,}" for step in dict.fromkeys((steps or {}).values())) or MISSING,
         "Seeds": str(row["n"] if row else 0),
         METRIC_NAMES[study.metric]: formatting.contrast(row),
         "p (Holm)": formatting.p_value(row["p_holm"]) if row else MISSING,
-        "Verdict": formatting.verdict(row) if row else reason,
+        "Verdict": formatting.verdict(row) if row else _why_not(study, steps),
         "NELBO": formatting.contrast(_headline_row(study, contrasts, comparison, "nelbo")),
         "Flag": row["flag"] if row else "",
     }
@@ -230,7 +236,13 @@ def best_table(study: Study) -> Table:
             for metric in ("nelbo", study.metric)
         }
         rows.append(
-            {"Variant": base, "Best value": study.variants[name]["grid"], "Seeds": _seeds(study, reading), **figures}
+            {
+                "Variant": base,
+                "Best value": study.variants[name]["grid"],
+                "Step": f"{reading.step:,}",
+                "Seeds": _seeds(study, reading),
+                **figures,
+            }
         )
     return Table(
         "best", "Each variant's best grid value, by held-out NELBO", rows, ["GenPPL plays no part in the choice."]
@@ -243,19 +255,10 @@ def extended_table(study: Study) -> Table:
     for name in study.extended:
         variant, step = study.variants[name], study.step_of(name)
         continued = pd.notna(variant["parent_variant"])
-        paper_step, figures = published.EXTENDED.get(variant["formulation.name"], (0, {})) if continued else (0, {})
-        comparable = step == paper_step and published.is_paper_scale(variant, extended=True)
         headlines.append(study.reading(name))
-        for place, reading in enumerate(study.readings(name, step).values() or headlines[-1:]):
+        for reading in study.readings(name, step).values() or headlines[-1:]:
             nfe, temperature, calls = (reading.mean(column) for column in ("nfe", "temperature", "denoiser_calls"))
-            # The paper's two budgets stand beside ours in order, since a smaller scale uses other numbers of steps.
-            figure = (
-                figures.get(int(nfe))
-                if comparable and temperature == 1
-                else None
-                if comparable
-                else [*figures.values(), None][min(place, len(figures))]
-            )
+            figure, comparable = published.extended_figure(variant, step, nfe) if temperature == 1 else (None, False)
             rows.append(
                 {
                     "Variant": name,
@@ -310,25 +313,37 @@ def ladder_table(tables: Tables, sweep: str | None = None, scale: str | None = N
     scales = list(runs.loc[runs["sweep"] == sweep, "scale"].unique())
     if scale not in scales and (scale is not None or len(scales) > 1):
         raise InputError(f"{sweep} was run at these scales: {', '.join(scales)}. Name one of them.")
-    chosen = [
+    runs, evaluations = (
         frame[(frame["sweep"] == sweep) & (frame["scale"] == (scale or scales[0]))] for frame in (runs, evaluations)
-    ]
-    ladders = Study(chosen[0], chosen[1]).ladders()
-    if not ladders:
+    )
+    runs = _under_one_protocol(runs[runs["rung"].notna()])
+    if runs.empty:
         raise InputError(f"{sweep} has no rungs.")
-    comparisons = []
-    for grid, rungs in ladders.items():
-        places = chosen[0].drop_duplicates("variant").set_index("variant")["rung"]
-        # As in a report, two rungs with a gap between them are no step of the ladder.
-        steps = [
-            c for c in ladder_comparisons(rungs) if c.family == "total" or places[c.variant] - places[c.baseline] == 1
-        ]
-        comparisons += [replace(comparison, grid=grid) for comparison in steps]
-    study = Study(chosen[0], chosen[1], comparisons, step)
+    ladders, places = Study(runs, evaluations).ladders(), dict(zip(runs["variant"], runs["rung"], strict=True))
+    # As in a report, two rungs with a gap between them are no step of the ladder.
+    comparisons = [
+        replace(each, grid=grid)
+        for grid, rungs in ladders.items()
+        for each in ladder_comparisons(rungs)
+        if each.family == "total" or places[each.variant] - places[each.baseline] == 1
+    ]
+    study = Study(runs, evaluations, comparisons, step)
     contrasts = contrast_frame(study)
     parts = {grid: _table_4(study, contrasts, grid, rungs) for grid, rungs in ladders.items()}
     rows = [{"Grid": grid, **row} for grid, part in parts.items() for row in part.rows]
-    notes = list(
-        dict.fromkeys(note for part in parts.values() for note in (*part.notes, *filter(None, [study.step_note])))
-    )
-    return Table("table4", f"The ladder at step {study.step:,}", rows, notes)
+    notes = dict.fromkeys(note for part in parts.values() for note in part.notes) | study.step_notes
+    steps = " and ".join(f"{step:,}" for step in dict.fromkeys(study.steps.values()))
+    return Table("table4", f"The ladder at step {steps}", rows, list(notes))
+
+
+def _under_one_protocol(runs: pd.DataFrame) -> pd.DataFrame:
+    """Stored runs remember the last command that named each. If that was not the same for all, most runs' rules."""
+    if runs.empty or runs["change"].str.contains(r"\beval\.").any():
+        return runs
+    runs = runs.copy()
+    for _, alike in runs.groupby("grid"):
+        ids = alike["evaluation_ids"].map(tuple)
+        usual = alike[ids.map(Counter(ids).most_common(1)[0][0].__eq__)].iloc[0]
+        for column in [str(name) for name in runs if str(name).startswith(("eval.", "evaluation_ids"))]:
+            runs.loc[alike.index, column] = pd.Series([usual[column]] * len(alike), alike.index)
+    return runs

@@ -9,7 +9,7 @@ import typer
 import langdit
 from langdit.cli import models, project, results, sweep
 from langdit.cli.output import say
-from langdit.errors import InputError, is_disk_full
+from langdit.errors import InputError, StoreError, is_disk_full
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(sweep.app, name="sweep")
@@ -60,6 +60,9 @@ def main() -> None:
                 "error: the disk is full. Nothing already written is harmed: free some space and run the same command.",
                 "red",
             )
+            sys.exit(1)
+        if isinstance(error, StoreError):
+            say(f"error: {error}", "red")
             sys.exit(1)
         if error.filename is None:
             raise

@@ -4,7 +4,7 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -31,25 +31,21 @@ data_app = typer.Typer(no_args_is_help=True, help="Token files.")
 INTERRUPTED = 130
 
 
-def _same_command() -> str:
-    """The command as typed, less `--retrain`, which would set the new runs aside as well."""
-    words = sys.argv[1:]
-    kept = [
-        word
-        for before, word in zip(["", *words], words, strict=False)
-        if before != "--retrain" and word.partition("=")[0] != "--retrain"
-    ]
-    return shlex.join(["langdit", *kept])
+def _without_retrain(words: Sequence[str]) -> list[str]:
+    pairs = zip(["", *words], words, strict=False)
+    return [word for before, word in pairs if before != "--retrain" and word.partition("=")[0] != "--retrain"]
 
 
 @contextmanager
-def _interruptible() -> Iterator[None]:
+def _interruptible(retrain_is_spent: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Once the old runs are set aside, continuing with `--retrain` would set the new ones aside as well."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
-        say(f"Interrupted. To continue, run the same command:\n  {_same_command()}", "yellow")
+        words = _without_retrain(sys.argv[1:]) if retrain_is_spent() else sys.argv[1:]
+        say(f"Interrupted. To continue, run the same command:\n  {shlex.join(['langdit', *words])}", "yellow")
         raise typer.Exit(INTERRUPTED) from None
 
 
@@ -109,14 +105,16 @@ def run(
     ] = None,
 ) -> None:
     """Prepare, train, evaluate and record whatever is missing, then print the tables."""
-    with _interruptible():
+    session: Session | None = None
+    with _interruptible(lambda: session is not None and not session.has_yet_to_set_aside):
         from langdit.cli.progress import ProgressView
         from langdit.orchestration.session import Session
 
         opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=False)
         address = address or _cluster_of_this_job(opened.location)
         with ProgressView() as view:
-            failures = Session(opened, sweeps, view, address, _retrained_runs(sweeps, retrain or ())).run()
+            session = Session(opened, sweeps, view, address, _retrained_runs(sweeps, retrain or ()))
+            failures = session.run()
         from langdit.analysis.summary import summarise
 
         for sweep in sweeps:

@@ -11,7 +11,7 @@ from langdit.data.sources import check_source
 from langdit.data.tokenizer import fetch_tokenizer
 from langdit.data.tokens import row_count
 from langdit.errors import InputError
-from langdit.spec.contents import file_digest, model_files
+from langdit.spec.contents import file_digest, model_files, skipped_files
 from langdit.spec.identity import fingerprint
 from langdit.spec.settings import RunSpec
 from langdit.spec.sweep import Variant
@@ -37,6 +37,13 @@ def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any])
     store.write_json(f"{path}/{MANIFEST}", manifest, indent=1)
 
 
+def check_preparable(workspace: Workspace, variant: Variant) -> None:
+    """What can be found wrong with a corpus and its tokenizer in seconds."""
+    if not workspace.store.files(data_path(variant)):
+        check_source(variant.spec.data)
+        fetch_tokenizer(variant.spec.data.tokenizer)
+
+
 def ensure_tokens(
     workspace: Workspace, variant: Variant, on_progress: OnProgress, warn: Callable[[str], None]
 ) -> dict[str, Any]:
@@ -53,6 +60,8 @@ def ensure_tokens(
             store.delete(path)
             manifest = None
         if manifest is None:
+            if skipped := skipped_files(data.source):
+                warn(f"{len(skipped)} file(s) in {data.source} are not read as corpus, such as {skipped[0].name}.")
             check_source(data)
             prepare_tokens(folder, data, fetch_tokenizer(data.tokenizer), on_progress)
             manifest = LocalStore(folder).read_json(MANIFEST)

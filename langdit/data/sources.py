@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
@@ -36,10 +37,13 @@ def _find_column(wanted: str, columns: Iterable[str]) -> str | None:
     return wanted if wanted in columns else loose[0] if len(loose) == 1 else None
 
 
+def _no_column(wanted: str, columns: Iterable[str], where: str) -> InputError:
+    return InputError(f"{where}: there is no text column '{wanted}' (data.text_column). {suggest(wanted, columns)}")
+
+
 def _column(wanted: str, columns: Iterable[str], where: str) -> str:
-    columns = list(columns)
     if (found := _find_column(wanted, columns)) is None:
-        raise InputError(f"{where}: there is no text column '{wanted}' (data.text_column). {suggest(wanted, columns)}")
+        raise _no_column(wanted, columns, where)
     return found
 
 
@@ -64,6 +68,10 @@ def _joined(lines: Iterable[str], path: Path) -> str:
 
 def _plain_text(path: Path, data: DataSettings) -> Iterator[str]:
     with open_text(path) as file:
+        if format_of(path) is None:
+            if re.match(r'\s*\{\s*"[^"]*"\s*:', file.read(1024)):
+                raise InputError(f"{path}: this looks like JSON Lines. End its name in .jsonl, or .txt if it is text.")
+            file.seek(0)
         lines = _lines(file, path)
         if data.document == "line":
             yield from (line.rstrip("\n") for line in lines)
@@ -96,17 +104,23 @@ def _json_lines(path: Path, data: DataSettings) -> Iterator[str]:
 
 
 def _csv_header(lines: Iterator[str], path: Path, wanted: str) -> tuple[int, str, list[str]] | None:
-    """The line, delimiter and fields of the first row that names the text column. Titles may stand above it."""
+    """The line, delimiter and fields of the row that names the text column. Only narrower rows may stand above it."""
     widest: list[str] = []
+    above = dict.fromkeys(_DELIMITERS, 0)
     for number, line in enumerate(islice(lines, _HEADER_SEARCH_LINES), 1):
-        for delimiter in _DELIMITERS if line.strip() else ():
+        for delimiter in _DELIMITERS if line.strip() and not re.fullmatch(r"sep=.\s*", line) else ():
             fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if _find_column(wanted, fields) is not None:
+            filled = sum(bool(field.strip()) for field in fields)
+            if _find_column(wanted, fields) is not None and filled > above[delimiter]:
                 # With one column, nothing shows which delimiter was meant, so none may cut the text.
-                return number, delimiter if len(fields) > 1 else _NO_DELIMITER, fields
+                delimiter = delimiter if len(fields) > 1 else _NO_DELIMITER
+                while not fields[-1].strip():
+                    fields.pop()
+                return number, delimiter, fields
+            above[delimiter] = max(above[delimiter], filled)
             widest = fields if len(fields) > len(widest) and (not widest or number <= 2) else widest
     if widest:
-        _column(wanted, widest, f"{path}:1")
+        raise _no_column(wanted, [field for field in widest if _find_column(wanted, [field]) is None], f"{path}:1")
     return None
 
 
@@ -128,6 +142,8 @@ def _csv(path: Path, data: DataSettings) -> Iterator[str]:
                     continue
                 if len(row) <= index or "".join(row[len(header) :]).strip():
                     raise csv.Error(f"it has {len(row)} fields, and the header {len(header)}")
+                if delimiter == "\t" and "\n" in row[index] and "\t" in row[index]:
+                    raise csv.Error("a quote at the start of a text seems to swallow the rows after it")
                 yield row[index]
         except csv.Error as error:
             where = f"{path}:{header_line + reader.line_num}"

@@ -118,7 +118,7 @@ class Evaluator:
         inner = slice(1, -1) if data.framing else slice(None)
         shuffled = real.copy()
         shuffled[:, inner] = np.random.default_rng(key(evaluation.seed, "reference")).permuted(real[:, inner], axis=1)
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, rows in (("real", real), ("shuffled", shuffled)):
             measured = self._judge(rows.tolist(), evaluation)[0]
             metrics |= {f"{name}_{metric}": measured[metric] for metric in _REFERENCE_METRICS}

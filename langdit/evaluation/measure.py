@@ -52,9 +52,9 @@ def _means(rows: list[dict[str, float]]) -> dict[str, float]:
 class Measurer:
     def __init__(self, model: Formulation, corpus: Corpus, sharder: Sharder, micro_batch: int) -> None:
         self._model, self._corpus, self._sharder = model.eval().requires_grad_(False), corpus, sharder
-        # Without gradients a row needs far less memory than in training. The ODE bound keeps two passes' worth.
+        # Without gradients a row needs far less memory than in training. The ODE bound keeps two passes, in float32.
         self._rows = min(chunk_rows(model.spec.data.length, model.device), 4 * micro_batch)
-        self._gradient_rows = max(self._rows // 16, 1) if micro_batch < self._rows // 2 else self._rows
+        self._gradient_rows = min(self._rows, max(micro_batch // 4, 1) if model.device.type == "cuda" else micro_batch)
         self._exact = model.vocabulary()
 
     def _draws(self, evaluation: Evaluation, rows: range) -> Draws:

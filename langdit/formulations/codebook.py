@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from langdit.model.products import large_empty
+
 
 class _NormaliseRows(torch.autograd.Function):
     """Autograd's own version makes five [V, e] temporaries in the backward pass; this makes one."""
@@ -13,7 +15,7 @@ class _NormaliseRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, embedding: Tensor, norm: float) -> Tensor:
         factor = norm / embedding.norm(dim=-1, keepdim=True)
-        codebook = embedding * factor
+        codebook = torch.mul(embedding, factor, out=large_empty(embedding, *embedding.shape))
         ctx.save_for_backward(codebook, factor)
         ctx.norm = norm
         return codebook
@@ -23,12 +25,12 @@ class _NormaliseRows(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None]:
         # ∂/∂E = factor·(g − C·(g·C)/norm²)
         codebook, factor = ctx.saved_tensors
-        scratch = incoming[0] * codebook
+        scratch = torch.mul(incoming[0], codebook, out=large_empty(codebook, *codebook.shape))
         radial = scratch.sum(-1, keepdim=True) / ctx.norm**2
         return torch.addcmul(incoming[0], codebook, radial, value=-1, out=scratch).mul_(factor), None
 
 
 def normalise_rows(embedding: Tensor, norm: float) -> Tensor:
     """C = norm·E/‖E‖, row by row."""
-    codebook: Tensor = _NormaliseRows.apply(embedding, norm)
+    codebook: Tensor = _NormaliseRows.apply(embedding, norm)  # type: ignore[no-untyped-call]
     return codebook

@@ -1,6 +1,8 @@
-"""The vocabulary operations, a block of tokens at a time, in working memory that does not grow with the tokens.
+"""The vocabulary operations in blocks, in working memory that does not grow with the number of tokens.
 
-Within a block, E = exp(logits − max) is never normalised: 1/ΣE is folded into the small operands instead.
+A block is n tokens. On a CPU it is cut again into tiles of v vocabulary rows, which stay in the cache between a
+product and its exponential. Logits are laid out [v, n], the layout in which the products are fastest.
+E = exp(logits − max) is never normalised: 1/ΣE is folded into the small operands instead.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,12 +14,15 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from langdit.model.products import add_product, large_empty
 from langdit.model.vocabulary import Features, Precision, Regression, TokenLosses, Vocabulary
 
-BLOCK_ELEMENTS = {"cpu": 40 * 2**20, "cuda": 640 * 2**20}
-_MOST_BLOCK_TOKENS = {"cpu": 512, "cuda": 8192}
+BLOCK_ELEMENTS = {"cpu": 80 * 2**20, "cuda": 640 * 2**20}
+_MOST_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
+_CPU_TILE_ROWS = 2048
 # Logits this far below the largest are raised to it: e^-60 is lost in any sum, and denormal numbers are slow.
 _FLOOR = -60.0
+_BELOW_ANY_LOGIT = -1e30
 
 
 def block_tokens(device: torch.device, vocabulary_rows: int) -> int:
@@ -26,93 +31,108 @@ def block_tokens(device: torch.device, vocabulary_rows: int) -> int:
     return min(1 << (fitting.bit_length() - 1), _MOST_BLOCK_TOKENS[kind])
 
 
-def _add_product(into: Tensor, left: Tensor, right: Tensor, beta: float = 1) -> Tensor:
-    """into ← beta·into + left·right. bfloat16 operands still give float32, since logits near 50 would lose 0.25."""
-    left = left.to(right.dtype)
-    if right.dtype == into.dtype:
-        return into.addmm_(left, right, beta=beta)
-    if into.is_cuda:
-        return torch.addmm(into, left, right, out_dtype=into.dtype, beta=beta, out=into)
-    return into.addmm_(left.to(into.dtype), right.to(into.dtype), beta=beta)
-
-
-def _product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
-    return _add_product(like.new_empty(len(left), right.shape[1]), left, right, beta=0)
-
-
-def _exponentiate(logits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """E, the largest logit [n, 1] and ΣE [n, 1]. The logits are overwritten."""
-    top = logits.amax(-1, keepdim=True)
+def _exponentiate(logits: Tensor, top: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """E [v, n] and ΣE [n]. The logits are overwritten."""
     exponentials = logits.sub_(top).clamp_min_(_FLOOR).exp_()
-    return exponentials.to(dtype), top, exponentials.sum(-1, keepdim=True)
+    return exponentials.to(dtype), exponentials.sum(0)
 
 
 @cache
-def _compiled_exponentiate() -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+def _compiled_exponentiate() -> Callable[..., tuple[Tensor, Tensor]]:
     return torch.compile(_exponentiate)
 
 
 class BlockedVocabulary(Vocabulary):
     def __init__(
-        self, head: nn.Linear, codebook: Tensor, detach: bool, precision: Precision, block: int | None = None
+        self,
+        head: nn.Linear,
+        codebook: Tensor,
+        detach: bool,
+        precision: Precision,
+        block: int | None = None,
+        tile: int | None = None,
     ) -> None:
         super().__init__(head, codebook, detach, precision)
-        self.block = block or block_tokens(codebook.device, len(codebook))
+        size = len(codebook)
+        self.block = block or block_tokens(codebook.device, size)
+        tile = tile or (size if codebook.is_cuda else _CPU_TILE_ROWS)
+        self.tiles = [slice(start, min(start + tile, size)) for start in range(0, size, tile)]
         self.weight = head.weight.detach().to(torch.bfloat16 if precision.bfloat16_head else codebook.dtype)
         self.table = codebook.detach().to(torch.bfloat16 if precision.bfloat16_codebook else codebook.dtype)
         self.exponentiate = _compiled_exponentiate() if precision.compile else _exponentiate
-        self._buffers: dict[int, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
 
-    def buffer(self, index: int, tokens: int) -> Tensor:
-        """[tokens, V], reused from block to block: fresh memory of this size costs a page fault every 4 KiB."""
-        if index not in self._buffers or len(self._buffers[index]) < tokens:
-            self._buffers[index] = self.codebook.new_empty(tokens, len(self.codebook))
-        return self._buffers[index][:tokens]
+    def buffer(self, name: str, rows: slice, tokens: int) -> Tensor:
+        """[v, n], in memory that is reused from block to block."""
+        size = (rows.stop - rows.start) * tokens
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers.pop(name, None)
+            self._buffers[name] = large_empty(self.codebook, size)
+        return self._buffers[name][:size].view(-1, tokens)
 
-    def blocks(self, features: Features, temperature: float = 1.0) -> Iterator[tuple[slice, Tensor]]:
-        """Each block's place among the flattened tokens, and its logits [n, V], which the caller may overwrite."""
-        hidden, query = (part.detach().flatten(0, -2) / temperature for part in features)
-        bias = self.head.bias.detach() / temperature
-        for start in range(0, len(hidden), self.block):
-            place = slice(start, start + self.block)
-            logits = self.buffer(0, len(hidden[place])).copy_(bias)
-            _add_product(logits, hidden[place], self.weight.T)
-            yield place, _add_product(logits, query[place], self.table.T)
+    def blocks(self, features: Features) -> Iterator[Features]:
+        for hidden, query in zip(*(part.flatten(0, -2).split(self.block) for part in features), strict=True):
+            yield Features(hidden, query)
+
+    def fill(self, logits: Tensor, rows: slice, block: Features, temperature: float = 1.0) -> Tensor:
+        logits.copy_(self.head.bias.detach()[rows, None])
+        add_product(logits, self.weight[rows], block.hidden.T)
+        add_product(logits, self.table[rows], block.query.T)
+        return logits if temperature == 1 else logits.div_(temperature)
+
+    def _tiles_of(self, block: Features, temperature: float = 1.0) -> Iterator[tuple[slice, Tensor]]:
+        for rows in self.tiles:
+            yield rows, self.fill(self.buffer("logits", rows, len(block.hidden)), rows, block, temperature)
+
+    def _block_posterior(self, block: Features, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor]:
+        """Sums are kept relative to the largest logit so far, and scaled down whenever a tile holds a larger one."""
+        mean = torch.zeros_like(block.query)
+        top = mean.new_full((len(mean),), _BELOW_ANY_LOGIT)
+        total, weighted = torch.zeros_like(top), torch.zeros_like(top)  # ΣE, and ΣE·(logits − max)
+        for rows, logits in self._tiles_of(block, temperature):
+            before, top = top, torch.maximum(top, logits.amax(0))
+            shrink = (before - top).clamp_min(_FLOOR).exp()
+            if with_entropy:
+                shifted = logits.sub_(top).clamp_min_(_FLOOR)
+                exponentials = torch.exp(shifted, out=self.buffer("scratch", rows, len(top)))
+                weighted = shrink * (weighted + total * (before - top)) + shifted.mul_(exponentials).sum(0)
+                tile_total = exponentials.sum(0)
+            else:
+                exponentials, tile_total = self.exponentiate(logits, top, self.table.dtype)
+            total = shrink * total + tile_total
+            add_product(mean.mul_(shrink[:, None]), exponentials.T, self.table[rows])
+        return mean / total[:, None], total.log() - weighted / total
 
     def posterior_mean(self, features: Features, temperature: float = 1.0) -> Tensor:
-        if torch.is_grad_enabled():
-            # Each block's logits are dropped, and computed again in the backward pass.
-            plain = super().posterior_mean
-            pieces = zip(*(part.flatten(0, -2).split(self.block) for part in features), strict=True)
-            means = [checkpoint(plain, Features(*piece), temperature, use_reentrant=False) for piece in pieces]
-            return torch.cat(means).view_as(features.query)
-        means = []
-        for _, logits in self.blocks(features, temperature):
-            exponentials, _, total = self.exponentiate(logits, self.table.dtype)
-            means.append(_product(exponentials, self.table, total) / total)
+        plain, means = super().posterior_mean, []
+        for block in self.blocks(features):
+            if torch.is_grad_enabled():  # Each block's logits are dropped, and computed again in the backward pass.
+                means.append(checkpoint(plain, block, temperature, use_reentrant=False))
+            else:
+                means.append(self._block_posterior(block, temperature, with_entropy=False)[0])
         return torch.cat(means).view_as(features.query)
 
     @torch.no_grad()
     def posterior(self, features: Features, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-        means, entropies = [], []
-        for _, logits in self.blocks(features, temperature):
-            shifted = logits.sub_(logits.amax(-1, keepdim=True)).clamp_min_(_FLOOR)
-            exponentials = torch.exp(shifted, out=self.buffer(1, len(logits)))
-            total = exponentials.sum(-1, keepdim=True)
-            means.append(_product(exponentials, self.table, total) / total)
-            # H = ln ΣE − Σ E·(logits − max)/ΣE
-            entropies.append(total.log() - shifted.mul_(exponentials).sum(-1, keepdim=True) / total)
-        return torch.cat(means).view_as(features.query), torch.cat(entropies).view(features.query.shape[:-1])
+        results = [self._block_posterior(block, temperature, with_entropy=True) for block in self.blocks(features)]
+        mean, entropy = map(torch.cat, zip(*results, strict=True))
+        return mean.view_as(features.query), entropy.view(features.query.shape[:-1])
 
     @torch.no_grad()
     def argmax(self, features: Features) -> Tensor:
-        return torch.cat([logits.argmax(-1) for _, logits in self.blocks(features)]).view(features.query.shape[:-1])
+        winners = []
+        for block in self.blocks(features):
+            best = [(logits.max(0), rows.start) for rows, logits in self._tiles_of(block)]
+            winning_tile = torch.stack([found.values for found, _ in best]).argmax(0, keepdim=True)
+            winners.append(torch.stack([found.indices + start for found, start in best]).gather(0, winning_tile)[0])
+        return torch.cat(winners).view(features.query.shape[:-1])
 
     def loss(
         self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None
     ) -> TokenLosses:
         inputs = (*features, self.head.weight, self.head.bias, self.codebook, *(regression or (None, None, None)))
-        return TokenLosses(*_BlockedLoss.apply(self, torch.is_grad_enabled(), tokens, weight, *inputs))
+        apply: Callable[..., tuple[Tensor, Tensor, Tensor]] = _BlockedLoss.apply
+        return TokenLosses(*apply(self, torch.is_grad_enabled(), tokens, weight, *inputs))
 
 
 class _BlockedLoss(torch.autograd.Function):
@@ -135,14 +155,14 @@ class _BlockedLoss(torch.autograd.Function):
         frozen: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         def per_token(per_row: Tensor) -> Tensor:
-            return per_row.to(hidden.dtype)[:, None].expand_as(tokens).reshape(-1, 1)
+            return per_row.to(hidden.dtype)[:, None].expand_as(tokens).flatten()
 
         regression = None
         if target is not None and error_weight is not None and frozen is not None:
-            regression = Regression(target.flatten(0, 1), per_token(error_weight), per_token(frozen))
-        sums = _LossSums(vocabulary, Features(hidden, query), tokens, per_token(weight), regression, wants_gradients)
-        for place, logits in vocabulary.blocks(Features(hidden, query)):
-            sums.add_block(place, logits)
+            regression = Regression(target.flatten(0, 1), per_token(error_weight)[:, None], per_token(frozen)[:, None])
+        sums = _LossSums(vocabulary, Features(hidden, query), tokens.flatten(), per_token(weight), regression)
+        for start in range(0, tokens.numel(), vocabulary.block):
+            sums.add_block(slice(start, start + vocabulary.block), wants_gradients)
         cross_entropy, error = sums.cross_entropy.view_as(tokens), sums.residual.square().sum(-1).view_as(tokens)
         total = (weight[:, None] * cross_entropy).sum()
         regression_gradients: tuple[Tensor | None, ...] = (None, None)
@@ -151,11 +171,7 @@ class _BlockedLoss(torch.autograd.Function):
             total = total + (regression.weight * error.view(-1, 1)).sum()
             regression_gradients = (-2 * regression.weight * sums.residual).view_as(query), error.sum(-1)
         own = sums.hidden_gradient.view_as(hidden), sums.query_gradient.view_as(query)
-        ctx.gradients = (
-            *own,
-            *(sums.shared.get(name) for name in ("weight", "bias", "codebook")),
-            *regression_gradients,
-        )
+        ctx.gradients = (*own, *map(sums.shared.get, ("weight", "bias", "codebook")), *regression_gradients)
         ctx.mark_non_differentiable(cross_entropy, error)
         return total, cross_entropy, error
 
@@ -178,52 +194,70 @@ class _LossSums:
         tokens: Tensor,
         weight: Tensor,
         regression: Regression | None,
-        wants_gradients: bool,
     ) -> None:
-        self._vocabulary, self._regression, self._wants_gradients = vocabulary, regression, wants_gradients
+        self._vocabulary, self._tokens, self._weight, self._regression = vocabulary, tokens, weight, regression
         self._hidden, self._query = (part.flatten(0, 1) for part in features)
-        self._tokens, self._weight = tokens.reshape(-1, 1), weight
         self.cross_entropy = torch.empty_like(weight)
         self.residual = torch.zeros_like(self._query)
-        self.hidden_gradient, self.query_gradient = torch.empty_like(self._hidden), torch.empty_like(self._query)
+        self.hidden_gradient, self.query_gradient = torch.zeros_like(self._hidden), torch.zeros_like(self._query)
         self.shared: dict[str, Tensor] = {}
 
-    def _accumulate(self, name: str, by_vocabulary: Tensor, operand: Tensor) -> None:
-        """shared[name] += by_vocabularyᵀ·operand"""
-        operand = operand.to(by_vocabulary.dtype)
-        if name in self.shared:
-            _add_product(self.shared[name], by_vocabulary.T, operand)
-        else:
-            self.shared[name] = _product(by_vocabulary.T, operand, self._hidden)
+    def _accumulate(self, name: str, rows: slice, by_row: Tensor, operand: Tensor) -> None:
+        """shared[name][rows] += by_row·operand, where the operand is [n, k] or [n]."""
+        if name not in self.shared:
+            self.shared[name] = large_empty(self._hidden, len(self._vocabulary.table), *operand.shape[1:]).zero_()
+        add_product(self.shared[name][rows].view(len(by_row), -1), by_row, operand.view(len(operand), -1))
 
-    def add_block(self, place: slice, logits: Tensor) -> None:
-        vocabulary, regression = self._vocabulary, self._regression
-        tokens, weight, table = self._tokens[place], self._weight[place], vocabulary.table
-        picked = logits.gather(1, tokens)
-        exponentials, top, total = vocabulary.exponentiate(logits, table.dtype)
-        self.cross_entropy[place] = total.log() - (picked - top)
+    def add_block(self, place: slice, wants_gradients: bool) -> None:
+        vocabulary, regression, table = self._vocabulary, self._regression, self._vocabulary.table
+        block, tokens = Features(self._hidden[place], self._query[place]), self._tokens[place]
+        # Gradients need the whole sum ΣE first, so this block's logits are kept for all of the vocabulary.
+        logits = vocabulary.buffer("logits", slice(0, len(table)), len(tokens))
+        top = torch.stack([vocabulary.fill(logits[rows], rows, block).amax(0) for rows in vocabulary.tiles]).amax(0)
+        picked = logits.gather(0, tokens[None])[0] - top
+        tiles, total, mean = [], torch.zeros_like(top), torch.zeros_like(block.query)
+        for rows in vocabulary.tiles:
+            exponentials, tile_total = vocabulary.exponentiate(logits[rows], top, table.dtype)
+            tiles.append(exponentials)
+            total += tile_total
+            if regression is not None:
+                add_product(mean, exponentials.T, table[rows])
+        self.cross_entropy[place] = total.log() - picked
         if regression is not None:
-            mean = _product(exponentials, table, total) / total
+            mean /= total[:, None]
             self.residual[place] = mean - regression.target[place]
-        if not self._wants_gradients:
-            return
+        if wants_gradients:
+            self._add_gradients(place, tiles, total, picked.exp(), mean)
+
+    def _add_gradients(self, place: slice, tiles: list[Tensor], total: Tensor, picked: Tensor, mean: Tensor) -> None:
+        """∂/∂logits = p·(weight + g·C − g·x̂) − weight·one-hot, with g = ∂/∂x̂. A tile holds that over `scale`."""
+        vocabulary, regression, table = self._vocabulary, self._regression, self._vocabulary.table
+        tokens, weight = self._tokens[place], self._weight[place]
         if regression is None:
-            # ∂/∂logits = weight·(p − one-hot) = scale·(E − ΣE·one-hot)
-            gradient = exponentials.scatter_(1, tokens, ((picked - top).exp() - total).to(table.dtype))
-            scale, reaches_codebook = weight / total, torch.ones_like(total)
+            scale = codebook_scale = (weight / total)[:, None]
         else:
-            # With g = ∂/∂x̂: ∂/∂logits = p·(weight + g·C − g·x̂) − weight·one-hot
+            scale = 1 / total[:, None]
+            codebook_scale = scale * (1 - regression.frozen[place])
             pull = 2 * regression.weight[place] * self.residual[place]
-            scale, reaches_codebook = 1 / total, 1 - regression.frozen[place]
-            self._accumulate("codebook", exponentials, pull * scale * reaches_codebook)
-            factor = vocabulary.buffer(1, len(logits)).copy_(weight - (pull * mean).sum(-1, keepdim=True))
-            gradient = _add_product(factor, pull, table.T).mul_(exponentials).scatter_add_(1, tokens, -weight * total)
-        for_codebook = gradient.to(table.dtype)
-        self.query_gradient[place] = _product(for_codebook, table, total) * scale
-        if not vocabulary.detach:
-            self._accumulate("codebook", for_codebook, self._query[place] * (scale * reaches_codebook))
-        for_head = gradient.to(vocabulary.weight.dtype)
-        self.hidden_gradient[place] = _product(for_head, vocabulary.weight, total) * scale
-        self._accumulate("weight", for_head, self._hidden[place] * scale)
-        bias = _product(scale.T, for_head, total)[0]
-        self.shared["bias"] = self.shared["bias"] + bias if "bias" in self.shared else bias
+            offset, scaled_pull = weight - (pull * mean).sum(-1), pull * codebook_scale
+        scaled_hidden, scaled_query = self._hidden[place] * scale, self._query[place] * codebook_scale
+        for rows, gradient in zip(vocabulary.tiles, tiles, strict=True):
+            index = (tokens - rows.start).clamp(0, len(gradient) - 1)[None]
+            inside = index + rows.start == tokens
+            if regression is None:
+                # The difference is taken in float32, since it nearly cancels for a token that is well predicted.
+                at_token = torch.where(inside, (picked - total).to(gradient.dtype), gradient.gather(0, index))
+                gradient.scatter_(0, index, at_token)
+            else:
+                self._accumulate("codebook", rows, gradient, scaled_pull)
+                factor = add_product(vocabulary.buffer("scratch", rows, len(tokens)).copy_(offset), table[rows], pull.T)
+                gradient = factor.mul_(gradient).scatter_add_(0, index, -weight * total * inside).to(table.dtype)
+            add_product(self.query_gradient[place], gradient.T, table[rows])
+            if not vocabulary.detach:
+                self._accumulate("codebook", rows, gradient, scaled_query)
+            gradient = gradient.to(vocabulary.weight.dtype)
+            add_product(self.hidden_gradient[place], gradient.T, vocabulary.weight[rows])
+            self._accumulate("weight", rows, gradient, scaled_hidden)
+            self._accumulate("bias", rows, gradient, scale[:, 0])
+        self.hidden_gradient[place] *= scale
+        self.query_gradient[place] *= scale

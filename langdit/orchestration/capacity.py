@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from langdit.errors import InputError
 from langdit.spec.settings import ResourceSettings
@@ -14,6 +14,19 @@ UNLIMITED = 10_000
 class NodeGroup(NamedTuple):
     resources: Mapping[str, float]
     nodes: int
+
+
+def configured_groups(config: Mapping[str, Any]) -> list[NodeGroup]:
+    """The largest cluster that an autoscaler's file allows: the head, then the most capable workers up to the cap."""
+    types = config.get("available_node_types", {})
+    resources = {name: entry.get("resources", {}) for name, entry in types.items()}
+    groups = [NodeGroup(resources[name], 1) for name in types if name == config.get("head_node_type")]
+    room = config.get("max_workers", UNLIMITED)
+    for name in sorted(types, key=lambda name: [resources[name].get(kind, 0) for kind in ("GPU", "CPU")], reverse=True):
+        nodes = min(types[name].get("max_workers", 0 if name == config.get("head_node_type") else room), room)
+        groups.append(NodeGroup(resources[name], nodes))
+        room -= nodes
+    return groups
 
 
 def worker_bundle(demand: ResourceSettings) -> dict[str, float]:

@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import ray
+import yaml
 from ray._private import node, state
 from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from langdit.errors import InputError, first_line
-from langdit.orchestration.capacity import UNLIMITED, NodeGroup, worker_bundle, workers_on
+from langdit.orchestration.capacity import NodeGroup, configured_groups, worker_bundle, workers_on
 from langdit.orchestration.jobs import Setup
 from langdit.spec.settings import ResourceSettings
 
+HEAD = "node:__internal_head__"
 _OBJECT_STORE_BYTES = 100 * 2**20
 _CONNECT_SECONDS = 5
 
@@ -64,20 +67,30 @@ def _live_nodes() -> list[dict[str, Any]]:
     return [entry for entry in ray.nodes() if entry["Alive"]]
 
 
-def node_groups() -> list[NodeGroup]:
+def _autoscaler_config(gcs_address: str) -> Any:
+    """Runs on the head. Ray publishes no maximum, so it is read from the file that the autoscaler was started with."""
+    for process in psutil.process_iter(["cmdline"]):
+        flags = dict(word.split("=", 1) for word in process.info["cmdline"] or () if word[:2] == "--" and "=" in word)
+        if "--autoscaling-config" in flags and flags.get("--gcs-address", "").endswith(
+            f":{gcs_address.rpartition(':')[2]}"
+        ):
+            return yaml.safe_load(Path(flags["--autoscaling-config"]).expanduser().read_text())
+    return None
+
+
+def node_groups(embedded: bool) -> list[NodeGroup]:
     """The most that the cluster can ever give: the autoscaler's maximum where there is one, else what is up."""
     live = [NodeGroup(entry["Resources"], 1) for entry in _live_nodes()]
-    config = state.state.get_cluster_config()
-    configured = [
-        NodeGroup(dict(group.resources), UNLIMITED if group.max_count < 0 else group.max_count)
-        for group in (config.node_group_configs if config else ())
-    ]
+    if embedded or HEAD not in ray.cluster_resources():
+        return live
+    read: Any = ray.remote(_autoscaler_config)
+    config = ray.get(read.options(num_cpus=0, resources={HEAD: 0.001}).remote(ray.get_runtime_context().gcs_address))
 
     def size(groups: Sequence[NodeGroup]) -> tuple[float, ...]:
         return tuple(sum(group.resources.get(kind, 0) * group.nodes for group in groups) for kind in ("GPU", "CPU"))
 
     # A list of one's own machines states no resources, so there the live nodes say more.
-    return max(configured, live, key=size)
+    return max(configured_groups(config or {}), live, key=size)
 
 
 def _blindness(workspace: str, token_path: str) -> str | None:

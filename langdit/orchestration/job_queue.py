@@ -61,9 +61,10 @@ class JobQueue:
         for job in list(self._waiting):
             if self._must_wait(job):
                 continue
-            self._waiting.remove(job)
             now = self._standing(job)
-            if outcome := self._settled(job, now):
+            outcome = self._settled(job, now)
+            self._waiting.remove(job)  # Only now, so that a read which fails loses no job.
+            if outcome:
                 self._finish(job, outcome)
                 continue
             self._running[job.run_id] = now.step
@@ -72,8 +73,8 @@ class JobQueue:
         return None
 
     def hand_back(self, job: Job, outcome: Outcome) -> None:
-        started_at = self._running.pop(job.run_id)
         now = self._standing(job)
+        started_at = self._running.pop(job.run_id)
         if now.status == "done":
             self._finish(job, Outcome(status="done"))
         elif outcome.status == "busy":
@@ -105,10 +106,9 @@ class JobQueue:
         self._emit(Event(kind="finished", run_id=job.run_id, outcome=outcome))
 
     def _record(self, job: Job, outcome: Outcome) -> None:
-        folder = self._workspace.find_run(job.run_id)
         # The disk may be full, or a dying worker may still hold the lock. The event carries the cause all the same.
         with suppress(OSError, Timeout), self._workspace.lock(job.run_id).acquire(timeout=_LOCK_SECONDS):
-            if folder is not None:
+            if folder := self._workspace.find_run(job.run_id):
                 if outcome.status == "failed":
                     folder.update_state(fault="failed", cause=outcome.cause)
                 folder.log(f"{outcome.status.capitalize()}: {outcome.cause}\n{outcome.trace}".rstrip())

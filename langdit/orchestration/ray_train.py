@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import ray
 from ray import train
 from ray.train.backend import Backend
@@ -47,10 +48,31 @@ class _FileBackend(_TorchBackend):
         )
 
 
+@dataclass
+class ClusterRendezvous(TorchConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _ClusterBackend
+
+
+def _use_rays_interface() -> None:
+    """Gloo would bind to whatever the host's name resolves to, which on Debian and Ubuntu is loopback."""
+    address = ray.util.get_node_ip_address()
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+class _ClusterBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(_use_rays_interface)
+        super().on_start(worker_group, backend_config)
+
+
 class _Trainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         # The scheduler frees orphaned reservations itself, which also saves a process for every trial.
-        callbacks = super()._create_default_callbacks()
+        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
         return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
 
 
@@ -76,7 +98,7 @@ def fit(assignment: Assignment) -> None:
     _Trainer(
         _train_loop,
         train_loop_config={"assignment": assignment.model_dump_json()},
-        torch_config=TorchConfig(**options) if setup.address else FileRendezvous(path=rendezvous, **options),
+        torch_config=ClusterRendezvous(**options) if setup.address else FileRendezvous(path=rendezvous, **options),
         scaling_config=train.ScalingConfig(
             num_workers=resources.workers, use_gpu=on_gpu, resources_per_worker=worker_bundle(resources)
         ),

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
-from langdit.errors import InputError
+from langdit.errors import InputError, StoreError
 from langdit.orchestration import cluster
 from langdit.orchestration.board import Board
 from langdit.orchestration.capacity import runs_at_once
@@ -38,9 +39,14 @@ class QueueSearcher(Searcher):
         self._setup, self._plan, self._stopping = setup, plan, stopping
         self._queue = JobQueue(Workspace(setup.workspace), plan.jobs, emit)
         self._jobs: dict[str, Job] = {}
+        self._ended: list[tuple[Job, Outcome]] = []
 
     def suggest(self, trial_id: str) -> Any:
-        job = None if self._stopping.is_set() else self._queue.take()
+        try:
+            self._hand_back()
+            job = None if self._stopping.is_set() else self._queue.take()
+        except StoreError:
+            job = None  # Tune asks again, and the runs go on meanwhile.
         if job is None:
             return Searcher.FINISHED if self._stopping.is_set() or self._queue.is_empty else None
         self._jobs[trial_id] = job
@@ -50,10 +56,15 @@ class QueueSearcher(Searcher):
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         outcome = Board(self._setup.token).collect(trial_id) or Outcome(status="crashed", cause=_DIED)
-        self._queue.hand_back(
-            self._jobs.pop(trial_id),
-            Outcome(status="stopped") if self._stopping.is_set() and outcome.status == "crashed" else outcome,
-        )
+        stopped = self._stopping.is_set() and outcome.status == "crashed"
+        self._ended.append((self._jobs.pop(trial_id), Outcome(status="stopped") if stopped else outcome))
+        with suppress(StoreError):
+            self._hand_back()
+
+    def _hand_back(self) -> None:
+        while self._ended:
+            self._queue.hand_back(*self._ended[0])
+            del self._ended[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune saves its searcher, but a new command starts a fresh Tuner over whatever the workspace lacks.
@@ -75,7 +86,7 @@ def _connect(setup: Setup, emit: Emit) -> int:
         cluster.start_embedded(Path(setup.scratch))
     else:
         cluster.join(setup.address)
-    groups, where = cluster.node_groups(), "the cluster" if setup.address else "this machine"
+    groups, where = cluster.node_groups(setup.address is None), "the cluster" if setup.address else "this machine"
     limits = [runs_at_once(groups, demand, where) for demand in setup.demands]
     if setup.address is not None:
         if not all(map(cluster.has_node_for, setup.demands)):
@@ -138,6 +149,8 @@ def main() -> None:
     code = 0
     try:
         parallel = _connect(setup, emit)
+        # `ray job stop` signals this process too. The sweep's own process then orders the stop, as for Ctrl-C.
+        signal.signal(signal.SIGTERM, lambda *_: None)
         emit(Event(kind="ready"))
         planned.wait()
         tuning.set()

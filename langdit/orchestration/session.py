@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from filelock import Timeout
 
-from langdit.data.assets import check_corpus, ensure_tokens, publish_model
+from langdit.data.assets import check_corpus, check_preparable, ensure_tokens, publish_model
 from langdit.errors import InputError
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.orchestration.capacity import check_this_machine
@@ -51,11 +51,12 @@ def sole_writer(workspace: Workspace, observer: Observer) -> Iterator[Callable[[
     if isinstance(workspace.store, LocalStore):
         yield lambda: False
         return
-    from langdit.workspace.s3 import Lease, S3Store
+    from langdit.workspace.lease import Lease
+    from langdit.workspace.s3 import S3Store
 
     assert isinstance(workspace.store, S3Store)
     with Lease(workspace.store, observer.note) as lease:
-        yield lease.lost.is_set
+        yield lease.is_lost
 
 
 def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Observer) -> dict[str, dict[str, Any]]:
@@ -94,7 +95,7 @@ class Session:
         self._warnings_shown: dict[str, int] = {}
         self._outcomes: dict[str, Outcome] = {}
         self._cut_short: list[Failure] = []
-        self._lease_lost = lambda: False
+        self._lease_lost: Callable[[], bool] = lambda: False
 
     def run(self) -> list[Failure]:
         """Raises InputError before anything has trained, and KeyboardInterrupt once the runs have stopped."""
@@ -112,12 +113,16 @@ class Session:
                 self._take_lease(stack)
             with ExitStack() as ray:
                 scheduler = None
+                variants = [trial.variant for job in pending for _, trial in self._trials[job.run_id]]
                 if pending and self._address is not None:
-                    # A cluster's refusal should come before hours of tokenising.
+                    # Quick checks come before a GPU node is started, and the cluster's before hours of tokenising.
+                    for variant in {variant.data_key: variant for variant in variants}.values():
+                        with variant.blamed("data.source"):
+                            check_preparable(self._workspace, variant)
                     scheduler = ray.enter_context(SchedulerProcess(self._workspace, self._address, demands))
                     self._await_cluster(scheduler)
-                variants = [trial.variant for job in pending for _, trial in self._trials[job.run_id]]
                 prepare_data(self._workspace, variants, self._observer)
+                self._check_lease()
                 steps = self._register(pending)
                 mirror = BackgroundMirror(self._workspace, lambda: list(self._active), self._observer.warn)
                 stack.push(lambda kind, *_: mirror.close(_HURRIED_MIRROR_SECONDS if kind else None))
@@ -130,6 +135,15 @@ class Session:
 
     def _take_lease(self, stack: ExitStack) -> None:
         self._lease_lost = stack.enter_context(sole_writer(self._workspace, self._observer))
+
+    def _check_lease(self) -> None:
+        if self._lease_lost():
+            self._observer.warn("The lease on the workspace could not be renewed.")
+            raise KeyboardInterrupt
+
+    @property
+    def has_yet_to_set_aside(self) -> bool:
+        return bool(self._retrained)
 
     def _folder(self, run_id: str | None) -> RunFolder | None:
         return None if run_id is None or run_id in self._retrained else self._workspace.find_run(run_id)
@@ -230,20 +244,19 @@ class Session:
     def _follow(self, scheduler: SchedulerProcess, pending: Sequence[Job], scorers: dict[str, str]) -> None:
         if self._address is not None:
             scorers = {pin: publish_model(self._workspace, folder) for pin, folder in scorers.items()}
-        plugins = {plugin.digest: plugin for sweep in self._sweeps for plugin in sweep.plugins}
+        plugins = {(plugin.digest, plugin.module): plugin for sweep in self._sweeps for plugin in sweep.plugins}
         scheduler.send(Plan(jobs=tuple(pending), plugins=tuple(plugins.values()), scorers=scorers))
         polled = 0.0
         try:
             while (event := scheduler.next_event(_POLL_SECONDS)) is None or event.kind != "closed":
                 if event is not None:
                     self._handle(event)
-                if self._lease_lost():
-                    self._observer.warn("The lease on the workspace could not be renewed.")
-                    raise KeyboardInterrupt
+                self._check_lease()
                 if time.monotonic() - polled >= _POLL_SECONDS:
                     polled = time.monotonic()
                     for run_id in self._active:
-                        self._poll(run_id)
+                        with suppress(OSError):  # The view can wait for a store that is briefly away.
+                            self._poll(run_id)
         except KeyboardInterrupt:
             self._observer.note("Stopping: the runs are writing their checkpoints.")
             raise
@@ -257,7 +270,8 @@ class Session:
         if event.kind == "started":
             self._active[event.run_id] = time.time()
         elif event.kind in ("requeued", "finished"):
-            self._show_warnings(event.run_id)
+            with suppress(OSError):
+                self._show_warnings(event.run_id)
             self._active.pop(event.run_id, None)
             if event.outcome is not None:
                 self._outcomes[event.run_id] = event.outcome

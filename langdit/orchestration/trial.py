@@ -9,9 +9,9 @@ from ray import tune
 from langdit.errors import InputError, first_line, is_disk_full
 from langdit.orchestration.board import Board
 from langdit.orchestration.capacity import worker_bundle
+from langdit.orchestration.cluster import HEAD
 from langdit.orchestration.jobs import Assignment, Outcome
-
-_HEAD = "node:__internal_head__"
+from langdit.workspace.store import DamagedFileError
 
 
 def trial_resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
@@ -19,13 +19,15 @@ def trial_resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
     if not resources.uses_ray_train:
         return tune.PlacementGroupFactory([worker_bundle(resources)])
     # A driver that held a core could starve its own workers. It stays on the head, which is never a spot machine.
-    return tune.PlacementGroupFactory([{_HEAD: 0.001} if _HEAD in ray.cluster_resources() else {"memory": 2**20}])
+    return tune.PlacementGroupFactory([{HEAD: 0.001} if HEAD in ray.cluster_resources() else {"memory": 2**20}])
 
 
 def outcome_of(error: Exception) -> Outcome:
     from langdit.training.memory import is_out_of_memory
 
     trace = "".join(traceback.format_exception(error))
+    if isinstance(error, DamagedFileError):
+        return Outcome(status="failed", cause=f"{error} Restore it, or redo its run with --retrain.")
     if isinstance(error, InputError):
         return Outcome(status="failed", cause=str(error))
     if is_disk_full(error):

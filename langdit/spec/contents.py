@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from importlib import metadata
@@ -24,6 +25,7 @@ FORMATS = {
 LOCATED_SETTINGS = ("data.source", "data.tokenizer", "eval.scorer")
 _BUILT_IN = {"data.source": "sotu", "data.tokenizer": "bytes"}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.|~\$", re.IGNORECASE)
 _MODEL_SUFFIXES = (".json", ".txt", ".model", ".safetensors")
 # Known sizes let the shipped scales be planned without a network.
 _TOKENIZER_SIZES = {"bytes": BYTE_VOCABULARY} | dict.fromkeys(
@@ -34,6 +36,11 @@ _TOKENIZER_SIZES = {"bytes": BYTE_VOCABULARY} | dict.fromkeys(
 def is_local(location: str) -> bool:
     """After `Contents.locate`, local things are absolute paths and nothing else is."""
     return Path(location).is_absolute()
+
+
+def user_path(written: str | Path, base: Path = Path()) -> Path:
+    """An absolute path that keeps its links, since a link's own name says what format its file has."""
+    return Path(os.path.abspath(base / os.path.expanduser(written)))  # noqa: PTH100, PTH111
 
 
 def is_hub_id(name: str) -> bool:
@@ -58,8 +65,22 @@ def corpus_files(source: str) -> list[Path]:
         return [path]
     if not path.is_dir():
         return sorted(_matches(path))
-    found = (file for file in path.rglob("*") if file.is_file() and format_of(file))
-    return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
+    return [file for file in _folder_files(path) if format_of(file) and not _ABOUT_THE_DATA.match(file.name)]
+
+
+def _folder_files(folder: Path) -> list[Path]:
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        # A link back to a folder above would repeat its files without end.
+        above = {path.resolve() for path in (Path(parent), *Path(parent).parents)}
+        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() not in above]
+        found += [Path(parent, name) for name in names if name[0] != "."]
+    return sorted(found)
+
+
+def skipped_files(source: str) -> list[Path]:
+    """The files of a corpus's folder that are not read."""
+    return sorted(set(_folder_files(Path(source))) - set(corpus_files(source))) if is_local(source) else []
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -83,7 +104,7 @@ class Contents:
         """A built-in name, a hub id, or an absolute path: from the file that names it, else the current folder."""
         if value.lower() == _BUILT_IN.get(key):
             return value.lower()
-        candidates = [(base / Path(value).expanduser()).resolve() for base in (folder, Path.cwd())]
+        candidates = [user_path(value, base) for base in (folder, Path.cwd())]
         for path in candidates:
             if path.exists() or f"{key}:{path}" in self._remembered or (key == "data.source" and _matches(path)):
                 return str(path)

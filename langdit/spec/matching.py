@@ -8,7 +8,7 @@ _INVALID_RUN = 256
 
 
 def solve(budget: Callable[[int], float | None], start: int, target: float) -> int | None:
-    """The valid value whose budget is nearest the target, or None if the budget does not grow with the value.
+    """The valid value whose budget is nearest the target, or None if no two valid values lie on either side of it.
 
     `budget` gives None for a value that is not valid.
     """
@@ -30,4 +30,6 @@ def solve(budget: Callable[[int], float | None], start: int, target: float) -> i
         found = valid_from(middle, -1)
         low, high = (middle, high) if found is None or found[1] < target else (low, middle)
     neighbours = [found for found in (valid_from(low, -1), valid_from(high, 1)) if found is not None]
-    return min(neighbours, key=lambda found: abs(found[1] - target), default=first)[0]
+    if not (any(found[1] <= target for found in neighbours) and any(found[1] >= target for found in neighbours)):
+        return None
+    return min(neighbours, key=lambda found: abs(found[1] - target))[0]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from langdit.errors import InputError
 from langdit.spec import registry
+from langdit.spec.contents import user_path
 from langdit.spec.identity import fingerprint
 from langdit.spec.values import Settings
 
@@ -47,12 +48,16 @@ def _source(path: Path) -> str:
 def read_plugin(reference: str, folder: Path) -> Plugin:
     """Reads a file, or a module by name, without running it."""
     if reference.endswith(".py"):
-        path = (folder / Path(reference).expanduser()).resolve()
+        path = user_path(reference, folder)
         source = _source(path)
         module = f"langdit_plugin_{fingerprint({'': source})}"
         return Plugin(label=str(path), module=module, files={f"{module}.py": source})
     top = reference.partition(".")[0]
-    found = top.isidentifier() and (PathFinder.find_spec(top, [str(folder), str(Path.cwd())]) or find_spec(top))
+    found = (
+        top.isidentifier()
+        and top != "__main__"
+        and (PathFinder.find_spec(top, [str(folder), str(Path.cwd())]) or find_spec(top))
+    )
     if not found:
         raise InputError(f"there is no plugin module '{reference}'. Install it, or give the path of a .py file.")
     if found.submodule_search_locations:
@@ -89,7 +94,7 @@ def activate(plugin: Plugin) -> None:
     token = loading.set(plugin.digest)
     try:
         importlib.import_module(plugin.module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         _deactivate(_ACTIVE.pop(plugin.label))
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if str(copy) in frame.filename]
         line = error.lineno if isinstance(error, SyntaxError) else next(reversed(lines), 1)

@@ -1,5 +1,6 @@
 """The shape of sweep and scale files, and how they refer to each other."""
 
+import os
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -113,7 +114,7 @@ def shipped(name: str) -> Path:
 
 
 def find_sweep(reference: str, folder: Path) -> Path:
-    path = folder / Path(reference).expanduser()
+    path = folder / os.path.expanduser(reference)  # noqa: PTH111
     if path.is_file():
         return path
     bundled = {file.stem: file for file in sorted(shipped("sweeps").glob("*.yaml"))}
@@ -171,7 +172,7 @@ def _validated(path: Path) -> SweepFile:
             where, node = where_of(next(key for key in node if key == part), where), node[part]
     if fault["type"] != "extra_forbidden":
         raise InputError(f"{where}: {'.'.join(keys)}: {describe_fault(fault)}")
-    model = {1: SweepFile, 3: VariantEntry}.get(len(keys), MatchEntry)
+    model: type[Settings] = SweepFile if len(keys) == 1 else MatchEntry if "match" in keys[2:-1] else VariantEntry
     known = [field.alias or name for name, field in model.model_fields.items()]
     is_setting = "." in keys[-1] or keys[-1] in ("model", "train", "data", "eval", "resources")
     fix = "Settings belong under 'set:'." if is_setting else suggest(keys[-1], known)
@@ -214,7 +215,7 @@ def load_sweep_file(reference: str, folder: Path, chain: tuple[Path, ...] = ()) 
 def load_scale(reference: str, folder: Path, chain: tuple[Path, ...] = ()) -> tuple[str, list[Layer]]:
     """A scale's name and its layers. A scale file holds settings, and may start from another with `base:`."""
     bundled = {file.stem: file for file in sorted(SCALES.glob("*.yaml"))}
-    path = bundled.get(reference.lower()) or folder / Path(reference).expanduser()
+    path = bundled.get(reference.lower()) or folder / os.path.expanduser(reference)  # noqa: PTH111
     if not path.is_file():
         where = where_of(reference, "--scale")
         raise InputError(f"{where}: scale: '{reference}' is no scale and no file. {suggest(reference, bundled)}")

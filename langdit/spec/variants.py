@@ -114,19 +114,23 @@ class VariantBuilder:
         if by not in whole:
             raise InputError(f"{where}: match: '{by}' is not a whole-number setting. {suggest(by, whole)}")
 
+        obstacles: list[str] = []
+
         def budget(value: int) -> float | None:
             try:
                 return _budget(
                     self._resolve(variant.base_name, [*layers, {by: Setting(value, where, Path())}], chain), quantity
                 )
-            except InputError:
+            except InputError as error:
+                obstacles.append(str(error))
                 return None
 
         value = solve(budget, max(whole[by], 1), target)
         if value is None:
-            raise InputError(
-                f"{where}: match: the {quantity} do not grow with {by}. Try model.ff_width or train.steps."
+            reason = (
+                f"Nearer values are refused: {obstacles[-1]}" if obstacles else "They do not grow with it that far."
             )
+            raise InputError(f"{where}: match: no {by} gives the {quantity} of {target_name}. {reason}")
         mismatch = (budget(value) or 0) / target - 1
         return Match("parameters" if entry.parameters else "flops", target_name, by, value, mismatch)
 

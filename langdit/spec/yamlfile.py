@@ -3,6 +3,7 @@
 The setting's own type decides what `no`, `2024` or `3e-4` means, so YAML's guesses never apply.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -52,6 +53,8 @@ class _Converter:
             return self._mapping(node, depth + 1)
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item, depth + 1) for item in node.value]
+        if re.search("[\0\ud800-\udfff]", node.value):
+            raise InputError(f"{where}: a backslash escape in double quotes is no character. Use single quotes.")
         return None if node.tag == f"{_STANDARD_TAG}null" else Text(node.value, where)
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
@@ -87,6 +90,10 @@ def parse_yaml(source: str, locate: Callable[[int], str]) -> Any:
     except yaml.reader.ReaderError as error:
         line = source.count("\n", 0, error.position) + 1
         raise InputError(f"{locate(line)}: remove the control character U+{error.character:04X}.") from None
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"{locate(1)}: a backslash escape in double quotes is no character. Use single quotes."
+        ) from None
     except RecursionError:
         raise InputError(f"{locate(1)}: nesting is over the limit of {MAX_DEPTH} levels.") from None
     return None if node is None else _Converter(locate).convert(node)

@@ -1,12 +1,16 @@
 """Opening MLflow: the workspace's own database, or the server that MLFLOW_TRACKING_URI names."""
 
 import os
+import sqlite3
 from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
+from langdit.workspace.run import timestamp
 from langdit.workspace.workspace import Workspace
 
 RUN_ARTIFACT = "run.json"
@@ -29,9 +33,18 @@ def artifact_root(workspace: Workspace) -> str | None:
     return None if served else (workspace.local_folder / "mlflow-artifacts").as_uri()
 
 
+def _was_moved(database: Path, root: str) -> bool:
+    """MLflow stores where its artifacts are as absolute paths, so a moved workspace needs a new database."""
+    query = "SELECT artifact_location FROM experiments WHERE name LIKE '%/%' AND artifact_location LIKE 'file:%'"
+    with closing(sqlite3.connect(database, timeout=30)) as connection:
+        return any(not location.startswith(root) for (location,) in connection.execute(query))
+
+
 def connect(workspace: Workspace) -> MlflowClient:
     """Call it under the workspace's `mlflow` lock: creating the database races between processes."""
     database = workspace.local_folder / "mlflow.db"
+    if team_server() is None and database.exists() and _was_moved(database, str(artifact_root(workspace))):
+        database.rename(database.with_name(f"mlflow-before-move-{timestamp()}.db"))
     if team_server() is None and not database.exists():
         # Built aside and renamed, since a kill during its migrations would leave a database that never opens.
         partial = database.with_name(".mlflow.db.partial")

@@ -47,9 +47,13 @@ class Checkpoint:
 
         self._store.delete(self._path)  # What a killed attempt left of this step.
         digests = {}
-        small = {SPEC_FILE: encode_json(described, indent=1), **tokenizer_files}
+        contents: dict[str, bytes | dict[str, Tensor]] = {
+            SPEC_FILE: encode_json(described, indent=1),
+            **tokenizer_files,
+        }
+        contents |= {f"{part}.safetensors": state[part] for part in _PARTS}
         try:
-            for name, content in {**small, **{f"{part}.safetensors": state[part] for part in _PARTS}}.items():
+            for name, content in contents.items():
                 with self._store.writing(f"{self._path}/{name}") as file:
                     if isinstance(content, bytes):
                         file.write_bytes(content)

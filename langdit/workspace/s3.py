@@ -1,30 +1,27 @@
-"""A store in an S3 bucket, and the lease that stands in for file locks there."""
+"""A store in an S3 bucket."""
 
 import tempfile
-import threading
-import time
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from email.utils import parsedate_to_datetime
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import boto3
+from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from langdit.errors import InputError, first_line
-from langdit.workspace.store import Store, decode_json, encode_json
+from langdit.errors import InputError, StoreError, first_line
+from langdit.workspace.store import Store
 
-LEASE_SECONDS = 60.0
-_LEASE = "lease.json"
 _MISSING = ("NoSuchKey", "404")
 _LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+_PATIENT = Config(connect_timeout=5, retries={"mode": "standard", "total_max_attempts": 10})
+_HASTY = Config(connect_timeout=5, read_timeout=5, retries={"mode": "standard", "total_max_attempts": 2})
 
 
-def _code(error: ClientError) -> str:
-    return str(error.response["Error"]["Code"])
+def _code(error: Exception) -> str:
+    return str(error.response["Error"]["Code"]) if isinstance(error, ClientError) else ""
 
 
 class S3Store(Store):
@@ -32,58 +29,61 @@ class S3Store(Store):
         self.root = url.rstrip("/")
         self._bucket, _, self._prefix = self.root.removeprefix("s3://").partition("/")
         try:
-            self._client = boto3.session.Session().client(
-                "s3", config=Config(connect_timeout=5, retries={"mode": "standard"})
-            )
-            self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
-        except (BotoCoreError, ClientError) as error:
-            raise InputError(
-                f"cannot open the workspace {url}: {first_line(error)}. Check the bucket and your AWS credentials."
-            ) from None
+            with self._request(""):
+                # Runs ride out an outage. Opening the workspace and holding its lease need a quick answer.
+                session = boto3.session.Session()
+                self._client, self._hasty = (session.client("s3", config=config) for config in (_PATIENT, _HASTY))
+                self._hasty.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+        except StoreError as error:
+            raise InputError(f"cannot open the workspace {error} Check the bucket and your AWS credentials.") from None
 
     def _key(self, path: str) -> str:
         return f"{self._prefix}/{path}".strip("/")
 
     @contextmanager
-    def _missing_as_error(self, path: str) -> Iterator[None]:
+    def _request(self, path: str) -> Iterator[dict[str, str]]:
+        """Gives the arguments that name a file, and turns boto's errors into those of any other store."""
         try:
-            yield
-        except ClientError as error:
+            yield {"Bucket": self._bucket, "Key": self._key(path)}
+        except (Boto3Error, BotoCoreError, ClientError) as error:
             if _code(error) in _MISSING:
                 raise FileNotFoundError(self.url(path)) from None
-            raise
+            raise StoreError(f"{self.url(path)}: {first_line(error).rstrip('.')}.") from error
 
-    def get(self, path: str) -> Any:
-        with self._missing_as_error(path):
-            return self._client.get_object(Bucket=self._bucket, Key=self._key(path))
+    def get_with_metadata(self, path: str) -> tuple[bytes, dict[str, Any]]:
+        with self._request(path) as named:
+            reply = self._hasty.get_object(**named)
+            return reply["Body"].read(), reply
 
     def put_if(self, path: str, data: bytes, tag: str | None) -> str | None:
         """Writes only if the file's ETag is `tag`, or it is absent for None. Gives the new ETag."""
         condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": tag}
-        try:
-            return str(
-                self._client.put_object(Bucket=self._bucket, Key=self._key(path), Body=data, **condition)["ETag"]
-            )
-        except ClientError as error:
-            if _code(error) in _LOST_RACE:
-                return None
-            raise
+        with self._request(path) as named:
+            try:
+                return str(self._hasty.put_object(**named, Body=data, **condition)["ETag"])
+            except ClientError as error:
+                if _code(error) in _LOST_RACE:
+                    return None
+                raise
 
     def read(self, path: str) -> bytes:
-        return bytes(self.get(path)["Body"].read())
+        with self._request(path) as named:
+            return bytes(self._client.get_object(**named)["Body"].read())
 
     def write(self, path: str, data: bytes) -> None:
-        self._client.put_object(Bucket=self._bucket, Key=self._key(path), Body=data)
+        with self._request(path) as named:
+            self._client.put_object(**named, Body=data)
 
     def create(self, path: str, data: bytes) -> None:
         self.put_if(path, data, None)
 
     def upload(self, path: str, source: Path) -> None:
-        self._client.upload_file(str(source), self._bucket, self._key(path))
+        with self._request(path) as named:
+            self._client.upload_file(Filename=str(source), **named)
 
     def download(self, path: str, target: Path) -> None:
-        with self._missing_as_error(path):
-            self._client.download_file(self._bucket, self._key(path), str(target))
+        with self._request(path) as named:
+            self._client.download_file(Filename=str(target), **named)
 
     @contextmanager
     def writing(self, path: str) -> Iterator[Path]:
@@ -98,13 +98,12 @@ class S3Store(Store):
             yield Path(folder, "file")
 
     def _list(self, path: str, **options: str) -> list[str]:
-        prefix = f"{self._key(path)}/".lstrip("/")
-        names = []
-        for page in self._client.get_paginator("list_objects_v2").paginate(
-            Bucket=self._bucket, Prefix=prefix, **options
-        ):
-            names += [entry["Key"] for entry in page.get("Contents", [])]
-            names += [entry["Prefix"].rstrip("/") for entry in page.get("CommonPrefixes", [])]
+        prefix, names = f"{self._key(path)}/".lstrip("/"), []
+        with self._request(path):
+            paginator = self._client.get_paginator("list_objects_v2")
+            for page in paginator.paginate(Bucket=self._bucket, Prefix=prefix, **options):
+                names += [entry["Key"] for entry in page.get("Contents", [])]
+                names += [entry["Prefix"].rstrip("/") for entry in page.get("CommonPrefixes", [])]
         return sorted(name.removeprefix(prefix) for name in names if name != prefix)
 
     def children(self, path: str) -> list[str]:
@@ -114,70 +113,15 @@ class S3Store(Store):
         return self._list(path)
 
     def delete(self, path: str) -> None:
-        for name in [path, *(f"{path}/{file}" for file in self.files(path))]:
-            self._client.delete_object(Bucket=self._bucket, Key=self._key(name))
+        # What vouches for a tree goes first, so that a kill in between leaves no half that passes for the whole.
+        inside = sorted(self.files(path), key=lambda file: file not in ("run.json", "manifest.json"))
+        for name in [path, *(f"{path}/{file}" for file in inside)]:
+            with self._request(name) as named:
+                self._client.delete_object(**named)
 
     def move(self, source: str, target: str) -> None:
         # Everything is copied before anything is deleted, so that a kill in between loses nothing.
         for suffix in [f"/{file}" for file in self.files(source)] or [""]:
-            origin = {"Bucket": self._bucket, "Key": self._key(source + suffix)}
-            self._client.copy(origin, self._bucket, self._key(target + suffix))
+            with self._request(source + suffix) as origin:
+                self._client.copy(origin, self._bucket, self._key(target + suffix))
         self.delete(source)
-
-
-class Lease:
-    """Lets one sweep at a time write to an S3 workspace. It expires when its holder stops renewing it."""
-
-    def __init__(self, store: S3Store, notify: Callable[[str], None], seconds: float = LEASE_SECONDS) -> None:
-        self._store, self._notify, self._seconds = store, notify, seconds
-        self._tag: str | None = None
-        self._released = threading.Event()
-        self._renewer = threading.Thread(target=self._renew, daemon=True)
-        self.lost = threading.Event()
-
-    def _write(self, tag: str | None, seconds: float) -> str | None:
-        return self._store.put_if(_LEASE, encode_json({"seconds": seconds, "nonce": uuid.uuid4().hex}), tag)
-
-    def _current(self) -> tuple[str | None, float]:
-        """The lease's ETag and the seconds that it has left, by S3's clock alone."""
-        try:
-            reply = self._store.get(_LEASE)
-        except FileNotFoundError:
-            return None, 0
-        now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"].split(" GMT")[0] + " GMT")
-        seconds = decode_json(reply["Body"].read(), self._store.url(_LEASE))["seconds"]
-        return reply["ETag"], seconds and seconds - (now - reply["LastModified"]).total_seconds()
-
-    def __enter__(self) -> "Lease":
-        first, left = self._current()
-        if left > 0:
-            self._notify(f"Another sweep holds {self._store.root}. If it is dead, its lease ends in {left:.0f} s.")
-        tag = first
-        while left > 0 and tag == first:
-            time.sleep(min(1.0, left))
-            tag, left = self._current()
-        self._tag = None if left > 0 else self._write(tag, self._seconds)
-        if self._tag is None:
-            raise InputError(
-                f"another sweep is running on {self._store.root}, and S3 allows one at a time. Wait for it."
-            )
-        self._renewer.start()
-        return self
-
-    def _renew(self) -> None:
-        renewed = time.monotonic()
-        while not self._released.wait(self._seconds / 20):
-            with suppress(BotoCoreError, ClientError):  # A short outage is ridden out.
-                self._tag = self._write(self._tag, self._seconds)
-                renewed = time.monotonic()
-            # Given up with time to spare, so that the runs have stopped before another sweep can start.
-            if self._tag is None or time.monotonic() - renewed > self._seconds / 2:
-                self.lost.set()
-                return
-
-    def __exit__(self, *exception: object) -> None:
-        self._released.set()
-        self._renewer.join()
-        if self._tag is not None:
-            with suppress(BotoCoreError, ClientError):  # It expires by itself.
-                self._write(self._tag, 0)

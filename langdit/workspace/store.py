@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from langdit.errors import InputError
+from langdit.spec.contents import user_path
 
 FORMAT = 1
 """The version of everything stored. Raise it with a migration, and keep reading the older ones."""
@@ -199,4 +200,4 @@ def open_store(location: str | Path) -> Store:
         return S3Store(text)
     if "://" in text:
         raise InputError(f"the workspace '{text}' is neither a folder nor an s3:// address.")
-    return LocalStore(Path(text).expanduser().resolve())
+    return LocalStore(user_path(text).resolve())

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from langdit.analysis import ladder_table, load
 from langdit.analysis.statistics import estimate, holm, seeds_to_resolve
 from langdit.analysis.summary import summarise
 from langdit.errors import InputError
@@ -127,14 +128,17 @@ def test_a_flop_matched_contrast_shows_both_steps(tmp_path):
     assert steps != 2000
 
 
-def test_the_best_grid_value_goes_by_nelbo_and_not_by_genppl(tmp_path):
+def test_the_best_grid_value_goes_by_nelbo_on_common_seeds_and_not_by_genppl(tmp_path):
     def truth(variant, seed, *_):
         rate = variant.grid["train.lr"]
-        if (variant.base_name, rate, seed) == ("R2", 5e-3, 43):
+        if (rate, seed) == (5e-3, 43) or (variant.base_name, rate) == ("R3", 1e-3):
             return None
-        return {"y": 3 + 100 * rate, "nelbo": 3 - 100 * rate}
+        return {"y": 3 + 100 * rate, "nelbo": 3 - 100 * rate - 9 * (seed == 43)}
 
-    summary = summarise(*plant(tmp_path, "tuning", truth, scale="smoke", only="R1,R2"))
+    workspace, sweep = plant(tmp_path, "tuning", truth, scale="smoke", only="R1,R2,R3")
+    diverged = next(variant for variant in sweep.variants if variant.name == "R2,lr=0.005")
+    workspace.find_run(diverged.run_id(43)).update_state(fault="diverged")
+    summary = summarise(workspace, sweep)
     assert [row["Best value"] for row in table_of(summary, "best").rows] == ["lr=0.005", "lr=0.001"]
     assert sum(table.name.startswith("table4") for table in summary.tables) == 3
     assert rows_of(summary)[["family", "variant", "baseline"]].iloc[-1].tolist() == [
@@ -142,6 +146,39 @@ def test_the_best_grid_value_goes_by_nelbo_and_not_by_genppl(tmp_path):
         "R2,lr=0.001",
         "R1,lr=0.005",
     ]
+
+
+def test_a_grid_over_the_budget_reads_each_value_at_its_own_end(tmp_path):
+    (tmp_path / "grid.yaml").write_text("ladder: {A: {}, B: {model.depth: 3}}\ngrid: {train.steps: [1000, 3000]}")
+    summary = summarise(
+        *plant(tmp_path / "runs", tmp_path / "grid.yaml", lambda v, s, step, e: {"y": 3, "nelbo": -step})
+    )
+    assert [table.title[:25] for table in summary.tables[:2]] == [
+        "The ladder at step 1,000,",
+        "The ladder at step 3,000,",
+    ]
+    assert [row["Best value"] for row in table_of(summary, "best").rows] == ["steps=3000"] * 2
+
+
+def test_table_4_never_takes_a_figure_from_another_protocol(tmp_path):
+    def truth(variant, seed, step, evaluation):
+        return None if evaluation.nfe == 64 else 3 + 0.1 * variant.rung - (evaluation.self_cond == "weighted")
+
+    unfinished = summarise(*plant(tmp_path / "a", "ladder", truth, scale="smoke", overrides=["eval.nfe=64,8"]))
+    assert {row["Total"] for row in table_of(unfinished, "table4").rows[1:]} == {"–"}
+    plant(tmp_path / "b", "ladder", truth, scale="smoke")
+    plant(tmp_path / "b", "ladder", truth, scale="smoke", only="R7", overrides=["eval.self_cond=weighted"])
+    assert ladder_table(load(tmp_path / "b")).rows[-1]["Vs rung before"].startswith("+10.5%")
+
+
+def test_table_3_puts_published_figures_beside_the_papers_own_runs(tmp_path):
+    summary = summarise(*plant(tmp_path, "extended", lambda *_: 3, seeds="1", overrides=["eval.temperature=1,0.9"]))
+    shown = [
+        (row["Variant"][0], row["NFE"], figure)
+        for row in table_of(summary, "table3").rows
+        if (figure := row.get("Published (GenPPL/token)"))
+    ]
+    assert shown == [("l", "32", "44.72"), ("l", "256", "21.72"), ("p", "32", "27.51"), ("p", "256", "11.33")]
 
 
 def test_flags_and_warnings(tmp_path):

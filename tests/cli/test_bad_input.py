@@ -52,6 +52,13 @@ FILES = {
         4,
         ["do not grow"],
     ),
+    "match blocked by a step": (
+        "ladder: ladder\nset: {eval.steps: 2000}\nvariants:\n  v: {from: R1, match: {flops: R7, by: train.steps}}",
+        4,
+        ["no train.steps gives the flops of R7", "eval.steps"],
+    ),
+    "odd escape": (LADDER + 'set: {data.source: "a\\0b"}', 3, ["single quotes"]),
+    "no such user": (LADDER + "set: {data.source: ~nobody-at-all/a.txt}", 3, ["no file"]),
     "escaping sweep name": ("name: ../../x\n" + LADDER, 1, ["leave the workspace"]),
     "escaping rung name": ("ladder:\n  /etc/x: {}", 2, ["leave the workspace"]),
     "missing corpus": (LADDER + "set: {data.source: absent.txt}", 3, ["absent.txt", "no file"]),

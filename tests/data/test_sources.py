@@ -8,6 +8,7 @@ import pytest
 
 from langdit.data.sources import documents
 from langdit.errors import InputError
+from langdit.spec.expand import scale_spec
 from langdit.spec.settings import DataSettings
 
 TEXTS = ["plain", 'commas, "quotes"; semicolons', "café 和平 \u2028 stays", "=1+1", "NA", "007"]
@@ -52,11 +53,23 @@ def test_folders_and_globs_are_read_in_order_of_name(tmp_path):
     folder = tmp_path / "my [data] é"
     (folder / "sub").mkdir(parents=True)
     pd.DataFrame({"text": ["second", None]}).to_parquet(folder / "b.parquet")
-    for name, text in {"a.txt": "first", "sub/c.txt": "third", ".hidden.txt": "no", "picture.png": "no"}.items():
+    for name, text in {
+        "a.txt": "first",
+        "sub/c.txt": "third",
+        ".hidden.txt": "no",
+        "picture.png": "no",
+        "README.md": "no",
+    }.items():
         (folder / name).write_text(text)
     assert read(folder) == ["first", "second", "third"]
     assert read(folder / "**" / "*.txt") == ["first", "third"]
     assert read(folder, max_documents=1) == ["first"]
+
+
+def test_a_link_has_the_format_of_its_own_name(tmp_path):
+    (tmp_path / "blob").write_text('{"text": "a"}')
+    (tmp_path / "train.jsonl").symlink_to(tmp_path / "blob")
+    assert read(scale_spec("smoke", [f"data.source={tmp_path}/train.jsonl"]).data.source) == ["a"]
 
 
 def test_what_a_document_is(tmp_path):
@@ -76,6 +89,11 @@ def test_what_a_document_is(tmp_path):
         ("a.csv", b'id,text\n1,"never closed\n2,b\n', "cannot read this row"),
         ("a.txt.gz", gzip.compress(b"some text " * 99)[:-9], "gzip file is damaged"),
         ("a.txt", b"\x00\x00\x01\x00\x00\x00", "not a text file"),
+        ("a.csv", b"id,body\n1,hello\n2,text\n3,more\n", "no text column"),
+        ("a.csv", b"text,\nhello, world\n", "cannot read this row"),
+        ("a.tsv", b'id\ttext\n1\t"Hello\n2\tend"\n', "swallow"),
+        ("a.jsonl.bak", b'{"text": "a"}', "looks like JSON Lines"),
+        ("a.txt", ("привет" * 500).encode("utf-16-le"), "not a text file"),
         ("a.parquet", b"not parquet", "Parquet"),
     ],
 )

@@ -27,9 +27,9 @@ class Case:
         self.inputs = [*self.features, *self.head.parameters(), self.codebook, self.target, self.error_weight]
 
     def pair(self, detach=False, block=4, precision=Precision()):  # noqa: B008
-        return BlockedVocabulary(self.head, self.codebook, detach, precision, block), Vocabulary(
-            self.head, self.codebook, detach, Precision()
-        )
+        return BlockedVocabulary(
+            self.head, self.codebook, detach, precision, block, tile=10 if block < 64 else None
+        ), Vocabulary(self.head, self.codebook, detach, Precision())
 
     def gradients(self, value):
         return torch.autograd.grad(3 * value, self.inputs, materialize_grads=True)

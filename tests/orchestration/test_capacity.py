@@ -1,10 +1,12 @@
 import pytest
+import yaml
 
 from langdit.errors import InputError
-from langdit.orchestration.capacity import NodeGroup, runs_at_once
+from langdit.orchestration.capacity import NodeGroup, configured_groups, runs_at_once
 from langdit.orchestration.planning import make_jobs
 from langdit.spec.expand import load_sweeps
 from langdit.spec.settings import ResourceSettings
+from tests.support import ROOT
 
 CLUSTER = [NodeGroup({"CPU": 0}, 1), NodeGroup({"CPU": 32, "GPU": 4}, 3)]
 
@@ -27,6 +29,16 @@ def test_runs_at_once(demand, expected):
 def test_what_can_never_fit_is_refused(demand):
     with pytest.raises(InputError, match="can hold at most"):
         runs_at_once(CLUSTER, ResourceSettings(**demand), "the cluster")
+
+
+def test_the_shipped_cluster_can_hold_a_run_while_only_its_head_is_up():
+    config = yaml.safe_load((ROOT / "cluster" / "gpu.yaml").read_text())
+    config["available_node_types"]["gpu"] |= {
+        "resources": {"CPU": 192, "GPU": 8},
+        "max_workers": 5,
+    }  # As `ray up` does.
+    groups = configured_groups(config | {"max_workers": 2})
+    assert runs_at_once(groups, ResourceSettings(device="cuda", workers=4), "the cluster") == 4
 
 
 def test_jobs_go_seed_by_seed_and_once_each():

@@ -2,11 +2,12 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config
 
 import langdit
 from langdit.workspace.workspace import Workspace
@@ -42,7 +43,6 @@ class Cluster:
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "LANGDIT_CACHE": str(self._folder / f"node-{self._count}"),
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self.dashboard}/unused",
-            "GLOO_SOCKET_IFNAME": "lo",
         }
         ports = [f"--min-worker-port={20000 + 500 * self._count}", f"--max-worker-port={20499 + 500 * self._count}"]
         common = [
@@ -60,13 +60,13 @@ class Cluster:
         node.wait_for(lambda: "Ray runtime started" in node.output, "the node")
         return node
 
-    def head(self, dashboard):
+    def head(self, *more, dashboard):
         options = [
             f"--include-dashboard={dashboard}",
             f"--dashboard-port={self.dashboard}",
             "--dashboard-host=127.0.0.1",
         ]
-        return self._node("--head", f"--port={self.port}", "--num-cpus=0", *options)
+        return self._node("--head", f"--port={self.port}", "--num-cpus=0", *options, *more)
 
     def worker(self, prefix=()):
         return self._node(f"--address={self.address}", "--num-cpus=1", "--dashboard-agent-listen-port=0", prefix=prefix)
@@ -141,13 +141,17 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
     assert len(langdit.analysis.load(f"http://127.0.0.1:{port}").evaluations) == 2
 
 
-REPORT_MAXIMUM = """
-import sys
-from ray._raylet import GcsClient
-from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
-group = NodeGroupConfig(resources={"CPU": 1}, min_count=0, max_count=3)
-GcsClient(address=sys.argv[1]).report_cluster_config(ClusterConfig(node_group_configs=[group]).SerializeToString())
-"""
+# The autoscaler runs for real with this file, but its provider starts nothing: the test adds the node itself.
+AUTOSCALING = {
+    "cluster_name": "test",
+    "max_workers": 3,
+    "provider": {"type": "readonly"},
+    "head_node_type": "head",
+    "available_node_types": {
+        "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+        "worker": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 3},
+    },
+}
 
 
 def test_capacity_goes_by_the_autoscalers_maximum_and_a_hidden_workspace_is_refused(tmp_path, scorer, start, cluster):
@@ -155,8 +159,8 @@ def test_capacity_goes_by_the_autoscalers_maximum_and_a_hidden_workspace_is_refu
     shared.mkdir()
     arguments = ["sweep", "run", sweep, "--address", cluster.address, "--workspace", shared / "runs"]
     assert "no Ray cluster answers" in langdit_process(*arguments, expect=2).stderr
-    cluster.head(dashboard=False)
-    subprocess.run([sys.executable, "-c", REPORT_MAXIMUM, cluster.address], check=True)
+    (tmp_path / "autoscaling.yaml").write_text(yaml.safe_dump(prepare_config(AUTOSCALING)))
+    cluster.head(f"--autoscaling-config={tmp_path}/autoscaling.yaml", dashboard=False)
     assert "can hold at most 3" in langdit_process(*arguments, "--set", "resources.workers=4", expect=2).stderr
 
     waiting = start(command(*arguments))

@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -199,6 +200,14 @@ def test_retrain_sets_a_run_and_its_descendants_aside(tmp_path, scorer, workspac
     assert len(list(workspace.glob("set-aside/*/*/checkpoints/step-000000012/manifest.json"))) == 2
     run_here(sweep, "--seeds", "1,2")
     assert tried == [*range(1, 13), *range(6, 13)]
+
+
+@pytest.mark.parametrize(("interrupted", "repeats_the_flag"), [("prepare_data", True), ("Session._follow", False)])
+def test_an_interrupted_retrain_says_how_to_really_continue(interrupted, repeats_the_flag, tmp_path, scorer, workspace):
+    sweep = write_sweep(tmp_path, scorer, {"train.stop_at": 1})
+    run_here(sweep)
+    with patch(f"langdit.orchestration.session.{interrupted}", side_effect=KeyboardInterrupt):
+        assert ("--retrain R1" in run_here(sweep, "--retrain", "R1", expect=130)[1]) == repeats_the_flag
 
 
 def test_a_renamed_folder_and_a_moved_corpus_are_the_same_run(tmp_path, scorer, workspace):

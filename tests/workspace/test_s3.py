@@ -2,9 +2,11 @@ import pytest
 
 import langdit
 from langdit.errors import InputError
-from langdit.workspace.s3 import Lease, S3Store
+from langdit.workspace.lease import Lease
+from langdit.workspace.s3 import S3Store
 from langdit.workspace.store import encode_json
 from langdit.workspace.workspace import Workspace
+from tests.processes import wait_for
 from tests.support import assert_identical, langdit_here, run_folder, run_here, write_sweep
 
 
@@ -40,8 +42,23 @@ def test_a_dead_lease_expires_and_its_owner_finds_out(aws):
     with Lease(store, notes.append, seconds=4) as lease:
         assert "its lease ends in" in notes[0]
         store.write("lease.json", taken := encode_json({"seconds": 60}))
-        assert lease.lost.wait(60)
+        wait_for(lease.is_lost, "the loss to be noticed")
     assert store.read("lease.json") == taken
+
+
+def test_a_renewal_whose_reply_is_lost_keeps_the_lease(aws, monkeypatch):
+    store, calls = S3Store(f"s3://{aws}"), []
+    put_if = store.put_if
+
+    def first_reply_lost(*arguments):
+        calls.append(put_if(*arguments))
+        return None if len(calls) == 1 else calls[-1]
+
+    with Lease(store, print, seconds=10) as lease:
+        monkeypatch.setattr(store, "put_if", first_reply_lost)
+        wait_for(lambda: len(calls) > 1, "the next renewal", 60)
+        assert calls[1] is not None
+        assert not lease.is_lost()
 
 
 def test_of_two_first_writers_one_wins(aws):

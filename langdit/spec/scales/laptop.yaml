@@ -8,7 +8,7 @@ train:
   lr: 5e-3
   schedule_lr: 1e-2
   betas: [0.9, 0.95]
-  warmup: 20%
+  warmup: 400
   decay: linear
   decay_from: 50%
   ema: 0.99
