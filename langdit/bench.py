@@ -64,13 +64,12 @@ def _peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def matrix_rate(spec: RunSpec, threads: int | None) -> float:
-    """FLOP/s of one large square product in the spec's precision: the best of a few."""
-    device = _device(spec, threads)
+def matrix_rate(spec: RunSpec, device: torch.device) -> float:
+    """FLOP/s of a large square product in the spec's precision: the median of a second's worth."""
     size = 8192 if device.type == "cuda" else 2048
     dtype = torch.bfloat16 if spec.train.precision == "bf16" and device.type == "cuda" else torch.float32
     left, right, out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
-    return 2 * size**3 / min(_timings(lambda: torch.mm(left, right, out=out), device, 2))
+    return 2 * size**3 / statistics.median(_timings(lambda: torch.mm(left, right, out=out), device, 2))
 
 
 def _micro_batch(spec: RunSpec, device: torch.device, plain: bool) -> int:
@@ -112,7 +111,9 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
 
     speed = size / statistics.median(_timings(step, device, 3 if spec.resources.compile else 1))
     peak = _peak_bytes(device) - before
-    return {"tokens_per_s": speed, "peak_bytes": peak, "flops_per_s": speed * flops, "micro_batch": rows}
+    rate = matrix_rate(spec, device)  # Right after, since the speed of a shared machine drifts from minute to minute.
+    shares = {"matmul_share": speed * flops / rate, "flops_per_s": speed * flops, "matmul_flops_per_s": rate}
+    return {"tokens_per_s": speed, "peak_bytes": peak, **shares, "micro_batch": rows}
 
 
 def _in_own_process(function: Callable[..., T], *arguments: object) -> T:
@@ -135,30 +136,28 @@ def run(scale: str, overrides: Sequence[str], on_start: Callable[[str], None] = 
     if on_gpu and not torch.cuda.is_available():
         raise InputError("resources.device is cuda, but this machine has no GPU. Add --set resources.device=cpu.")
     threads = specs[0].resources.threads if "resources.threads" in given else None
-    rate, results = _in_own_process(matrix_rate, specs[0], threads), []
+    results = []
     for spec, task, path in product(specs, ("train", "sample"), ("tuned", "plain")):
         on_start(f"{spec.formulation.name} {task} {path}")
         measured = _in_own_process(measure, spec, task, path == "plain", threads)
         named = {"formulation": spec.formulation.name, "task": task, "path": path}
-        results.append(named | measured | {"matmul_share": measured["flops_per_s"] / rate})
+        results.append(named | measured)
     device = torch.cuda.get_device_name(0) if on_gpu else f"CPU, {threads or torch.get_num_threads()} thread(s)"
-    return {"device": device, "torch": str(torch.__version__), "matmul_flops_per_s": rate, "results": results}
+    return {"device": device, "torch": str(torch.__version__), "results": results}
 
 
 def as_text(report: dict[str, Any]) -> str:
+    layout = "{:<12}{:<8}{:<7}{:>12}{:>10}{:>10}  {}"
     lines = [
-        f"{report['device']}; torch {report['torch']}; matrix rate {report['matmul_flops_per_s'] / 1e9:,.0f} GFLOP/s",
-        f"{'formulation':<12}{'task':<8}{'path':<7}{'tokens/s':>12}{'vs plain':>10}{'peak MiB':>10}{'matrix rate':>13}",
+        f"{report['device']}; torch {report['torch']}",
+        layout.format("formulation", "task", "path", "tokens/s", "vs plain", "peak MiB", "share of the matrix rate"),
     ]
-    plain = {
-        (row["formulation"], row["task"]): row["tokens_per_s"] for row in report["results"] if row["path"] == "plain"
-    }
+    plain = {(row["formulation"], row["task"]): row for row in report["results"] if row["path"] == "plain"}
     for row in report["results"]:
-        lines.append(
-            f"{row['formulation']:<12}{row['task']:<8}{row['path']:<7}{row['tokens_per_s']:>12,.0f}"
-            f"{row['tokens_per_s'] / plain[row['formulation'], row['task']]:>9.2f}x"
-            f"{row['peak_bytes'] / 2**20:>10,.0f}{row['matmul_share']:>13.0%}"
-        )
+        speed, reference = row["tokens_per_s"], plain[row["formulation"], row["task"]]["tokens_per_s"]
+        figures = f"{speed:,.0f}", f"{speed / reference:.2f}x", f"{row['peak_bytes'] / 2**20:,.0f}"
+        share = f"{row['matmul_share']:.0%} of {row['matmul_flops_per_s'] / 1e9:,.0f} GFLOP/s"
+        lines.append(layout.format(row["formulation"], row["task"], row["path"], *figures, share))
     return "\n".join(lines)
 
 

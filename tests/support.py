@@ -188,7 +188,7 @@ def run_here(*arguments, expect=0, mirror=False):
     with ExitStack() as patches:
         patches.enter_context(patch("langdit.orchestration.session.SchedulerProcess", InProcessScheduler))
         if not mirror:
-            patches.enter_context(patch("langdit.orchestration.session.BackgroundMirror"))
+            patches.enter_context(patch("langdit.orchestration.session.BackgroundMirror", lambda *_: ExitStack()))
         code, output, errors = langdit_here("sweep", "run", *arguments)
     assert code == expect, output + errors
     return output, errors

@@ -56,7 +56,7 @@ def cost_table(study: Study) -> Table:
                 "Step": f"{reading.step:,}",
                 "Training FLOPs": MISSING if pd.isna(flops) else f"{flops:.3e}",
                 "Training time": duration(reading.mean("train_seconds")),
-                "Evaluation time": duration(reading.mean("eval_seconds")),
+                "One evaluation": duration(reading.mean("eval_seconds")),
                 "Device": ", ".join(reading.rows.get("device_name", pd.Series()).unique()),
             }
         )

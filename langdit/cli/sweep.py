@@ -105,7 +105,7 @@ def run(
     ] = None,
 ) -> None:
     """Prepare, train, evaluate and record whatever is missing, then print the tables."""
-    session: Session | None = None
+    session = None
     with _interruptible(lambda: session is not None and not session.has_yet_to_set_aside):
         from langdit.cli.progress import ProgressView
         from langdit.orchestration.session import Session
@@ -160,7 +160,7 @@ def prepare(
     """Tokenise a sweep's corpus ahead of time."""
     with _interruptible():
         from langdit.cli.progress import ProgressView
-        from langdit.orchestration.session import prepare_data, sole_writer
+        from langdit.orchestration.preparation import prepare_data, sole_writer
 
         opened, sweeps = open_sweeps(
             files or ["ladder"], workspace, Choices(scale, seeds, only, overrides or ()), reading=False

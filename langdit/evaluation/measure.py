@@ -15,7 +15,7 @@ from langdit.training.team import Team
 
 T = TypeVar("T")
 _CHUNK_TOKENS = {"cpu": 2048, "cuda": 65536}
-_CURVE_LEVELS = 19
+_CURVE_LEVELS = 25
 _CURVE_TOKENS = 1024
 
 
@@ -101,11 +101,12 @@ class Measurer:
 
     @torch.no_grad()
     def curves(self, evaluation: Evaluation) -> dict[str, list[float]]:
-        """The schedule, the shortcut's multiplier and the mean feedback weight on held-out text, at even steps of t."""
+        """The schedule, the shortcut's multiplier and the mean feedback weight on held-out text, over the levels."""
         model = self._model
         x = self._exact.rows(self._held_out(evaluation, max(_CURVE_TOKENS // model.spec.data.length, 1)))
         draws = self._draws(evaluation, range(len(x)))
-        t = torch.linspace(0, 1, _CURVE_LEVELS, dtype=torch.float64, device=model.device)
+        # Closer together at the ends, where γ moves fastest.
+        t = (1 - torch.linspace(0, torch.pi, _CURVE_LEVELS, dtype=torch.float64, device=model.device).cos()) / 2
         levels, noise = model.noise_level(t)[0], draws.normal("curves", *x.shape[1:])
         curves: dict[str, Any] = {"t": t.tolist(), "gamma": levels.tolist(), "shortcut": [], "feedback": []}
         for gamma in levels:

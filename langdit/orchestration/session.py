@@ -1,40 +1,30 @@
 """One `sweep run`: check everything, prepare what is missing, then follow the scheduler to the end."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from filelock import Timeout
 
-from langdit.data.assets import check_corpus, check_preparable, ensure_tokens, publish_model
+from langdit.data.assets import check_preparable, publish_model
 from langdit.errors import InputError
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.orchestration.capacity import check_this_machine
 from langdit.orchestration.jobs import Event, Job, Outcome, Plan
 from langdit.orchestration.launcher import SchedulerProcess
+from langdit.orchestration.observer import Observer
 from langdit.orchestration.planning import make_jobs, milestones, trials_by_run
-from langdit.spec.sweep import Sweep, Variant
+from langdit.orchestration.preparation import prepare_data, sole_writer
+from langdit.spec.sweep import Sweep
 from langdit.tracking.background import BackgroundMirror
 from langdit.training.checkpoint import Checkpoint, newest_sound_step, require_checkpoint
 from langdit.workspace.results import standing
 from langdit.workspace.run import RunFolder
-from langdit.workspace.store import DamagedFileError, LocalStore
+from langdit.workspace.store import DamagedFileError
 from langdit.workspace.workspace import Workspace
 
 _POLL_SECONDS = 1.0
-_HURRIED_MIRROR_SECONDS = 2.0
-
-
-class Observer(Protocol):
-    def note(self, message: str) -> None: ...
-    def warn(self, message: str) -> None: ...
-    def preparing(self, source: str, documents: int, tokens: int) -> None: ...
-    def planned(self, jobs: Sequence[Job], steps: dict[str, int], reused: int) -> None: ...
-    def advanced(self, job: Job, step: int, phase: str) -> None: ...
-    def ended(self, job: Job, outcome: Outcome | None) -> None:
-        """None for an attempt after which the job waits again."""
 
 
 @dataclass(frozen=True)
@@ -43,38 +33,6 @@ class Failure:
     status: str
     cause: str
     log: str
-
-
-@contextmanager
-def sole_writer(workspace: Workspace, observer: Observer) -> Iterator[Callable[[], bool]]:
-    """On S3, holds the lease and gives a check for whether it was lost. A folder has its locks instead."""
-    if isinstance(workspace.store, LocalStore):
-        yield lambda: False
-        return
-    from langdit.workspace.lease import Lease
-    from langdit.workspace.s3 import S3Store
-
-    assert isinstance(workspace.store, S3Store)
-    with Lease(workspace.store, observer.note) as lease:
-        yield lease.is_lost
-
-
-def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Observer) -> dict[str, dict[str, Any]]:
-    """The manifests of the variants' token files, by their keys."""
-    manifests, warnings = {}, []
-    for variant in variants:
-        if variant.data_key not in manifests:
-
-            def on_progress(documents: int, tokens: int, source: str = variant.spec.data.source) -> None:
-                observer.preparing(source, documents, tokens)
-
-            with variant.blamed("data.source"):
-                manifests[variant.data_key] = ensure_tokens(workspace, variant, on_progress, observer.warn)
-        with variant.blamed("data.source"):
-            warnings += check_corpus(manifests[variant.data_key], variant.spec)
-    for warning in dict.fromkeys(warnings):
-        observer.warn(warning)
-    return manifests
 
 
 class Session:
@@ -124,8 +82,7 @@ class Session:
                 prepare_data(self._workspace, variants, self._observer)
                 self._check_lease()
                 steps = self._register(pending)
-                mirror = BackgroundMirror(self._workspace, lambda: list(self._active), self._observer.warn)
-                stack.push(lambda kind, *_: mirror.close(_HURRIED_MIRROR_SECONDS if kind else None))
+                stack.enter_context(BackgroundMirror(self._workspace, lambda: list(self._active), self._observer.warn))
                 stack.callback(self._active.clear)
                 self._observer.planned(pending, steps, len(self._jobs) - len(pending) - len(self._outcomes))
                 if pending:

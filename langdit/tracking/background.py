@@ -7,6 +7,8 @@ from langdit.errors import first_line
 from langdit.workspace.workspace import Workspace
 
 _INTERVAL_SECONDS = 5.0
+_HURRIED_SECONDS = 2.0
+"""How long an interrupted sweep waits for the last update."""
 
 
 class BackgroundMirror:
@@ -18,7 +20,6 @@ class BackgroundMirror:
         self._closing = threading.Event()
         self._behind = False
         self._thread = threading.Thread(target=self._follow, daemon=True)
-        self._thread.start()
 
     def _follow(self) -> None:
         from langdit.tracking.mirror import Mirror  # Seconds of imports, which overlap Ray's start.
@@ -46,8 +47,11 @@ class BackgroundMirror:
                 return
             self._closing.wait(_INTERVAL_SECONDS)
 
-    def close(self, timeout: float | None) -> None:
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._closing.set()
-        self._thread.join(timeout)
+        self._thread.join(_HURRIED_SECONDS if kind else None)
         if self._behind or self._thread.is_alive():
             self._warn("MLflow is behind. The next `langdit sweep run` or `langdit ui` catches it up.")

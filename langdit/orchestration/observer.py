@@ -1,0 +1,16 @@
+"""What a session tells whoever shows its progress."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from langdit.orchestration.jobs import Job, Outcome
+
+
+class Observer(Protocol):
+    def note(self, message: str) -> None: ...
+    def warn(self, message: str) -> None: ...
+    def preparing(self, source: str, documents: int, tokens: int) -> None: ...
+    def planned(self, jobs: Sequence[Job], steps: dict[str, int], reused: int) -> None: ...
+    def advanced(self, job: Job, step: int, phase: str) -> None: ...
+    def ended(self, job: Job, outcome: Outcome | None) -> None:
+        """None for an attempt after which the job waits again."""

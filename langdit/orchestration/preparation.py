@@ -1,0 +1,43 @@
+"""Preparing the token files of some variants, as the only writer of the workspace."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from langdit.data.assets import check_corpus, ensure_tokens
+from langdit.orchestration.observer import Observer
+from langdit.spec.sweep import Variant
+from langdit.workspace.store import LocalStore
+from langdit.workspace.workspace import Workspace
+
+
+@contextmanager
+def sole_writer(workspace: Workspace, observer: Observer) -> Iterator[Callable[[], bool]]:
+    """On S3, holds the lease and gives a check for whether it was lost. A folder has its locks instead."""
+    if isinstance(workspace.store, LocalStore):
+        yield lambda: False
+        return
+    from langdit.workspace.lease import Lease
+    from langdit.workspace.s3 import S3Store
+
+    assert isinstance(workspace.store, S3Store)
+    with Lease(workspace.store, observer.note) as lease:
+        yield lease.is_lost
+
+
+def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Observer) -> dict[str, dict[str, Any]]:
+    """The manifests of the variants' token files, by their keys."""
+    manifests, warnings = {}, []
+    for variant in variants:
+        if variant.data_key not in manifests:
+
+            def on_progress(documents: int, tokens: int, source: str = variant.spec.data.source) -> None:
+                observer.preparing(source, documents, tokens)
+
+            with variant.blamed("data.source"):
+                manifests[variant.data_key] = ensure_tokens(workspace, variant, on_progress, observer.warn)
+        with variant.blamed("data.source"):
+            warnings += check_corpus(manifests[variant.data_key], variant.spec)
+    for warning in dict.fromkeys(warnings):
+        observer.warn(warning)
+    return manifests
