@@ -1,5 +1,6 @@
 """The command line. Heavy libraries are imported inside the commands that need them."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -49,6 +50,8 @@ def _global_options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal still gets its table.
     try:
         app(prog_name="langdit")
     except InputError as error:

@@ -29,12 +29,12 @@ def _encoding(head: bytes) -> str | None:
             return encoding
     # Zero bytes are valid UTF-8, so UTF-16 without a mark would otherwise be garbled in silence.
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if even + odd <= len(head) // 100:
+    if even + odd <= 1 + len(head) // 100:
         # Without a mark, Cyrillic or Greek UTF-16 has few zeros, but every other byte is a control character.
-        return "utf-8" if sum(byte < 9 for byte in head) <= len(head) // 10 else None
-    if odd > 8 * even:
-        return "utf-16-le"
-    return "utf-16-be" if even > 8 * odd else None
+        return "utf-8" if sum(byte < 9 for byte in head) <= 1 + len(head) // 10 else None
+    if max(even, odd) < len(head) // 4 or min(even, odd) > max(even, odd) // 8:
+        return None
+    return "utf-16-le" if odd > even else "utf-16-be"
 
 
 def _open_bytes(path: Path) -> IO[bytes]:

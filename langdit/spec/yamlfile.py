@@ -85,6 +85,8 @@ def parse_yaml(source: str, locate: Callable[[int], str]) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check indentation and brackets."
+        if "\xa0" in source:
+            fix = "The file holds no-break spaces, as pasted text often does. Replace them with plain ones."
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise InputError(f"{locate(line)}: this is not valid YAML: {problem}. {fix}") from None
     except yaml.reader.ReaderError as error:

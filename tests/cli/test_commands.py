@@ -51,6 +51,12 @@ def test_help_and_plan_need_no_heavy_library_or_workspace(arguments, workspace):
     assert not workspace.exists()
 
 
+def test_an_ascii_terminal_gets_its_table(tmp_path, workspace, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "a.yaml").write_text("ladder: {café: {}}", encoding="utf-8")
+    assert "caf\\xe9" in langdit_process("sweep", "plan", tmp_path / "a.yaml").stdout
+
+
 def test_plan_takes_hours_from_a_stated_rate(workspace):
     output = langdit_here(
         "sweep",

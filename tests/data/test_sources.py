@@ -72,6 +72,11 @@ def test_a_link_has_the_format_of_its_own_name(tmp_path):
     assert read(scale_spec("smoke", [f"data.source={tmp_path}/train.jsonl"]).data.source) == ["a"]
 
 
+def test_a_stray_zero_byte_is_not_taken_for_utf_16(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"one\0\ntwo\nsix")
+    assert read(tmp_path) == ["one\0", "two", "six"]
+
+
 def test_what_a_document_is(tmp_path):
     (tmp_path / "a.txt").write_text("one\ntwo\n\n \nthree\n")
     assert read(tmp_path, document="paragraph") == ["one\ntwo", "three"]

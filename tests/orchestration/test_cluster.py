@@ -42,6 +42,7 @@ class Cluster:
             "HOME": str(self._folder / "home"),
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "LANGDIT_CACHE": str(self._folder / f"node-{self._count}"),
+            "RAY_JOB_STOP_WAIT_TIME_S": "30",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self.dashboard}/unused",
         }
         ports = [f"--min-worker-port={20000 + 500 * self._count}", f"--max-worker-port={20499 + 500 * self._count}"]
@@ -107,7 +108,7 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
         "--",
     ]
     tracked = ["env", f"MLFLOW_TRACKING_URI=http://127.0.0.1:{port}", "langdit", "sweep", "run", "tiny.yaml"]
-    assert "which Ray deletes" in start([*submit, *tracked]).finish(expect=1)
+    assert "which Ray deletes" in start([*submit, *tracked, "--workspace", "runs"]).finish(expect=1)
     submitted = start([*submit, *tracked, "--workspace", remote])
 
     leader = traps.caught("training", submitted)
@@ -120,6 +121,21 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
     assert "is tried again (1 of 2)" in submitted.finish()
     # Tokens and scorer, cached by both first workers and by the new one.
     assert [len(list(tmp_path.glob(f"node-{number}/assets/*/manifest.json"))) for number in (2, 3, 4)] == [2, 2, 2]
+
+    endless = [
+        "--set",
+        "train.steps=100k",
+        "--set",
+        "resources.checkpoint_every=100k",
+        "--set",
+        "resources.log_every=1",
+    ]
+    named = [*submit[:-1], "--submission-id", "long", "--", "langdit", "sweep", "run", "alone.yaml", "--only", "plaid"]
+    stopped = start([*named, *endless, "--workspace", tmp_path / "mount"])
+    stopped.wait_for(lambda: list(tmp_path.glob("mount/trials/*/journal/*.json")), "training")
+    start([BIN / "ray", "job", "stop", *submit[3:5], "long"]).finish()
+    folder = run_folder(tmp_path / "mount", "plaid")
+    assert folder.checkpoint_steps() == [folder.journal.read()[-1]["step"]]
 
     for node in (head, *nodes, replacement):
         node.kill()
