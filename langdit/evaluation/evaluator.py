@@ -13,7 +13,6 @@ from langdit import formulations
 from langdit.data.tokens import Corpus
 from langdit.evaluation.measure import Measurer, Sharder, StoppedError
 from langdit.evaluation.metrics import Score, diversity, perplexities
-from langdit.evaluation.scorer import load_scorer
 from langdit.model.randomness import key
 from langdit.spec.identity import Evaluation, fingerprint
 from langdit.training.checkpoint import Checkpoint
@@ -88,6 +87,8 @@ class Evaluator:
         return "" if evaluation.scorer.startswith("sha256:") else self._scorers[evaluation.scorer].name
 
     def _judge(self, rows: list[list[int]], evaluation: Evaluation) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        from langdit.evaluation.scorer import load_scorer  # transformers takes seconds, which a restart need not wait.
+
         tokenizer = self._corpus.tokenizer
         texts = [tokenizer.decode(row, keep_special=evaluation.protocol != "paper") for row in rows]
         scorer = load_scorer(self._scorers[evaluation.scorer]).to(self._team.device)

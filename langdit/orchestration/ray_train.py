@@ -10,7 +10,7 @@ import ray
 from ray import train
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
-from ray.train.torch.config import _TorchBackend
+from ray.train.torch.config import _set_torch_distributed_env_vars, _TorchBackend
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from torch import distributed
 
@@ -43,6 +43,7 @@ def _join_group(config: FileRendezvous, rank: int, size: int) -> None:
 class _FileBackend(_TorchBackend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         size = len(worker_group)
+        worker_group.execute(_set_torch_distributed_env_vars)
         ray.get(
             [worker_group.execute_single_async(rank, _join_group, backend_config, rank, size) for rank in range(size)]
         )
