@@ -55,6 +55,8 @@ class Measurer:
         # Without gradients a row needs far less memory than in training. The ODE bound keeps two passes, in float32.
         self._rows = min(chunk_rows(model.spec.data.length, model.device), 4 * micro_batch)
         self._gradient_rows = min(self._rows, max(micro_batch // 4, 1) if model.device.type == "cuda" else micro_batch)
+        if model.spec.resources.compile:
+            model.network.compile_blocks()
         self._exact = model.vocabulary()
 
     def _draws(self, evaluation: Evaluation, rows: range) -> Draws:

@@ -8,7 +8,7 @@ from langdit.spec.settings import ResourceSettings
 from langdit.spec.values import Settings
 from langdit.workspace.run import Slot
 
-STOP_GRACE_SECONDS = 14.0
+STOP_GRACE_SECONDS = 13.0
 """How long runs get to write a checkpoint once they are told to stop."""
 
 

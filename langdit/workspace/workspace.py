@@ -75,12 +75,10 @@ class Workspace:
         return str(self.store.read_json(_MARKER)["id"])
 
     def find_run(self, run_id: str) -> RunFolder | None:
-        for _ in range(2):
-            for name, found in self._run_ids.items():
-                if found == run_id:
-                    return RunFolder(self.store, f"trials/{name}")
+        if run_id not in self._run_ids.values():
             self._index_runs()
-        return None
+        names = (name for name, found in self._run_ids.items() if found == run_id)
+        return next((RunFolder(self.store, f"trials/{name}") for name in names), None)
 
     def _index_runs(self) -> None:
         names = self.store.children("trials")

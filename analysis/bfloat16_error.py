@@ -1,0 +1,39 @@
+"""The error that bfloat16 puts into LangFlow's shortcut, against float64, across the schedule at paper width.
+
+The head is zero, as at the start of training, so the shortcut is all there is to the logits.
+"""
+
+import torch
+from torch import nn
+
+from langdit.formulations.base import add_noise, alpha_sigma
+from langdit.formulations.codebook import normalise_rows
+from langdit.formulations.langflow import GumbelSchedule
+from langdit.model.blocked import BlockedVocabulary
+from langdit.model.layers import ZeroLinear
+from langdit.model.vocabulary import Features, Precision
+
+WIDTH, ROWS, TOKENS = 768, 16384, 256
+torch.manual_seed(0)
+torch.set_grad_enabled(False)
+codebook = normalise_rows(torch.empty(ROWS, WIDTH).uniform_(-1, 1), 0.1 * WIDTH**0.5)
+head: nn.Linear = ZeroLinear(1, ROWS)
+tokens = torch.randint(ROWS, (1, TOKENS))
+vocabulary = BlockedVocabulary(head, codebook, False, Precision(True, True))
+
+print(
+    "| γ | Largest logit | Cross-entropy error, worst token | The same with bfloat16 logits | Error of x̂, worst token |"
+)
+print("|---:|---:|---:|---:|---:|")
+for gamma in GumbelSchedule(0.118, 0.852, 1.0).gamma(torch.tensor([1e-5, 0.1, 0.5, 0.9, 1 - 1e-5])):
+    alpha, sigma = alpha_sigma(gamma.float())
+    query = alpha / sigma**2 * add_noise(codebook[tokens], gamma, torch.randn(1, TOKENS, WIDTH))
+    features, logits = Features(torch.zeros(1, TOKENS, 1), query), query.double() @ codebook.double().T
+    exact, rounded = (
+        -each.log_softmax(-1).gather(-1, tokens[..., None])[..., 0] for each in (logits, logits.bfloat16().double())
+    )
+    ours = (vocabulary.cross_entropy(features, tokens) - exact).abs().max()
+    mean = (vocabulary.posterior_mean(features) - logits.softmax(-1) @ codebook.double()).norm(dim=-1).max() / codebook[
+        0
+    ].norm()
+    print(f"| {gamma:.1f} | {logits.max():.1f} | {ours:.1e} | {(rounded - exact).abs().max():.1e} | {mean:.2%} |")
