@@ -15,8 +15,10 @@ _LOCK_SECONDS = 5.0
 
 
 class JobQueue:
-    def __init__(self, workspace: Workspace, jobs: Sequence[Job], emit: Callable[[Event], None]) -> None:
-        self._workspace, self._emit = workspace, emit
+    def __init__(
+        self, workspace: Workspace, jobs: Sequence[Job], emit: Callable[[Event], None], retry_seconds: float = 0
+    ) -> None:
+        self._workspace, self._emit, self._retry_seconds = workspace, emit, retry_seconds
         self._order = {job.run_id: place for place, job in enumerate(jobs)}
         self._waiting = list(jobs)
         self._running: dict[str, int] = {}
@@ -86,6 +88,7 @@ class JobQueue:
                 self._finish(job, outcome.model_copy(update={"status": "failed"}))
             else:
                 self._record(job, outcome)
+                self._busy_until[job.run_id] = time.monotonic() + crashes * self._retry_seconds
                 self._requeue(
                     job, f"{job.label} is tried again ({crashes} of {job.resources.retries}): {outcome.cause}"
                 )

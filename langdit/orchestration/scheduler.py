@@ -27,6 +27,8 @@ from langdit.orchestration.trial import run_trial, trial_resources
 from langdit.workspace.workspace import Workspace
 
 _ORPHAN_CHECK_SECONDS = 2.0
+_CLUSTER_RETRY_SECONDS = 30.0
+"""Ray takes about this long to notice a lost node. A quicker retry would be placed on it, and wasted."""
 _DIED = "its process died: it was killed, its node was lost, or memory ran out (then lower resources.micro_batch)."
 Emit = Callable[[Event], None]
 
@@ -37,7 +39,9 @@ class QueueSearcher(Searcher):
     def __init__(self, setup: Setup, plan: Plan, emit: Emit, stopping: threading.Event) -> None:
         super().__init__()
         self._setup, self._plan, self._stopping = setup, plan, stopping
-        self._queue = JobQueue(Workspace(setup.workspace), plan.jobs, emit)
+        self._queue = JobQueue(
+            Workspace(setup.workspace), plan.jobs, emit, _CLUSTER_RETRY_SECONDS if setup.address else 0
+        )
         self._jobs: dict[str, Job] = {}
         self._ended: list[tuple[Job, Outcome]] = []
 

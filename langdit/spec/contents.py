@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -104,7 +105,9 @@ class Contents:
         """A built-in name, a hub id, or an absolute path: from the file that names it, else the current folder."""
         if value.lower() == _BUILT_IN.get(key):
             return value.lower()
-        candidates = [user_path(value, base) for base in (folder, Path.cwd())]
+        candidates = [user_path(value, folder)]
+        with suppress(FileNotFoundError):  # A sweep may outlive the folder that it was started from.
+            candidates.append(user_path(value))
         for path in candidates:
             if path.exists() or f"{key}:{path}" in self._remembered or (key == "data.source" and _matches(path)):
                 return str(path)

@@ -33,7 +33,7 @@ class Choices:
 
 def scale_spec(scale: str, overrides: Sequence[str] = ()) -> RunSpec:
     """The spec of a scale's first rung, outside any sweep."""
-    return resolve([*load_scale(scale, Path.cwd())[1], parse_overrides(overrides)], Contents())[0]
+    return resolve([*load_scale(scale, Path())[1], parse_overrides(overrides)], Contents())[0]
 
 
 def load_sweeps(

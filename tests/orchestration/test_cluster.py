@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,8 @@ BIN = Path(sys.executable).parent
 
 
 class Cluster:
-    def __init__(self, folder, start):
+    def __init__(self, folder, scratch, start):
+        self._scratch = scratch
         self._folder, self._start, self._count = folder, start, 0
         self.port, self.dashboard = free_port(), free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -48,6 +50,7 @@ class Cluster:
         ports = [f"--min-worker-port={20000 + 500 * self._count}", f"--max-worker-port={20499 + 500 * self._count}"]
         common = [
             "--block",
+            f"--temp-dir={self._scratch}/{self._count}",
             "--node-ip-address=127.0.0.1",
             "--object-store-memory=100000000",
             "--disable-usage-stats",
@@ -76,7 +79,9 @@ class Cluster:
 @pytest.fixture
 def cluster(tmp_path, start, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
-    return Cluster(tmp_path, start)
+    # Ray's socket paths must stay short, and each node gets a folder of its own, as it would have a disk.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        yield Cluster(tmp_path, scratch, start)
 
 
 def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(

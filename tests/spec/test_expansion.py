@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from langdit.spec import costs
 from langdit.spec.dotted import flatten, nest
-from langdit.spec.expand import Choices, load_sweeps
+from langdit.spec.expand import Choices, load_sweeps, scale_spec
 from langdit.spec.settings import ModelSettings, RunSpec
 from tests.support import FIXTURES, ROOT, RUNGS
 
@@ -32,6 +32,12 @@ def test_parameter_counts_at_paper_scale():
     assert counts == [327_085_955, 327_085_955, 327_087_491, 334_444_163, 334_444_163, 334_452_420, 334_452_420]
     with_gpt2 = variants("ladder", scale="paper", overrides=["data.tokenizer=gpt2", "model.vocab_rows=null"])
     assert with_gpt2["R1"].parameters == 170_805_332
+
+
+def test_a_scale_resolves_after_the_current_folder_is_gone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert scale_spec("paper").data.source == "Skylion007/openwebtext"
 
 
 def test_specs_are_frozen_and_closed():
