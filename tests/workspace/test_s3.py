@@ -22,7 +22,8 @@ def test_a_sweep_on_s3_equals_one_on_a_disk(tmp_path, scorer, workspace, aws):
     assert len(langdit.analysis.load(remote).samples) == 6
     assert langdit_here("sample", "R1-seed1", "--workspace", remote)[1] == langdit_here("sample", "R1-seed1")[1]
     run_here(sweep, "--workspace", remote, "--retrain", "R1")
-    assert folder.checkpoint_steps() == [10, 12]
+    assert [attempt["resumed_from"] for attempt in folder.state().attempts] == [0]
+    assert folder.checkpoint_steps() == [5, 10, 12]  # A retrained run keeps the steps that the old one kept.
     assert sum(name.endswith("manifest.json") for name in folder.store.files("set-aside")) == 3
 
 
