@@ -63,6 +63,7 @@ def test_kill_9_changes_no_bit(settings, victims, tmp_path, scorer, workspace, s
     running = start(command("sweep", "run", sweep))
     for phase, victim in zip(phases, victims, strict=True):
         worker = traps.caught(phase, running)
+        running.wait_for(run_folder(workspace, "R1-seed1").checkpoint_steps, "the first checkpoint's background write")
         if victim == "worker":
             worker.kill()
         elif victim == "driver":
