@@ -12,6 +12,7 @@ import pyarrow
 from pyarrow import parquet
 
 from langdit.errors import InputError, first_line
+from langdit.spec.contents import user_path
 from langdit.workspace.results import TrialResults, read_results
 from langdit.workspace.store import FORMAT, LocalStore, check_format
 from langdit.workspace.workspace import Workspace
@@ -118,10 +119,9 @@ def load(path: str | Path, *, samples: bool = True) -> Tables:
         from langdit.tracking.reader import read_mlflow
 
         return build_tables(read_mlflow(location))
-    if Path(location, "runs.parquet").expanduser().exists():
-        return Tables(
-            **{name: _read_exported(Path(location, f"{name}.parquet").expanduser()) for name in _LEADING_COLUMNS}
-        )
+    export = user_path(location)
+    if (export / "runs.parquet").exists():
+        return Tables(**{name: _read_exported(export / f"{name}.parquet") for name in _LEADING_COLUMNS})
     workspace = Workspace(location)
     if not workspace.exists:
         raise InputError(f"{location} is not a workspace, an export or an MLflow address.")
