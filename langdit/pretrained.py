@@ -21,8 +21,8 @@ from langdit.spec.plugin_source import activate, active_digests, read_plugin
 from langdit.spec.settings import RunSpec
 from langdit.training.checkpoint import SPEC_FILE, Checkpoint, require_checkpoint
 from langdit.training.team import usable_device
+from langdit.workspace.locations import open_store
 from langdit.workspace.run import MANIFEST, RunFolder
-from langdit.workspace.store import open_store
 
 _RELEASED_TOKENIZER, _RELEASED_ROWS = "openai-community/gpt2", 50257
 

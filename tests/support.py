@@ -16,9 +16,9 @@ import yaml
 from langdit import formulations
 from langdit.formulations.base import Batch
 from langdit.model.randomness import Draws
+from langdit.orchestration.failures import outcome_of
 from langdit.orchestration.job_queue import JobQueue
 from langdit.orchestration.jobs import Assignment, Event, Setup
-from langdit.orchestration.trial import outcome_of
 from langdit.orchestration.worker import run_job
 from langdit.spec.dotted import nest
 from langdit.spec.settings import RunSpec

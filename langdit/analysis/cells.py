@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from langdit.analysis import formatting
 from langdit.analysis.study import Reading, Study
 from langdit.spec.sweep import Comparison
 
@@ -59,3 +60,8 @@ def against_published(reading: Reading, figure: float | None, comparable: bool) 
         PUBLISHED_COLUMN: f"{figure:.2f}" if figure else "",
         "Ours vs published": f"{math.exp(ours.mean) / figure - 1:+.1%}" if figure and compared else "",
     }
+
+
+def distinct(study: Study, column: str) -> list[str]:
+    found = pd.concat([frame[column] for frame in (study.runs, study.evaluations) if column in frame] or [pd.Series()])
+    return sorted({part for value in found.dropna() for part in formatting.setting(value).split(",") if part})

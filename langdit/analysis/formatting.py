@@ -4,8 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import pandas as pd
+
 from langdit.analysis.statistics import MOST_SEEDS, Estimate
 from langdit.analysis.study import LOGARITHMIC
+from langdit.spec.dotted import show
 from langdit.text import MISSING
 
 _SHARES = ("repetition", "duplicates")
@@ -64,3 +67,11 @@ def verdict(row: Mapping[Any, Any] | None) -> str:
 
 def p_value(p: float) -> str:
     return MISSING if math.isnan(p) else f"{p:.2g}"
+
+
+def setting(value: Any) -> str:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float):
+        return MISSING if pd.isna(value) else f"{value:.10g}"
+    return MISSING if value is None else show(value)

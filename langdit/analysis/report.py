@@ -13,8 +13,9 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import langdit
-from langdit.analysis import context
+from langdit.analysis import appendix
 from langdit.analysis.figures import STYLE, pictures
+from langdit.analysis.samples import samples_table
 from langdit.analysis.summary import Summary
 from langdit.analysis.table import Table, csv_text, latex_text, markdown_text
 from langdit.workspace.store import DamagedFileError, LocalStore
@@ -95,13 +96,13 @@ class _Writer:
             f"\\section*{{{latex_text(heading)}}}\n",
             *(f"{latex_text(text)}\\par\n" for text in remarks if text),
         ]
-        appendix = (
-            context.samples_table(study, self._samples),
-            context.matrix_table(study),
-            context.cost_table(study),
-            context.provenance_table(study),
+        candidates = (
+            samples_table(study, self._samples),
+            appendix.matrix_table(study),
+            appendix.cost_table(study),
+            appendix.provenance_table(study),
         )
-        background = [table for table in appendix if table.rows]
+        background = [table for table in candidates if table.rows]
         for table in (*summary.tables, *background):
             self._add_table(sweep.name, table)
         done = int((study.runs["status"] == "done").sum())

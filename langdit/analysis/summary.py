@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from langdit.analysis import context
+from langdit.analysis import doubts
 from langdit.analysis.contrasts import contrast_frame
 from langdit.analysis.frames import build_tables
 from langdit.analysis.study import Study
@@ -31,6 +31,6 @@ def summarise(workspace: Workspace, sweep: Sweep, step: int | None = None) -> Su
         read_results(workspace, trial, metrics=False, samples=False) for trial in workspace.trials_of(sweep)
     )
     study = Study(frames.runs, frames.evaluations, sweep.comparisons, step)
-    contrasts, missing = contrast_frame(study), context.missing_table(study)
+    contrasts, missing = contrast_frame(study), doubts.missing_table(study)
     tables = result_tables(study, contrasts) + ([missing] if missing.rows else [])
-    return Summary(sweep, study, contrasts, tables, context.warnings(study), context.scale_note(study))
+    return Summary(sweep, study, contrasts, tables, doubts.warnings(study), doubts.scale_note(study))

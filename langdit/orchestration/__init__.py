@@ -1,5 +1,1 @@
-"""Running sweeps. The only code that imports Ray.
-
-`session` runs in the user's process and never imports Ray. It starts `scheduler` as a process of its own, where a
-Tuner draws jobs from `job_queue` and runs each as a `trial`, whose workers call `worker.run_job`.
-"""
+"""Running sweeps. `session` is one `sweep run`, in the user's process. Only `on_ray` imports Ray."""

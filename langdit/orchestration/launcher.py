@@ -76,7 +76,7 @@ class SchedulerProcess:
         self._workspace.store.write_json(self._setup.token_path, {})
         with (self._scratch / "ray.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "langdit.orchestration.scheduler"],
+                [sys.executable, "-P", "-m", "langdit.orchestration.on_ray.scheduler"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

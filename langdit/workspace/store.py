@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from langdit.errors import InputError
-from langdit.spec.contents import user_path
 
 FORMAT = 1
 """The version of everything stored. Raise it with a migration, and keep reading the older ones."""
@@ -190,14 +189,3 @@ class LocalStore(Store):
     def move(self, source: str, target: str) -> None:
         (self.folder / target).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / source).rename(self.folder / target)
-
-
-def open_store(location: str | Path) -> Store:
-    text = str(location)
-    if text.startswith("s3://"):
-        from langdit.workspace.s3 import S3Store
-
-        return S3Store(text)
-    if "://" in text:
-        raise InputError(f"the workspace '{text}' is neither a folder nor an s3:// address.")
-    return LocalStore(user_path(text).resolve())

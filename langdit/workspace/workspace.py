@@ -13,9 +13,10 @@ from filelock import BaseFileLock, FileLock, Timeout
 from langdit.errors import InputError
 from langdit.spec.identity import fingerprint
 from langdit.spec.sweep import Sweep, Trial
+from langdit.workspace.locations import open_store
 from langdit.workspace.records import SweepRecord, TrialRecord, merged_trials, trial_record, with_history
 from langdit.workspace.run import RunFolder, timestamp
-from langdit.workspace.store import LocalStore, cache_folder, encode_json, open_store
+from langdit.workspace.store import LocalStore, cache_folder, encode_json
 
 _MARKER = "workspace.json"
 

@@ -14,10 +14,10 @@ from ray.train.torch.config import _set_torch_distributed_env_vars, _TorchBacken
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from torch import distributed
 
-from langdit.orchestration.board import Board
 from langdit.orchestration.capacity import worker_bundle
 from langdit.orchestration.jobs import Assignment, Outcome
-from langdit.orchestration.trial import work
+from langdit.orchestration.on_ray.attempt import work
+from langdit.orchestration.on_ray.board import Board
 
 _TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25", "RAY_TRAIN_METRICS_ENABLED": "0"}
 _COLLECTIVE_TIMEOUT_SECONDS = 2 * 3600

@@ -17,13 +17,13 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from langdit.errors import InputError, StoreError
-from langdit.orchestration import cluster
-from langdit.orchestration.board import Board
 from langdit.orchestration.capacity import runs_at_once
 from langdit.orchestration.job_queue import JobQueue
 from langdit.orchestration.jobs import STOP_GRACE_SECONDS, Assignment, Event, Job, Outcome, Plan, Setup
+from langdit.orchestration.on_ray import cluster
+from langdit.orchestration.on_ray.board import Board
+from langdit.orchestration.on_ray.trial import run_trial, trial_resources
 from langdit.orchestration.processes import end_session
-from langdit.orchestration.trial import run_trial, trial_resources
 from langdit.workspace.workspace import Workspace
 
 _ORPHAN_CHECK_SECONDS = 2.0

@@ -1,0 +1,35 @@
+"""The table of samples."""
+
+from collections.abc import Callable
+from typing import Any
+
+from langdit.analysis.study import Study
+from langdit.analysis.table import Table
+
+SAMPLE_IDS = (0, 1, 2)
+_SAMPLE_CHARACTERS = 240
+SampleReader = Callable[[str, int, str], list[dict[str, Any]]]
+"""Gives the samples of (run id, step, evaluation id)."""
+
+
+def samples_table(study: Study, read_samples: SampleReader) -> Table:
+    """The same ids at the same seed for every variant. They are never picked."""
+    rows, seed = [], study.seeds[0]
+    for name in study.variants:
+        reading = study.reading(name)
+        for row in reading.rows[reading.rows["seed"] == seed].to_dict("records"):
+            texts = [
+                sample["text"]
+                for sample in read_samples(row["run_id"], reading.step, row["evaluation_id"])
+                if sample["sample_id"] in SAMPLE_IDS
+            ]
+            cut = [text[:_SAMPLE_CHARACTERS] + "..." * (len(text) > _SAMPLE_CHARACTERS) for text in texts]
+            rows.append(
+                {"Variant": name} | {f"Sample {index}": text for index, text in zip(SAMPLE_IDS, cut, strict=False)}
+            )
+    return Table(
+        "samples",
+        f"Samples by fixed id, at seed {seed}",
+        rows,
+        ["A sample's id fixes its noise, so a column starts from the same state."],
+    )

@@ -1,0 +1,18 @@
+"""The store that a folder or an address names."""
+
+from pathlib import Path
+
+from langdit.errors import InputError
+from langdit.spec.contents import user_path
+from langdit.workspace.store import LocalStore, Store
+
+
+def open_store(location: str | Path) -> Store:
+    text = str(location)
+    if text.startswith("s3://"):
+        from langdit.workspace.s3 import S3Store
+
+        return S3Store(text)
+    if "://" in text:
+        raise InputError(f"the workspace '{text}' is neither a folder nor an s3:// address.")
+    return LocalStore(user_path(text).resolve())
