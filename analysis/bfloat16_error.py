@@ -6,9 +6,9 @@ The head is zero, as at the start of training, so the shortcut is all there is t
 import torch
 from torch import nn
 
-from langdit.formulations.base import add_noise, alpha_sigma
-from langdit.formulations.codebook import normalise_rows
-from langdit.formulations.langflow import GumbelSchedule
+from langdit.formulations.gaussian.codebook import normalise_rows
+from langdit.formulations.gaussian.langflow import GumbelSchedule
+from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
 from langdit.model.blocked import BlockedVocabulary
 from langdit.model.layers import ZeroLinear
 from langdit.model.vocabulary import Features, Precision

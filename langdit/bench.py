@@ -20,11 +20,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from langdit import formulations
 from langdit.errors import InputError
+from langdit.formulations.building import build
 from langdit.model.randomness import Draws
-from langdit.spec import costs
+from langdit.spec import costs, registry
+from langdit.spec.dotted import flatten, show
 from langdit.spec.expand import scale_spec
+from langdit.spec.kinds import KINDS
 from langdit.spec.resolve import parse_overrides
 from langdit.spec.settings import RunSpec
 from langdit.training.memory import fitting_micro_batch, is_out_of_memory
@@ -35,7 +37,6 @@ T = TypeVar("T")
 _LEAST_REPEATS, _LEAST_SECONDS = 3, 1.0
 _PLAIN_LOGIT_COPIES = 5
 _PLAIN_SHARE_OF_MEMORY = 0.4
-_LANGFLOW_ONLY = ("shortcut.detach", "shortcut.calibration", "formulation.")
 
 
 def _device(spec: RunSpec, threads: int | None) -> torch.device:
@@ -86,8 +87,8 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
     """One row of the results. Run it in a fresh process, so that the peak is its own."""
     device = _device(spec, threads)
     before = _peak_bytes(device) if device.type == "cpu" else 0
-    model, rows = formulations.build(spec, 0).to(device), _micro_batch(spec, device, plain)
-    steps = count(spec.shortcut.warmup + 1)
+    model, rows = build(spec, 0).to(device), _micro_batch(spec, device, plain)
+    steps = count(spec.train.steps)  # Past every warm-up.
     if task == "train":
         stepper = Stepper(model, 0, Team(device=device), rows, plain)
         tokens = torch.randint(spec.model.vocab_rows, (spec.train.batch, spec.data.length), device=device)
@@ -98,16 +99,17 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
     else:
         model.eval().requires_grad_(False)
         if spec.resources.compile and not plain:
-            model.network.compile_blocks()
+            model.compile_networks()
         vocabulary = model.vocabulary(bfloat16=spec.train.precision == "bf16", plain=plain)
-        draws, levels = Draws(0, 0, range(rows), device), model.sampling_levels(128)
-        z = draws.normal("start", spec.data.length, model.state_width)
-        size, flops = rows * spec.data.length, costs.denoiser_flops_per_token(spec)
+        with torch.no_grad():
+            timed = model.sampling_step(rows, vocabulary)
+        cost = costs.model_cost(spec)
+        each_token = timed.calls * (cost.call_flops or 0) + timed.whole * cost.choice_flops
+        size, flops = timed.tokens, rows * spec.data.length * each_token / timed.tokens
 
         @torch.no_grad()
         def step() -> object:
-            mean, _ = model.denoise(z, levels[64], z, vocabulary, 1.0, None)
-            return model.transition(z.double(), mean.double(), levels[64], levels[65], draws.at(next(steps)))
+            return timed.run(Draws(0, next(steps), range(rows), device))
 
     speed = size / statistics.median(_timings(step, device, 3 if spec.resources.compile else 1))
     peak = _peak_bytes(device) - before
@@ -126,12 +128,32 @@ def _in_own_process(function: Callable[..., T], *arguments: object) -> T:
         raise
 
 
+def _specs(scale: str, overrides: Sequence[str]) -> list[RunSpec]:
+    """Every built-in formulation, unless one is set. The others do without the settings that do not apply to them."""
+    first, kind = scale_spec(scale, overrides), KINDS["formulation"]
+    if kind.chosen_by in parse_overrides(overrides) or first.formulation.name != kind.default:
+        return [first]
+    shared, defaults = [each for each in overrides if not each.startswith(f"{kind.options_at}.")], flatten(RunSpec())
+    others = [part for part in registry.parts_of(None) if part.kind == kind.name and part.name != kind.default]
+    return [
+        first,
+        *(
+            scale_spec(
+                scale,
+                [
+                    *shared,
+                    f"{kind.chosen_by}={part.name}",
+                    *(f"{key}={show(defaults[key])}" for key in part.traits.refused),
+                ],
+            )
+            for part in others
+        ),
+    ]
+
+
 def run(scale: str, overrides: Sequence[str], on_start: Callable[[str], None] = lambda label: None) -> dict[str, Any]:
-    """Both formulations, unless `formulation.name` is set. It uses every core, unless `resources.threads` is set."""
-    given, specs = parse_overrides(overrides), [scale_spec(scale, overrides)]
-    if "formulation.name" not in given and specs[0].formulation.name == "langflow":
-        shared = [override for override in overrides if not override.startswith(_LANGFLOW_ONLY)]
-        specs.append(scale_spec(scale, [*shared, "formulation.name=plaid"]))
+    """It uses every core, unless `resources.threads` is set."""
+    given, specs = parse_overrides(overrides), _specs(scale, overrides)
     on_gpu = specs[0].resources.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
         raise InputError("resources.device is cuda, but this machine has no GPU. Add --set resources.device=cpu.")
@@ -147,7 +169,7 @@ def run(scale: str, overrides: Sequence[str], on_start: Callable[[str], None] = 
 
 
 def as_text(report: dict[str, Any]) -> str:
-    layout = "{:<12}{:<8}{:<7}{:>12}{:>10}{:>10}  {}"
+    layout = "{:<16}{:<8}{:<7}{:>12}{:>10}{:>10}  {}"
     lines = [
         f"{report['device']}; torch {report['torch']}",
         layout.format("formulation", "task", "path", "tokens/s", "vs plain", "peak MiB", "share of the matrix rate"),

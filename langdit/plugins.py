@@ -1,135 +1,200 @@
 """Public: how a plugin registers a part of its own.
 
-Each decorator takes the name that a sweep file will use, and optionally a class of validated options. The decorated
-class is built as `Part(spec)`, or as `Part(spec, options)` if it has options. Its parameters and FLOPs are counted
-by building it without memory, so it needs no formula.
+Each decorator takes the name that a sweep file will use, and optionally a class of validated options, which the part
+then gets as its last argument. A model with a plugin in it is counted by building it, so a part needs no formula.
 """
 
+import re
+import traceback
 from collections.abc import Callable
-from functools import partial
-from operator import attrgetter
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, Literal, Protocol, TypeVar
 
-import torch
-from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
-
-from langdit.errors import InputError, first_line
-from langdit.formulations.base import Batch, Formulation, Loss, RateGroup, add_noise, alpha_sigma
-from langdit.formulations.langflow import LangFlow
-from langdit.formulations.plaid import Plaid
+from langdit.errors import InputError
+from langdit.evaluation.metrics import Sample
+from langdit.formulations.autoregressive import Autoregressive
+from langdit.formulations.gaussian.formulation import Formulation
+from langdit.formulations.gaussian.langflow import LangFlow
+from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
+from langdit.formulations.gaussian.plaid import Plaid
+from langdit.formulations.language_model import Batch, LanguageModel, Loss, RateGroup, Sampling
+from langdit.formulations.masked import Masked
+from langdit.model.assembly import build_part
+from langdit.model.cache import KeyValueCache
+from langdit.model.layers import Attention
+from langdit.model.network import Network
 from langdit.model.randomness import Draws, named
-from langdit.model.vocabulary import Regression, Vocabulary
-from langdit.spec import registry
-from langdit.spec.parts import FormulationSettings, LangFlowSettings, PlaidSettings
-from langdit.spec.plugin_source import loading
-from langdit.spec.registry import Cost, Kind, Part
+from langdit.model.vocabulary import Features, Regression, Vocabulary
+from langdit.spec import families, registry
+from langdit.spec.evaluations import OWN_SAMPLER
+from langdit.spec.families import AutoregressiveSettings, FormulationSettings, LangFlowSettings, PlaidSettings, Traits
+from langdit.spec.metrics import Metric
+from langdit.spec.plugin_source import innermost_line, loading
+from langdit.spec.registry import Origin, Part
 from langdit.spec.settings import RunSpec
 from langdit.spec.values import Settings
+from langdit.workspace.results import refuse_taken_column
 
 __all__ = [
+    "Attention",
+    "Autoregressive",
+    "AutoregressiveSettings",
     "Batch",
     "Draws",
+    "Features",
     "Formulation",
     "FormulationSettings",
+    "KeyValueCache",
     "LangFlow",
     "LangFlowSettings",
+    "LanguageModel",
     "Loss",
+    "Masked",
+    "Network",
     "Plaid",
     "PlaidSettings",
     "RateGroup",
     "Regression",
     "RunSpec",
+    "Sample",
+    "Sampling",
     "Settings",
+    "Traits",
     "Vocabulary",
     "add_noise",
     "alpha_sigma",
+    "attention",
+    "block",
+    "build_part",
     "calibration",
     "feed_forward",
     "formulation",
     "gate",
+    "metric",
     "named",
     "norm",
+    "optimizer",
+    "sampler",
 ]
 
-Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
-_OPTIONS_AT = {
-    "norm": "model.norm_options",
-    "feed_forward": "model.ff_options",
-    "calibration": "shortcut.options",
-    "gate": "self_cond.options",
-    "formulation": "formulation",
-}
+Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 
-def _count(kind: Kind, module: Any, spec: RunSpec) -> Cost:
-    length = spec.data.length
-    with FlopCounterMode(display=False) as counter:
-        if kind == "formulation":
-            state = torch.empty(1, length, module.state_width)
-            module.embed(state, torch.empty(1), state)
-        elif kind != "gate":
-            module(
-                torch.empty(1, spec.model.conditioning)
-                if kind == "calibration"
-                else torch.empty(1, length, spec.model.width)
-            )
-    parameters, flops = sum(value.numel() for value in module.parameters()), counter.get_total_flops() / length
-    if kind != "formulation":
-        return Cost(parameters, flops)
-    shared = sum(value.numel() for value in module.network.parameters())
-    return Cost(parameters - shared, flops, module.state_width, module.trains_posterior_mean)
+class Decorator(Protocol):
+    def __call__(self, builder: Builder, /) -> Builder: ...
 
 
-def _measured_cost(kind: Kind, name: str, spec: RunSpec) -> Cost:
-    try:
-        with torch.device("meta"):
-            return _count(kind, registry.find(kind, name).build(spec), spec)
-    except Exception as error:  # The plugin's own code can raise anything.
-        raise InputError(
-            f"the plugin's {kind} '{name}' cannot be built and run: {type(error).__name__}: {first_line(error)}"
-        ) from None
-
-
-def _register(kind: Kind, name: str, options: type[Settings] | None) -> Callable[[Builder], Builder]:
-    base = FormulationSettings if kind == "formulation" else Settings
+def _require_subclass(name: str, options: type[Settings] | None, base: type[Settings]) -> None:
     if options is not None and not issubclass(options, base):
         raise InputError(f"the options of '{name}' must be a subclass of langdit.plugins.{base.__name__}.")
 
-    def decorate(builder: Builder) -> Builder:
-        def build(spec: RunSpec) -> nn.Module:
-            takes_options = options is not None and kind != "formulation"
-            return builder(spec, attrgetter(_OPTIONS_AT[kind])(spec)) if takes_options else builder(spec)
 
-        # Imported in any other way, as by its author's tests, the plugin has no fingerprint and registers nothing.
-        if (plugin := loading.get()) is not None:
-            cost = partial(_measured_cost, kind, name.lower())
-            registry.register(Part(kind, name.lower(), build, cost, options or base, plugin=plugin))
+def _decorator(kind: str, name: str, options: type[Settings] | None, **described: Any) -> Decorator:
+    _require_subclass(name, options, Settings)
+
+    def decorate(builder: Builder) -> Builder:
+        _register(Part(kind, name.lower(), builder, options or Settings, options is not None, **described))
         return builder
 
     return decorate
 
 
-def norm(name: str, options: type[Settings] | None = None) -> Callable[[Builder], Builder]:
-    """For `model.norm`, with `model.norm_options`. It maps [rows, tokens, width] to the same."""
-    return _register("norm", name, options)
+def _register(part: Part) -> None:
+    # Imported in any other way, as by its author's tests, the plugin has no fingerprint and registers nothing.
+    if (plugin := loading.get()) is not None:
+        origin = Origin(plugin.digest, plugin.module, *(innermost_line(traceback.extract_stack()) or (plugin.label, 1)))
+        declared = part.metric and part.metric.model_copy(update={"plugin_id": plugin.id})
+        registry.register(replace(part, origin=origin, metric=declared))
 
 
-def feed_forward(name: str, options: type[Settings] | None = None) -> Callable[[Builder], Builder]:
-    """For `model.ff`, with `model.ff_options`. It maps [rows, tokens, width] to the same."""
-    return _register("feed_forward", name, options)
+def _require_plain_name(name: str) -> None:
+    """It becomes part of a setting, a column and a key in MLflow."""
+    if not re.fullmatch(r"[a-z][a-z0-9_-]*", name.lower()) or name.lower() == OWN_SAMPLER:
+        raise InputError(
+            f"'{name}' cannot be used. Give a word of letters, digits, '_' and '-', other than '{OWN_SAMPLER}'."
+        )
 
 
-def calibration(name: str, options: type[Settings] | None = None) -> Callable[[Builder], Builder]:
-    """For `shortcut.calibration`, with `shortcut.options`. It maps c_γ [rows, conditioning] to a multiplier [rows]."""
-    return _register("calibration", name, options)
+def norm(name: str, options: type[Settings] | None = None) -> Decorator:
+    """For `model.norm`: built as `Part(spec)`. It maps [rows, tokens, width] to the same."""
+    return _decorator("norm", name, options)
 
 
-def gate(name: str, options: type[Settings] | None = None) -> Callable[[Builder], Builder]:
-    """For `self_cond.gate`, with `self_cond.options`. It maps (confidence [rows, tokens], draws) to weights."""
-    return _register("gate", name, options)
+def feed_forward(name: str, options: type[Settings] | None = None) -> Decorator:
+    """For `model.ff`: built as `Part(spec)`. It maps [rows, tokens, width] to the same."""
+    return _decorator("feed_forward", name, options)
 
 
-def formulation(name: str, options: type[FormulationSettings] | None = None) -> Callable[[Builder], Builder]:
-    """For `formulation.name`: a subclass of `Formulation`, built as `Part(spec)`, with `spec.formulation`."""
-    return _register("formulation", name, options)
+def attention(name: str, options: type[Settings] | None = None) -> Decorator:
+    """For `model.attention`: built as `Part(spec)`, and called as `(h, cos, sin)`."""
+    return _decorator("attention", name, options)
+
+
+def block(name: str, options: type[Settings] | None = None) -> Decorator:
+    """For `model.block`: built as `Part(spec)`, and called as `(h, conditioning, cos, sin)`."""
+    return _decorator("block", name, options)
+
+
+def calibration(name: str, options: type[Settings] | None = None) -> Decorator:
+    """For `shortcut.calibration`: built as `Part(spec)`. It maps c_γ [rows, conditioning] to a multiplier [rows]."""
+    return _decorator("calibration", name, options)
+
+
+def gate(name: str, options: type[Settings] | None = None) -> Decorator:
+    """For `self_cond.gate`: built as `Part(spec)`. It maps (confidence [rows, tokens], draws) to weights."""
+    return _decorator("gate", name, options)
+
+
+def optimizer(name: str, options: type[Settings] | None = None) -> Decorator:
+    """For `train.optimizer`: a function of `(spec, groups)` that gives one of PyTorch's optimisers, or a list."""
+    return _decorator("optimizer", name, options)
+
+
+def sampler(name: str, options: type[Settings] | None = None, *, family: str = "gaussian") -> Decorator:
+    """For `eval.sampler`: a function of `(model, draws, vocabulary, sampling)` that gives ids [rows, tokens]."""
+    _require_plain_name(name)
+    return _decorator("sampler", name, options, traits=Traits(family))
+
+
+def metric(
+    name: str,
+    options: type[Settings] | None = None,
+    *,
+    better: Literal["lower", "higher"],
+    label: str | None = None,
+    unit: str = "",
+    scale: Literal["log", "linear", "share"] = "linear",
+    across_tokenizers: bool = False,
+) -> Decorator:
+    """For `eval.metrics`: a function of a list of `Sample` that gives a number."""
+    _require_plain_name(name)
+    declared = Metric(
+        name=name.lower(),
+        label=label or name,
+        unit=unit,
+        better=better,
+        scale=scale,
+        stage="scores",
+        across_tokenizers=across_tokenizers,
+    )
+    refuse_taken_column(declared)
+    return _decorator("metric", name, options, metric=declared)
+
+
+def _traits_of(builder: Callable[..., Any], options: type[FormulationSettings] | None) -> Traits:
+    if not (isinstance(builder, type) and issubclass(builder, LanguageModel)):  # A function that gives a Formulation.
+        return families.PLAID if options and issubclass(options, PlaidSettings) else families.GAUSSIAN
+    has_bounds = builder.traits.further_bounds or builder.further_bounds is not LanguageModel.further_bounds
+    return replace(builder.traits, further_bounds=has_bounds)
+
+
+def formulation(name: str, options: type[FormulationSettings] | None = None) -> Decorator:
+    """For `formulation.name`: a subclass of `LanguageModel`, built as `Part(spec)`, with `spec.formulation`."""
+    _require_subclass(name, options, FormulationSettings)
+
+    def decorate(builder: Builder) -> Builder:
+        traits = _traits_of(builder, options)
+        _register(Part("formulation", name.lower(), builder, options or traits.options, traits=traits))
+        return builder
+
+    return decorate

@@ -1,6 +1,6 @@
 """Trained models for use: `langdit.load`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,20 +8,24 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from langdit import formulations
 from langdit.data.hub import WEIGHT_FILES, fetch_folder
 from langdit.data.tokenizer import Tokenizer, fetch_tokenizer, restore_tokenizer
 from langdit.errors import InputError
 from langdit.evaluation.measure import chunk_rows
-from langdit.formulations.base import Formulation
-from langdit.formulations.released import read_release
+from langdit.formulations.building import build
+from langdit.formulations.gaussian.formulation import Formulation
+from langdit.formulations.gaussian.released import read_release
+from langdit.formulations.language_model import LanguageModel, Sampling
+from langdit.formulations.sampling import Sampler, draw
 from langdit.model.randomness import Draws
+from langdit.spec import registry
 from langdit.spec.contents import is_hub_id
 from langdit.spec.plugin_source import activate, active_digests, read_plugin
 from langdit.spec.settings import RunSpec
 from langdit.training.checkpoint import SPEC_FILE, Checkpoint, require_checkpoint
 from langdit.training.team import usable_device
 from langdit.workspace.locations import open_store
+from langdit.workspace.plugin_copies import stored_plugin
 from langdit.workspace.run import MANIFEST, RunFolder
 
 _RELEASED_TOKENIZER, _RELEASED_ROWS = "openai-community/gpt2", 50257
@@ -30,24 +34,29 @@ _RELEASED_TOKENIZER, _RELEASED_ROWS = "openai-community/gpt2", 50257
 class Model:
     """A trained model in evaluation mode, in float32. Its methods and `spec` are public."""
 
-    def __init__(self, formulation: Formulation, tokenizer: Tokenizer | str | None) -> None:
-        self._formulation = formulation.eval().requires_grad_(False)
-        self._tokenizer = tokenizer
-        self.spec: RunSpec = formulation.spec
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer | str | None, plugins: Collection[str] = ()) -> None:
+        self._model = model.eval().requires_grad_(False)
+        self._tokenizer, self._plugins = tokenizer, frozenset(plugins)
+        self.spec: RunSpec = model.spec
 
     @property
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
 
+    def _gaussian(self, needed_for: str) -> Formulation:
+        if not isinstance(self._model, Formulation):
+            raise InputError(f"{needed_for} is a Gaussian state, and {self.spec.formulation.name} has none.")
+        return self._model
+
     def _state(self, values: Any, name: str) -> Tensor:
-        tensor, width = torch.as_tensor(values).to(self._formulation.device), self._formulation.state_width
+        tensor, width = torch.as_tensor(values).to(self._model.device), self._gaussian(name).state_width
         if tensor.ndim != 3 or tensor.shape[2] != width:
             raise InputError(f"{name} must have the shape [rows, tokens, {width}], not {list(tensor.shape)}.")
         return tensor
 
     def logits(self, z: Tensor, gamma: Tensor | float, self_cond: Tensor | None = None) -> Tensor:
         """[rows, tokens, V] from the state z [rows, tokens, width] at the level gamma: one number, or one a row."""
-        model, z = self._formulation, self._state(z, "z").float()
+        model, z = self._gaussian("z"), self._state(z, "z").float()
         levels = torch.as_tensor(gamma, dtype=z.dtype, device=z.device).flatten()
         if len(levels) not in (1, len(z)):
             raise InputError(f"gamma must be one number, or one for each of the {len(z)} rows.")
@@ -64,19 +73,14 @@ class Model:
         *,
         temperature: float = 1.0,
         batch: int | None = None,
+        sampler: str | None = None,
     ) -> Tensor:
         """Token ids [count, length]. Sample i depends on the seed and on i, not on `count` or `batch`.
 
-        `start` replaces the first state, [count, length, width]. `nfe` is by default the run's own.
+        `start` replaces a Gaussian model's first state, [count, length, width]. `nfe` is by default the run's own, and
+        `sampler` the formulation's.
         """
-        return torch.cat(
-            list(self._batches(count, self.spec.eval.nfe[0] if nfe is None else nfe, seed, start, temperature, batch))
-        )
-
-    def _batches(
-        self, count: int, nfe: int, seed: int, start: Tensor | None, temperature: float, batch: int | None
-    ) -> Iterator[Tensor]:
-        model = self._formulation
+        model, nfe = self._model, self.spec.eval.nfe[0] if nfe is None else nfe
         size = chunk_rows(self.spec.data.length, model.device) if batch is None else batch
         for name, value in {"count": count, "nfe": nfe, "temperature": temperature, "batch": size}.items():
             if not value > 0:
@@ -84,11 +88,26 @@ class Model:
         start = None if start is None else self._state(start, "start")
         if start is not None and len(start) != count:
             raise InputError(f"start has {len(start)} rows, but {count} samples were asked for.")
-        vocabulary = model.vocabulary()
+        vocabulary, chosen, pieces = model.vocabulary(), self._sampler(sampler), []
         for first in range(0, count, size):
             draws = Draws(seed, 0, range(first, min(first + size, count)), model.device)
-            given = None if start is None else start[first : first + size]
-            yield model.sample(draws, vocabulary, nfe, temperature, start=given).cpu()
+            sampling = Sampling(nfe, temperature, start=None if start is None else start[first : first + size])
+            pieces.append(draw(model, chosen, draws, vocabulary, sampling)[0].cpu())
+        return torch.cat(pieces)
+
+    def _sampler(self, name: str | None) -> Sampler | None:
+        if name is None:
+            return None
+        try:
+            part = registry.find("sampler", name.lower(), self._plugins)
+            options = part.options()
+        except ValueError as error:
+            raise InputError(f"sampler '{name}': {' '.join(str(error).split())}") from None
+        if part.traits.family != self.spec.traits.family:
+            raise InputError(
+                f"the sampler '{name}' is for {part.traits.family} models, and {self.spec.formulation.name} is not one."
+            )
+        return part, options
 
     def decode(self, ids: Tensor | Sequence[int], keep_special: bool = False) -> str:
         """The text of one row of ids."""
@@ -99,8 +118,10 @@ class Model:
         return self._tokenizer.decode([int(token) for token in ids], keep_special)
 
 
-def _with_weights(spec: RunSpec, weights: dict[str, Tensor], where: object) -> Formulation:
-    model = formulations.build(spec, 0)
+def _with_weights(
+    spec: RunSpec, weights: dict[str, Tensor], where: object, end_of_text: int | None = None
+) -> LanguageModel:
+    model = build(spec, 0, end_of_text)
     try:
         model.load_state_dict(weights, strict=True)
     except RuntimeError as error:
@@ -108,33 +129,49 @@ def _with_weights(spec: RunSpec, weights: dict[str, Tensor], where: object) -> F
     return model
 
 
-def _from_checkpoint(checkpoint: Checkpoint) -> tuple[Formulation, Tokenizer]:
-    described = checkpoint.described()
-    for name, digest in described["plugins"].items():
-        if digest not in active_digests():
-            raise InputError(
-                f"{checkpoint.url} uses the part '{name}' from a plugin, and a checkpoint never imports code. "
-                "Give that plugin, exactly as it was in training, with --plugin or plugins=[…]."
+def _activate_plugins(checkpoint: Checkpoint, described: dict[str, Any], trusted: bool) -> set[str]:
+    """Gives their digests. A checkpoint of format 1 names its plugins, and holds no copy of them."""
+    stored = {each.partition("/")[0]: each for each in described.get("plugin_ids", ())}
+    digests = {*described["plugins"].values(), *stored}
+    for plugin_id in described.get("plugin_ids", ()) if trusted else ():
+        activate(stored_plugin(plugin_id, checkpoint.read, checkpoint.url))
+    for digest in sorted(digests - active_digests()):
+        parts = ", ".join(f"'{name}'" for name, owner in described["plugins"].items() if owner == digest)
+        advice = "Give that plugin, exactly as it was in training, with --plugin or plugins=[…]."
+        if digest in stored:
+            advice += (
+                f" Or read the copy in {checkpoint.url}/plugins/{digest}, and allow it with --trust-stored-plugins "
+                "or trust_stored_plugins=True."
             )
+        raise InputError(
+            f"{checkpoint.url} uses the part {parts} from a plugin, and a checkpoint never imports code unasked. "
+            + advice
+        )
+    return digests
+
+
+def _from_checkpoint(checkpoint: Checkpoint, trusted: bool) -> tuple[LanguageModel, Tokenizer]:
+    described = checkpoint.described()
+    digests = _activate_plugins(checkpoint, described, trusted)
     try:
-        spec = RunSpec.model_validate(described["spec"])
+        with registry.preferring(digests):
+            spec = RunSpec.model_validate(described["spec"])
     except ValidationError as error:
         setting = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(
             f"{checkpoint.url} sets {setting} in a way that this version does not know. Upgrade langdit."
         ) from None
-    return _with_weights(spec, checkpoint.tensors("ema"), checkpoint.url), restore_tokenizer(
-        checkpoint.tokenizer_files()
-    )
+    tokenizer = restore_tokenizer(checkpoint.tokenizer_files())
+    return _with_weights(spec, checkpoint.tensors("ema"), checkpoint.url, tokenizer.eos), tokenizer
 
 
-def _from_release(folder: Path) -> tuple[Formulation, str | None]:
+def _from_release(folder: Path) -> tuple[LanguageModel, str | None]:
     spec, weights = read_release(folder)
     known = _RELEASED_TOKENIZER if spec.model.vocab_rows == _RELEASED_ROWS else None
     return _with_weights(spec, weights, folder), str(folder) if (folder / "tokenizer.json").exists() else known
 
 
-def _open(path: str, step: int | None) -> tuple[Formulation, Tokenizer | str | None]:
+def _open(path: str, step: int | None, trusted: bool) -> tuple[LanguageModel, Tokenizer | str | None]:
     parent, _, name = open_store(path).root.rpartition("/")
     store = open_store(parent or "/")
     names = store.children(name)
@@ -144,11 +181,11 @@ def _open(path: str, step: int | None) -> tuple[Formulation, Tokenizer | str | N
         if chosen is None:
             raise InputError(f"the run {path} has no checkpoint yet.")
         require_checkpoint(run, chosen, "--step")
-        return _from_checkpoint(Checkpoint.of(run, chosen))
+        return _from_checkpoint(Checkpoint.of(run, chosen), trusted)
     if step is not None:
         raise InputError(f"a step can be chosen only in a run's folder, which {path} is not.")
     if MANIFEST in names or SPEC_FILE in names:
-        return _from_checkpoint(Checkpoint(store, name))
+        return _from_checkpoint(Checkpoint(store, name), trusted)
     if "config.json" in names and "://" not in path:
         return _from_release(Path(store.url(name)))
     if not names and "/" in path and is_hub_id(path) and not Path(path.partition("/")[0]).exists():
@@ -163,15 +200,18 @@ def load(
     device: str = "cpu",
     plugins: Sequence[str | Path] = (),
     tokenizer: str | None = None,
+    trust_stored_plugins: bool = False,
 ) -> Model:
     """Loads the averaged weights of a run or a checkpoint, or a released LangFlow model from a folder or hub id.
 
-    Nothing in `path` is ever run as code. A run gives its latest checkpoint unless `step` names another.
+    A run gives its latest checkpoint unless `step` names another. Nothing in `path` is run as code, unless
+    `trust_stored_plugins` allows the copy of its plugins that is stored there.
     """
     target = usable_device(str(device))
-    for plugin in plugins:
-        activate(read_plugin(str(plugin), Path.cwd()))
-    model, own_tokenizer = _open(str(path), step)
+    given = [read_plugin(str(plugin), Path.cwd()) for plugin in plugins]
+    for plugin in given:
+        activate(plugin)
+    model, own_tokenizer = _open(str(path), step, trust_stored_plugins)
     if tokenizer is not None and Path(tokenizer).is_dir():
         tokenizer = str(Path(tokenizer).resolve())
-    return Model(model.to(target), tokenizer or own_tokenizer)
+    return Model(model.to(target), tokenizer or own_tokenizer, [plugin.digest for plugin in given])

@@ -13,13 +13,13 @@ import pytest
 import torch
 import yaml
 
-from langdit import formulations
-from langdit.formulations.base import Batch
+from langdit.formulations.building import build
+from langdit.formulations.language_model import Batch
 from langdit.model.randomness import Draws
 from langdit.orchestration.failures import outcome_of
-from langdit.orchestration.job_queue import JobQueue
-from langdit.orchestration.jobs import Assignment, Event, Setup
-from langdit.orchestration.worker import run_job
+from langdit.orchestration.messages import Event, Setup
+from langdit.orchestration.run_queue import RunQueue
+from langdit.orchestration.worker import attempt
 from langdit.spec.dotted import nest
 from langdit.spec.settings import RunSpec
 from langdit.training.checkpoint import Checkpoint
@@ -43,6 +43,8 @@ for _name, _change in {
 }.items():
     RUNGS[_name] = list(RUNGS.values())[-1] | _change
 PLAID = {"formulation.name": "plaid"}
+MASKED = {"formulation.name": "masked"}
+AUTOREGRESSIVE = {"formulation.name": "autoregressive"}
 
 TINY = {
     "model.width": 16,
@@ -74,7 +76,7 @@ def tiny_spec(*changes):
 
 def busy_model(*changes, seed=0, dtype=torch.float64):
     """A model in which no layer is still at zero, so that every path carries signal."""
-    model = formulations.build(tiny_spec({"model.vocab_rows": 23}, *changes), seed).to(dtype)
+    model = build(tiny_spec({"model.vocab_rows": 23}, *changes), seed).to(dtype)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             generator = torch.Generator().manual_seed(sum(name.encode()))
@@ -155,7 +157,7 @@ def langdit_here(*arguments):
 
 
 class InProcessScheduler:
-    """Stands in for Ray alone: the real queue and the real worker take the jobs one after another, here."""
+    """Stands in for Ray alone: the real queue and the real worker take the runs one after another, here."""
 
     log_url = "no log"
 
@@ -170,16 +172,15 @@ class InProcessScheduler:
         return None
 
     def send(self, plan):
-        self._plan, self._queue = plan, JobQueue(Workspace(self._setup.workspace), plan.jobs, self._events.append)
+        self._queue = RunQueue(Workspace(self._setup.workspace), plan, self._events.append)
 
     def next_event(self, timeout):
-        if not self._events and (job := self._queue.take()):
-            shared = {"setup": self._setup, "plugins": self._plan.plugins, "scorers": self._plan.scorers}
+        if not self._events and (plan := self._queue.take()):
             try:
-                outcome = run_job(Assignment(ticket="", job=job, **shared), 0, 1, lambda: False)
+                outcome = attempt(self._setup, plan, 0, 1, lambda: False)
             except Exception as error:
-                outcome = outcome_of(error)
-            self._queue.hand_back(job, outcome)
+                outcome = outcome_of(error, plan)
+            self._queue.hand_back(plan, outcome)
         return self._events.pop(0) if self._events else Event(kind="closed") if self._queue.is_empty else None
 
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from langdit import formulations
+from langdit.formulations.building import build
 from langdit.spec.expand import load_sweeps
 from tests.support import ROOT, langdit_here, langdit_process, run_folder, run_here, write_sweep
 
@@ -75,7 +75,7 @@ def test_every_kind_of_part(reference, tmp_path, scorer, workspace):
     sweep = write_sweep(tmp_path, scorer, plugins=[reference], ladder={"R1": {}, "mine": CHANGES})
     run_here(sweep)
     folder, variant = run_folder(workspace, "mine-seed1"), load_sweeps([str(sweep)])[0].variants[1]
-    values, model = folder.journal.read()[-1]["values"], formulations.build(variant.spec, 0)
+    values, model = folder.journal.read()[-1]["values"], build(variant.spec, 0)
     assert (values["gate/shortcut"], values["gate/feedback"]) == (0.5, 0.75)
     assert folder.evaluation(*folder.slots())["cost"]["denoiser_calls"] == 7
     assert variant.parameters == sum(value.numel() for value in model.parameters())

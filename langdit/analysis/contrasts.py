@@ -5,35 +5,31 @@ from typing import Any
 
 import pandas as pd
 
+from langdit.analysis.alignment import PROTOCOL_COLUMNS, aligned, comparable, is_headline, protocol_of
 from langdit.analysis.statistics import Estimate, estimate, holm, seeds_to_resolve, verdict
-from langdit.analysis.study import LOGARITHMIC, PROTOCOL_COLUMNS, Reading, Study
+from langdit.analysis.study import Reading, Study
+from langdit.spec.metrics import Metric
 from langdit.spec.sweep import Comparison, pair
 
-METRICS = ("gen_ppl", "gen_ppl_byte", "entropy", "repetition", "nelbo", "ode_bound")
 COLUMNS = [
     *("sweep", "family", "variant", "baseline", "metric", "step", "baseline_step"),
     *("nfe", "temperature", "protocol", "scorer", "n", "estimate", "ci_low", "ci_high", "p", "p_holm"),
     *("verdict", "seeds_needed", "flag", "grid", "headline", "samples", "eval_seed", "self_cond", "baseline_self_cond"),
+    *(
+        "baseline_nfe",
+        "sampler",
+        "baseline_sampler",
+        "calls",
+        "baseline_calls",
+        "sampling_flops",
+        "baseline_sampling_flops",
+    ),
 ]
 
 
-def paired(weights: Mapping[str, float], readings: Mapping[str, Reading], metric: str) -> Estimate:
+def paired(weights: Mapping[str, float], readings: Mapping[str, Reading], metric: Metric) -> Estimate:
     by_seed = pd.DataFrame({name: readings[name].values(metric) for name in weights}).dropna()
     return estimate((by_seed * pd.Series(weights)).sum(axis=1))
-
-
-def aligned(study: Study, comparison: Comparison) -> Iterator[tuple[dict[str, Any], dict[str, Reading]]]:
-    """Each protocol that every side has, with the sides' readings under it."""
-    steps = study.steps_for(comparison)
-    if steps is None:
-        return
-    sides = {name: study.readings(name, step) for name, step in steps.items()}
-    for protocol in next(iter(sides.values())):
-        if all(protocol in side for side in sides.values()):
-            yield (
-                dict(zip(PROTOCOL_COLUMNS, protocol, strict=True)),
-                {name: side[protocol] for name, side in sides.items()},
-            )
 
 
 def _tuned(study: Study) -> list[Comparison]:
@@ -46,44 +42,57 @@ def _tuned(study: Study) -> list[Comparison]:
     return list(found.values())
 
 
-def _flag(results: Mapping[str, Estimate]) -> str:
+def _flag(results: Mapping[Metric, Estimate]) -> str:
     """GenPPL rewards repetition, so a gain is shown with any diversity that it gave up."""
-    entropy, repetition = results["entropy"].mean, results["repetition"].mean
-    losses = [f"lower entropy ({entropy:+.2g})"] * (entropy < 0) + [f"more repetition ({repetition:+.2g})"] * (
-        repetition > 0
+    return ", ".join(
+        f"{metric.diversity_loss} ({result.mean:+.2g})"
+        for metric, result in results.items()
+        if metric.diversity_loss and (result.mean < 0 if metric.better == "higher" else result.mean > 0)
     )
-    return ", ".join(losses)
+
+
+def _side(study: Study, reading: Reading) -> dict[str, Any]:
+    """What may differ between the sides."""
+    return {
+        "step": reading.step,
+        "self_cond": study.variants[reading.variant]["eval.self_cond"],
+        "nfe": reading.setting("nfe"),
+        "sampler": reading.setting("sampler"),
+        "calls": reading.mean("denoiser_calls"),
+        "sampling_flops": reading.mean("sampling_flops"),
+    }
 
 
 def _rows(study: Study, comparison: Comparison) -> Iterator[dict[str, Any]]:
-    names = list(comparison.weights)
-    for protocol, readings in aligned(study, comparison):
-        results = {metric: paired(comparison.weights, readings, metric) for metric in METRICS}
-        headline = all(
-            len(study.reading(name, side.step).rows.index.intersection(side.rows.index))
-            for name, side in readings.items()
-        )
+    steps, names = study.steps_for(comparison), list(comparison.weights)
+    for key, sides in aligned(study, steps) if steps else ():
+        metrics = [
+            metric for metric in study.metrics.values() if metric.contrasted and comparable(study, sides, metric)
+        ]
+        results = {metric: paired(comparison.weights, sides, metric) for metric in metrics}
+        shared = {
+            "sweep": study.name,
+            "family": comparison.family,
+            "variant": comparison.variant,
+            "baseline": comparison.baseline,
+            "grid": comparison.grid,
+            "headline": is_headline(study, sides),
+            **dict(zip(PROTOCOL_COLUMNS, protocol_of(sides[names[0]]), strict=True)),
+            **_side(study, sides[names[0]]),
+            **{f"baseline_{name}": value for name, value in _side(study, sides[names[-1]]).items()},
+        }
         for metric, result in results.items():
             if result.n:
-                yield protocol | {
-                    "sweep": study.name,
-                    "family": comparison.family,
-                    "variant": comparison.variant,
-                    "baseline": comparison.baseline,
-                    "metric": metric,
-                    "step": readings[names[0]].step,
-                    "baseline_step": readings[names[-1]].step,
-                    "self_cond": study.variants[names[0]]["eval.self_cond"],
-                    "baseline_self_cond": study.variants[names[-1]]["eval.self_cond"],
+                yield shared | {
+                    "metric": metric.name,
                     "n": result.n,
                     "estimate": result.mean,
                     "ci_low": result.low,
                     "ci_high": result.high,
                     "p": result.p,
-                    "flag": _flag(results) if metric in LOGARITHMIC and result.mean < 0 else "",
-                    "grid": comparison.grid,
-                    "headline": headline,
+                    "flag": _flag(results) if metric.rewards_repetition and result.mean < 0 else "",
                     "result": result,
+                    "corrected_with": (comparison.family, metric.name, key),
                 }
 
 
@@ -96,11 +105,11 @@ def _judge(family: Sequence[dict[str, Any]]) -> None:
 
 
 def contrast_frame(study: Study) -> pd.DataFrame:
-    """A row for each comparison, protocol and metric. Both GenPPLs are in ln units."""
+    """A row for each comparison, protocol and metric. A metric on a log scale is in ln units."""
     rows = [row for comparison in (*study.comparisons, *_tuned(study)) for row in _rows(study, comparison)]
     families: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for row in rows:
-        families.setdefault(tuple(row[key] for key in ("family", "metric", *PROTOCOL_COLUMNS)), []).append(row)
+        families.setdefault(row["corrected_with"], []).append(row)
     for family in families.values():
         _judge(family)
     return pd.DataFrame(rows, columns=COLUMNS)

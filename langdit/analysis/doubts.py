@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from langdit.analysis import formatting, published
 from langdit.analysis.cells import distinct
-from langdit.analysis.study import LOGARITHMIC, METRIC_NAMES, Study
+from langdit.analysis.study import Study
 from langdit.analysis.table import Table
+from langdit.spec.metrics import REFERENCES
 
 
 def missing_table(study: Study) -> Table:
@@ -16,9 +17,7 @@ def missing_table(study: Study) -> Table:
         if run["status"] != "done" or not usable:
             evaluated = run["seed"] in set(reading.rows["seed"])
             absent = (
-                f"its {METRIC_NAMES[study.metric]} is not finite"
-                if evaluated
-                else f"no evaluation at step {reading.step:,}"
+                f"its {study.metric.label} is not finite" if evaluated else f"no evaluation at step {reading.step:,}"
             )
             cause = run["cause"] or (f"its step {reading.step:,} is in the tables" if usable else absent)
             rows.append(
@@ -39,10 +38,10 @@ def missing_table(study: Study) -> Table:
 
 
 def _outside_the_references(study: Study) -> Iterator[str]:
-    for name in study.variants if study.metric in LOGARITHMIC else ():
+    for name in study.variants if study.metric.rewards_repetition else ():
         reading = study.reading(name)
         ours = formatting.natural(study.metric, reading.estimate(study.metric).mean)
-        real, shuffled = (reading.mean(f"{kind}_{study.metric}") for kind in ("real", "shuffled"))
+        real, shuffled = (reading.mean(f"{kind}_{study.metric.name}") for kind in REFERENCES)
         if ours < min(real, shuffled) or ours > max(real, shuffled):
             yield name
 
@@ -55,7 +54,7 @@ def warnings(study: Study) -> list[str]:
         )
     if outside := list(_outside_the_references(study)):
         found.append(
-            f"The {METRIC_NAMES[study.metric]} of {', '.join(outside)} is not between real and shuffled text, "
+            f"The {study.metric.label} of {', '.join(outside)} is not between real and shuffled text, "
             "so it may not measure quality there. Go by NELBO and entropy too."
         )
     if len(digests := distinct(study, "code_digest")) > 1:

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from langdit.analysis import formatting
-from langdit.analysis.study import LOGARITHMIC, METRIC_NAMES, Reading, Study
+from langdit.analysis.study import Reading, Study
+from langdit.spec.metrics import ENTROPY, GEN_PPL, LIKELIHOOD, REFERENCES
 
 STYLE: Any = {
     "text.parse_math": False,  # A '$' in a name is a dollar sign.
@@ -59,7 +60,8 @@ def _panels(count: int, width: float = 9, height: float = 3.8) -> tuple[Figure, 
 class _Painter:
     def __init__(self, study: Study) -> None:
         self.study = study
-        self.metric = study.metric if study.metric in LOGARITHMIC else "gen_ppl"
+        self.metric = study.metric if study.metric.rewards_repetition else GEN_PPL
+        self.shown = [self.metric, LIKELIHOOD, *study.further_metrics]
         self.readings = {name: reading for name in study.variants if len((reading := study.reading(name)).rows)}
         colours = colormaps["tab10"]
         self.styles: dict[str, dict[str, Any]] = {
@@ -79,14 +81,14 @@ class _Painter:
         figure.set_figwidth(figure.get_figwidth() + columns * 0.06 * max(map(len, labels)))
 
     def over(self, column: str, label: str) -> Figure | None:
-        figure, panels = _panels(2)
+        figure, panels = _panels(len(self.shown))
         drawn = []
         for name in self.study.variants:
             history = self.study.history(name)
             if len(history):
                 drawn.append(name)
-                for axes, metric in zip(panels, (self.metric, "nelbo"), strict=True):
-                    by_step = history.groupby("step")
+                for axes, metric in zip(panels, self.shown, strict=True):
+                    by_step = history.reindex(columns=list(dict.fromkeys([*history, metric.name]))).groupby("step")
                     middle = [
                         formatting.natural(metric, Reading(name, 0, rows).estimate(metric).mean) for _, rows in by_step
                     ]
@@ -94,10 +96,17 @@ class _Painter:
                     axes.plot(x, middle, **self.styles[name])
                     colour = self.styles[name]["color"]
                     axes.fill_between(
-                        x, by_step[metric].min(), by_step[metric].max(), color=colour, alpha=0.12, linewidth=0
+                        x, by_step[metric.name].min(), by_step[metric.name].max(), color=colour, alpha=0.12, linewidth=0
                     )
-                    axes.vlines(x, by_step[metric].min(), by_step[metric].max(), color=colour, alpha=0.4, linewidth=0.8)
-                    axes.set(xlabel=label, ylabel=METRIC_NAMES[metric])
+                    axes.vlines(
+                        x,
+                        by_step[metric.name].min(),
+                        by_step[metric.name].max(),
+                        color=colour,
+                        alpha=0.4,
+                        linewidth=0.8,
+                    )
+                    axes.set(xlabel=label, ylabel=metric.label)
         if not drawn:
             return None
         self.legend(figure, drawn)
@@ -109,9 +118,9 @@ class _Painter:
         keys = list(headline[named].drop_duplicates().itertuples(index=False, name=None))
         if not keys:
             return None
-        figure, panels = _panels(2, height=1.2 + 0.27 * len(keys))
-        for axes, metric in zip(panels, (self.metric, "nelbo"), strict=True):
-            for row in headline[headline["metric"] == metric].to_dict("records"):
+        figure, panels = _panels(len(self.shown), height=1.2 + 0.27 * len(keys))
+        for axes, metric in zip(panels, self.shown, strict=True):
+            for row in headline[headline["metric"] == metric.name].to_dict("records"):
                 place = keys.index((row["family"], row["variant"], row["baseline"]))
                 middle, low, high = (
                     formatting.difference(metric, row[key]) for key in ("estimate", "ci_low", "ci_high")
@@ -126,10 +135,13 @@ class _Painter:
                     markerfacecolor="white" if row["verdict"] == "not resolved" else colour,
                 )
             axes.axvline(0, color="black", linewidth=0.8)
-            unit = "%" if metric in LOGARITHMIC else "nats a token"
-            axes.set(xlabel=f"Difference in {METRIC_NAMES[metric]} ({unit})", ylim=(len(keys) - 0.4, -0.6))
+            unit = "%" if metric.logarithmic else metric.unit
+            axes.set(
+                xlabel=f"Difference in {metric.label}" + (f" ({unit})" if unit else ""), ylim=(len(keys) - 0.4, -0.6)
+            )
             axes.set_yticks(range(len(keys)), [""] * len(keys))
-        panels[0].set_yticklabels(list(map(_contrast_label, headline.drop_duplicates(named).to_dict("records"))))
+        for axes in panels[::_PANELS_IN_A_ROW]:
+            axes.set_yticklabels(list(map(_contrast_label, headline.drop_duplicates(named).to_dict("records"))))
         return figure
 
     def interactions(self) -> Figure | None:
@@ -155,20 +167,27 @@ class _Painter:
                 for on in (False, True)
             ]
             axes.legend(lines, [f"{other.factors[0]} off", f"{other.factors[0]} on"], frameon=False, fontsize=8)
-            axes.set(xlabel=one.variant, ylabel=METRIC_NAMES[self.metric], xlim=(-0.2, 1.2))
+            axes.set(xlabel=one.variant, ylabel=self.metric.label, xlim=(-0.2, 1.2))
         return figure
 
     def _frontier_points(self, reading: Reading) -> pd.DataFrame:
         """Means over seeds for each number of steps and temperature, all else as in the headline."""
         fixed = ["variant", "step", "protocol", "scorer", "samples", "eval_seed", "self_cond"]
-        rows = self.study.evaluations
-        rows = rows[(rows[fixed] == reading.rows[fixed].iloc[0]).all(axis=1)].drop_duplicates(
+        fixed += ["sampler", "sampler_options", "sampler_plugin"]
+        rows: pd.DataFrame = self.study.evaluations.assign(
+            sampler_plugin=lambda rows: rows["sampler_plugin"].fillna("")
+        )
+        rows = rows[(rows[fixed] == rows.loc[reading.rows.index[0], fixed]).all(axis=1)].drop_duplicates(
             ["seed", "nfe", "temperature"]
         )
         rows = rows[rows["seed"].isin(reading.rows["seed"])]
         # A point that lacks one of the headline's seeds is left out, so that a line compares like with like.
         rows = rows[rows.groupby(["nfe", "temperature"])["seed"].transform("size") == len(reading.rows)]
-        points = rows.assign(y=rows[self.metric].map(np.log)).groupby(["nfe", "temperature"])[["entropy", "y"]].mean()
+        points = (
+            rows.assign(y=rows[self.metric.name].map(np.log))
+            .groupby(["nfe", "temperature"])[[ENTROPY.name, "y"]]
+            .mean()
+        )
         return points.assign(y=np.exp(points["y"])).reset_index()
 
     def against_entropy(self) -> Figure | None:
@@ -180,9 +199,13 @@ class _Painter:
             # A line follows temperature where there are several, and the number of steps otherwise.
             lines = points.groupby("nfe" if points["temperature"].nunique() > 1 else "temperature")
             for axes, (_, line) in product((models, overview), lines):
-                axes.plot(line["entropy"], line["y"], **self.styles[name])
+                axes.plot(line[ENTROPY.name], line["y"], **self.styles[name])
             models.scatter(
-                reading.rows["entropy"], reading.rows[self.metric], s=8, alpha=0.4, color=self.styles[name]["color"]
+                reading.rows[ENTROPY.name],
+                reading.rows[self.metric.name],
+                s=8,
+                alpha=0.4,
+                color=self.styles[name]["color"],
             )
             for point in (
                 points.to_dict("records")
@@ -190,21 +213,22 @@ class _Painter:
                 else ()
             ):
                 models.annotate(
-                    f" {point['nfe']}, T={point['temperature']:g}", (point["entropy"], point["y"]), fontsize=7
+                    f" {point['nfe']}, T={point['temperature']:g}", (point[ENTROPY.name], point["y"]), fontsize=7
                 )
         first = next(iter(self.readings.values()))
-        for kind in ("real", "shuffled"):
-            place = first.mean(f"{kind}_entropy"), first.mean(f"{kind}_{self.metric}")
+        for kind in REFERENCES:
+            place = first.mean(f"{kind}_{ENTROPY.name}"), first.mean(f"{kind}_{self.metric.name}")
             overview.plot(*place, "k*", markersize=9)
             overview.annotate(f"{kind} text", place, xytext=(6, 0), textcoords="offset points", fontsize=8, va="center")
         for axes, title in ((models, "The models"), (overview, "With the reference rows")):
-            axes.set(xlabel="Entropy (nats)", ylabel=METRIC_NAMES[self.metric], title=title)
+            axes.set(xlabel="Entropy (nats)", ylabel=self.metric.label, title=title)
             axes.margins(x=0.15)
         self.legend(figure, list(self.readings), with_steps=True)
         return figure
 
     def gates(self) -> Figure | None:
-        if not self.readings:
+        learned = {name: each for name, each in self.readings.items() if "curve_gamma" in each.rows.dropna(axis=1)}
+        if not learned:
             return None
         figure, panels = _panels(3, width=10, height=3.4)
         curves = (
@@ -213,11 +237,11 @@ class _Painter:
             ("feedback", "Mean feedback weight w"),
         )
         for axes, (curve, title) in zip(panels, curves, strict=True):
-            for name, reading in self.readings.items():
+            for name, reading in learned.items():
                 for gamma, values in zip(reading.rows["curve_gamma"], reading.rows[f"curve_{curve}"], strict=True):
                     axes.plot(gamma, values, color=self.styles[name]["color"], linewidth=1, alpha=0.75)
             axes.set(xlabel="γ (log noise-to-signal ratio)", title=title)
-        self.legend(figure, list(self.readings), with_steps=True)
+        self.legend(figure, list(learned), with_steps=True)
         return figure
 
 

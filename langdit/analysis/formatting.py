@@ -7,28 +7,26 @@ from typing import Any
 import pandas as pd
 
 from langdit.analysis.statistics import MOST_SEEDS, Estimate
-from langdit.analysis.study import LOGARITHMIC
 from langdit.spec.dotted import show
+from langdit.spec.metrics import Metric
 from langdit.text import MISSING
 
-_SHARES = ("repetition", "duplicates")
+
+def natural(metric: Metric, y: float) -> float:
+    return math.exp(min(y, 700)) if metric.logarithmic else y
 
 
-def natural(metric: str, y: float) -> float:
-    return math.exp(min(y, 700)) if metric in LOGARITHMIC else y
+def difference(metric: Metric, d: float) -> float:
+    """100(e^d − 1)% on a log scale, and d itself for the rest."""
+    return 100 * (natural(metric, d) - 1) if metric.logarithmic else d
 
 
-def difference(metric: str, d: float) -> float:
-    """100(e^d − 1)% for a GenPPL, and d itself for the rest."""
-    return 100 * (natural(metric, d) - 1) if metric in LOGARITHMIC else d
-
-
-def number(metric: str, value: float) -> str:
+def number(metric: Metric, value: float) -> str:
     if math.isnan(value):
         return MISSING
-    if metric in _SHARES:
+    if metric.scale == "share":
         return f"{value:.1%}"
-    if metric not in LOGARITHMIC:
+    if not metric.logarithmic:
         return f"{value:.3f}"
     return f"{value:.2f}" if value < 1000 else f"{value:,.0f}" if value < 1e7 else f"{value:.2g}"
 
@@ -39,19 +37,19 @@ def _with_interval(result: Estimate, show: Callable[[float], str]) -> str:
     return show(result.mean) if result.n == 1 else f"{show(result.mean)} [{show(result.low)}, {show(result.high)}]"
 
 
-def level(metric: str, result: Estimate, interval: bool = True) -> str:
+def level(metric: Metric, result: Estimate, interval: bool = True) -> str:
     shown = result if interval else result._replace(n=min(result.n, 1))
     return _with_interval(shown, lambda y: number(metric, natural(metric, y)))
 
 
-def change(metric: str, result: Estimate) -> str:
-    return _with_interval(result, lambda d: f"{difference(metric, d):+.1f}%" if metric in LOGARITHMIC else f"{d:+.3f}")
+def change(metric: Metric, result: Estimate) -> str:
+    return _with_interval(result, lambda d: f"{difference(metric, d):+.1f}%" if metric.logarithmic else f"{d:+.3f}")
 
 
-def contrast(row: Mapping[Any, Any] | None) -> str:
+def contrast(metric: Metric, row: Mapping[Any, Any] | None) -> str:
     if row is None:
         return MISSING
-    return change(row["metric"], Estimate(row["n"], row["estimate"], row["ci_low"], row["ci_high"]))
+    return change(metric, Estimate(row["n"], row["estimate"], row["ci_low"], row["ci_high"]))
 
 
 def verdict(row: Mapping[Any, Any] | None) -> str:
@@ -63,6 +61,14 @@ def verdict(row: Mapping[Any, Any] | None) -> str:
     if row["n"] == 1:
         return "not resolved (one seed)"
     return f"not resolved ({f'over {MOST_SEEDS}' if math.isinf(needed) else f'about {needed:.0f}'} seeds)"
+
+
+def calls(count: float) -> str:
+    return MISSING if math.isnan(count) else f"{count:,.1f}".removesuffix(".0")
+
+
+def flops(count: float) -> str:
+    return MISSING if math.isnan(count) else f"{count:.2e}"
 
 
 def p_value(p: float) -> str:

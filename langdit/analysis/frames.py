@@ -13,17 +13,17 @@ from pyarrow import parquet
 
 from langdit.errors import InputError, first_line
 from langdit.spec.contents import user_path
-from langdit.workspace.results import TrialResults, read_results
+from langdit.spec.metrics import METRICS
+from langdit.workspace.results import EVALUATION_KEYS, RUN_KEYS, Rows, read_results
 from langdit.workspace.store import FORMAT, LocalStore, check_format
 from langdit.workspace.workspace import Workspace
 
-TRIAL_KEYS = ["sweep", "variant", "seed", "run_id"]
-_EVALUATION_KEYS = ["step", "nfe", "temperature", "protocol", "scorer", "evaluation_id"]
+_ALWAYS_MEASURED = [name for name, metric in METRICS.items() if metric.stage != "bounds"]
 _LEADING_COLUMNS = {
     "runs": ["status", "parameters", "scale"],
     "metrics": ["step", "metric", "value", "scale"],
-    "evaluations": [*_EVALUATION_KEYS[:-1], "gen_ppl", "gen_ppl_byte", "entropy", "nelbo", "evaluation_id", "scale"],
-    "samples": [*_EVALUATION_KEYS, "sample_id", "token_ids", "text", "nll_sum", "scored_tokens", "scale"],
+    "evaluations": [*EVALUATION_KEYS[:-1], *_ALWAYS_MEASURED, "evaluation_id", "scale"],
+    "samples": [*EVALUATION_KEYS, "sample_id", "token_ids", "text", "nll_sum", "scored_tokens", "scale"],
 }
 _FORMAT_KEY = b"langdit_format"
 
@@ -49,33 +49,17 @@ class Tables:
 
 
 def _frame(name: str, rows: list[dict[str, Any]]) -> pd.DataFrame:
-    frame, leading = pd.DataFrame(rows), TRIAL_KEYS + _LEADING_COLUMNS[name]
+    frame, leading = pd.DataFrame(rows), RUN_KEYS + _LEADING_COLUMNS[name]
     return frame.reindex(columns=leading + [column for column in frame if column not in leading])
 
 
-def _evaluation_row(record: dict[str, Any]) -> dict[str, Any]:
-    settings = dict(record["settings"])
-    settings["eval_seed"] = settings.pop("seed")
-    curves = {f"curve_{name}": values for name, values in record["curves"].items()}
-    named = {"step": record["step"], "evaluation_id": record["id"], "label": record["label"]}
-    return {**named, **settings, **record["metrics"], **record["cost"], **curves, **record["provenance"]}
-
-
-def build_tables(results: Iterable[TrialResults]) -> Tables:
-    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in _LEADING_COLUMNS}
-    for trial in results:
-        keys = {key: trial.row[key] for key in (*TRIAL_KEYS, "scale")}
-        rows["runs"].append(trial.row)
-        rows["metrics"] += [
-            keys | {"step": step, "metric": name, "value": value} for step, name, value in sorted(trial.metrics)
-        ]
-        for record, samples in trial.evaluations:
-            evaluation = _evaluation_row(record)
-            rows["evaluations"].append(keys | evaluation)
-            named = keys | {key: evaluation[key] for key in _EVALUATION_KEYS}
-            rows["samples"] += [
-                named | sample | {"token_ids": np.array(sample["token_ids"], np.int32)} for sample in samples
-            ]
+def build_tables(results: Iterable[Rows]) -> Tables:
+    rows: Rows = {name: [] for name in _LEADING_COLUMNS}
+    for of_one_run in results:
+        for sample in of_one_run["samples"]:
+            sample["token_ids"] = np.array(sample["token_ids"], np.int32)
+        for name, members in of_one_run.items():
+            rows[name] += members
     return Tables(**{name: _frame(name, members) for name, members in rows.items()})
 
 
@@ -125,5 +109,5 @@ def load(path: str | Path, *, samples: bool = True) -> Tables:
     workspace = Workspace(location)
     if not workspace.exists:
         raise InputError(f"{location} is not a workspace, an export or an MLflow address.")
-    trials = (trial for trial in workspace.recorded_trials() if trial.current)
-    return build_tables(read_results(workspace, trial, samples=samples) for trial in trials)
+    runs = (run for run in workspace.recorded_runs() if run.current)
+    return build_tables(read_results(workspace, run, samples=samples) for run in runs)

@@ -7,29 +7,33 @@ from dataclasses import replace
 import pandas as pd
 
 from langdit.analysis import formatting, published
+from langdit.analysis.alignment import aligned, comparable, is_headline
 from langdit.analysis.cells import (
     PUBLISHED_COLUMN,
     VERDICTS_NOTE,
     against_published,
     headline_row,
     protocol_notes,
+    sampling_cost,
+    sampling_cost_notes,
     seed_count,
 )
 from langdit.analysis.contrasts import contrast_frame, paired
 from langdit.analysis.frames import Tables
-from langdit.analysis.study import METRIC_NAMES, PROTOCOL_COLUMNS, Reading, Study
+from langdit.analysis.study import Reading, Study
 from langdit.analysis.table import Table
 from langdit.errors import InputError, suggest
+from langdit.spec.evaluations import own_sampler_name
+from langdit.spec.metrics import ENTROPY
 from langdit.spec.sweep import ladder_comparisons, pair
 from langdit.text import MISSING
 
 
 def _total(study: Study, reading: Reading, first: Reading) -> str:
-    sides = {each.variant: each for each in (reading, first)}
-    protocols = {tuple(each.rows[PROTOCOL_COLUMNS].iloc[0]) if len(each.rows) else None for each in sides.values()}
-    if None in protocols or len(protocols) > 1:
-        return MISSING
-    return formatting.change(study.metric, paired(pair("total", *sides).weights, sides, study.metric))
+    for _, sides in aligned(study, {each.variant: each.step for each in (reading, first)}):
+        if is_headline(study, sides) and comparable(study, sides, study.metric):
+            return formatting.change(study.metric, paired(pair("total", *sides).weights, sides, study.metric))
+    return MISSING
 
 
 def _table_4(study: Study, contrasts: pd.DataFrame, grid: str, rungs: list[str]) -> Table:
@@ -43,34 +47,38 @@ def _table_4(study: Study, contrasts: pd.DataFrame, grid: str, rungs: list[str])
         rung, variant = reading.variant, study.variants[reading.variant]
         step = headline_row(study, contrasts, pair("ladder", rung, before)) if before else None
         figure = published.LADDER[paper_step].get(published.paper_rung(variant) or 0)
-        same_sampler = (variant["eval.nfe"][0], variant["eval.temperature"][0]) == (128, 1)
+        own = set(reading.rows["sampler"]) <= {own_sampler_name(variant["formulation.name"])}
+        same_sampler = own and (variant["eval.nfe"][0], variant["eval.temperature"][0]) == (128, 1)
         rows.append(
             {
                 "Rung": variant["base_variant"],
                 "Change": variant["change"],
                 "Parameters": f"{variant['parameters']:,}",
                 "Seeds": seed_count(study, reading),
-                METRIC_NAMES[study.metric]: formatting.level(study.metric, reading.estimate(study.metric)),
-                "Vs rung before": formatting.contrast(step) if before else "",
+                study.metric.label: formatting.level(study.metric, reading.estimate(study.metric)),
+                "Vs rung before": formatting.contrast(study.metric, step) if before else "",
                 "Verdict": formatting.verdict(step) if before else "",
                 "Total": _total(study, reading, readings[0]) if before else "",
-                "Entropy": formatting.level("entropy", reading.estimate("entropy"), interval=False),
+                ENTROPY.label: formatting.level(ENTROPY, reading.estimate(ENTROPY), interval=False),
+                **sampling_cost(study, reading),
                 **against_published(reading, figure, at_paper_scale and same_sampler and at == paper_step),
             }
         )
-    notes = [*protocol_notes(readings), VERDICTS_NOTE]
+    notes = [*protocol_notes(study, readings), *sampling_cost_notes(study), VERDICTS_NOTE]
     if overall := headline_row(study, contrasts, pair("total", rungs[-1], rungs[0])):
+        total = formatting.contrast(study.metric, overall)
         notes.insert(
-            0, f"{rungs[-1]} against {rungs[0]}: {formatting.contrast(overall)}, {formatting.verdict(overall)}."
+            0,
+            f"{rungs[-1]} against {rungs[0]}: {total}, {formatting.verdict(overall)}.",
         )
     flagged = contrasts[
         contrasts["family"].isin(["ladder", "total"]) & (contrasts["grid"] == grid) & contrasts["headline"].astype(bool)
     ]
-    for row in flagged[(flagged["metric"] == study.metric) & (flagged["flag"] != "")].to_dict("records"):
+    for row in flagged[(flagged["metric"] == study.metric.name) & (flagged["flag"] != "")].to_dict("records"):
         notes.append(f"Flag: the gain of {row['variant']} over {row['baseline']} comes with {row['flag']}.")
     if any(row[PUBLISHED_COLUMN] for row in rows):
-        comparable = "" if at_paper_scale else " It is not comparable with this scale."
-        notes.append(f"Published: the paper's 334M model at step {paper_step:,}, from one seed.{comparable}")
+        caveat = "" if at_paper_scale else " It is not comparable with this scale."
+        notes.append(f"Published: the paper's 334M model at step {paper_step:,}, from one seed.{caveat}")
     title = f"The ladder at step {at:,}" + (f", {grid}" if grid else "")
     return Table(f"table4-{grid}" if grid else "table4", title, rows, notes)
 
@@ -123,7 +131,7 @@ def _under_one_protocol(runs: pd.DataFrame) -> pd.DataFrame:
     if runs.empty or runs["change"].str.contains(r"\beval\.").any():
         return runs
     runs = runs.copy()
-    for _, alike in runs.groupby("grid"):
+    for _, alike in runs.groupby(["grid", "formulation.name"]):
         ids = alike["evaluation_ids"].map(tuple)
         usual = alike[ids.map(Counter(ids).most_common(1)[0][0].__eq__)].iloc[0]
         for column in [str(name) for name in runs if str(name).startswith(("eval.", "evaluation_ids"))]:

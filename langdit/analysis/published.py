@@ -9,6 +9,7 @@ import pandas as pd
 from langdit.spec.dotted import flatten
 from langdit.spec.expand import scale_spec
 from langdit.spec.identity import is_training_setting
+from langdit.spec.kinds import KINDS
 
 _CHANGES = {
     "model.norm": ("layer", "rms"),
@@ -36,7 +37,8 @@ _EXTENDED_RECIPE = (
 
 def paper_rung(variant: Mapping[str, Any]) -> int | None:
     """Which of the paper's rungs a variant is, by its settings and not by its name."""
-    if variant["formulation.name"] != "langflow" or variant["model.ff"] != "gelu":
+    others = [kind for kind in KINDS.values() if kind.shapes_the_run and kind.chosen_by not in _CHANGES]
+    if any(variant[kind.chosen_by] != kind.default for kind in others):
         return None
     for rung in range(1, len(_CHANGES) + 2):
         if all(variant[key] == values[index < rung - 1] for index, (key, values) in enumerate(_CHANGES.items())):

@@ -1,5 +1,6 @@
 """One sweep's results at the step and protocol that are compared."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,20 +11,24 @@ import pandas as pd
 
 from langdit.analysis.statistics import Estimate, estimate
 from langdit.errors import InputError
+from langdit.spec.evaluations import own_sampler_name
+from langdit.spec.kinds import KINDS
+from langdit.spec.metrics import LIKELIHOOD, METRICS, Metric
 from langdit.spec.sweep import Comparison
 
-LOGARITHMIC = ("gen_ppl", "gen_ppl_byte")
-METRIC_NAMES = {
-    "gen_ppl": "GenPPL/token",
-    "gen_ppl_byte": "GenPPL/byte",
-    "entropy": "Entropy",
-    "repetition": "Repeated 4-grams",
-    "duplicates": "Duplicates",
-    "nelbo": "NELBO",
-    "ode_bound": "ODE bound",
-}
-PROTOCOL_COLUMNS = ["nfe", "temperature", "protocol", "scorer", "samples", "eval_seed", "nelbo_rows", "ode_rows"]
-"""What must be equal on both sides of a contrast. `eval.self_cond` may differ: it can be the very change under test."""
+
+def _with_later_columns(runs: pd.DataFrame, evaluations: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Results of format 1 lack the columns that came after it."""
+    defaults = {kind.chosen_by: kind.default for kind in KINDS.values() if kind.shapes_the_run} | {
+        "further_metrics": "[]"
+    }
+    runs = runs.assign(**{key: runs[key].fillna(value) if key in runs else value for key, value in defaults.items()})
+    if "sampler" not in evaluations:
+        own = dict(zip(runs["variant"], runs["formulation.name"].map(own_sampler_name), strict=True))
+        evaluations = evaluations.assign(
+            sampler=evaluations["variant"].map(own), sampler_options="{}", sampler_plugin=None
+        )
+    return runs, evaluations
 
 
 @dataclass(frozen=True)
@@ -34,16 +39,20 @@ class Reading:
     step: int
     rows: pd.DataFrame
 
-    def values(self, metric: str) -> "pd.Series[float]":
-        """y by seed: ln of a GenPPL, and any other metric as it is."""
-        if metric not in self.rows:
+    def values(self, metric: Metric) -> "pd.Series[float]":
+        """y by seed: the metric's logarithm if it has a log scale."""
+        if metric.name not in self.rows:
             return pd.Series(dtype=float)
-        values = self.rows.set_index("seed")[metric].astype(float)
-        values = values.map(np.log) if metric in LOGARITHMIC else values
+        values = self.rows.set_index("seed")[metric.name].astype(float)
+        values = values[values > 0].map(np.log) if metric.logarithmic else values
         return values[values.map(np.isfinite).astype(bool)]
 
-    def estimate(self, metric: str) -> Estimate:
+    def estimate(self, metric: Metric) -> Estimate:
         return estimate(self.values(metric))
+
+    def setting(self, column: str) -> Any:
+        """Of the evaluation, so the same for every seed."""
+        return self.rows[column].iloc[0]
 
     def mean(self, column: str) -> float:
         return float(self.rows[column].mean()) if column in self.rows and len(self.rows) else np.nan
@@ -58,12 +67,18 @@ class Study:
         step: int | None = None,
     ) -> None:
         """`runs` and `evaluations` hold one sweep at one scale."""
+        runs, evaluations = _with_later_columns(runs, evaluations)
         self.runs, self.evaluations, self.comparisons = runs, evaluations, tuple(comparisons)
         described = runs.drop_duplicates("variant", keep="last").to_dict("records")
         by_name = {row["variant"]: {str(key): value for key, value in row.items()} for row in described}
         self.variants: dict[str, dict[str, Any]] = {name: by_name[name] for name in runs["variant"].unique()}
         first = next(iter(self.variants.values()))
-        self.name, self.scale, self.metric = str(first["sweep"]), str(first["scale"]), str(first["report.metric"])
+        self.name, self.scale = str(first["sweep"]), str(first["scale"])
+        declared = (Metric(**each) for row in self.variants.values() for each in json.loads(row["further_metrics"]))
+        self.further_metrics = list(dict.fromkeys(declared))
+        self.metrics = METRICS | {metric.name: metric for metric in self.further_metrics}
+        self.metric = self.metrics[first["report.metric"]]
+        """The headline."""
         self.seeds: list[int] = runs["seed"].unique().tolist()
         parents = set(runs["parent_variant"].dropna())
         self.extended = [
@@ -86,6 +101,12 @@ class Study:
         return self.evaluations[
             (self.evaluations["variant"] == variant) & (self.evaluations["evaluation_id"] == wanted)
         ]
+
+    @property
+    def samples_in_several_ways(self) -> bool:
+        """If so, equal `nfe` no longer means equal cost."""
+        headlines = self.evaluations["evaluation_id"].isin([row["evaluation_ids"][0] for row in self.variants.values()])
+        return self.runs["formulation.name"].nunique() > 1 or self.evaluations.loc[headlines, "sampler"].nunique() > 1
 
     def steps_of(self, variant: str) -> set[int]:
         """The steps at which the variant is or will be evaluated."""
@@ -129,10 +150,10 @@ class Study:
         rows = self.history(variant, evaluation_id)
         return Reading(variant, step, rows[rows["step"] == step])
 
-    def readings(self, variant: str, step: int) -> dict[tuple[Any, ...], Reading]:
+    def readings(self, variant: str, step: int) -> list[Reading]:
         """One for each protocol that the sweep asks for, headline first."""
         found = (self.reading(variant, step, wanted) for wanted in self.variants[variant]["evaluation_ids"])
-        return {tuple(reading.rows[PROTOCOL_COLUMNS].iloc[0]): reading for reading in found if len(reading.rows)}
+        return [reading for reading in found if len(reading.rows)]
 
     def steps_for(self, comparison: Comparison) -> dict[str, int] | None:
         """Where each side is read. None if they have no step in common."""
@@ -163,6 +184,6 @@ class Study:
         for name in self.matched:
             variant = self.variants[name]
             if variant["grid"] and name not in faulty:
-                candidates.setdefault(variant["base_variant"], {})[name] = self.reading(name).values("nelbo")
+                candidates.setdefault(variant["base_variant"], {})[name] = self.reading(name).values(LIKELIHOOD)
         common = {base: pd.DataFrame(values).dropna() for base, values in candidates.items()}
         return {base: str(by_seed.mean().idxmin()) for base, by_seed in common.items() if len(by_seed)}

@@ -28,7 +28,7 @@ class Summary:
 
 def summarise(workspace: Workspace, sweep: Sweep, step: int | None = None) -> Summary:
     frames = build_tables(
-        read_results(workspace, trial, metrics=False, samples=False) for trial in workspace.trials_of(sweep)
+        read_results(workspace, run, metrics=False, samples=False) for run in workspace.runs_of(sweep)
     )
     study = Study(frames.runs, frames.evaluations, sweep.comparisons, step)
     contrasts, missing = contrast_frame(study), doubts.missing_table(study)

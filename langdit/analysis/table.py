@@ -11,7 +11,7 @@ import pandas as pd
 from langdit.text import printable
 
 _TEXT_COLUMNS = re.compile(
-    r"Rung|Variant|Change|Verdict|Against|Term|Flag|Sample \d|Status|Cause|Continues|Item|Value|Best|Device"
+    r"Rung|Variant|Change|Verdict|Against|Term|Flag|Sample \d|Status|Cause|Continues|Item|Value|Best|Device|Sampler"
 )
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},

@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pandas as pd
 
 from langdit.analysis import formatting, published
+from langdit.analysis.alignment import tokenizers_forbid
 from langdit.analysis.cells import (
     PUBLISHED_COLUMN,
     VERDICTS_NOTE,
     against_published,
     headline_row,
     protocol_notes,
+    sampling_cost,
+    sampling_cost_notes,
     seed_count,
 )
 from langdit.analysis.ladder import ladder_tables
-from langdit.analysis.study import LOGARITHMIC, METRIC_NAMES, Reading, Study
+from langdit.analysis.study import Reading, Study
 from langdit.analysis.table import Table
+from langdit.spec.metrics import ENTROPY, GEN_PPL, LIKELIHOOD, REFERENCES
 from langdit.spec.sweep import Comparison, pair
 from langdit.text import MISSING
 
@@ -28,30 +33,45 @@ _FAMILY_TITLES = {
 }
 
 
-def _reference_rows(readings: list[Reading]) -> list[dict[str, str]]:
+def _reference_rows(study: Study, readings: list[Reading]) -> list[dict[str, str]]:
     evaluated = [reading.rows for reading in readings if len(reading.rows)]
-    rows = []
+    if not evaluated:
+        return []
     # Runs on another corpus or under another protocol have references of their own, named after the first of them.
-    groups = (
-        pd.concat(evaluated).drop_duplicates(["evaluation_id", "real_entropy"]).to_dict("records") if evaluated else []
+    apart = ["scorer", "protocol", "samples", "eval_seed", f"real_{ENTROPY.name}"]
+    groups, rows = (
+        pd.concat(evaluated).groupby(apart, sort=False, dropna=False).first().reset_index().to_dict("records"),
+        [],
     )
     for group in groups:
-        for kind in ("real", "shuffled"):
+        for kind in REFERENCES:
             name = f"({kind} text, as for {group['variant']})" if len(groups) > 1 else f"({kind} text)"
-            known = [metric for metric in METRIC_NAMES if f"{kind}_{metric}" in group]
-            shown = {METRIC_NAMES[metric]: formatting.number(metric, group[f"{kind}_{metric}"]) for metric in known}
+            known = [metric for metric in study.metrics.values() if f"{kind}_{metric.name}" in group]
+            shown = {metric.label: formatting.number(metric, group[f"{kind}_{metric.name}"]) for metric in known}
             rows.append({"Variant": name, **shown})
     return rows
 
 
 def _figures(study: Study, reading: Reading) -> dict[str, str]:
-    error = reading.mean(f"{study.metric if study.metric in LOGARITHMIC else 'gen_ppl'}_se")
+    error = reading.mean(f"{(study.metric if study.metric.rewards_repetition else GEN_PPL).name}_se")
     row = {}
-    for metric, title in METRIC_NAMES.items():
+    for metric in study.metrics.values():
         result = reading.estimate(metric)
-        shown = formatting.level(metric, result, interval=metric in (study.metric, "nelbo"))
-        row[title] = shown if result.n or metric != "ode_bound" else ""
+        shown = formatting.level(metric, result, interval=metric in (study.metric, LIKELIHOOD, *study.further_metrics))
+        row[metric.label] = shown if result.n or metric.stage != "bounds" else ""
     return row | {"Sampling error": MISSING if math.isnan(error) else f"±{error:.1%}"}
+
+
+def _metric_notes(study: Study, readings: list[Reading]) -> list[str]:
+    notes = [
+        f"{metric.label}{f', in {metric.unit}' if metric.unit else ''}: {metric.better} is better."
+        for metric in study.further_metrics
+    ]
+    if exact := [each.variant for each in readings if not math.isnan(each.mean(f"{LIKELIHOOD.name}_exact"))]:
+        notes.append(
+            f"For {', '.join(exact)}, {LIKELIHOOD.label} is the exact likelihood. For diffusion it is a bound."
+        )
+    return [_SAMPLING_ERROR, *notes]
 
 
 _SAMPLING_ERROR = (
@@ -68,12 +88,16 @@ def quality_table(study: Study) -> Table:
             "Step": f"{reading.step:,}",
             "Seeds": seed_count(study, reading),
             **_figures(study, reading),
+            **sampling_cost(study, reading),
         }
         for reading in readings
     ]
-    notes = [*protocol_notes(readings), _SAMPLING_ERROR]
+    notes = [*protocol_notes(study, readings), *_metric_notes(study, readings), *sampling_cost_notes(study)]
     return Table(
-        "quality", "Every metric, with real and shuffled text for reference", rows + _reference_rows(readings), notes
+        "quality",
+        "Every metric, with real and shuffled text for reference",
+        rows + _reference_rows(study, readings),
+        notes,
     )
 
 
@@ -82,8 +106,15 @@ def _why_not(study: Study, steps: Mapping[str, int] | None) -> str:
         return "no common step"
     if any(step not in study.steps_of(name) for name, step in steps.items()):
         return "a final step is not evaluated"
+    if tokenizers_forbid(study, steps, study.metric):
+        return "the tokenizers differ"
     evaluated = all(len(study.reading(name, step).rows) for name, step in steps.items())
     return "no common protocol or seed" if evaluated else "runs missing"
+
+
+def _both_costs(row: Mapping[Any, Any]) -> dict[str, str]:
+    columns = {"Calls": ("calls", formatting.calls), "Sampling FLOPs": ("sampling_flops", formatting.flops)}
+    return {title: f"{show(row[key])} vs {show(row[f'baseline_{key}'])}" for title, (key, show) in columns.items()}
 
 
 def _contrast_row(study: Study, contrasts: pd.DataFrame, comparison: Comparison) -> dict[str, str]:
@@ -97,10 +128,14 @@ def _contrast_row(study: Study, contrasts: pd.DataFrame, comparison: Comparison)
     return named | {
         "Step": " vs ".join(f"{step:,}" for step in dict.fromkeys((steps or {}).values())) or MISSING,
         "Seeds": str(row["n"] if row else 0),
-        METRIC_NAMES[study.metric]: formatting.contrast(row),
+        study.metric.label: formatting.contrast(study.metric, row),
         "p (Holm)": formatting.p_value(row["p_holm"]) if row else MISSING,
         "Verdict": formatting.verdict(row) if row else _why_not(study, steps),
-        "NELBO": formatting.contrast(headline_row(study, contrasts, comparison, "nelbo")),
+        **{
+            metric.label: formatting.contrast(metric, headline_row(study, contrasts, comparison, metric))
+            for metric in (LIKELIHOOD, *study.further_metrics)
+        },
+        **(_both_costs(row) if row and study.samples_in_several_ways and not comparison.factors else {}),
         "Flag": row["flag"] if row else "",
     }
 
@@ -117,7 +152,10 @@ def family_tables(study: Study, contrasts: pd.DataFrame) -> Iterator[Table]:
             notes = [f"{name} is {study.variants[name]['change']}." for name in changes]
             name = {"removal": "removals", "factorial": "effects", "control": "controls"}.get(family, family)
             yield Table(
-                name, title, [_contrast_row(study, contrasts, member) for member in members], [*notes, VERDICTS_NOTE]
+                name,
+                title,
+                [_contrast_row(study, contrasts, member) for member in members],
+                [*notes, *sampling_cost_notes(study), VERDICTS_NOTE],
             )
 
 
@@ -126,8 +164,7 @@ def best_table(study: Study) -> Table:
     for base, name in study.best_by_nelbo().items():
         reading = study.reading(name)
         figures = {
-            METRIC_NAMES[metric]: formatting.level(metric, reading.estimate(metric))
-            for metric in ("nelbo", study.metric)
+            metric.label: formatting.level(metric, reading.estimate(metric)) for metric in (LIKELIHOOD, study.metric)
         }
         rows.append(
             {
@@ -146,11 +183,12 @@ def best_table(study: Study) -> Table:
 def extended_table(study: Study) -> Table:
     """Table 3: runs of different lengths and schedules, side by side and never contrasted."""
     rows, headlines = [], []
+    left_out = [metric.label for metric in study.metrics.values() if not metric.contrasted]
     for name in study.extended:
         variant, step = study.variants[name], study.step_of(name)
         continued = pd.notna(variant["parent_variant"])
         headlines.append(study.reading(name))
-        for reading in study.readings(name, step).values() or headlines[-1:]:
+        for reading in study.readings(name, step) or headlines[-1:]:
             nfe, temperature, calls = (reading.mean(column) for column in ("nfe", "temperature", "denoiser_calls"))
             figure, comparable = published.extended_figure(variant, step, nfe) if temperature == 1 else (None, False)
             rows.append(
@@ -162,14 +200,17 @@ def extended_table(study: Study) -> Table:
                     "Step": f"{step:,}",
                     "Planned": f"{variant['train.steps']:,}",
                     "NFE": MISSING if math.isnan(nfe) else f"{nfe:,.0f}",
-                    "Calls": MISSING if math.isnan(calls) else f"{calls:,.0f}",
+                    "Calls": formatting.calls(calls),
+                    "Sampler": reading.setting("sampler")
+                    if len(reading.rows) and len(variant.get("eval.sampler", ()))
+                    else "",
                     "Temperature": f"{temperature:g}" if len(variant["eval.temperature"]) > 1 else "",
                     "Seeds": seed_count(study, reading),
-                    **{title: shown for title, shown in _figures(study, reading).items() if title != "Duplicates"},
+                    **{title: shown for title, shown in _figures(study, reading).items() if title not in left_out},
                     **against_published(reading, figure, comparable),
                 }
             )
-    references = [{k: v for k, v in row.items() if k != "Duplicates"} for row in _reference_rows(headlines)]
+    references = [{k: v for k, v in row.items() if k not in left_out} for row in _reference_rows(study, headlines)]
     notes = ["These runs differ in length and schedule, so they are not matched comparisons. Calls are the denoiser's."]
     if any(row.get(PUBLISHED_COLUMN) for row in rows):
         notes.append(
@@ -180,7 +221,11 @@ def extended_table(study: Study) -> Table:
         "table3",
         "Extended runs",
         rows + references,
-        [*notes, *(f"First row of each: {note}" for note in protocol_notes(headlines)), _SAMPLING_ERROR],
+        [
+            *notes,
+            *(f"First row of each: {note}" for note in protocol_notes(study, headlines)),
+            *_metric_notes(study, headlines),
+        ],
     )
 
 

@@ -10,7 +10,8 @@ import typer
 import langdit
 from langdit.cli import models, project, results, sweep
 from langdit.cli.output import say
-from langdit.errors import InputError, StoreError, is_disk_full
+from langdit.errors import InputError, StoreError, first_line, is_disk_full
+from langdit.spec.plugin_source import blame, line_in_plugin
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(sweep.app, name="sweep")
@@ -70,4 +71,9 @@ def main() -> None:
         if error.filename is None:
             raise
         say(f"error: {error.filename2 or error.filename}: {error.strerror}.", "red")
+        sys.exit(2)
+    except Exception as error:
+        if line_in_plugin(error) is None:
+            raise
+        say(f"error: {blame(error, [])} raised {type(error).__name__}: {first_line(error)}", "red")
         sys.exit(2)

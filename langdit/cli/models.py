@@ -24,12 +24,10 @@ def _find_model(model: str, location: str) -> str:
     from langdit.workspace.workspace import Workspace
 
     workspace = Workspace(location)
-    trials = workspace.recorded_trials()
-    names = {f"{trial.variant}-seed{trial.seed}" for trial in trials}
+    runs = workspace.recorded_runs()
+    names = {f"{run.variant}-seed{run.seed}" for run in runs}
     ids = {
-        trial.run_id
-        for trial in trials
-        if trial.run_id == model or (trial.current and f"{trial.variant}-seed{trial.seed}" == model)
+        run.run_id for run in runs if run.run_id == model or (run.current and f"{run.variant}-seed{run.seed}" == model)
     }
     paths = sorted(folder.path for run_id in ids if (folder := workspace.find_run(run_id)))
     if model in workspace.store.children("trials"):
@@ -66,6 +64,12 @@ def sample(
     ] = False,
     tokenizer: Annotated[str | None, typer.Option(help="For a released model: a hub id or a folder.")] = None,
     plugin: Annotated[list[str] | None, typer.Option(help="A plugin that the model needs.")] = None,
+    trust_stored_plugins: Annotated[
+        bool, typer.Option("--trust-stored-plugins", help="Run the copy of its plugins that is stored with the model.")
+    ] = False,
+    sampler: Annotated[
+        str | None, typer.Option(help="euler, heun, ddpm or a plugin's. By default the model's own.")
+    ] = None,
     device: Device = "cpu",
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
@@ -74,7 +78,12 @@ def sample(
     from langdit.workspace.store import LocalStore
 
     loaded = load(
-        _find_model(model, workspace), step=parse_step(step), device=device, plugins=plugin or (), tokenizer=tokenizer
+        _find_model(model, workspace),
+        step=parse_step(step),
+        device=device,
+        plugins=plugin or (),
+        tokenizer=tokenizer,
+        trust_stored_plugins=trust_stored_plugins,
     )
     if loaded.has_tokenizer:
         loaded.decode([0])  # A tokenizer that cannot be had is reported before the work, not after.
@@ -89,7 +98,9 @@ def sample(
             "text": loaded.decode(ids, keep_special) if loaded.has_tokenizer else " ".join(map(str, ids)),
             "token_ids": ids,
         }
-        for index, ids in enumerate(loaded.sample(count, nfe, seed, temperature=temperature, batch=batch).tolist())
+        for index, ids in enumerate(
+            loaded.sample(count, nfe, seed, temperature=temperature, batch=batch, sampler=sampler).tolist()
+        )
     ]
     if out is None:
         print("\n".join(printable(record["text"]) for record in records))

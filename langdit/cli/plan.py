@@ -7,10 +7,11 @@ from typing import Any
 
 from langdit.cli.output import print_line, print_table
 from langdit.spec import costs
+from langdit.spec.run import Run
 from langdit.spec.settings import RunSpec
-from langdit.spec.sweep import Sweep, Trial
+from langdit.spec.sweep import Sweep, Variant
 from langdit.text import duration
-from langdit.workspace.results import standing
+from langdit.workspace.standing import standing
 from langdit.workspace.workspace import Workspace
 
 _ASSUMED_FLOPS = {"cuda": 400e12, "cpu": 45e9, "narrow": 12e9}
@@ -29,23 +30,22 @@ def _flops_per_second(spec: RunSpec) -> float:
     return _ASSUMED_FLOPS["narrow" if spec.model.width < _NARROW_WIDTH else "cpu"] * spec.resources.threads
 
 
-def _entry(workspace: Workspace, sweep: Sweep, trial: Trial) -> dict[str, Any]:
-    variant, spec = trial.variant, trial.variant.spec
-    folder = workspace.find_run(trial.run_id) if workspace.exists else None
-    slots = [(step, evaluation.id) for step in spec.evaluated_steps for evaluation in variant.evaluations]
-    now = standing(folder, spec.train.last_step, slots)
-    steps, step_flops = spec.train.last_step - spec.train.first_step, costs.training_flops_per_step(spec)
+def _entry(workspace: Workspace, variant: Variant, run: Run) -> dict[str, Any]:
+    spec = variant.spec
+    folder = workspace.find_run(run.run_id) if workspace.exists else None
+    now, slots = standing(run, folder), run.due
+    steps, step_flops = spec.train.last_step - spec.train.first_step, run.step_flops
     step_hours = step_flops / _flops_per_second(spec) / 3600
-    kept = len({*spec.evaluated_steps, spec.train.last_step, *spec.resources.keep}) + _ROLLING_CHECKPOINTS
+    kept = len(run.kept_steps) + _ROLLING_CHECKPOINTS
     progress = folder.progress() if folder and now.status != "done" else {}
     # On S3 a lock is visible only on its own node, so there a recent report of progress has to do.
     recent = "://" in workspace.location and time.time() - progress.get("time", 0) < _RECENT_SECONDS
-    running = now.status == "partial" and (recent or workspace.is_locked(trial.run_id))
+    running = now.status == "partial" and (recent or workspace.is_locked(run.run_id))
     return {
-        "sweep": sweep.name,
+        "sweep": run.sweep,
         "variant": variant.name,
-        "seed": trial.seed,
-        "run_id": trial.run_id,
+        "seed": run.seed,
+        "run_id": run.run_id,
         "parameters": variant.parameters,
         "status": now.status,
         "change": variant.change,
@@ -63,7 +63,8 @@ def _entry(workspace: Workspace, sweep: Sweep, trial: Trial) -> dict[str, Any]:
 
 
 def entries(workspace: Workspace, sweeps: Sequence[Sweep]) -> list[dict[str, Any]]:
-    return [_entry(workspace, sweep, trial) for sweep in sweeps for trial in sweep.trials]
+    variants = {(sweep.name, variant.name): variant for sweep in sweeps for variant in sweep.variants}
+    return [_entry(workspace, variants[run.sweep, run.variant], run) for sweep in sweeps for run in sweep.runs]
 
 
 def print_json(runs: list[dict[str, Any]]) -> None:

@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from langdit.cli.output import messages, say
-from langdit.orchestration.jobs import Job, Outcome
+from langdit.orchestration.messages import Outcome
+from langdit.spec.run import Run
 from langdit.text import duration, printable
 
 _PLAIN_LINE_SECONDS = 30.0
@@ -22,7 +23,7 @@ _EVALUATION_SHARE = 0.1
 class ProgressView:
     def __init__(self) -> None:
         self._live = Live(console=messages, transient=True, auto_refresh=False)
-        self._jobs: dict[str, Job] = {}
+        self._runs: dict[str, Run] = {}
         self._first_steps: dict[str, int] = {}
         self._steps: dict[str, int] = {}
         self._phases: dict[str, str] = {}
@@ -57,27 +58,27 @@ class ProgressView:
             self._phases[source], self._printed = "preparing", 0
         self._show(Text(line), line)
 
-    def planned(self, jobs: Sequence[Job], steps: dict[str, int], reused: int) -> None:
-        self._jobs, self._first_steps, self._steps = {job.run_id: job for job in jobs}, dict(steps), dict(steps)
+    def planned(self, runs: Sequence[Run], steps: dict[str, int], reused: int) -> None:
+        self._runs, self._first_steps, self._steps = {run.run_id: run for run in runs}, dict(steps), dict(steps)
         self._phases, self._started = {}, time.monotonic()
         say(
-            f"{len(jobs)} run(s) to do, {reused} done already."
-            if jobs
+            f"{len(runs)} run(s) to do, {reused} done already."
+            if runs
             else f"Nothing to train: {reused} run(s) done already."
         )
-        if jobs:
+        if runs:
             self._printed = time.monotonic()
             self._refresh()
 
-    def advanced(self, job: Job, step: int, phase: str) -> None:
-        self._steps[job.run_id], self._phases[job.run_id] = max(step, self._first_steps[job.run_id]), phase
+    def advanced(self, run: Run, step: int, phase: str) -> None:
+        self._steps[run.run_id], self._phases[run.run_id] = max(step, self._first_steps[run.run_id]), phase
         self._refresh()
 
-    def ended(self, job: Job, outcome: Outcome | None) -> None:
-        self._phases.pop(job.run_id, None)
+    def ended(self, run: Run, outcome: Outcome | None) -> None:
+        self._phases.pop(run.run_id, None)
         if outcome is not None:
-            self._ended[job.run_id] = outcome.status
-            line = f"[{len(self._ended)}/{len(self._jobs)}] {job.label}: {outcome.status}"
+            self._ended[run.run_id] = outcome.status
+            line = f"[{len(self._ended)}/{len(self._runs)}] {run.label}: {outcome.status}"
             if outcome.status != "done":
                 say(f"{line}: {outcome.cause}" if outcome.cause else line, "red")
             elif not messages.is_terminal:
@@ -86,14 +87,14 @@ class ProgressView:
 
     def _share_done(self) -> float:
         done = total = 0.0
-        for run_id, job in self._jobs.items():
+        for run_id, run in self._runs.items():
             first, step = self._first_steps[run_id], self._steps[run_id]
-            evaluation = _EVALUATION_SHARE * (job.last_step - job.first_step)
-            due = [at for at in job.due if at > first] or list(job.due)
-            whole = max(job.last_step - first, 0) + evaluation * len(due)
+            evaluation = _EVALUATION_SHARE * (run.final_step - run.first_step)
+            due = [at for at in run.due_steps if at > first] or list(run.due_steps)
+            whole = max(run.final_step - first, 0) + evaluation * len(due)
             so_far = step - first + evaluation * sum(first < at < step for at in due)
-            total += whole * job.step_flops
-            done += (whole if run_id in self._ended else so_far) * job.step_flops
+            total += whole * run.step_flops
+            done += (whole if run_id in self._ended else so_far) * run.step_flops
         return done / total if total else 0.0
 
     def _time_left(self, share: float) -> str:
@@ -108,11 +109,11 @@ class ProgressView:
     def _refresh(self) -> None:
         share = self._share_done()
         elapsed = duration(time.monotonic() - self._started)
-        overall = f"{len(self._ended)}/{len(self._jobs)} runs, {share:.0%}, {elapsed} gone, {self._time_left(share)}"
+        overall = f"{len(self._ended)}/{len(self._runs)} runs, {share:.0%}, {elapsed} gone, {self._time_left(share)}"
         grid, running = Table.grid(padding=(0, 2)), []
         for run_id, phase in list(self._phases.items())[:_MOST_ROWS]:
-            job, step = self._jobs[run_id], self._steps[run_id]
-            status = f"{step:,}/{job.last_step:,} {phase}"
-            grid.add_row(Text(printable(job.label)), ProgressBar(job.last_step, step, width=24), Text(status))
-            running.append(f"{job.label} {status}")
+            run, step = self._runs[run_id], self._steps[run_id]
+            status = f"{step:,}/{run.final_step:,} {phase}"
+            grid.add_row(Text(printable(run.label)), ProgressBar(run.final_step, step, width=24), Text(status))
+            running.append(f"{run.label} {status}")
         self._show(Group(Text(overall, "bold"), grid), "; ".join([overall, *running]))

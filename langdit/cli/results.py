@@ -65,7 +65,7 @@ def export(
     from langdit.analysis.frames import build_tables, write_export
     from langdit.workspace.results import read_results
 
-    tables = build_tables(read_results(opened, trial) for sweep in sweeps for trial in opened.trials_of(sweep))
+    tables = build_tables(read_results(opened, run) for sweep in sweeps for run in opened.runs_of(sweep))
     write_export(tables, out)
     if unfinished := int((tables.runs["status"] != "done").sum()):
         say(
@@ -95,7 +95,7 @@ def ui(
         server.check_port(port)
     say("Bringing MLflow up to date.")
     try:
-        Mirror(opened).sync(opened.recorded_trials())
+        Mirror(opened).sync(opened.recorded_runs())
     except InputError:
         raise
     except Exception as error:  # MLflow, its HTTP client and its database each raise their own.

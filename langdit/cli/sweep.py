@@ -64,7 +64,7 @@ def _cluster_of_this_job(workspace: str) -> str | None:
 def _retrained_runs(sweeps: Sequence[Sweep], written: Sequence[str]) -> set[str]:
     variants = [variant for sweep in sweeps for variant in sweep.variants]
     names = {name for each in written for name in parse_variant_names(each, variants, "--retrain")}
-    return {trial.run_id for sweep in sweeps for trial in sweep.trials if trial.variant.name in names}
+    return {run.run_id for sweep in sweeps for run in sweep.runs if run.variant in names}
 
 
 @app.command()

@@ -12,9 +12,9 @@ from langdit.data.tokenizer import fetch_tokenizer
 from langdit.data.tokens import row_count
 from langdit.errors import InputError
 from langdit.spec.contents import file_digest, model_files, skipped_files
-from langdit.spec.identity import fingerprint
-from langdit.spec.settings import RunSpec
+from langdit.spec.settings import DataSettings, RunSpec
 from langdit.spec.sweep import Variant
+from langdit.spec.values import fingerprint
 from langdit.workspace.run import MANIFEST
 from langdit.workspace.store import DamagedFileError, LocalStore, Store, cache_folder
 from langdit.workspace.workspace import Workspace
@@ -22,8 +22,8 @@ from langdit.workspace.workspace import Workspace
 _MANY_EPOCHS = 4
 
 
-def data_path(variant: Variant) -> str:
-    return f"data/{variant.data_key}"
+def data_path(data_key: str) -> str:
+    return f"data/{data_key}"
 
 
 def _is_sound(folder: Path, manifest: Mapping[str, Any]) -> bool:
@@ -39,18 +39,18 @@ def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any])
 
 def check_preparable(workspace: Workspace, variant: Variant) -> None:
     """What can be found wrong with a corpus and its tokenizer in seconds."""
-    if not workspace.store.files(data_path(variant)):
+    if not workspace.store.files(data_path(variant.data_key)):
         check_source(variant.spec.data)
         fetch_tokenizer(variant.spec.data.tokenizer)
 
 
 def ensure_tokens(
-    workspace: Workspace, variant: Variant, on_progress: OnProgress, warn: Callable[[str], None]
+    workspace: Workspace, data_key: str, data: DataSettings, on_progress: OnProgress, warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    """The manifest of the variant's token files, which are made now unless they exist and are sound."""
-    path, data, store = data_path(variant), variant.spec.data, workspace.store
+    """The manifest of the token files, which are made now unless they exist and are sound."""
+    path, store = data_path(data_key), workspace.store
     folder, remote = workspace.local_folder / path, not isinstance(store, LocalStore)
-    with workspace.lock(f"data-{variant.data_key}"):
+    with workspace.lock(f"data-{data_key}"):
         try:
             manifest = store.find_json(f"{path}/{MANIFEST}")
             if manifest is not None and not remote and not _is_sound(folder, manifest):

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from langdit.data.order import shuffled_rows
 from langdit.data.tokenizer import restore_tokenizer
-from langdit.spec.identity import fingerprint
 from langdit.spec.settings import DataSettings
+from langdit.spec.values import fingerprint
 from langdit.workspace.run import MANIFEST
 from langdit.workspace.store import LocalStore
 
@@ -30,7 +30,7 @@ class Corpus:
 
     def __init__(self, folder: Path, data: DataSettings) -> None:
         manifest = LocalStore(folder).read_json(MANIFEST)
-        self._framing = data.framing
+        self.settings = data
         self.checksum = fingerprint({split: manifest["files"][f"{split}.bin"] for split in SPLITS})
         names = [name for name in manifest["files"] if name.startswith("tokenizer")]
         self.tokenizer = restore_tokenizer({name: (folder / name).read_bytes() for name in names})
@@ -46,7 +46,7 @@ class Corpus:
 
     def _read(self, split: str, seed: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         rows = np.asarray(self._rows[split][shuffled_rows(seed, split, len(self._rows[split]), positions)], np.int64)
-        if not self._framing:
+        if not self.settings.framing:
             return rows
         edge = np.ones((*rows.shape[:-1], 1), np.int64)
         return np.concatenate([edge * self.tokenizer.bos, rows, edge * self.tokenizer.eos], axis=-1)

@@ -1,128 +1,161 @@
-"""The loop's evaluation callback: it reads a checkpoint's averaged weights, so it cannot disturb training."""
+"""Evaluates a checkpoint's averaged weights, so it cannot disturb training. Stored stages are reused."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
-import numpy as np
-import torch
-
-from langdit import formulations
 from langdit.data.tokens import Corpus
+from langdit.evaluation.judge import Judge
 from langdit.evaluation.measure import Measurer, Sharder, StoppedError
-from langdit.evaluation.metrics import Score, diversity, perplexities
-from langdit.model.randomness import key
-from langdit.spec.identity import Evaluation, fingerprint
+from langdit.evaluation.metrics import measure
+from langdit.evaluation.stages import Stage, StoredStages, held_out_stages, stage_name
+from langdit.formulations.building import build, check_wiring
+from langdit.spec.evaluations import Evaluation
+from langdit.spec.metrics import METRICS, Metric
+from langdit.spec.run import Run, Slot
 from langdit.training.checkpoint import Checkpoint
-from langdit.training.loop import Task, device_provenance
+from langdit.training.loop import device_provenance
 from langdit.training.team import Team
 from langdit.workspace.run import RunFolder
 
-_SCORED_TOGETHER = 128
-_REFERENCE_METRICS = ("gen_ppl", "gen_ppl_byte", "entropy", "repetition", "duplicates")
 
-
+@dataclass(frozen=True)
 class Evaluator:
-    def __init__(
-        self,
-        task: Task,
-        folder: RunFolder,
-        corpus: Corpus,
-        due: Mapping[int, Sequence[Evaluation]],
-        scorers: Mapping[str, Path],
-        team: Team | None = None,
-        should_stop: Callable[[], bool] = lambda: False,
-    ) -> None:
-        """`scorers` gives the local folder of each evaluation's scorer."""
-        self._task, self._folder, self._corpus, self._due, self._scorers = task, folder, corpus, due, scorers
-        self._team = team or Team()
-        self._sharder = Sharder(self._team, should_stop)
+    """All of a run's workers call it together, with a step."""
+
+    run: Run
+    folder: RunFolder
+    corpus: Corpus
+    scorers: Mapping[str, Path]
+    micro_batch: int
+    plugin_ids: tuple[str, ...]
+    """Those that this process has loaded. It computes just the results that have exactly these in their identity."""
+    team: Team
+    should_stop: Callable[[], bool]
 
     def __call__(self, step: int) -> None:
-        finished = self._team.from_leader(self._folder.slots())
-        missing = [evaluation for evaluation in self._due.get(step, ()) if (step, evaluation.id) not in finished]
-        if missing:
-            with suppress(StoppedError):
-                self._evaluate(step, missing)
+        finished, work = self.team.from_leader(self.folder.slots()), _Step(self, step)
+        with suppress(StoppedError):
+            for slot, due in self.run.due.items():
+                if due.step != step or slot in finished:
+                    continue
+                if self.run.plugins_for(due) != self.plugin_ids:
+                    if due.metric is None and self.plugin_ids == self.run.plugin_ids:
+                        work.held_out(due.evaluation)  # No sampler has a part in these.
+                elif due.metric is None:
+                    work.evaluate(slot, due.evaluation)
+                    finished.add(slot)
+                elif (step, due.evaluation.id) in finished:
+                    work.add_metric(slot, due.evaluation, due.metric)
 
-    def _evaluate(self, step: int, evaluations: list[Evaluation]) -> None:
-        checkpoint, device = Checkpoint.of(self._folder, step), self._team.device
-        model = formulations.build(self._task.spec, self._task.seed)
-        model.load_state_dict(checkpoint.tensors("ema"))
-        measurer = Measurer(model.to(device), self._corpus, self._sharder, self._task.micro_batch)
-        totals = checkpoint.manifest()
-        held_out: dict[object, tuple[dict[str, float], dict[str, list[float]]]] = {}
-        for evaluation in evaluations:
-            started = time.perf_counter()
-            # Bounds do not depend on the sampler's settings, so a list of those computes them once.
-            shared = evaluation.seed, evaluation.nelbo_rows, evaluation.ode_rows, evaluation.ode_steps
-            if shared not in held_out:
-                held_out[shared] = measurer.bounds(evaluation), measurer.curves(evaluation)
-            bounds, curves = held_out[shared]
-            metrics, samples = self._judge(measurer.samples(evaluation), evaluation)
-            record = {
-                "step": step,
-                "id": evaluation.id,
-                "label": evaluation.label,
-                "settings": evaluation.model_dump(),
-                "metrics": metrics | bounds | self._references(evaluation),
-                "cost": {
-                    "denoiser_calls": model.denoiser_calls(evaluation.nfe),
-                    "flops": totals["flops"],
-                    "train_seconds": totals["train_seconds"],
-                    "eval_seconds": time.perf_counter() - started,
-                },
-                "curves": curves,
-                "provenance": device_provenance(device) | {"scorer_revision": self._scorer_revision(evaluation)},
-                "time": time.time(),
-            }
-            if self._team.leads:
-                self._folder.write_evaluation((step, evaluation.id), record, samples)
-                self._folder.log(f"Evaluated step {step} under {evaluation.label}.")
 
-    def _scorer_revision(self, evaluation: Evaluation) -> str:
-        """A hub snapshot's folder is named by its commit, and a node's copy by its contents."""
-        return "" if evaluation.scorer.startswith("sha256:") else self._scorers[evaluation.scorer].name
+def _joined(made: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Stages that were made by different code or devices rest on all of them."""
+    return {key: ",".join(dict.fromkeys(each[key] for each in made if each.get(key))) for key in made[0]}
 
-    def _judge(self, rows: list[list[int]], evaluation: Evaluation) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        from langdit.evaluation.scorer import load_scorer  # transformers takes seconds, which a restart need not wait.
 
-        tokenizer = self._corpus.tokenizer
-        texts = [tokenizer.decode(row, keep_special=evaluation.protocol != "paper") for row in rows]
-        scorer = load_scorer(self._scorers[evaluation.scorer]).to(self._team.device)
+class _Step:
+    def __init__(self, evaluator: Evaluator, step: int) -> None:
+        self._run, self._folder, self._team, self._step = evaluator.run, evaluator.folder, evaluator.team, step
+        self._evaluator, self._stored = evaluator, StoredStages(evaluator.folder, step)
+        self._sharder = Sharder(evaluator.team, evaluator.should_stop)
+        self._judge = Judge(evaluator.corpus, evaluator.scorers, evaluator.team, self._sharder)
+        self._checkpoint = Checkpoint.of(evaluator.folder, step)
 
-        def work(ids: range) -> list[Score]:
-            return scorer.score(texts[ids.start : ids.stop], evaluation.protocol)
+    @cached_property
+    def _measurer(self) -> Measurer:
+        corpus = self._evaluator.corpus
+        model = build(self._run.spec(), self._run.seed, corpus.tokenizer.eos)
+        model.load_state_dict(self._checkpoint.tensors("ema"))
+        check_wiring(model.to(self._team.device))
+        return Measurer(model, corpus, self._sharder, self._evaluator.micro_batch)
 
-        try:
-            scores = self._sharder.map(len(texts), _SCORED_TOGETHER, work)
-        finally:
-            scorer.to(torch.device("cpu"))  # Training needs the GPU's memory back.
-        samples = [
-            {"sample_id": index, "token_ids": row, "text": text, **score._asdict()}
-            for index, (row, text, score) in enumerate(zip(rows, texts, scores, strict=True))
-        ]
-        return perplexities(scores) | diversity([tokenizer.without_padding(row) for row in rows]), samples
-
-    def _references(self, evaluation: Evaluation) -> dict[str, float]:
-        """Held-out text, and the same with each row's tokens shuffled. All runs on one corpus share them."""
-        data, store = self._task.spec.data, self._folder.store
-        scoring = evaluation.model_dump(include={"samples", "seed", "scorer", "protocol"})
-        described = scoring | {"tokens": self._corpus.checksum, "length": data.length, "framing": data.framing}
-        # The code is part of the name, so that --retrain after a correction does not serve the old figures.
-        path = f"references/{fingerprint(described | device_provenance(self._team.device))}.json"
-        if (stored := self._team.from_leader(store.find_json(path))) is not None:
-            return dict(stored["metrics"])
-        real = self._corpus.held_out_rows(evaluation.seed, evaluation.samples)
-        inner = slice(1, -1) if data.framing else slice(None)
-        shuffled = real.copy()
-        shuffled[:, inner] = np.random.default_rng(key(evaluation.seed, "reference")).permuted(real[:, inner], axis=1)
-        metrics: dict[str, float] = {}
-        for name, rows in (("real", real), ("shuffled", shuffled)):
-            measured = self._judge(rows.tolist(), evaluation)[0]
-            metrics |= {f"{name}_{metric}": measured[metric] for metric in _REFERENCE_METRICS}
+    def _find(self, name: str) -> Stage | None:
+        stage = None
         if self._team.leads:
-            store.write_json(path, {**described, "metrics": metrics}, indent=1)
-        return metrics
+            stage = self._folder.stage(self._step, name)
+            if stage is None and (stage := self._stored.from_format_1(name)):
+                self._folder.write_stage(self._step, name, stage)
+        return self._team.from_leader(stage)
+
+    def _keep(self, name: str, before: Stage | None, **contents: Any) -> Stage:
+        provenance = [*(before["provenance"] if before else ()), device_provenance(self._team.device)]
+        stage = (before or {}) | contents | {"provenance": provenance}
+        if self._team.leads:
+            self._folder.write_stage(self._step, name, stage)
+        return stage
+
+    def held_out(self, evaluation: Evaluation) -> dict[str, Stage]:
+        stages = {}
+        for kind in held_out_stages(evaluation):
+            name = stage_name(kind, evaluation)
+            stages[kind] = self._find(name) or self._keep(name, None, values=getattr(self._measurer, kind)(evaluation))
+        return stages
+
+    def _samples(self, name: str, evaluation: Evaluation) -> Stage:
+        stage = self._find(name)
+        rows = stage["rows"] if stage else []
+        if stage and len(rows) >= evaluation.samples:
+            return stage
+        rows = rows + self._measurer.samples(evaluation, range(len(rows), evaluation.samples))
+        totals = self._checkpoint.manifest()
+        cost = {key: totals[key] for key in ("flops", "train_seconds")}
+        # A formula knows the model's own sampler, and any other only where all calls cost the same.
+        if stage is None and (self._run.call_flops is None or (evaluation.sampler_plugin and self._run.choice_flops)):
+            cost["sampling_flops"] = self._measurer.counted_sampling_flops(evaluation)
+        return self._keep(name, stage, rows=rows, **cost)
+
+    def _scores(self, name: str, evaluation: Evaluation, tokens: list[list[int]]) -> Stage:
+        stage = self._find(name)
+        rows = stage["rows"] if stage else []
+        if stage and len(rows) >= len(tokens):
+            return stage
+        return self._keep(name, stage, rows=rows + self._judge.scores(tokens[len(rows) :], evaluation))
+
+    def _references(self, evaluation: Evaluation, metrics: Sequence[Metric]) -> dict[str, float]:
+        return self._judge.references(self._folder.store, evaluation, metrics, self._evaluator.plugin_ids)
+
+    def evaluate(self, slot: Slot, evaluation: Evaluation) -> None:
+        started, revision = time.perf_counter(), self._judge.revision(evaluation)
+        names = {kind: stage_name(kind, evaluation, revision) for kind in ("samples", "scores")}
+        held_out, samples = self.held_out(evaluation), self._samples(names["samples"], evaluation)
+        drawn = samples["rows"][: evaluation.samples]
+        tokens, calls = [row["token_ids"] for row in drawn], mean(row["calls"] for row in drawn)
+        scores = self._scores(names["scores"], evaluation, tokens)
+        metrics = measure(self._judge.samples(tokens, scores["rows"][: len(tokens)]))
+        made = [each for stage in (samples, scores, *held_out.values()) for each in stage["provenance"]]
+        curves = held_out.pop("curves")["values"]
+        for stage in held_out.values():
+            metrics |= stage["values"]
+        record = {
+            "settings": evaluation.model_dump(),
+            "stages": names,
+            "metrics": metrics | self._references(evaluation, list(METRICS.values())),
+            "cost": {
+                "denoiser_calls": calls,
+                "sampling_flops": samples.get("sampling_flops", self._run.sampling_flops(calls)),
+                "flops": samples["flops"],
+                "train_seconds": samples["train_seconds"],
+                "eval_seconds": time.perf_counter() - started,
+            },
+            "curves": curves,
+            "provenance": _joined(made) | {"scorer_revision": revision},
+        }
+        self._record(slot, evaluation, record, f"Evaluated step {self._step}")
+
+    def add_metric(self, slot: Slot, evaluation: Evaluation, metric: Metric) -> None:
+        stored = self._team.from_leader(self._folder.samples((self._step, evaluation.id)) if self._team.leads else [])
+        values = measure(self._judge.samples([sample["token_ids"] for sample in stored], stored), [metric])
+        record = {"metrics": values | self._references(evaluation, [metric])}
+        self._record(slot, evaluation, record, f"Measured {metric.name} at step {self._step}")
+
+    def _record(self, slot: Slot, evaluation: Evaluation, record: Mapping[str, Any], what: str) -> None:
+        if self._team.leads:
+            named = {"step": slot[0], "id": slot[1], "label": evaluation.label}
+            self._folder.write_evaluation(slot, {**named, **record, "time": time.time()})
+            self._folder.log(f"{what} under {evaluation.label}.")

@@ -1,10 +1,16 @@
-"""Figures over a set of samples."""
+"""The metrics that are read from a set of samples. `spec.metrics` declares them."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from langdit.errors import InputError
+from langdit.spec import registry
+from langdit.spec.metrics import METRICS, Metric
+from langdit.spec.plugin_source import definitions
+from langdit.spec.registry import Part
 
 _NGRAM = 4
 
@@ -17,6 +23,18 @@ class Score(NamedTuple):
     scored_bytes: int = 0
 
 
+class Sample(NamedTuple):
+    """One generated or held-out row, as a metric sees it."""
+
+    token_ids: Sequence[int]
+    """The model's own, without padding."""
+    text: str
+    nll_sum: float
+    """The scorer's, in nats."""
+    scored_tokens: int
+    scored_bytes: int
+
+
 def _pooled(losses: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
     """exp(y) with y = ΣL/ΣT, and y's sampling error √(N/(N − 1)·Σ(L − y·T)²)/ΣT."""
     total, size = sum(counts), len(counts)
@@ -27,19 +45,17 @@ def _pooled(losses: Sequence[float], counts: Sequence[int]) -> tuple[float, floa
     return math.exp(mean), math.sqrt(size / (size - 1) * spread) / total if size > 1 else math.nan
 
 
-def perplexities(scores: Sequence[Score]) -> dict[str, float]:
-    """GenPPL per token and per byte, pooled over the texts. The `_se` figures are in ln units."""
-    losses = [score.nll_sum for score in scores]
-    tokens, sizes = [score.scored_tokens for score in scores], [score.scored_bytes for score in scores]
-    (per_token, token_error), (per_byte, byte_error) = _pooled(losses, tokens), _pooled(losses, sizes)
-    return {
-        "gen_ppl": per_token,
-        "gen_ppl_byte": per_byte,
-        "gen_ppl_se": token_error,
-        "gen_ppl_byte_se": byte_error,
-        "scored_tokens": sum(tokens),
-        "scored_bytes": sum(sizes),
-    }
+def gen_ppl(samples: Sequence[Sample]) -> dict[str, float]:
+    """Pooled over the texts. The `_se` figure is in ln units."""
+    counts = [sample.scored_tokens for sample in samples]
+    value, error = _pooled([sample.nll_sum for sample in samples], counts)
+    return {"gen_ppl": value, "gen_ppl_se": error, "scored_tokens": sum(counts)}
+
+
+def gen_ppl_byte(samples: Sequence[Sample]) -> dict[str, float]:
+    sizes = [sample.scored_bytes for sample in samples]
+    value, error = _pooled([sample.nll_sum for sample in samples], sizes)
+    return {"gen_ppl_byte": value, "gen_ppl_byte_se": error, "scored_bytes": sum(sizes)}
 
 
 def _entropy(ids: Sequence[int]) -> float:
@@ -51,10 +67,36 @@ def _repeated_share(ids: Sequence[int]) -> float:
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
-def diversity(samples: Sequence[Sequence[int]]) -> dict[str, float]:
-    """Means of each sample's own unigram entropy and share of repeated 4-grams, and the share of duplicate samples."""
-    return {
-        "entropy": fmean(map(_entropy, samples)),
-        "repetition": fmean(map(_repeated_share, samples)),
-        "duplicates": 1 - len(set(map(tuple, samples))) / len(samples),
-    }
+def entropy(samples: Sequence[Sample]) -> float:
+    """The mean of each sample's own unigram entropy."""
+    return fmean(_entropy(sample.token_ids) for sample in samples)
+
+
+def repetition(samples: Sequence[Sample]) -> float:
+    """The mean of each sample's share of repeated 4-grams."""
+    return fmean(_repeated_share(sample.token_ids) for sample in samples)
+
+
+def duplicates(samples: Sequence[Sample]) -> float:
+    return 1 - len({tuple(sample.token_ids) for sample in samples}) / len(samples)
+
+
+def measure(samples: Sequence[Sample], metrics: Iterable[Metric] = METRICS.values()) -> dict[str, float]:
+    """Those of the metrics that are read from text, with whatever figures a built-in one gives beside its own."""
+    values: dict[str, float] = {}
+    for metric in metrics:
+        if metric.of_text:
+            part = registry.recorded("metric", metric.name, metric.plugin_id)
+            result = part.call(list(samples), options=part.options.model_validate_json(metric.options))
+            if part.origin is None and isinstance(result, dict):
+                values |= result
+            else:
+                values[metric.name] = _number(result, part)
+    return values
+
+
+def _number(result: Any, part: Part) -> float:
+    try:
+        return float(result)
+    except (TypeError, ValueError):
+        raise InputError(f"{definitions([part])} must give one number, not a {type(result).__name__}.") from None

@@ -5,7 +5,7 @@ from typing import Any
 
 from langdit.data.sources import json_records
 from langdit.errors import InputError
-from langdit.evaluation.metrics import diversity, perplexities
+from langdit.evaluation.metrics import Sample, measure
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.spec.settings import Protocol
 
@@ -32,4 +32,7 @@ def score_file(path: Path, scorer_location: str, protocol: Protocol, batch: int 
         "protocol": protocol,
         "scorer": scorer_location,
     }
-    return perplexities(scorer.score(texts, protocol, batch)) | diversity(rows) | described
+    scores = scorer.score(texts, protocol, batch)
+    return (
+        measure([Sample(row, text, *score) for row, text, score in zip(rows, texts, scores, strict=True)]) | described
+    )

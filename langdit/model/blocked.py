@@ -20,6 +20,8 @@ from langdit.model.vocabulary import Features, Precision, Regression, TokenLosse
 BLOCK_ELEMENTS = {"cpu": 80 * 2**20, "cuda": 640 * 2**20}
 _MOST_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
 _CPU_TILE_ROWS = 2048
+_DRAW_ELEMENTS = 2**24
+"""Logits that are in float64 at once."""
 # Logits this far below the largest are raised to it: e^-60 is lost in any sum, and denormal numbers are slow.
 _FLOOR = -60.0
 _BELOW_ANY_LOGIT = -1e30
@@ -80,6 +82,11 @@ class BlockedVocabulary(Vocabulary):
         add_product(logits, self.table[rows], block.query.T)
         return logits if temperature == 1 else logits.div_(temperature)
 
+    def all_logits(self, block: Features) -> tuple[Tensor, Tensor]:
+        """A block's logits for the whole vocabulary [V, n], and the largest of each token [n]."""
+        logits = self.buffer("logits", slice(0, len(self.table)), len(block.hidden))
+        return logits, torch.stack([self.fill(logits[rows], rows, block).amax(0) for rows in self.tiles]).amax(0)
+
     def _tiles_of(self, block: Features, temperature: float = 1.0) -> Iterator[tuple[slice, Tensor]]:
         for rows in self.tiles:
             yield rows, self.fill(self.buffer("logits", rows, len(block.hidden)), rows, block, temperature)
@@ -126,6 +133,27 @@ class BlockedVocabulary(Vocabulary):
             winning_tile = torch.stack([found.values for found, _ in best]).argmax(0, keepdim=True)
             winners.append(torch.stack([found.indices + start for found, start in best]).gather(0, winning_tile)[0])
         return torch.cat(winners).view(features.query.shape[:-1])
+
+    @torch.no_grad()
+    def draw(self, features: Features, uniform: Tensor, temperature: float = 1.0) -> Tensor:
+        pieces = zip(self.blocks(features), uniform.flatten().split(self.block), strict=True)
+        return torch.cat([self._block_draw(*piece, temperature) for piece in pieces]).view_as(uniform)
+
+    def _block_draw(self, block: Features, uniform: Tensor, temperature: float) -> Tensor:
+        """One sweep for the total, and one to count the rows whose cumulative sum is within uniform·total."""
+        logits, top = self.all_logits(block)
+        pieces = logits.split(max(_DRAW_ELEMENTS // len(uniform), 1))
+
+        def weights(piece: Tensor) -> Tensor:
+            return piece.to(torch.float64, copy=True).sub_(top).div_(temperature).exp_()
+
+        left = uniform * torch.stack([weights(piece).sum(0) for piece in pieces]).sum(0)
+        tokens = torch.zeros_like(uniform, dtype=torch.int64)
+        for piece in pieces:
+            cumulative = weights(piece).cumsum_(0)
+            tokens += (cumulative <= left).sum(0)
+            left = left - cumulative[-1]
+        return tokens.clamp_max(len(logits) - 1)
 
     def loss(
         self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None
@@ -212,8 +240,7 @@ class _LossSums:
         vocabulary, regression, table = self._vocabulary, self._regression, self._vocabulary.table
         block, tokens = Features(self._hidden[place], self._query[place]), self._tokens[place]
         # Gradients need the whole sum ΣE first, so this block's logits are kept for all of the vocabulary.
-        logits = vocabulary.buffer("logits", slice(0, len(table)), len(tokens))
-        top = torch.stack([vocabulary.fill(logits[rows], rows, block).amax(0) for rows in vocabulary.tiles]).amax(0)
+        logits, top = vocabulary.all_logits(block)
         picked = logits.gather(0, tokens[None])[0] - top
         tiles, total, mean = [], torch.zeros_like(top), torch.zeros_like(block.query)
         for rows in vocabulary.tiles:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from langdit.model.layers import ZeroLinear
-from langdit.spec.parts import CALIBRATION_WIDTH
+from langdit.spec.formulas import CALIBRATION_WIDTH
 from langdit.spec.settings import RunSpec
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from langdit.model.randomness import named
-from langdit.spec.costs import NOISE_FEATURES
+from langdit.model.assembly import build_part
+from langdit.model.cache import KeyValueCache
+from langdit.spec.formulas import NOISE_FEATURES
 from langdit.spec.settings import RunSpec
 
 _RMS_EPSILON = 1e-6
@@ -73,44 +74,64 @@ def modulate(normed: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift.to(normed.dtype), normed, 1 + scale.to(normed.dtype))
 
 
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The rotary embedding of queries or keys, [B, L, heads, head width]."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
 class Attention(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        width, self.heads = spec.model.width, spec.model.heads
+        width, self.heads, self.causal = spec.model.width, spec.model.heads, spec.traits.causal
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
         self.query_norm, self.key_norm = (
             nn.RMSNorm(width // self.heads, eps=_RMS_EPSILON) if spec.model.qk_norm else nn.Identity() for _ in range(2)
         )
 
-    def forward(self, h: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        query, key, value = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)  # each [B, L, heads, head width]
+    def project(self, h: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries and keys, normed and rotated, and values. Each is [B, heads, L, head width]."""
+        query, key, value = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)
 
         def rotated(x: Tensor, norm: nn.Module) -> Tensor:
-            x = norm(x.to(cos.dtype))
-            return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(value.dtype).transpose(1, 2)
+            return rotate(norm(x.to(cos.dtype)), cos, sin).to(value.dtype).transpose(1, 2)
 
-        mixed = functional.scaled_dot_product_attention(
-            rotated(query, self.query_norm), rotated(key, self.key_norm), value.transpose(1, 2)
-        )
+        return rotated(query, self.query_norm), rotated(key, self.key_norm), value.transpose(1, 2)
+
+    def forward(self, h: Tensor, cos: Tensor, sin: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        query, key, value = self.project(h, cos, sin)
+        if cache is not None:
+            key, value = cache.extend(self, key, value)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal and cache is None)
         out: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return out
 
 
 class Block(nn.Module):
-    def __init__(self, spec: RunSpec, name: str) -> None:
+    """Modulated and gated by the noise level. Without one it is an ordinary pre-norm block."""
+
+    def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        parts = spec.parts
-        self.modulation = ZeroLinear(spec.model.conditioning, 6 * spec.model.width)
-        self.attention_norm = named(f"{name}.attention_norm", parts["norm"].build, spec)
-        self.attention = named(f"{name}.attention", Attention, spec)
-        self.ff_norm = named(f"{name}.ff_norm", parts["norm"].build, spec)
-        self.ff = named(f"{name}.ff", parts["feed_forward"].build, spec)
+        if spec.traits.conditioned:
+            self.modulation = ZeroLinear(spec.model.conditioning, 6 * spec.model.width)
+        self.attention_norm = build_part("norm", spec, "attention_norm")
+        self.attention = build_part("attention", spec, "attention")
+        self.ff_norm = build_part("norm", spec, "ff_norm")
+        self.ff = build_part("feed_forward", spec, "ff")
         self.dropout = nn.Dropout(spec.model.dropout)
 
-    def forward(self, h: Tensor, conditioning: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(
+        self, h: Tensor, conditioning: Tensor | None, cos: Tensor, sin: Tensor, cache: KeyValueCache | None = None
+    ) -> Tensor:
         """h: [B, L, d], in float32 throughout. conditioning: [B, c]."""
+        cached = {} if cache is None else {"cache": cache}
+        if conditioning is None:
+            h = h + self.dropout(self.attention(self.attention_norm(h), cos, sin, **cached))
+            out: Tensor = h + self.dropout(self.ff(self.ff_norm(h)))
+            return out
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(conditioning)[:, None].chunk(6, dim=-1)
-        h = h + gate1 * self.dropout(self.attention(modulate(self.attention_norm(h), shift1, scale1), cos, sin))
-        out: Tensor = h + gate2 * self.dropout(self.ff(modulate(self.ff_norm(h), shift2, scale2)))
+        h = h + gate1 * self.dropout(
+            self.attention(modulate(self.attention_norm(h), shift1, scale1), cos, sin, **cached)
+        )
+        out = h + gate2 * self.dropout(self.ff(modulate(self.ff_norm(h), shift2, scale2)))
         return out

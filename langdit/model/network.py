@@ -3,36 +3,68 @@
 import torch
 from torch import Tensor, nn
 
-from langdit.model.layers import Block, NoiseEmbedding, ZeroLinear, modulate, rotary_tables
+from langdit.model.assembly import build_part
+from langdit.model.cache import KeyValueCache, takes_cache
+from langdit.model.layers import NoiseEmbedding, ZeroLinear, modulate, rotary_tables
 from langdit.model.randomness import named
 from langdit.spec.settings import RunSpec
 
 
 class Network(nn.Module):
+    """It has the layers for a noise level, and for a shortcut, only where the formulation has those."""
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        model, parts = spec.model, spec.parts
+        model, self._traits = spec.model, spec.traits
         self._head_width = model.width // model.heads
-        self.noise_embedding = named("noise_embedding", NoiseEmbedding, model.conditioning)
-        self.blocks = nn.ModuleList(Block(spec, f"blocks.{index}") for index in range(model.depth))
-        self.head_norm = named("head_norm", parts["norm"].build, spec)
-        self.head_modulation = ZeroLinear(model.conditioning, 2 * model.width)
+        if self._traits.conditioned:
+            self.noise_embedding = named("noise_embedding", NoiseEmbedding, model.conditioning)
+        self.blocks = nn.ModuleList(build_part("block", spec, f"blocks.{index}") for index in range(model.depth))
+        self.head_norm = build_part("norm", spec, "head_norm")
+        if self._traits.conditioned:
+            self.head_modulation = ZeroLinear(model.conditioning, 2 * model.width)
         self.head = ZeroLinear(model.width, model.vocab_rows)
-        self.calibration = named("calibration", parts["calibration"].build, spec)
-        self.gate = named("gate", parts["gate"].build, spec)
+        if self._traits.gaussian:
+            self.calibration = build_part("calibration", spec, "calibration")
+            self.gate = build_part("gate", spec, "gate")
 
-    def forward(self, h: Tensor, gamma: Tensor, bfloat16: bool = False) -> tuple[Tensor, Tensor]:
-        """From h [B, L, d] and γ [B], the head's input [B, L, d] and the shortcut's multiplier [B].
+    def forward(
+        self, h: Tensor, gamma: Tensor | None = None, bfloat16: bool = False, cache: KeyValueCache | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """From h [B, L, d] and the noise level [B], the head's input [B, L, d] and the shortcut's multiplier [B].
 
-        The head itself is applied by a `Vocabulary`, together with the shortcut.
+        The head itself is applied by a `Vocabulary`. With a cache, h is the one token that comes next.
         """
-        conditioning = self.noise_embedding(gamma)
-        cos, sin = rotary_tables(h.shape[1], self._head_width, h.device, h.dtype)
+        conditioning = self.noise_embedding(gamma) if self._traits.conditioned else None
+        cos, sin = rotary_tables(h.shape[1] if cache is None else cache.length, self._head_width, h.device, h.dtype)
         with torch.autocast("cuda" if h.is_cuda else "cpu", torch.bfloat16, enabled=bfloat16):
             for block in self.blocks:
-                h = block(h, conditioning, cos, sin)
+                if cache is None:
+                    h = block(h, conditioning, cos, sin)
+                else:  # `forward` goes round the compiler, which would start again as the cache grows.
+                    here = slice(cache.position, cache.position + 1)
+                    h = block.forward(h, conditioning, cos[here], sin[here], cache=cache)
+        if cache is not None:
+            cache.position += 1
+        if conditioning is None:
+            return self.head_norm(h), h.new_ones(len(h))
         shift, scale = self.head_modulation(conditioning)[:, None].chunk(2, dim=-1)
-        return modulate(self.head_norm(h), shift, scale), self.calibration(conditioning)
+        hidden = modulate(self.head_norm(h), shift, scale)
+        return hidden, self.calibration(conditioning) if self._traits.gaussian else h.new_ones(len(h))
+
+    @property
+    def takes_cache(self) -> bool:
+        """Whether every block does, and the attention in it."""
+        attentions = [module for name, module in self.blocks.named_modules() if name.endswith(".attention")]
+        return all(map(takes_cache, [*self.blocks, *attentions]))
+
+    def matrices(self) -> list[Tensor]:
+        """The weights of the blocks' linear layers, apart from those of modulations and norms."""
+        return [
+            module.weight
+            for name, module in self.blocks.named_modules()
+            if isinstance(module, nn.Linear) and "modulation" not in name and "norm" not in name
+        ]
 
     def compile_blocks(self) -> None:
         """Block by block: they share one graph, so the cost of compiling does not grow with depth."""

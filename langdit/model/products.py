@@ -19,6 +19,8 @@ def add_product(into: Tensor, left: Tensor, right: Tensor, beta: float = 1) -> T
 
     The result stays in float32, since in bfloat16 a logit near 50 would be off by up to 0.125.
     """
+    if beta == 1 and not (left.numel() and right.numel()):  # A model without a shortcut has an empty codebook.
+        return into
     if torch.bfloat16 not in (left.dtype, right.dtype):
         return into.addmm_(left, right, beta=beta)
     left, right = left.bfloat16(), right.bfloat16()

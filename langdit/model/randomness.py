@@ -75,6 +75,11 @@ class Draws:
         """A generator that gives the same numbers for every row of the step, on every worker."""
         return np.random.Generator(np.random.Philox(key=key(self.seed, purpose, self.step)))
 
+    def stratified(self, purpose: str, size: int) -> NDArray[np.float64]:
+        """[rows] from [0, 1): one stratum for each row of a global batch of `size`, dealt out at random."""
+        source = self.shared(purpose)
+        return ((source.permutation(size) + source.random(size)) / size)[self.rows]
+
     def normal(self, purpose: str, *shape: int) -> Tensor:
         """[rows, *shape] from N(0, 1)."""
         return self._draw(purpose, shape, normal=True)
@@ -83,20 +88,27 @@ class Draws:
         """[rows, *shape] from [0, 1)."""
         return self._draw(purpose, shape, normal=False)
 
+    def precise_uniform(self, purpose: str, *shape: int) -> NDArray[np.float64]:
+        """[rows, *shape] from [0, 1) in float64. They are on the host, so choosing by them waits for no device."""
+        return self._on_host(purpose, shape, np.float64, normal=False)
+
     def _draw(self, purpose: str, shape: tuple[int, ...], *, normal: bool) -> Tensor:
-        if self.device.type == "cuda":
-            values = torch.empty((len(self.rows), *shape), device=self.device)
-            generator = torch.Generator(self.device)
-            for out, row in zip(values, self.rows, strict=True):
-                generator.manual_seed(key(self.seed, purpose, self.step, row))
-                (out.normal_ if normal else out.uniform_)(generator=generator)
-            return values
+        if self.device.type != "cuda":
+            return to_device(self._on_host(purpose, shape, np.float32, normal=normal), self.device)
+        values = torch.empty((len(self.rows), *shape), device=self.device)
+        generator = torch.Generator(self.device)
+        for out, row in zip(values, self.rows, strict=True):
+            generator.manual_seed(key(self.seed, purpose, self.step, row))
+            (out.normal_ if normal else out.uniform_)(generator=generator)
+        return values
+
+    def _on_host(self, purpose: str, shape: tuple[int, ...], dtype: Any, *, normal: bool) -> NDArray[Any]:
         # NumPy's, because torch's CPU generator keeps only 32 bits of a seed, and long runs would repeat draws.
         source = self.shared(purpose)
         state: Any = source.bit_generator.state
-        array = np.empty((len(self.rows), *shape), dtype=np.float32)
+        array = np.empty((len(self.rows), *shape), dtype=dtype)
         for position, row in enumerate(self.rows):
             state["state"]["counter"][-1] = row + 1
             source.bit_generator.state = state
-            (source.standard_normal if normal else source.random)(dtype=np.float32, out=array[position : position + 1])
-        return torch.from_numpy(array)
+            (source.standard_normal if normal else source.random)(dtype=dtype, out=array[position : position + 1])
+        return array

@@ -1,6 +1,7 @@
 """Operations over the whole vocabulary, in their plain form. It is the reference for tests and benchmarks.
 
 logits = hidden·Wᵀ + b + query·Cᵀ, where the query is the state times the shortcut's whole factor.
+A model without a shortcut has e = 0.
 Shapes: B rows, L tokens, d width, e state width, V vocabulary rows.
 """
 
@@ -17,6 +18,11 @@ class Features(NamedTuple):
     """[B, L, d]"""
     query: Tensor
     """[B, L, e]"""
+
+    @classmethod
+    def of(cls, hidden: Tensor) -> "Features":
+        """For a model without a shortcut."""
+        return cls(hidden, hidden.new_empty(*hidden.shape[:-1], 0))
 
 
 class Regression(NamedTuple):
@@ -82,6 +88,15 @@ class Vocabulary:
     @torch.no_grad()
     def argmax(self, features: Features) -> Tensor:
         return self.logits(features).argmax(-1)
+
+    @torch.no_grad()
+    def draw(self, features: Features, uniform: Tensor, temperature: float = 1.0) -> Tensor:
+        """Tokens [B, L] from softmax(logits/temperature): where the cumulative sum passes `uniform` [B, L].
+
+        In float64, since float32 cuts off the tail and so acts as a lower temperature.
+        """
+        cumulative = (self.logits(features).double() / temperature).softmax(-1).cumsum(-1)
+        return (cumulative[..., :-1] <= uniform[..., None] * cumulative[..., -1:]).sum(-1)
 
     @torch.no_grad()
     def cross_entropy(self, features: Features, tokens: Tensor) -> Tensor:

@@ -3,22 +3,40 @@
 import traceback
 
 from langdit.errors import InputError, first_line, is_disk_full
-from langdit.orchestration.jobs import Outcome
+from langdit.orchestration.messages import Outcome, Plan
+from langdit.spec import registry
+from langdit.spec.kinds import KINDS
+from langdit.spec.plugin_source import blame, line_in_plugin
+from langdit.spec.registry import Part
+from langdit.spec.values import as_list
 from langdit.workspace.store import DamagedFileError
 
 
-def outcome_of(error: Exception) -> Outcome:
+def _plugin_parts(plan: Plan) -> list[Part]:
+    settings = [run.settings for run in (plan.runs[0], *plan.runs[0].others)]
+    loaded = [part for plugin in plan.plugins for part in registry.parts_of(plugin.digest)]
+    return [part for part in loaded if any(part.name in as_list(each[KINDS[part.kind].chosen_by]) for each in settings)]
+
+
+def _cause(error: Exception, plan: Plan) -> str:
+    cause, culprit = f"{type(error).__name__}: {first_line(error)}", blame(error, _plugin_parts(plan))
+    if line_in_plugin(error):
+        return f"{culprit} raised {cause}"
+    return f"{cause} (see {culprit})" if culprit else cause
+
+
+def outcome_of(error: Exception, plan: Plan) -> Outcome:
     from langdit.training.memory import is_out_of_memory
 
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, DamagedFileError):
         return Outcome(status="failed", cause=f"{error} Restore it, or redo its run with --retrain.")
     if isinstance(error, InputError):
-        return Outcome(status="failed", cause=str(error))
+        return Outcome(status="failed", cause=_cause(error, plan) if line_in_plugin(error) else str(error))
     if is_disk_full(error):
         cause = "the disk is full. Nothing already written is harmed: free some space and run the same command."
         return Outcome(status="failed", cause=cause, trace=trace)
     if is_out_of_memory(error):
         cause = "it ran out of memory. Lower resources.micro_batch, which leaves the experiment as it is."
         return Outcome(status="failed", cause=cause, trace=trace)
-    return Outcome(status="crashed", cause=f"{type(error).__name__}: {first_line(error)}", trace=trace)
+    return Outcome(status="failed", cause=_cause(error, plan), trace=trace, retry=True)

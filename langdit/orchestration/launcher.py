@@ -19,7 +19,7 @@ from pathlib import Path
 
 import langdit
 from langdit.errors import InputError
-from langdit.orchestration.jobs import STOP_GRACE_SECONDS, Event, Setup
+from langdit.orchestration.messages import STOP_GRACE_SECONDS, Event, Setup
 from langdit.orchestration.processes import end_session
 from langdit.spec.settings import ResourceSettings
 from langdit.spec.values import Settings

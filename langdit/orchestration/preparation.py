@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from langdit.data.apart import ensure_tokens_apart
 from langdit.data.assets import check_corpus, ensure_tokens
 from langdit.orchestration.observer import Observer
+from langdit.spec.plugin_source import active_digests
 from langdit.spec.sweep import Variant
 from langdit.workspace.store import LocalStore
 from langdit.workspace.workspace import Workspace
@@ -28,6 +30,7 @@ def sole_writer(workspace: Workspace, observer: Observer) -> Iterator[Callable[[
 def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Observer) -> dict[str, dict[str, Any]]:
     """The manifests of the variants' token files, by their keys."""
     manifests, warnings = {}, []
+    ensure = ensure_tokens_apart if active_digests() else ensure_tokens
     for variant in variants:
         if variant.data_key not in manifests:
 
@@ -35,7 +38,9 @@ def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Ob
                 observer.preparing(source, documents, tokens)
 
             with variant.blamed("data.source"):
-                manifests[variant.data_key] = ensure_tokens(workspace, variant, on_progress, observer.warn)
+                manifests[variant.data_key] = ensure(
+                    workspace, variant.data_key, variant.spec.data, on_progress, observer.warn
+                )
         with variant.blamed("data.source"):
             warnings += check_corpus(manifests[variant.data_key], variant.spec)
     for warning in dict.fromkeys(warnings):

@@ -1,4 +1,4 @@
-"""What each worker does with a job: take the run's lock, find its files, and call the loop."""
+"""What each worker does in an attempt: take the run's lock, find its files, and train or evaluate."""
 
 import os
 from collections.abc import Callable
@@ -8,79 +8,104 @@ from pathlib import Path
 import torch
 from filelock import Timeout
 
-from langdit.data.assets import cached_on_node
+from langdit.data.assets import cached_on_node, data_path
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
 from langdit.evaluation.evaluator import Evaluator
-from langdit.orchestration.jobs import Assignment, Job, Outcome
+from langdit.evaluation.stages import StoredStages
+from langdit.orchestration.messages import Outcome, Plan, Setup
 from langdit.spec.plugin_source import activate
-from langdit.spec.settings import RunSpec
-from langdit.training.loop import Task, train
+from langdit.spec.run import Run
+from langdit.training.loop import Loop, refuse_other_tokens
 from langdit.training.memory import fitting_micro_batch
 from langdit.training.team import Team
+from langdit.workspace.run import RunFolder, State
+from langdit.workspace.standing import standing
 from langdit.workspace.store import LocalStore
 from langdit.workspace.workspace import Workspace
 
 _LOCK_SECONDS = 3.0
 
 
-def _device(job: Job) -> torch.device:
-    if job.resources.device == "cpu":
+def _device(run: Run) -> torch.device:
+    if run.resources.device == "cpu":
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())  # Ray Train has selected this worker's.
 
 
-def _micro_batch(workspace: Workspace, job: Job, team: Team) -> int:
+def _micro_batch(workspace: Workspace, run: Run, team: Team) -> int:
     """Dropout depends on it, so the first run of a sweep fixes it for all."""
-    if job.resources.micro_batch is not None:
-        return job.resources.micro_batch
-    fitting = fitting_micro_batch(team.device, job.resources.gpu_share, job.fit.row_bytes, job.fit.parameters)
-    return int(workspace.decide_once(f"micro-batch-{job.fit.name}", {"rows": fitting})["rows"])
+    if run.resources.micro_batch is not None:
+        return run.resources.micro_batch
+    assert run.fit is not None
+    fitting = fitting_micro_batch(team.device, run.resources.gpu_share, run.fit.row_bytes, run.fit.parameters)
+    return int(workspace.decide_once(f"micro-batch-{run.fit.name}", {"rows": fitting})["rows"])
 
 
-def run_job(assignment: Assignment, rank: int, size: int, should_stop: Callable[[], bool]) -> Outcome:
-    setup, job = assignment.setup, assignment.job
+def attempt(setup: Setup, plan: Plan, rank: int, size: int, should_stop: Callable[[], bool]) -> Outcome:
+    (run,) = plan.runs
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    torch.set_num_threads(job.resources.threads)
-    team, workspace = Team(rank, size, _device(job)), Workspace(setup.workspace)
+    torch.set_num_threads(run.resources.threads)
+    team, workspace = Team(rank, size, _device(run)), Workspace(setup.workspace)
     if not workspace.exists:
         raise InputError(f"a worker's node cannot see the workspace {setup.workspace}. Mount it there, or use S3.")
-    for plugin in assignment.plugins:
+    for plugin in plan.plugins:
         activate(plugin)
     with ExitStack() as held:
         # The process that writes holds the lock, because it may outlive the sweep that started it.
         busy = False
         try:
             if team.leads:
-                held.enter_context(workspace.lock(job.run_id).acquire(timeout=_LOCK_SECONDS))
+                held.enter_context(workspace.lock(run.run_id).acquire(timeout=_LOCK_SECONDS))
         except Timeout:
             busy = True
         if team.any(busy):
-            return Outcome(status="busy")
-        return _train(assignment, workspace, team, should_stop)
+            return Outcome(status="partial", retry=True)
+        return _work(plan, workspace, setup.address is not None, team, should_stop)
 
 
-def _train(assignment: Assignment, workspace: Workspace, team: Team, should_stop: Callable[[], bool]) -> Outcome:
-    job, store, on_cluster = assignment.job, workspace.store, assignment.setup.address is not None
-    folder = workspace.find_run(job.run_id)
+def _work(plan: Plan, workspace: Workspace, on_cluster: bool, team: Team, should_stop: Callable[[], bool]) -> Outcome:
+    (run,), store = plan.runs, workspace.store
+    folder = workspace.find_run(run.run_id)
     if folder is None:
         raise InputError("its folder was moved away while the sweep ran. Run the same command again.")
-    spec = RunSpec.model_validate(job.spec)
+    spec, tokens = run.spec(), data_path(run.data_key)
     in_place = isinstance(store, LocalStore) and not on_cluster
-    corpus = Corpus(
-        workspace.local_folder / job.data_path if in_place else cached_on_node(store, job.data_path), spec.data
-    )
-    wanted = {evaluation.scorer for evaluations in job.due.values() for evaluation in evaluations}
+    corpus = Corpus(workspace.local_folder / tokens if in_place else cached_on_node(store, tokens), spec.data)
+    wanted = {due.evaluation.scorer for due in run.due.values()}
     scorers = {
         pin: cached_on_node(store, place) if on_cluster else Path(place)
-        for pin, place in assignment.scorers.items()
+        for pin, place in plan.scorers.items()
         if pin in wanted
     }
-    micro_batch = min(_micro_batch(workspace, job, team), -(-spec.train.batch // team.size))
-    parent = workspace.find_run(job.parent_run_id) if job.parent_run_id else None
-    task = Task(spec, job.seed, job.last_step, tuple(job.due), micro_batch, parent)
+    micro_batch = min(_micro_batch(workspace, run, team), -(-spec.train.batch // team.size))
     if team.any(should_stop()):
-        return Outcome(status="stopped")
-    evaluator = Evaluator(task, folder, corpus, job.due, scorers, team, should_stop)
-    ending = train(task, folder, corpus, evaluator, team, should_stop)
-    return Outcome(status=ending, cause=folder.state().cause if ending == "diverged" else "")
+        return Outcome(status="partial")
+    evaluator = Evaluator(run, folder, corpus, scorers, micro_batch, plan.plugin_ids, team, should_stop)
+    # The loop may go back to an earlier checkpoint and train, so it never runs beside an evaluation's plugins.
+    if plan.plugin_ids != run.plugin_ids or team.from_leader(team.leads and _needs_no_checkpoint(run, folder)):
+        return Outcome(status=_only_evaluate(evaluator))
+    parent = workspace.find_run(run.parent_run_id) if run.parent_run_id else None
+    status = Loop(run, folder, parent, corpus, micro_batch, evaluator, team, should_stop).run()
+    return Outcome(status=status, cause=folder.state().cause if status == "diverged" else "")
+
+
+def _needs_no_checkpoint(run: Run, folder: RunFolder) -> bool:
+    now = standing(run, folder)
+    missing = (due for slot, due in run.due.items() if slot not in now.slots)
+    return now.step >= run.final_step and not any(
+        StoredStages(folder, due.step).needs_checkpoint(due) for due in missing
+    )
+
+
+def _only_evaluate(evaluator: Evaluator) -> State:
+    run, folder, team = evaluator.run, evaluator.folder, evaluator.team
+    refuse_other_tokens(folder, evaluator.corpus)
+    if team.leads:
+        folder.update_state(fault=None, cause="")
+        folder.write_progress(run.final_step, "evaluating")
+    for step in run.due_steps:
+        evaluator(step)
+        if team.any(evaluator.should_stop()):
+            return "partial"
+    return "done"

@@ -1,53 +1,36 @@
-"""Parameter, FLOP, memory and disk formulas. FLOPs count matrix products, at two for a multiply-add."""
+"""What a spec costs: parameters, FLOPs, memory and disk."""
 
+from pkgutil import resolve_name
+
+from langdit.spec.dotted import flatten
+from langdit.spec.formulas import ModelCost
+from langdit.spec.identity import is_training_setting
 from langdit.spec.settings import RunSpec
+from langdit.spec.values import fingerprint
 
-NOISE_FEATURES = 256
 _FLOAT_BYTES = 4
+_COUNTED: dict[str, ModelCost] = {}
 
 
-def _conditioning_weights(spec: RunSpec) -> tuple[int, int]:
-    """Weights and biases of the layers that act once a row: the noise embedding and every modulation."""
-    model = spec.model
-    modulated = (6 * model.depth + 2) * model.width
-    weights = model.conditioning * (NOISE_FEATURES + model.conditioning + modulated)
-    return weights, 2 * model.conditioning + modulated
+def model_cost(spec: RunSpec) -> ModelCost:
+    """By formula, unless a plugin has a hand in the model: then it is built and counted, which takes torch."""
+    formula = spec.parts["formulation"].formula
+    if formula is not None and not spec.plugin_ids:
+        cost: ModelCost = formula(spec)
+        return cost
+    settings = {key: value for key, value in flatten(spec).items() if is_training_setting(key)}
+    key = fingerprint(settings | {"plugins": spec.plugin_ids})
+    if key not in _COUNTED:
+        _COUNTED[key] = resolve_name("langdit.formulations.building:counted_cost")(spec)
+    return _COUNTED[key]
 
 
 def parameters(spec: RunSpec) -> int:
-    model = spec.model
-    part = {kind: chosen.cost(spec).parameters for kind, chosen in spec.parts.items()}
-    qk_gains = 2 * model.width // model.heads if model.qk_norm else 0
-    block = 4 * model.width**2 + qk_gains + 2 * part["norm"] + part["feed_forward"]
-    head = part["norm"] + model.vocab_rows * (model.width + 1)
-    shared = model.depth * block + head + sum(_conditioning_weights(spec))
-    return shared + part["calibration"] + part["gate"] + part["formulation"]
-
-
-def _body_flops(spec: RunSpec) -> float:
-    model, length = spec.model, spec.data.length
-    part = {kind: chosen.cost(spec).flops for kind, chosen in spec.parts.items()}
-    block = 8 * model.width**2 + 4 * length * model.width + 2 * part["norm"] + part["feed_forward"]
-    conditioning = 2 * _conditioning_weights(spec)[0] / length
-    return model.depth * block + part["norm"] + conditioning + part["calibration"] + part["formulation"]
-
-
-def _codebook_product_flops(spec: RunSpec) -> int:
-    return 2 * spec.model.vocab_rows * spec.parts["formulation"].cost(spec).state_width
-
-
-def denoiser_flops_per_token(spec: RunSpec) -> float:
-    """One call without gradient: the network, head, shortcut and posterior mean."""
-    return _body_flops(spec) + 2 * spec.model.vocab_rows * spec.model.width + 2 * _codebook_product_flops(spec)
+    return model_cost(spec).parameters
 
 
 def training_flops_per_token(spec: RunSpec) -> float:
-    """Forward and backward, with the bootstrap pass and without detached gradients."""
-    call, codebook_product = denoiser_flops_per_token(spec), _codebook_product_flops(spec)
-    formulation = spec.parts["formulation"].cost(spec)
-    forward = call if formulation.trains_posterior_mean else call - codebook_product
-    detached = formulation.constant_input_flops + (codebook_product if spec.shortcut.detach else 0)
-    return 3 * forward - detached + spec.self_cond.fraction * call
+    return model_cost(spec).training_flops
 
 
 def training_flops_per_step(spec: RunSpec) -> float:
@@ -63,5 +46,5 @@ def activation_bytes_per_row(spec: RunSpec) -> int:
 
 
 def checkpoint_bytes(spec: RunSpec) -> int:
-    """Weights, their average and AdamW's two moments."""
+    """Weights, their average and AdamW's two moments. Muon keeps less."""
     return 4 * _FLOAT_BYTES * parameters(spec)

@@ -7,9 +7,12 @@ from math import prod
 from pathlib import Path
 
 from langdit.errors import InputError, suggest
+from langdit.spec import registry
 from langdit.spec.contents import Contents
 from langdit.spec.design import Design
-from langdit.spec.plugin_source import Plugin, activate, read_plugin
+from langdit.spec.evaluations import inapplicable
+from langdit.spec.metrics import Metric
+from langdit.spec.plugin_source import Plugin, activate_for_planning, read_plugin
 from langdit.spec.resolve import Layer, Setting, make_layer, parse_overrides, resolve
 from langdit.spec.settings import RunSpec
 from langdit.spec.sweep import Comparison, Sweep, Variant
@@ -91,8 +94,35 @@ def _activate_plugins(loaded: LoadedSweep) -> tuple[Plugin, ...]:
             plugins.append(read_plugin(str(reference), folder))
         except InputError as error:
             raise InputError(f"{where_of(reference, loaded.path)}: plugins: {error}") from None
-        activate(plugins[-1])
+        activate_for_planning(plugins[-1])
+    registry.refuse_clashes(plugin.digest for plugin in plugins)
     return tuple(plugins)
+
+
+def _refuse_unused(variants: Sequence[Variant]) -> None:
+    """An evaluation setting may serve only some formulations of a sweep, but it must serve one."""
+    used = {("eval.ode_rows", "") for variant in variants if variant.evaluations[0].ode_rows}
+    for variant in variants:
+        asked = {("eval.sampler", part.name) for part in variant.spec.chosen("sampler")}
+        used |= asked - inapplicable(variant.spec).keys()
+    for variant in variants:
+        for request, reason in inapplicable(variant.spec).items():
+            if request not in used:
+                raise InputError(f"{variant.written_at[request[0]]}: in {variant.base_name}, {reason}")
+
+
+def _refuse_two_meanings(variants: Sequence[Variant]) -> None:
+    """A metric is one column, so it must be the same measurement for every variant."""
+    first: dict[str, Metric] = {}
+    for variant in variants:
+        for metric in variant.metrics:
+            other = first.setdefault(metric.label, metric)
+            if other != metric:
+                problem = f"has the label of {other.name}" if other.name != metric.name else "has other options"
+                raise InputError(
+                    f"{variant.written_at['eval.metrics']}: in {variant.name}, the metric {metric.name} {problem}, "
+                    "so one column would hold two measurements. Give each its own name and label."
+                )
 
 
 def _at_point(comparison: Comparison, variants: Mapping[str, Variant]) -> Comparison:
@@ -122,12 +152,15 @@ def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
     variants: dict[str, Variant] = {}
     comparisons: list[Comparison] = []
     for point in points:
-        built = VariantBuilder(design, [*scale_layers, loaded.common, overrides], point, contents).build_wanted()
+        with registry.preferring(plugin.digest for plugin in plugins):
+            built = VariantBuilder(design, [*scale_layers, loaded.common, overrides], point, contents).build_wanted()
         for variant in built.values():
             if variants.setdefault(variant.name, variant) is not variant:
                 where = next(iter(point.values())).where
                 raise InputError(f"{where}: grid: the value {variant.grid_label} is given twice. Remove one.")
         comparisons += [_at_point(comparison, built) for comparison in design.comparisons]
+    _refuse_unused(list(variants.values()))
+    _refuse_two_meanings(list(variants.values()))
     return Sweep(
         name=name,
         scale=scale,

@@ -2,23 +2,29 @@
 
 import atexit
 import importlib
+import io
+import linecache
+import os
 import shutil
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from importlib.machinery import PathFinder
+from importlib.machinery import FileFinder, PathFinder, SourceFileLoader
 from importlib.util import decode_source, find_spec
 from pathlib import Path
+from types import CodeType
 
 from langdit.errors import InputError
 from langdit.spec import registry
 from langdit.spec.contents import user_path
-from langdit.spec.identity import fingerprint
-from langdit.spec.values import Settings
+from langdit.spec.kinds import KINDS
+from langdit.spec.registry import Origin, Part
+from langdit.spec.values import Settings, fingerprint
 
-loading: ContextVar[str | None] = ContextVar("loading", default=None)
-"""The digest of the plugin whose code is running, so that its parts know their owner."""
+loading: ContextVar["Plugin | None"] = ContextVar("loading", default=None)
+"""The plugin whose code is running, so that its parts know their owner."""
 _ACTIVE: dict[str, "Plugin"] = {}
 
 
@@ -26,14 +32,29 @@ class Plugin(Settings):
     """A plugin's source. It travels to workers as text, so they need not have it installed."""
 
     label: str
+    """The file or module, as the user knows it."""
     module: str
     files: dict[str, str]
     """Source by relative path: one file, or every file of a module's top-level package."""
+    folder: str | None = None
+    """Where a module's files were read from."""
 
     @property
     def digest(self) -> str:
         # A single file is its text alone, so that renaming it keeps its runs.
         return fingerprint(self.files if len(self.files) > 1 else {"": next(iter(self.files.values()))})
+
+    @property
+    def id(self) -> str:
+        return f"{self.digest}/{self.module}"
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    def user_path(self, name: str) -> str:
+        """Where the user keeps one of its files."""
+        return self.label if self.folder is None else str(Path(self.folder, name))
 
 
 def _source(path: Path) -> str:
@@ -62,48 +83,116 @@ def read_plugin(reference: str, folder: Path) -> Plugin:
         raise InputError(f"there is no plugin module '{reference}'. Install it, or give the path of a .py file.")
     if found.submodule_search_locations:
         package = Path(next(iter(found.submodule_search_locations)))
-        files = {file.relative_to(package.parent).as_posix(): _source(file) for file in sorted(package.rglob("*.py"))}
+        home = package.parent
+        files = {file.relative_to(home).as_posix(): _source(file) for file in sorted(package.rglob("*.py"))}
     else:
+        home = Path(str(found.origin)).parent
         files = {f"{top}.py": _source(Path(str(found.origin)))}
     if not files:
         raise InputError(f"the plugin module '{reference}' holds no Python source.")
-    return Plugin(label=reference, module=reference, files=files)
+    return Plugin(label=reference, module=reference, files=files, folder=str(home))
 
 
 def _deactivate(plugin: Plugin) -> None:
     registry.unregister(plugin.digest)
-    top = plugin.module.partition(".")[0]
-    for name in [name for name in sys.modules if name.partition(".")[0] == top]:
+    for name in [name for name in sys.modules if name.partition(".")[0] == plugin.package]:
         del sys.modules[name]
+
+
+def _private_copy(plugin: Plugin) -> Path:
+    """A folder to import the plugin from. Its code is compiled under the user's own paths, for tracebacks to name."""
+    copy = Path(tempfile.mkdtemp(prefix="langdit-plugin-"))
+    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+
+    class Loader(SourceFileLoader):
+        def get_code(self, fullname: str) -> CodeType:
+            name = Path(self.path).relative_to(copy).as_posix()
+            source, shown = plugin.files[name], plugin.user_path(name)
+            # Without a time the entry stays, though the user's file is edited or is on another machine.
+            linecache.cache[shown] = len(source), None, io.StringIO(source).readlines(), shown
+            return compile(source, shown, "exec", dont_inherit=True)
+
+    for name, source in plugin.files.items():
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (copy / name).write_bytes(source.encode())
+        for folder in (str(copy / parent) for parent in Path(name).parents):
+            sys.path_importer_cache[folder] = FileFinder(folder, (Loader, [".py"]))
+    return copy
 
 
 def activate(plugin: Plugin) -> None:
     """Runs the plugin from a copy of the text that was fingerprinted, so that later edits cannot reach a run."""
-    earlier = _ACTIVE.pop(plugin.label, None)
-    if earlier is not None and earlier.digest != plugin.digest:
-        _deactivate(earlier)
-    _ACTIVE[plugin.label] = plugin
-    if earlier is not None and earlier.digest == plugin.digest:
+    for earlier in list(_ACTIVE.values()):
+        if earlier.digest != plugin.digest and (earlier.label == plugin.label or earlier.package == plugin.package):
+            _deactivate(_ACTIVE.pop(earlier.label))
+    was_active, _ACTIVE[plugin.label] = plugin.label in _ACTIVE, plugin
+    if was_active and plugin.module in sys.modules:
         return
-    copy = Path(tempfile.mkdtemp(prefix="langdit-plugin-"))
-    atexit.register(shutil.rmtree, copy, ignore_errors=True)
-    for name, source in plugin.files.items():
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        (copy / name).write_bytes(source.encode())
+    copy = _private_copy(plugin)
     sys.path.insert(0, str(copy))
-    token = loading.set(plugin.digest)
+    token = loading.set(plugin)
     try:
         importlib.import_module(plugin.module)
     except (Exception, SystemExit) as error:
+        where = ":".join(map(str, line_in_plugin(error) or (plugin.label, 1)))
         _deactivate(_ACTIVE.pop(plugin.label))
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if str(copy) in frame.filename]
-        line = error.lineno if isinstance(error, SyntaxError) else next(reversed(lines), 1)
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        raise InputError(f"{plugin.label}:{line}: the plugin failed to load: {cause}") from None
+        raise InputError(f"{where}: the plugin failed to load: {cause}") from None
     finally:
         loading.reset(token)
         sys.path.remove(str(copy))
 
 
+def activate_for_planning(plugin: Plugin) -> None:
+    """Every worker inherits this process's environment, so what the plugin does to it is undone."""
+    environment = dict(os.environ)
+    try:
+        activate(plugin)
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+
+
+def active_plugins(ids: Iterable[str]) -> list[Plugin]:
+    by_id = {plugin.id: plugin for plugin in _ACTIVE.values()}
+    return [by_id[each] for each in ids]
+
+
 def active_digests() -> set[str]:
     return {plugin.digest for plugin in _ACTIVE.values()}
+
+
+def innermost_line(frames: Sequence[traceback.FrameSummary]) -> tuple[str, int] | None:
+    """The user's file and line of the last of these frames that is a plugin's."""
+    files = {plugin.user_path(name) for plugin in _ACTIVE.values() for name in plugin.files}
+    return next(((frame.filename, frame.lineno or 1) for frame in reversed(frames) if frame.filename in files), None)
+
+
+def line_in_plugin(error: BaseException) -> tuple[str, int] | None:
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append(traceback.FrameSummary(error.filename, error.lineno, ""))
+    return innermost_line(frames)
+
+
+def _origins(parts: Iterable[Part]) -> dict[Origin, str]:
+    return {part.origin: f"{KINDS[part.kind].label} '{part.name}'" for part in parts if part.origin}
+
+
+def definitions(parts: Iterable[Part]) -> str:
+    """`file:line: the plugin's norm 'mine'`, for each of these parts that is a plugin's."""
+    return ", or ".join(f"{origin.file}:{origin.line}: the plugin's {name}" for origin, name in _origins(parts).items())
+
+
+def blame(error: BaseException, parts: Iterable[Part]) -> str:
+    """`file:line: the plugin's norm 'mine'`, for an error while these parts were in use. Empty if none is a plugin's.
+
+    A wrong signature or shape fails outside the plugin's own code. Then the parts' definitions are named.
+    """
+    if found := line_in_plugin(error):
+        origins = _origins(parts)
+        above = [origin for origin in origins if origin.file == found[0] and origin.line <= found[1]]
+        name = f"'s {origins[max(above, key=lambda origin: origin.line)]}" if above else ""
+        return f"{found[0]}:{found[1]}: the plugin{name}"
+    return definitions(parts)

@@ -1,74 +1,125 @@
-"""The replaceable parts of a model. Built-in parts and plugins register here alike."""
+"""The parts that settings can choose. Built-in parts and plugins register here alike."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, NamedTuple
 
 from langdit.errors import InputError, suggest
+from langdit.spec.families import GAUSSIAN, Traits
+from langdit.spec.kinds import KINDS
+from langdit.spec.metrics import Metric
 from langdit.spec.values import Settings
 
-if TYPE_CHECKING:
-    from langdit.spec.settings import RunSpec
 
-Kind = Literal["norm", "feed_forward", "calibration", "gate", "formulation"]
+class Origin(NamedTuple):
+    """Where a plugin's part comes from."""
 
+    digest: str
+    module: str
+    file: str
+    line: int
 
-@dataclass(frozen=True)
-class Cost:
-    """One instance of a part: its parameters, and the matrix-product FLOPs of its forward pass per token."""
-
-    parameters: int = 0
-    flops: float = 0
-    state_width: int = 0
-    """Formulations only: the codebook's columns."""
-    trains_posterior_mean: bool = False
-    """Formulations only: whether the loss needs x̂ and its gradient."""
-    constant_input_flops: float = 0
-    """Formulations only: those of `flops` whose input is detached, so that its gradient is never computed."""
+    @property
+    def plugin_id(self) -> str:
+        return f"{self.digest}/{self.module}"
 
 
 @dataclass(frozen=True)
 class Part:
-    kind: Kind
+    kind: str
     name: str
-    builder: Callable[..., Any] | str
-    """A class that takes the spec, or its `module:name`, which keeps torch out of planning."""
-    cost: Callable[[RunSpec], Cost] = lambda spec: Cost()
+    builder: Callable[..., Any] | str | None
+    """A class or function, or its `module:name`, which keeps torch out of planning."""
     options: type[Settings] = Settings
-    check: Callable[[RunSpec], None] = lambda spec: None
+    takes_options: bool = False
+    """Whether the builder gets them as its last argument."""
+    formula: Callable[..., Any] | None = None
+    """A built-in part's cost, from the spec. A model with a plugin in it is built and counted instead."""
     uses_value: bool = False
-    plugin: str | None = None
-    """The digest of the plugin that registered it."""
+    traits: Traits = GAUSSIAN
+    """A formulation's own. For a sampler, those of the family that it serves."""
+    own_sampler: str | None = None
+    """The sampler that a built-in formulation's own is equal to."""
+    metric: Metric | None = None
+    reserved: bool = False
+    """Whether no plugin may take its name. Plugins that are older than a built-in part must keep theirs."""
+    origin: Origin | None = None
 
-    def build(self, spec: RunSpec) -> Any:
+    @property
+    def plugin(self) -> str | None:
+        """The digest of the plugin that registered it."""
+        return self.origin.digest if self.origin else None
+
+    def call(self, *arguments: Any, options: Settings) -> Any:
         builder = resolve_name(self.builder) if isinstance(self.builder, str) else self.builder
-        return builder(spec)
+        assert builder is not None
+        return builder(*arguments, options) if self.takes_options else builder(*arguments)
+
+    def build(self, spec: Any, *further: Any) -> Any:
+        """A part of a run, with the options that the spec gives it."""
+        return self.call(spec, *further, options=spec.options_of(self))
 
 
-_PARTS: dict[tuple[Kind, str], Part] = {}
+_PARTS: dict[tuple[str, str, str | None], Part] = {}
+preferred: ContextVar[frozenset[str]] = ContextVar("preferred", default=frozenset())
+"""The digests of the plugins that the sweep or checkpoint at hand lists."""
+
+
+@contextmanager
+def preferring(digests: Iterable[str]) -> Iterator[None]:
+    token = preferred.set(frozenset(digests))
+    try:
+        yield
+    finally:
+        preferred.reset(token)
 
 
 def register(part: Part) -> None:
-    taken = _PARTS.get((part.kind, part.name))
-    if taken is not None and (taken.plugin is None or taken.plugin != part.plugin):
-        owner = "is built in" if taken.plugin is None else "comes from another plugin"
-        raise InputError(f"a {part.kind} called '{part.name}' {owner}. Give yours another name.")
-    _PARTS[part.kind, part.name] = part
+    built_in = _PARTS.get((part.kind, part.name, None))
+    if built_in is not None and built_in.reserved:
+        raise InputError(f"a {part.kind} called '{part.name}' is built in. Give yours another name.")
+    _PARTS[part.kind, part.name, part.plugin] = part
 
 
 def unregister(plugin: str) -> None:
-    for key in [key for key, part in _PARTS.items() if part.plugin == plugin]:
-        del _PARTS[key]
+    for part in parts_of(plugin):
+        del _PARTS[part.kind, part.name, plugin]
 
 
-def names(kind: Kind) -> list[str]:
-    return [name for part_kind, name in _PARTS if part_kind == kind]
+def parts_of(plugin: str | None) -> list[Part]:
+    """A plugin's parts by its digest, or for None the built-in ones."""
+    return [part for part in _PARTS.values() if part.plugin == plugin]
 
 
-def find(kind: Kind, name: str) -> Part:
-    if (kind, name) not in _PARTS:
-        raise ValueError(f"there is no such {kind.replace('_', '-')}. {suggest(name, names(kind))}")
-    return _PARTS[kind, name]
+def refuse_clashes(digests: Iterable[str]) -> None:
+    first: dict[tuple[str, str], Origin | None] = {}
+    for part in (part for digest in dict.fromkeys(digests) for part in parts_of(digest)):
+        other = first.setdefault((part.kind, part.name), part.origin)
+        if part.origin and other and other != part.origin:
+            raise InputError(
+                f"{part.origin.file}:{part.origin.line}: a {part.kind} called '{part.name}' comes from another "
+                f"plugin, {other.file}. Give yours another name."
+            )
+
+
+def names(kind: str) -> list[str]:
+    return list(dict.fromkeys(part.name for part in _PARTS.values() if part.kind == kind))
+
+
+def find(kind: str, name: str, plugins: frozenset[str] | None = None) -> Part:
+    """Of parts with one name, a listed plugin's comes first and the built-in one next."""
+    listed = preferred.get() if plugins is None else plugins
+    named = [part for part in _PARTS.values() if part.name == name and part.kind == kind]
+    if not named:
+        raise ValueError(f"there is no such {KINDS[kind].label}. {suggest(name, names(kind))}")
+    return max(reversed(named), key=lambda part: (part.plugin in listed, part.plugin is None))
+
+
+def recorded(kind: str, name: str, plugin_id: str | None) -> Part:
+    """The very part that an evaluation was asked with."""
+    return _PARTS[kind, name, plugin_id and plugin_id.partition("/")[0]]

@@ -13,6 +13,7 @@ from langdit.errors import InputError, suggest
 from langdit.spec import registry
 from langdit.spec.contents import LOCATED_SETTINGS, Contents
 from langdit.spec.dotted import field_names, flatten, nest, show
+from langdit.spec.kinds import KINDS
 from langdit.spec.settings import ContinueFrom, RunSpec
 from langdit.spec.values import SettingError, as_list, fold_case, parse_share, parse_whole
 from langdit.spec.yamlfile import parse_yaml, where_of
@@ -35,13 +36,6 @@ RELATIVE_SETTINGS = ("train.steps", "eval.nfe")
 """A share here is of the value that it replaces, so `train.steps: 400%` works at every scale."""
 _DEFAULTS = flatten(RunSpec())
 _DERIVED = ("model.ff_width", "model.vocab_rows")
-_OPTION_GROUPS: dict[str, tuple[registry.Kind, str]] = {
-    "formulation": ("formulation", "formulation.name"),
-    "model.norm_options": ("norm", "model.norm"),
-    "model.ff_options": ("feed_forward", "model.ff"),
-    "shortcut.options": ("calibration", "shortcut.calibration"),
-    "self_cond.options": ("gate", "self_cond.gate"),
-}
 
 
 @dataclass(frozen=True)
@@ -157,10 +151,12 @@ def resolve(layers: Iterable[Layer], contents: Contents, context: str = "") -> t
 def _known_settings(merged: Layer) -> list[str]:
     known = [key for key in _DEFAULTS if not key.startswith("formulation.")]
     known += field_names(ContinueFrom, "train.continue_from")
-    for prefix, (kind, chooser) in _OPTION_GROUPS.items():
-        name = fold_case(merged[chooser].value) if chooser in merged else _DEFAULTS[chooser]
-        if name in registry.names(kind):
-            known += field_names(registry.find(kind, name).options, prefix)
+    for kind in KINDS.values():
+        written = merged[kind.chosen_by].value if kind.chosen_by in merged else _DEFAULTS[kind.chosen_by]
+        names = [name for name in map(fold_case, as_list(written)) if name in registry.names(kind.name)]
+        for name in names:
+            prefix = kind.options_at if kind.shapes_the_run else f"{kind.options_at}.{name}"
+            known += field_names(registry.find(kind.name, name).options, prefix)
     return known
 
 

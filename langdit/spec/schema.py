@@ -5,7 +5,8 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from langdit.spec.parts import LangFlowSettings, PlaidSettings
+from langdit.spec import registry
+from langdit.spec.kinds import KINDS
 from langdit.spec.settings import ContinueFrom, RunSpec
 from langdit.spec.sweepfile import MatchEntry, SweepFile, VariantEntry
 
@@ -16,7 +17,8 @@ _SETTINGS = {"$ref": "#/$defs/settings"}
 
 def documented_settings() -> dict[str, FieldInfo]:
     """Every built-in setting by its dotted name."""
-    groups: list[tuple[str, Any]] = [("formulation", LangFlowSettings), ("formulation", PlaidSettings)]
+    parts = [part for part in registry.parts_of(None) if KINDS[part.kind].shapes_the_run]
+    groups: list[tuple[str, Any]] = [(KINDS[part.kind].options_at, part.options) for part in parts]
     groups += [(name, field.annotation) for name, field in RunSpec.model_fields.items() if name != "formulation"]
     return {f"{group}.{name}": field for group, model in groups for name, field in model.model_fields.items()}
 

@@ -3,13 +3,24 @@
 Defaults are frozen: a fingerprint holds only what differs from them, so that a new setting moves no identity.
 """
 
-from typing import Annotated, Any, Literal, Self
+from operator import attrgetter
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    model_validator,
+)
 
+from langdit.errors import suggest
 from langdit.spec import registry
-from langdit.spec.parts import FormulationSettings, LangFlowSettings
-from langdit.spec.registry import Kind, Part
+from langdit.spec.choices import chosen_formulation, with_parts
+from langdit.spec.families import FormulationSettings, LangFlowSettings, Traits
+from langdit.spec.kinds import KINDS
+from langdit.spec.metrics import GEN_PPL, METRICS
+from langdit.spec.registry import Part
 from langdit.spec.values import (
     BelowOne,
     Count,
@@ -23,7 +34,6 @@ from langdit.spec.values import (
     Word,
     as_list,
     derived,
-    fold_case,
 )
 
 BYTE_VOCABULARY = 257
@@ -31,33 +41,7 @@ MAX_EVALUATED_STEPS = 1000
 Protocol = Literal["paper", "langflow", "mdlm"]
 
 
-def _part_name(kind: Kind) -> AfterValidator:
-    return AfterValidator(lambda name: registry.find(kind, fold_case(name)).name)
-
-
-def _options_of(kind: Kind, name_field: str) -> BeforeValidator:
-    def validate(options: Any, info: ValidationInfo) -> Any:
-        if name_field not in info.data:
-            return Settings()  # The part's name has its own error.
-        return registry.find(kind, info.data[name_field]).options.model_validate(options or {})
-
-    return BeforeValidator(validate)
-
-
-def _options() -> Any:
-    return Field(default=None, validate_default=True)
-
-
-def _formulation(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    try:
-        part = registry.find("formulation", str(fold_case(value.get("name", "langflow"))))
-    except ValueError as error:
-        raise SettingError(f"formulation.name: '{value['name']}': {error}", "formulation.name") from None
-    return part.options.model_validate({**value, "name": part.name})
-
-
+@with_parts("model")
 class ModelSettings(Settings):
     width: Count = 768
     """Channels of the residual stream."""
@@ -75,16 +59,8 @@ class ModelSettings(Settings):
     """Width of the noise conditioning."""
     cond_factor: Count = 1
     """Multiplies cond_width (R4)."""
-    norm: Annotated[str, _part_name("norm")] = "layer"
-    """layer, rms (R2) or a plugin's."""
-    norm_options: Annotated[SerializeAsAny[Settings], _options_of("norm", "norm")] = _options()
-    """A plugin norm's own settings."""
     qk_norm: bool = False
     """RMSNorm on queries and keys (R3)."""
-    ff: Annotated[str, _part_name("feed_forward")] = "gelu"
-    """gelu or a plugin's."""
-    ff_options: Annotated[SerializeAsAny[Settings], _options_of("feed_forward", "ff")] = _options()
-    """A plugin feed-forward layer's own settings."""
 
     @property
     def conditioning(self) -> int:
@@ -105,30 +81,24 @@ class ModelSettings(Settings):
         return self
 
 
+@with_parts("shortcut")
 class ShortcutSettings(Settings):
     detach: bool = False
     """Stop the shortcut's direct gradient into the codebook (R5)."""
-    calibration: Annotated[str, _part_name("calibration")] = "none"
-    """The shortcut's multiplier: none, noise (R6), fixed, learned or a plugin's."""
     value: Maybe[Annotated[float, Field(ge=0)]] = None
     """The multiplier, when it is fixed."""
-    options: Annotated[SerializeAsAny[Settings], _options_of("calibration", "calibration")] = _options()
-    """A plugin calibration's own settings."""
     warmup: Whole = 5000
     """Steps over which the shortcut is ramped in."""
     float32: bool = False
     """Keep LangFlow's shortcut and posterior mean in float32 under bf16. Plaid's always are."""
 
 
+@with_parts("self_cond")
 class SelfCondSettings(Settings):
     fraction: Fraction = 0.25
     """Share of training rows that are self-conditioned."""
-    gate: Annotated[str, _part_name("gate")] = "none"
-    """The feedback's weight: none, confidence (R7), shuffled, fixed, learned or a plugin's."""
     value: Maybe[Fraction] = None
     """The weight, when it is fixed."""
-    options: Annotated[SerializeAsAny[Settings], _options_of("gate", "gate")] = _options()
-    """A plugin gate's own settings."""
 
 
 class DataSettings(Settings):
@@ -165,6 +135,7 @@ class ContinueFrom(Settings):
     """The step of its checkpoint."""
 
 
+@with_parts("train")
 class TrainSettings(Settings):
     steps: Count = 250_000
     """The planned length, which schedules and shares refer to."""
@@ -179,7 +150,7 @@ class TrainSettings(Settings):
     betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(as_list)] = (0.9, 0.999)
     """AdamW's betas."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    """AdamW's decay on the network's matrices."""
+    """Decoupled decay on the network's matrices."""
     clip: Maybe[Positive] = 1.0
     """The largest gradient norm, or none."""
     warmup: Whole = 2500
@@ -211,6 +182,7 @@ class TrainSettings(Settings):
         return self.warmup_from + self.warmup if self.decay_from is None else self.decay_from
 
 
+@with_parts("eval")
 class EvalSettings(Settings):
     steps: Several[Count] = ()
     """The checkpoints to evaluate. By default the last."""
@@ -219,7 +191,7 @@ class EvalSettings(Settings):
     samples: Annotated[Count, Field(ge=2)] = 1024
     """Samples an evaluation."""
     nfe: Annotated[Several[Count], Field(min_length=1)] = (128,)
-    """Denoising steps; one or a list. The first is the headline."""
+    """Denoising steps; one or a list. The first is the headline. An autoregressive model ignores it."""
     temperature: Annotated[Several[Positive], Field(min_length=1)] = (1.0,)
     """Divides the logits; one or a list. The first is the headline."""
     seed: Whole = 0
@@ -233,7 +205,7 @@ class EvalSettings(Settings):
     nelbo_rows: Count = 1024
     """Held-out rows for the NELBO."""
     ode_rows: Whole = 0
-    """Held-out rows for LangFlow's ODE bound; 0 leaves it out."""
+    """Held-out rows for LangFlow's ODE bound; 0 leaves it out. Other formulations in the sweep ignore it."""
     ode_steps: Count = 128
     """Heun steps of the ODE bound."""
 
@@ -284,14 +256,16 @@ class ResourceSettings(Settings):
 class ReportSettings(Settings):
     step: Maybe[Count] = None
     """The step that tables compare. By default the last evaluated."""
-    metric: Word[Literal["gen_ppl", "gen_ppl_byte", "nelbo"]] = "gen_ppl"
-    """The headline: gen_ppl, gen_ppl_byte or nelbo."""
+    metric: Word[str] = GEN_PPL.name
+    """The headline: a built-in metric, or one of eval.metrics."""
 
 
 class RunSpec(Settings):
     """All that one variant sets. With a seed, it is a run."""
 
-    formulation: Annotated[SerializeAsAny[FormulationSettings], BeforeValidator(_formulation)] = LangFlowSettings()
+    formulation: Annotated[SerializeAsAny[FormulationSettings], BeforeValidator(chosen_formulation)] = (
+        LangFlowSettings()
+    )
     model: ModelSettings = ModelSettings()
     shortcut: ShortcutSettings = ShortcutSettings()
     self_cond: SelfCondSettings = SelfCondSettings()
@@ -301,16 +275,31 @@ class RunSpec(Settings):
     resources: ResourceSettings = ResourceSettings()
     report: ReportSettings = ReportSettings()
 
+    _plugins: frozenset[str] = PrivateAttr(default_factory=registry.preferred.get)
+
+    def chosen(self, kind: str) -> list[Part]:
+        value = attrgetter(KINDS[kind].chosen_by)(self)
+        names = [value] if isinstance(value, str) else value
+        return [registry.find(kind, name, self._plugins) for name in names]
+
+    def options_of(self, part: Part) -> Settings:
+        kind = KINDS[part.kind]
+        options: Settings = attrgetter(kind.options_at)(self)
+        return options if kind.shapes_the_run else dict(options).get(part.name, Settings())
+
     @property
-    def parts(self) -> dict[Kind, Part]:
-        chosen: dict[Kind, str] = {
-            "formulation": self.formulation.name,
-            "norm": self.model.norm,
-            "feed_forward": self.model.ff,
-            "calibration": self.shortcut.calibration,
-            "gate": self.self_cond.gate,
-        }
-        return {kind: registry.find(kind, name) for kind, name in chosen.items()}
+    def parts(self) -> dict[str, Part]:
+        """Those of the run's identity, by kind."""
+        return {name: self.chosen(name)[0] for name, kind in KINDS.items() if kind.shapes_the_run}
+
+    @property
+    def plugin_ids(self) -> tuple[str, ...]:
+        """The plugins of the run's identity."""
+        return tuple(sorted({part.origin.plugin_id for part in self.parts.values() if part.origin}))
+
+    @property
+    def traits(self) -> Traits:
+        return self.chosen("formulation")[0].traits
 
     @property
     def evaluated_steps(self) -> tuple[int, ...]:
@@ -361,6 +350,28 @@ class RunSpec(Settings):
                 "resources.workers",
                 "train.batch",
             )
-        for part in parts.values():
-            part.check(self)
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_formulation(self) -> Self:
+        for key, reason in self.traits.refused.items():
+            group, name = key.split(".")
+            settings = getattr(self, group)
+            if getattr(settings, name) != type(settings).model_fields[name].default:
+                message = f"{key} does not apply to {self.formulation.name}, which {reason}. Remove it."
+                raise SettingError(message, key, "formulation.name")
+        self.traits.check(self)
+        return self
+
+    @model_validator(mode="after")
+    def _headline_is_measured(self) -> Self:
+        further = [part.metric for part in self.chosen("metric") if part.metric]
+        known = [metric.name for metric in (*METRICS.values(), *further) if metric.contrasted]
+        if (name := self.report.metric) not in known:
+            fix = (
+                "List it in eval.metrics."
+                if name in registry.names("metric") and name not in METRICS
+                else suggest(name, known)
+            )
+            raise SettingError(f"report.metric: '{name}': not a known value. {fix}", "report.metric")
         return self

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
 from langdit.errors import InputError
 from langdit.spec import costs
-from langdit.spec.dotted import show
-from langdit.spec.identity import Evaluation, data_key, evaluations_of, fingerprint, training_identity
+from langdit.spec.dotted import flatten, show
+from langdit.spec.evaluations import Evaluation, evaluations_of, further_metrics
+from langdit.spec.identity import data_key, training_identity
+from langdit.spec.metrics import Metric
 from langdit.spec.plugin_source import Plugin
+from langdit.spec.run import Fit, Run
 from langdit.spec.settings import RunSpec
+from langdit.spec.values import fingerprint
 
 Family = Literal["ladder", "total", "removal", "factorial", "control", "tuned"]
 Role = Literal["rung", "removal", "cell", "variant"]
@@ -85,6 +91,10 @@ class Variant:
         return evaluations_of(self.spec, self.pins)
 
     @cached_property
+    def metrics(self) -> tuple[Metric, ...]:
+        return further_metrics(self.spec)
+
+    @cached_property
     def parameters(self) -> int:
         return costs.parameters(self.spec)
 
@@ -141,16 +151,6 @@ def ladder_comparisons(rungs: Sequence[str]) -> list[Comparison]:
 
 
 @dataclass(frozen=True)
-class Trial:
-    variant: Variant
-    seed: int
-
-    @property
-    def run_id(self) -> str:
-        return self.variant.run_id(self.seed)
-
-
-@dataclass(frozen=True)
 class Sweep:
     name: str
     scale: str
@@ -167,7 +167,64 @@ class Sweep:
     contents: Mapping[str, str] = field(default_factory=dict)
     """The pins of local files by path, which let results be read once the files are gone."""
 
-    @property
-    def trials(self) -> list[Trial]:
+    @cached_property
+    def runs(self) -> list[Run]:
         """Seed by seed, so that a whole ladder exists early."""
-        return [Trial(variant, seed) for seed in self.seeds for variant in self.variants]
+        fit = self._fit()
+        described = [(variant, self._described(variant)) for variant in self.variants]
+        return [
+            Run(
+                seed=seed,
+                run_id=variant.run_id(seed),
+                parent_run_id=variant.parent.run_id(seed) if variant.parent else None,
+                fit=fit,
+                **fields,
+            )
+            for seed in self.seeds
+            for variant, fields in described
+        ]
+
+    def _fit(self) -> Fit:
+        row_bytes = max(costs.activation_bytes_per_row(variant.spec) for variant in self.variants)
+        resources = self.variants[0].spec.resources
+        name = fingerprint({"for": [self.name, self.scale, row_bytes, resources.device, resources.gpu_share]})
+        return Fit(name=name, row_bytes=row_bytes, parameters=max(variant.parameters for variant in self.variants))
+
+    def _described(self, variant: Variant) -> dict[str, Any]:
+        """What a variant's runs have in common."""
+        spec = variant.spec
+        return {
+            "sweep": self.name,
+            "scale": self.scale,
+            "variant": variant.name,
+            "variant_key": variant.key,
+            "base_variant": variant.base_name,
+            "grid": variant.grid_label,
+            "role": variant.role,
+            "rung": variant.rung,
+            "change": variant.change,
+            "parameters": variant.parameters,
+            "parent_variant": variant.parent.name if variant.parent else None,
+            "settings": flatten(spec),
+            "pins": dict(variant.pins),
+            "last_step": spec.train.last_step,
+            "evaluated_steps": spec.evaluated_steps,
+            "evaluations": variant.evaluations,
+            "metrics": variant.metrics,
+            "identity": variant.identity,
+            "plugin_ids": spec.plugin_ids,
+            "continued_at": [step for key, step in self.continued_at if key == variant.key],
+            "uses_nfe": spec.traits.uses_nfe,
+            "step_flops": costs.training_flops_per_step(spec),
+            "call_flops": costs.model_cost(spec).call_flops,
+            "choice_flops": costs.model_cost(spec).choice_flops,
+        }
+
+
+def distinct_runs(sweeps: Sequence[Sweep]) -> list[Run]:
+    """One for each identity, with all that is wanted of it. Seed by seed, so that a whole table exists early."""
+    ordered = sorted(((sweep.seeds.index(run.seed), run) for sweep in sweeps for run in sweep.runs), key=itemgetter(0))
+    alike = defaultdict(list)
+    for _, run in ordered:
+        alike[run.run_id].append(run)
+    return [first.model_copy(update={"others": tuple(others)}) for first, *others in alike.values()]

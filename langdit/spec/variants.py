@@ -6,16 +6,14 @@ from typing import Any
 
 from langdit.errors import InputError, suggest
 from langdit.spec.contents import Contents
+from langdit.spec.continuation import why_not_continued
 from langdit.spec.design import Design, Draft
 from langdit.spec.dotted import flatten, show
-from langdit.spec.identity import training_identity
+from langdit.spec.evaluations import inapplicable
 from langdit.spec.matching import solve
 from langdit.spec.resolve import Layer, Setting, resolve
 from langdit.spec.sweep import Match, Variant, grid_label
 from langdit.spec.yamlfile import where_of
-
-_SHAPES_WEIGHTS = ("model.", "formulation.name", "formulation.state_width", "data.tokenizer", "plugins")
-_OWN_WEIGHTS = ("shortcut.calibration", "shortcut.options.", "self_cond.gate", "self_cond.options.")
 
 
 def _experiment(variant: Variant) -> tuple[Any, ...]:
@@ -23,6 +21,7 @@ def _experiment(variant: Variant) -> tuple[Any, ...]:
     return (
         variant.key,
         variant.evaluations,
+        variant.metrics,
         variant.spec.eval.steps,
         variant.spec.eval.every,
         variant.spec.train.last_step,
@@ -72,6 +71,7 @@ class VariantBuilder:
         variant = replace(variant, role=draft.role, rung=draft.rung, cell=draft.cell, match=match)
         self._layers[name] = layers
         self._built[name] = variant = replace(variant, change=self._describe(variant, draft))
+        self._refuse_inapplicable(variant, draft)
         self._refuse_idle(variant, draft, start)
         return variant
 
@@ -96,11 +96,8 @@ class VariantBuilder:
             raise InputError(
                 f"{prefix} {link.variant} trains steps {first + 1} to {last}, so it has no step {link.step}."
             )
-        ours, theirs = training_identity(child.spec, child.pins), parent.identity
-        compared = _SHAPES_WEIGHTS + (_OWN_WEIGHTS if child.parameters != parent.parameters else ())
-        for key in sorted(ours.keys() | theirs.keys()):
-            if key.startswith(compared) and key != "model.dropout" and ours.get(key) != theirs.get(key):
-                raise InputError(f"{prefix} {key} differs from {link.variant}'s, so its weights do not fit.")
+        if misfit := why_not_continued(child, parent):
+            raise InputError(f"{prefix} {misfit}")
         return parent
 
     def _match(self, variant: Variant, draft: Draft, layers: list[Layer], chain: tuple[str, ...]) -> Match:
@@ -143,6 +140,13 @@ class VariantBuilder:
             changes.append(f"{variant.match.by}: {variant.match.value} ({variant.match})")
         described = ", ".join(changes) or "baseline"
         return f"{draft.start} + {described}" if draft.role == "variant" and draft.start else described
+
+    def _refuse_inapplicable(self, variant: Variant, draft: Draft) -> None:
+        """A variant passes over what it inherits and cannot use, but not what was written for it."""
+        own = {key: setting for layer in draft.layers for key, setting in layer.items()}
+        for (key, _), reason in inapplicable(variant.spec).items():
+            if key in own and draft.role in ("rung", "variant"):
+                raise InputError(f"{own[key].where}: in {variant.base_name}, {reason}")
 
     def _refuse_idle(self, variant: Variant, draft: Draft, start: Variant | None) -> None:
         if draft.role == "rung" and start is not None and _experiment(variant) == _experiment(start):

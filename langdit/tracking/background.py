@@ -24,13 +24,13 @@ class BackgroundMirror:
     def _follow(self) -> None:
         from langdit.tracking.mirror import Mirror  # Seconds of imports, which overlap Ray's start.
 
-        mirror, trials = Mirror(self._workspace), self._workspace.recorded_trials()
+        mirror, trials = Mirror(self._workspace), self._workspace.recorded_runs()
         watched: set[str] | None = None
         while True:
             last, active = self._closing.is_set(), set(self._active())
             try:
                 if watched is None or last:
-                    trials = self._workspace.recorded_trials()
+                    trials = self._workspace.recorded_runs()
                     mirror.sync(trials, active)
                 else:
                     mirror.sync([trial for trial in trials if trial.run_id in watched | active], active)

@@ -10,7 +10,9 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from langdit.spec.dotted import show
-from langdit.spec.identity import fingerprint, is_training_setting
+from langdit.spec.identity import is_training_setting
+from langdit.spec.run import Run, Slot
+from langdit.spec.values import fingerprint
 from langdit.tracking.client import (
     CURRENT_TAG,
     EVALUATION_ARTIFACTS,
@@ -21,9 +23,9 @@ from langdit.tracking.client import (
     search_runs,
 )
 from langdit.workspace.journal import Row
-from langdit.workspace.records import TrialRecord
-from langdit.workspace.results import run_row, shown_slots, standing
-from langdit.workspace.run import RunFolder, Slot
+from langdit.workspace.results import run_row
+from langdit.workspace.run import RunFolder
+from langdit.workspace.standing import shown_slots, standing
 from langdit.workspace.store import encode_json
 from langdit.workspace.workspace import Workspace
 
@@ -41,7 +43,7 @@ def _metrics(values: Mapping[str, float], step: int, time: float, prefix: str = 
     ]
 
 
-def _identity_params(trial: TrialRecord) -> dict[str, Any]:
+def _identity_params(trial: Run) -> dict[str, Any]:
     """Params can never change, so they hold just what the run's identity rests on."""
     params = {key: value for key, value in trial.settings.items() if is_training_setting(key)}
     params |= {key: pin for key, pin in trial.pins.items() if key in params}
@@ -58,7 +60,7 @@ class Mirror:
         self._connected = self._connected or connect(self._workspace)
         return self._connected
 
-    def sync(self, trials: Iterable[TrialRecord], active: Collection[str] = ()) -> None:
+    def sync(self, trials: Iterable[Run], active: Collection[str] = ()) -> None:
         """`active` holds the ids of runs that are known to be training now."""
         experiments = defaultdict(list)
         for trial in trials:
@@ -81,7 +83,7 @@ class Mirror:
         return str(found.experiment_id)
 
     def _run_for(
-        self, experiment: str, trial: TrialRecord, created: str, known: Mapping[str, tuple[str, dict[str, str]]]
+        self, experiment: str, trial: Run, created: str, known: Mapping[str, tuple[str, dict[str, str]]]
     ) -> tuple[str, dict[str, str]]:
         address = fingerprint({"address": trial.address})
         if address in known:
@@ -95,12 +97,12 @@ class Mirror:
     def _sync_trial(
         self,
         experiment: str,
-        trial: TrialRecord,
+        trial: Run,
         known: Mapping[str, tuple[str, dict[str, str]]],
         active: Collection[str],
     ) -> None:
         folder = self._workspace.find_run(trial.run_id)
-        now = standing(folder, trial.last_step, trial.slots)
+        now = standing(trial, folder)
         row, slots = run_row(trial, folder, now), shown_slots(trial, now)
         running = now.status != "done" and (trial.run_id in active or self._workspace.is_locked(trial.run_id))
         status = "RUNNING" if running else _STATUSES[now.status]

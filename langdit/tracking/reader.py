@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 
 from langdit.errors import InputError, first_line
 from langdit.tracking.client import CURRENT_TAG, EVALUATION_ARTIFACTS, EVALUATION_PREFIX, RUN_ARTIFACT, search_runs
-from langdit.workspace.results import TrialResults
+from langdit.workspace.results import Rows, result_rows
 from langdit.workspace.store import LocalStore
 
 
@@ -22,16 +22,16 @@ def _history(client: MlflowClient, run: Run) -> Iterator[tuple[int, str, float]]
             yield from ((step, name, value) for step, value in {point.step: point.value for point in points}.items())
 
 
-def _results(client: MlflowClient, run: Run) -> TrialResults:
+def _results(client: MlflowClient, run: Run) -> Rows:
     with tempfile.TemporaryDirectory(prefix="langdit-") as folder:
         store = LocalStore(Path(client.download_artifacts(run.info.run_id, "", folder)))
         stored = [store.read_json(f"{EVALUATION_ARTIFACTS}/{name}") for name in store.files(EVALUATION_ARTIFACTS)]
         latest = {(entry["record"]["step"], entry["record"]["id"]): entry for entry in stored}
         evaluations = [(entry["record"], entry["samples"]) for _, entry in sorted(latest.items())]
-        return TrialResults(store.read_json(RUN_ARTIFACT), list(_history(client, run)), evaluations)
+        return result_rows(store.read_json(RUN_ARTIFACT), list(_history(client, run)), evaluations)
 
 
-def read_mlflow(address: str) -> list[TrialResults]:
+def read_mlflow(address: str) -> list[Rows]:
     if address.startswith("sqlite:///") and not Path(address.removeprefix("sqlite:///")).is_file():
         raise InputError(f"there is no database at {address}.")  # MLflow would make an empty one.
     try:

@@ -1,4 +1,4 @@
-"""Checkpoints: safetensors with their spec and tokenizer, committed by a manifest of checksums.
+"""Checkpoints: safetensors with their spec, tokenizer and plugins, committed by a manifest of checksums.
 
 torch is imported only to read or write tensors, so that the sweep's own process can verify a checkpoint without it.
 """
@@ -17,7 +17,7 @@ from langdit.workspace.store import FORMAT, DamagedFileError, Store, decode_json
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from langdit.training.step import State
+    from langdit.training.step import Snapshot
 
 SPEC_FILE = "spec.json"
 _PARTS = ("model", "ema", "optimizer")
@@ -37,19 +37,19 @@ class Checkpoint:
 
     def write(
         self,
-        state: State,
+        state: Snapshot,
         described: Mapping[str, Any],
-        tokenizer_files: Mapping[str, bytes],
+        files: Mapping[str, bytes],
         totals: Mapping[str, float],
     ) -> None:
-        """`totals` holds the step, and the FLOPs and seconds spent to reach it."""
+        """`files` are the tokenizer's and the plugins'. `totals` holds the step, and the FLOPs and seconds so far."""
         from safetensors.torch import save_file
 
         self._store.delete(self._path)  # What a killed attempt left of this step.
         digests = {}
         contents: dict[str, bytes | dict[str, Tensor]] = {
             SPEC_FILE: encode_json(described, indent=1),
-            **tokenizer_files,
+            **files,
         }
         contents |= {f"{part}.safetensors": state[part] for part in _PARTS}
         try:
@@ -91,15 +91,18 @@ class Checkpoint:
 
         return dict(self._verified(f"{part}.safetensors", load_file))
 
-    def state(self) -> State:
+    def state(self) -> Snapshot:
         return {part: self.tensors(part) for part in _PARTS}
 
+    def read(self, name: str) -> bytes:
+        return bytes(self._verified(name, Path.read_bytes))
+
     def described(self) -> dict[str, Any]:
-        return decode_json(self._verified(SPEC_FILE, Path.read_bytes), f"{self.url}/{SPEC_FILE}")
+        return decode_json(self.read(SPEC_FILE), f"{self.url}/{SPEC_FILE}")
 
     def tokenizer_files(self) -> dict[str, bytes]:
         names = [name for name in self.manifest()["files"] if name.startswith("tokenizer")]
-        return {name: self._verified(name, Path.read_bytes) for name in names}
+        return {name: self.read(name) for name in names}
 
 
 def newest_sound_step(folder: RunFolder) -> int | None:

@@ -3,39 +3,26 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from langdit import formulations
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
+from langdit.formulations.building import build, check_wiring
 from langdit.model.randomness import to_device
-from langdit.spec import costs
-from langdit.spec.settings import RunSpec
+from langdit.spec.plugin_source import active_plugins
+from langdit.spec.run import Run
 from langdit.training.checkpoint import Checkpoint, newest_sound_step
-from langdit.training.step import State, Stepper, rate_factor
+from langdit.training.step import Snapshot, Stepper, rate_factor
 from langdit.training.team import Team
+from langdit.workspace.plugin_copies import plugin_files
 from langdit.workspace.provenance import code_provenance
-from langdit.workspace.run import RunFolder
+from langdit.workspace.run import RunFolder, State
 
-Ending = Literal["done", "stopped", "diverged"]
 _PUBLISH_SECONDS = 2.0
 _PREFETCHED_STEPS = 16
-
-
-@dataclass(frozen=True)
-class Task:
-    """What to train, and how far."""
-
-    spec: RunSpec
-    seed: int
-    last_step: int
-    evaluated_steps: tuple[int, ...]
-    micro_batch: int
-    parent: RunFolder | None = None
 
 
 def device_provenance(device: torch.device) -> dict[str, str]:
@@ -43,32 +30,32 @@ def device_provenance(device: torch.device) -> dict[str, str]:
     return code_provenance() | {"torch_version": str(torch.__version__), "device_name": name}
 
 
-def train(
-    task: Task,
-    folder: RunFolder,
-    corpus: Corpus,
-    evaluate: Callable[[int], None] = lambda step: None,
-    team: Team | None = None,
-    should_stop: Callable[[], bool] = lambda: False,
-) -> Ending:
+def refuse_other_tokens(folder: RunFolder, corpus: Corpus) -> None:
+    if any(attempt["data_checksum"] != corpus.checksum for attempt in folder.state().attempts[-1:]):
+        raise InputError(
+            "the token files differ from those that this run was trained on: the data set or tokenizer changed "
+            "under its name. Pin data.revision, or redo the run with --retrain."
+        )
+
+
+class Loop:
     """Does what is missing of a run. `evaluate` is called by all workers, once a step's checkpoint is written."""
-    return _Loop(task, folder, corpus, evaluate, team or Team(), should_stop).run()
 
-
-class _Loop:
     def __init__(
         self,
-        task: Task,
+        run: Run,
         folder: RunFolder,
+        parent: RunFolder | None,
         corpus: Corpus,
+        micro_batch: int,
         evaluate: Callable[[int], None],
         team: Team,
         should_stop: Callable[[], bool],
     ) -> None:
-        self._task, self._spec, self._folder, self._corpus = task, task.spec, folder, corpus
+        self._run, self._spec, self._folder, self._parent = run, run.spec(), folder, parent
+        self._corpus, self._micro_batch = corpus, micro_batch
         self._evaluate, self._team, self._should_stop = evaluate, team, should_stop
-        self._log_every = task.spec.resources.log_every or min(max(task.spec.train.steps // 100, 1), 100)
-        self._step_flops = costs.training_flops_per_step(task.spec)
+        self._log_every = self._spec.resources.log_every or min(max(self._spec.train.steps // 100, 1), 100)
         self._writer = ThreadPoolExecutor(1)
         self._written: Future[None] | None = None
         self._published = 0.0
@@ -76,16 +63,17 @@ class _Loop:
         self._inherited = {"step": 0.0, "flops": 0.0}
         self._seconds = 0.0
 
-    def run(self) -> Ending:
+    def run(self) -> State:
         resumed, kept = self._team.from_leader(self._begin() if self._team.leads else (None, set()))
         start = resumed or self._spec.train.first_step
-        for step in self._task.evaluated_steps:
+        for step in self._run.due_steps:
             if step <= start and not self._evaluated(step):
-                return "stopped"
-        if start >= self._task.last_step:
+                return "partial"
+        if start >= self._run.final_step:
             return "done"
-        model = formulations.build(self._spec, self._task.seed).to(self._team.device)
-        stepper = Stepper(model, self._task.seed, self._team, self._task.micro_batch)
+        model = build(self._spec, self._run.seed, self._corpus.tokenizer.eos).to(self._team.device)
+        check_wiring(model)
+        stepper = Stepper(model, self._run.seed, self._team, self._micro_batch)
         self._restore(stepper, resumed)
         with self._writer:
             ending = self._advance(stepper, start, kept)
@@ -93,33 +81,29 @@ class _Loop:
         return ending
 
     def _begin(self) -> tuple[int | None, set[int]]:
-        folder, task, checksum = self._folder, self._task, self._corpus.checksum
-        attempts = folder.state().attempts
-        if folder.checkpoint_steps() and any(attempt["data_checksum"] != checksum for attempt in attempts[-1:]):
-            raise InputError(
-                "the token files differ from those that this run was trained on: the data set or tokenizer changed "
-                "under its name. Pin data.revision, or redo the run with --retrain."
-            )
+        folder, run, attempts = self._folder, self._run, self._folder.state().attempts
+        if folder.checkpoint_steps():
+            refuse_other_tokens(folder, self._corpus)
         resumed = newest_sound_step(folder)
         start = resumed or self._spec.train.first_step
         attempt = device_provenance(self._team.device) | {
             "time": time.time(),
-            "trains": start < task.last_step,
+            "trains": start < run.final_step,
             "resumed_from": start,
             "workers": self._team.size,
-            "micro_batch": task.micro_batch,
-            "data_checksum": checksum,
+            "micro_batch": self._micro_batch,
+            "data_checksum": self._corpus.checksum,
         }
         folder.update_state(fault=None, cause="", attempts=(*attempts, attempt))
         self._attempt = len(attempts) + 1
         folder.log(f"Attempt {self._attempt} starts after step {start}, with {self._team.size} worker(s).")
         folder.journal.rewind(start)
-        folder.protect([*task.evaluated_steps, task.last_step, *self._spec.resources.keep])
+        folder.protect(run.kept_steps)
         folder.write_progress(start, "training")
         return resumed, folder.protected_steps()
 
     def _restore(self, stepper: Stepper, resumed: int | None) -> None:
-        parent = self._task.parent
+        parent = self._parent
         if parent is not None:
             source = Checkpoint.of(parent, self._spec.train.first_step)
         if resumed is not None:
@@ -132,7 +116,7 @@ class _Loop:
 
     def _flops(self, step: int) -> float:
         # One product from the run's start, so that resuming cannot change its rounding.
-        return self._inherited["flops"] + (step - self._inherited["step"]) * self._step_flops
+        return self._inherited["flops"] + (step - self._inherited["step"]) * self._run.step_flops
 
     def _batches(self, steps: range, rows: range) -> Iterator[Tensor]:
         """Each step's tokens. The next few steps' are read in the background."""
@@ -140,7 +124,7 @@ class _Loop:
         with ThreadPoolExecutor(1) as reader:
 
             def read(group: range) -> Future[Any]:
-                return reader.submit(self._corpus.training_rows, self._task.seed, group, rows, self._spec.train.batch)
+                return reader.submit(self._corpus.training_rows, self._run.seed, group, rows, self._spec.train.batch)
 
             upcoming = read(groups[0])
             for following in [*groups[1:], None]:
@@ -149,9 +133,9 @@ class _Loop:
                     upcoming = read(following)
                 yield from to_device(current, self._team.device)
 
-    def _advance(self, stepper: Stepper, start: int, kept: set[int]) -> Ending:
-        task, team, every = self._task, self._team, self._spec.resources.checkpoint_every
-        steps = range(start + 1, task.last_step + 1)
+    def _advance(self, stepper: Stepper, start: int, kept: set[int]) -> State:
+        team, every, due = self._team, self._spec.resources.checkpoint_every, set(self._run.due_steps)
+        steps = range(start + 1, self._run.final_step + 1)
         first_bad = torch.zeros((), dtype=torch.int64, device=team.device)
         mark, marked_step = time.perf_counter(), start
         for step, tokens in zip(steps, self._batches(steps, stepper.rows), strict=True):
@@ -174,12 +158,12 @@ class _Loop:
                 self._publish(step, "training")
             if saves and team.leads:
                 self._save(step, stepper)
-            if step in task.evaluated_steps and not stopping:
+            if step in due and not stopping:
                 self._finish_writing()
                 stopping = not self._evaluated(step)
                 mark = time.perf_counter()
             if stopping:
-                return "stopped"
+                return "partial"
         return "done"
 
     def _log(self, step: int, metrics: dict[str, Tensor], steps_per_second: float) -> None:
@@ -207,11 +191,17 @@ class _Loop:
         }
         self._written = self._writer.submit(self._write, step, stepper.state(), totals)
 
-    def _write(self, step: int, state: State, totals: dict[str, Any]) -> None:
+    def _write(self, step: int, state: Snapshot, totals: dict[str, Any]) -> None:
         plugins = {part.name: part.plugin for part in self._spec.parts.values() if part.plugin}
-        described = {"spec": self._spec.model_dump(mode="json"), "seed": self._task.seed, "plugins": plugins}
+        described = {
+            "spec": self._spec.model_dump(mode="json"),
+            "seed": self._run.seed,
+            "plugins": plugins,
+            "plugin_ids": self._run.plugin_ids,
+        }
         checkpoint = Checkpoint.of(self._folder, step)
-        checkpoint.write(state, described | code_provenance(), self._corpus.tokenizer.files(), totals)
+        files = self._corpus.tokenizer.files() | plugin_files(active_plugins(self._run.plugin_ids))
+        checkpoint.write(state, described | code_provenance(), files, totals)
         self._folder.prune()
 
     def _finish_writing(self) -> None:
@@ -226,7 +216,7 @@ class _Loop:
         self._evaluate(step)
         return not self._team.any(self._should_stop())
 
-    def _diverged(self, step: int) -> Ending:
+    def _diverged(self, step: int) -> State:
         if self._team.leads:
             cause = f"the loss or its gradient became NaN or infinite at step {step}. Try a lower train.lr."
             self._folder.journal.flush()

@@ -1,74 +1,89 @@
-"""How far a trial has come, and its results as rows."""
+"""A run's results as rows of the four tables: runs, metrics, evaluations and samples."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, Literal
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from langdit.workspace.records import TrialRecord
-from langdit.workspace.run import RunFolder, RunState, Slot
+from langdit.errors import InputError
+from langdit.spec.evaluations import OWN_SAMPLER, Evaluation, own_sampler_name
+from langdit.spec.metrics import LIKELIHOOD, METRICS, REFERENCES, Metric
+from langdit.spec.run import Run
+from langdit.workspace.run import RunFolder
+from langdit.workspace.standing import Standing, shown_slots, standing
 from langdit.workspace.workspace import Workspace
 
-Status = Literal["new", "partial", "done", "failed", "diverged"]
+Row = dict[str, Any]
+Rows = dict[str, list[Row]]
+"""By table."""
+RUN_KEYS = ["sweep", "variant", "seed", "run_id"]
+EVALUATION_KEYS = ["step", "nfe", "temperature", "protocol", "scorer", "evaluation_id"]
+_DESCRIBED = ("scale", "base_variant", "grid", "role", "rung", "change", "parent_variant", "parent_run_id", "last_step")
+_OTHER_COLUMNS = (
+    *("scale", "label", "eval_seed", "held_out_rows", "scored_tokens", "scored_bytes", "denoiser_calls", "flops"),
+    *("sampling_flops", "train_seconds", "eval_seconds", "torch_version", "device_name", "scorer_revision"),
+)
+_TAKEN_PREFIXES = (*(f"{kind}_" for kind in (*REFERENCES, LIKELIHOOD.name)), "curve_", "code_")
+_HEADINGS = ("Variant", "Step", "Seeds", "Rung", "Change", "Parameters", "Verdict", "Total", "Against", "Flag", "Calls")
 
 
-@dataclass(frozen=True)
-class Standing:
-    status: Status
-    step: int = 0
-    """The latest checkpoint."""
-    slots: frozenset[Slot] = frozenset()
-    state: RunState = RunState()  # noqa: RUF009
+def refuse_taken_column(metric: Metric) -> None:
+    """A metric becomes a column of `evaluations` under its name, and of the report's tables under its label."""
+    taken = {
+        *RUN_KEYS,
+        *EVALUATION_KEYS,
+        *Evaluation.model_fields,
+        *_OTHER_COLUMNS,
+        *(f"{name}_se" for name in METRICS),
+    }
+    if metric.name in taken or metric.name.startswith(_TAKEN_PREFIXES):
+        raise InputError(f"the results have a column such as '{metric.name}' already. Give your metric another name.")
+    if metric.label in (*_HEADINGS, *(other.label for other in METRICS.values())):
+        raise InputError(f"the tables have a column '{metric.label}' already. Give your metric another label.")
 
-    @property
-    def cause(self) -> str:
-        return self.state.cause if self.status in ("failed", "diverged") else ""
+
+def _evaluation_row(run: Row, record: Mapping[str, Any]) -> Row:
+    settings = Evaluation.model_validate(record["settings"]).model_dump()
+    settings["eval_seed"] = settings.pop("seed")
+    if settings["sampler"] == OWN_SAMPLER:
+        settings["sampler"] = own_sampler_name(run["formulation.name"])
+    cost = dict(record["cost"])
+    if "sampling_flops" not in cost and run.get("call_flops"):  # Format 1 did not record it.
+        cost["sampling_flops"] = cost["denoiser_calls"] * run["call_flops"] * run["data.length"]
+    curves = {f"curve_{name}": values for name, values in record["curves"].items()}
+    named = {"step": record["step"], "evaluation_id": record["id"], "label": record["label"]}
+    return {**named, **settings, **record["metrics"], **cost, **curves, **record["provenance"]}
 
 
-def standing(folder: RunFolder | None, last_step: int, wanted: Collection[Slot]) -> Standing:
+def result_rows(run: Row, logged: Iterable[tuple[int, str, float]], stored: list[tuple[Row, list[Row]]]) -> Rows:
+    """From the run's own row, its (step, metric, value)s, and each of its slots' record with its samples."""
+    keys = {key: run[key] for key in (*RUN_KEYS, "scale")}
+    metrics = [keys | {"step": step, "metric": name, "value": value} for step, name, value in sorted(logged)]
+    rows: Rows = {"runs": [run], "metrics": metrics, "evaluations": [], "samples": []}
+    values = {(record["step"], record["id"]): record["metrics"] for record, _ in stored}
+    for record, samples in stored:
+        if "settings" in record:
+            evaluation = keys | _evaluation_row(run, record)
+            for metric_id in run.get("metric_ids", ()):
+                evaluation |= values.get((record["step"], f"{record['id']}.{metric_id}"), {})
+            rows["evaluations"].append(evaluation)
+            rows["samples"] += [keys | {key: evaluation[key] for key in EVALUATION_KEYS} | each for each in samples]
+    return rows
+
+
+def read_results(workspace: Workspace, run: Run, *, metrics: bool = True, samples: bool = True) -> Rows:
+    folder = workspace.find_run(run.run_id)
+    now = standing(run, folder)
     if folder is None:
-        return Standing("new")
-    slots, state = frozenset(folder.slots()), folder.state()
-    # An evaluation proves that its step was reached, even if the checkpoints have been deleted to save space.
-    step = max([*folder.checkpoint_steps(), *(step for step, _ in slots)], default=0)
-    if step >= last_step and slots.issuperset(wanted):
-        return Standing("done", step, slots, state)
-    return Standing(state.fault or ("partial" if state.attempts else "new"), step, slots, state)
-
-
-def shown_slots(trial: TrialRecord, now: Standing) -> list[Slot]:
-    """The trial's own evaluations. The run may hold others, for variants that share it."""
-    return sorted(now.slots & {*trial.slots, *trial.earlier_slots})
-
-
-@dataclass(frozen=True)
-class TrialResults:
-    """All that is known of a trial, whether read from its folder or from MLflow."""
-
-    row: dict[str, Any]
-    metrics: list[tuple[int, str, float]]
-    """(step, metric, value)"""
-    evaluations: list[tuple[dict[str, Any], list[dict[str, Any]]]]
-    """Each record with its samples."""
-
-
-def read_results(
-    workspace: Workspace, trial: TrialRecord, *, metrics: bool = True, samples: bool = True
-) -> TrialResults:
-    folder = workspace.find_run(trial.run_id)
-    now = standing(folder, trial.last_step, trial.slots)
-    if folder is None:
-        return TrialResults(run_row(trial, None, now), [], [])
+        return result_rows(run_row(run, None, now), [], [])
     journal = folder.journal.read() if metrics else []
-    return TrialResults(
-        run_row(trial, folder, now),
+    return result_rows(
+        run_row(run, folder, now),
         [(row["step"], name, value) for row in journal for name, value in row["values"].items()],
-        [(folder.evaluation(slot), folder.samples(slot) if samples else []) for slot in shown_slots(trial, now)],
+        [(folder.evaluation(slot), folder.samples(slot) if samples else []) for slot in shown_slots(run, now)],
     )
 
 
-def run_row(trial: TrialRecord, folder: RunFolder | None, now: Standing) -> dict[str, Any]:
-    """The trial as a row of the runs table."""
-    described = trial.model_dump(exclude={"settings", "pins", "evaluations", "earlier_slots", "variant_key", "current"})
+def run_row(run: Run, folder: RunFolder | None, now: Standing) -> dict[str, Any]:
     attempts = now.state.attempts
     trained = [attempt for attempt in attempts if attempt["trains"]] or list(attempts)
     provenance = {key: value for key, value in trained[-1].items() if key not in ("trains", "time")} if trained else {}
@@ -76,16 +91,21 @@ def run_row(trial: TrialRecord, folder: RunFolder | None, now: Standing) -> dict
     for key in ("code_digest", "code_revision") if trained else ():
         provenance[key] = ",".join(dict.fromkeys(attempt[key] for attempt in trained))
     return {
-        **{key: described.pop(key) for key in ("sweep", "variant", "seed", "run_id")},
+        **{key: getattr(run, key) for key in RUN_KEYS},
         "status": now.status,
-        "parameters": described.pop("parameters"),
-        **described,
-        "evaluated_steps": list(trial.evaluated_steps),
-        "evaluation_ids": [evaluation.id for evaluation in trial.evaluations],
+        "parameters": run.parameters,
+        **{key: getattr(run, key) for key in _DESCRIBED},
+        "evaluated_steps": list(run.evaluated_steps),
+        "evaluation_ids": [evaluation.id for evaluation in run.evaluations],
+        "further_metrics": json.dumps([metric.model_dump() for metric in run.metrics]),
+        "metric_ids": [metric.id for metric in (*run.metrics, *run.earlier_metrics)],
+        "uses_nfe": run.uses_nfe,
+        "call_flops": run.call_flops,
         "step": now.step,
         "cause": now.cause,
-        **trial.settings,
-        "data_pin": trial.pins["data.source"],
+        **run.settings,
+        "data_pin": run.pins["data.source"],
+        "tokenizer_pin": run.pins["data.tokenizer"],
         "folder": folder.path if folder else None,
         "attempts": len(attempts),
         **provenance,

@@ -1,23 +1,24 @@
 """A run's folder: the truth about one identity."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
+from langdit.spec.run import Slot
 from langdit.spec.values import Settings
 from langdit.workspace.journal import Journal
 from langdit.workspace.store import DamagedFileError, Store
 
 MANIFEST = "manifest.json"
-Slot = tuple[int, str]
-"""One evaluation of a run: the step and the evaluation's fingerprint."""
+State = Literal["new", "partial", "done", "failed", "diverged"]
+"""How far a run has come. An attempt ends in one of these too."""
 
 
 class RunState(Settings):
     """How the latest attempt ended, and where each attempt ran."""
 
-    fault: Literal["failed", "diverged"] | None = None
+    fault: State | None = None
     cause: str = ""
     attempts: tuple[dict[str, Any], ...] = ()
     warnings: tuple[str, ...] = ()
@@ -95,10 +96,10 @@ class RunFolder:
     def set_aside_checkpoint(self, step: int) -> None:
         """Moves a damaged checkpoint out of the way, with its evaluations: that step is trained again."""
         target = f"{self.path}/damaged/step-{step:09d}-{timestamp()}"
-        for slot in self.slots():
-            if slot[0] == step:
-                for kind in ("evaluations", "samples"):
-                    self.store.move(self._slot_path(kind, slot), f"{target}/{kind}-{slot[1]}.json")
+        for kind in ("evaluations", "samples", "stages"):
+            for name in self.store.files(f"{self.path}/{kind}"):
+                if name.startswith(f"{step:09d}-"):
+                    self.store.move(f"{self.path}/{kind}/{name}", f"{target}/{kind}-{name.partition('-')[2]}")
         self.store.move(self.checkpoint_path(step), f"{target}/checkpoint")
 
     def _slot_path(self, kind: str, slot: Slot) -> str:
@@ -111,9 +112,27 @@ class RunFolder:
     def evaluation(self, slot: Slot) -> dict[str, Any]:
         return self.store.read_json(self._slot_path("evaluations", slot))
 
-    def samples(self, slot: Slot) -> list[dict[str, Any]]:
-        return list(self.store.read_json(self._slot_path("samples", slot))["samples"])
-
-    def write_evaluation(self, slot: Slot, record: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
-        self.store.write_json(self._slot_path("samples", slot), {"samples": samples})
+    def write_evaluation(self, slot: Slot, record: Mapping[str, Any]) -> None:
         self.store.write_json(self._slot_path("evaluations", slot), record)
+
+    def stage(self, step: int, name: str) -> dict[str, Any] | None:
+        return self.store.find_json(self._slot_path("stages", (step, name)))
+
+    def write_stage(self, step: int, name: str, stage: Mapping[str, Any]) -> None:
+        self.store.write_json(self._slot_path("stages", (step, name)), stage)
+
+    def samples(self, slot: Slot) -> list[dict[str, Any]]:
+        """An evaluation's samples with their scores. A further metric's slot has none."""
+        record = self.evaluation(slot)
+        if "settings" not in record:
+            return []
+        if "stages" not in record:  # Format 1 keeps each evaluation's samples apart.
+            return list(self.store.read_json(self._slot_path("samples", slot))["samples"])
+        drawn, scored = (
+            self.store.read_json(self._slot_path("stages", (slot[0], record["stages"][stage])))["rows"]
+            for stage in ("samples", "scores")
+        )
+        return [
+            {"sample_id": index, "token_ids": drawn[index]["token_ids"], **scored[index]}
+            for index in range(record["settings"]["samples"])
+        ]

@@ -11,10 +11,11 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from langdit.errors import InputError
-from langdit.spec.identity import fingerprint
-from langdit.spec.sweep import Sweep, Trial
+from langdit.spec.run import Run
+from langdit.spec.sweep import Sweep
+from langdit.spec.values import fingerprint
 from langdit.workspace.locations import open_store
-from langdit.workspace.records import SweepRecord, TrialRecord, merged_trials, trial_record, with_history
+from langdit.workspace.records import SweepRecord, merged_runs, with_history
 from langdit.workspace.run import RunFolder, timestamp
 from langdit.workspace.store import LocalStore, cache_folder, encode_json
 
@@ -89,20 +90,21 @@ class Workspace:
                 known[name] = about["run_id"]
         self._run_ids = known
 
-    def make_run(self, trial: Trial) -> RunFolder:
-        if found := self.find_run(trial.run_id):
+    def make_run(self, run: Run) -> RunFolder:
+        if found := self.find_run(run.run_id):
             return found
         with self.lock("trials"):
-            if found := self.find_run(trial.run_id):
+            if found := self.find_run(run.run_id):
                 return found
-            name = f"{slug(trial.variant.name)}-seed{trial.seed}-{trial.run_id[:8]}"
+            name = f"{slug(run.variant)}-seed{run.seed}-{run.run_id[:8]}"
             if self.store.files(f"trials/{name}"):
                 # Without run.json nothing vouches for these files, so they must not be taken for this run's.
                 self.store.move(f"trials/{name}", f"set-aside/{timestamp()}/{name}")
-            about = {"run_id": trial.run_id, "seed": trial.seed, "identity": trial.variant.identity}
-            parent = trial.variant.parent.run_id(trial.seed) if trial.variant.parent else None
-            self.store.write_json(f"trials/{name}/run.json", about | {"parent": parent, "created": timestamp()}, 1)
-            self._run_ids[name] = trial.run_id
+            about = {"run_id": run.run_id, "seed": run.seed, "identity": run.identity}
+            self.store.write_json(
+                f"trials/{name}/run.json", about | {"parent": run.parent_run_id, "created": timestamp()}, 1
+            )
+            self._run_ids[name] = run.run_id
         return RunFolder(self.store, f"trials/{name}")
 
     def descendants(self, run_ids: set[str]) -> set[str]:
@@ -132,14 +134,13 @@ class Workspace:
 
     def record_sweep(self, sweep: Sweep) -> None:
         # One file for each distinct request, so that two commands at once need no lock.
-        trials = tuple(trial_record(sweep, trial) for trial in sweep.trials)
         record = SweepRecord(
             name=sweep.name,
             scale=sweep.scale,
             time=time.time(),
             variant_keys=dict(sweep.variant_keys),
             contents=dict(sweep.contents),
-            trials=trials,
+            trials=tuple(sweep.runs),
         ).model_dump(mode="json")
         request = fingerprint(record | {"time": None})[:8]
         self.store.write_json(f"sweeps/{slug(sweep.name)}-{slug(sweep.scale)}-{request}.json", record)
@@ -153,8 +154,8 @@ class Workspace:
     def remembered_contents(self) -> dict[str, str]:
         return {path: pin for record in self.sweep_records() for path, pin in record.contents.items()}
 
-    def recorded_trials(self) -> list[TrialRecord]:
-        return merged_trials(self.sweep_records())
+    def recorded_runs(self) -> list[Run]:
+        return merged_runs(self.sweep_records())
 
-    def trials_of(self, sweep: Sweep) -> list[TrialRecord]:
-        return with_history((trial_record(sweep, trial) for trial in sweep.trials), self.sweep_records())
+    def runs_of(self, sweep: Sweep) -> list[Run]:
+        return with_history(sweep.runs, self.sweep_records())

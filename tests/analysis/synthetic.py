@@ -11,11 +11,12 @@ def plant(location, reference, truth, text="some text", **choices):
     workspace, (sweep,) = Workspace(location), load_sweeps([str(reference)], Choices(**choices))
     workspace.create()
     workspace.record_sweep(sweep)
-    for trial in sweep.trials:
-        folder, variant = workspace.make_run(trial), trial.variant
+    variants = {variant.name: variant for variant in sweep.variants}
+    for run in sweep.runs:
+        folder, variant = workspace.make_run(run), variants[run.variant]
         for step in variant.spec.evaluated_steps:
             for evaluation in variant.evaluations:
-                planted = truth(variant, trial.seed, step, evaluation)
+                planted = truth(variant, run.seed, step, evaluation)
                 if planted is None:
                     continue
                 planted = planted if isinstance(planted, dict) else {"y": planted}
@@ -46,6 +47,10 @@ def plant(location, reference, truth, text="some text", **choices):
                     "provenance": {"code_digest": planted.get("code_digest", "a"), "device_name": "cpu"},
                     "time": 0,
                 }
-                samples = [{"sample_id": 0, "token_ids": [1], "text": text, "nll_sum": 1.0, "scored_tokens": 1}]
-                folder.write_evaluation((step, evaluation.id), record, samples)
+                folder.write_evaluation(
+                    (step, evaluation.id), record | {"stages": {"samples": "ids", "scores": "texts"}}
+                )
+            folder.write_stage(step, "ids", {"rows": [{"token_ids": [1]}] * evaluation.samples})
+            scored = {"text": text, "nll_sum": 1.0, "scored_tokens": 1}
+            folder.write_stage(step, "texts", {"rows": [scored] * evaluation.samples})
     return workspace, sweep

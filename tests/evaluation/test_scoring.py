@@ -9,9 +9,19 @@ from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import langdit
-from langdit.evaluation.metrics import Score, diversity, perplexities
+from langdit.evaluation.metrics import Sample, measure
 from langdit.evaluation.scorer_files import fetch_scorer
-from tests.support import FIXTURES, PLAID, RUNGS, langdit_here, run_folder, run_here, write_sweep
+from tests.support import (
+    AUTOREGRESSIVE,
+    FIXTURES,
+    MASKED,
+    PLAID,
+    RUNGS,
+    langdit_here,
+    run_folder,
+    run_here,
+    write_sweep,
+)
 
 END = "<|endoftext|>"
 TEXTS = [
@@ -73,7 +83,7 @@ def test_nothing_to_score_gives_no_number(tmp_path, scorer):
 
 def test_sampling_error_is_the_standard_error_when_lengths_are_equal():
     losses = [10.0, 14.0, 9.0, 20.0]
-    assert perplexities([Score(loss, 5, 9) for loss in losses])["gen_ppl_se"] == pytest.approx(
+    assert measure([Sample([1], "", loss, 5, 9) for loss in losses])["gen_ppl_se"] == pytest.approx(
         stats.sem(np.array(losses) / 5)
     )
 
@@ -85,7 +95,8 @@ def test_diversity_is_per_sample_and_never_pooled():
         "repetition": (2 / 3 + 2 / 3 + 1 / 3) / 4,
         "duplicates": 1 / 4,
     }
-    assert diversity(samples) == pytest.approx(expected)
+    measured = measure([Sample(ids, "", 0.0, 0, 0) for ids in samples])
+    assert {name: measured[name] for name in expected} == pytest.approx(expected)
 
 
 def test_a_new_protocol_evaluates_again_and_never_retrains(tmp_path, scorer, workspace):
@@ -117,7 +128,9 @@ def test_a_new_protocol_evaluates_again_and_never_retrains(tmp_path, scorer, wor
         assert row.gen_ppl == pytest.approx(math.exp(total / count), rel=1e-5)
 
 
-@pytest.mark.parametrize("change", [RUNGS["R7"], PLAID], ids=["langflow", "plaid"])
+@pytest.mark.parametrize(
+    "change", [RUNGS["R7"], PLAID, MASKED, AUTOREGRESSIVE], ids=["langflow", "plaid", "masked", "autoregressive"]
+)
 def test_a_copied_checkpoint_gives_the_recorded_samples_at_any_batch_size(change, tmp_path, scorer, workspace):
     tokenizer = shutil.copytree(scorer, tmp_path / "tokenizer")
     run_here(write_sweep(tmp_path, scorer, change | {"data.tokenizer": str(tokenizer)}))

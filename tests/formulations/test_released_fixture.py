@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import langdit
-from langdit.formulations.base import add_noise
+from langdit.formulations.gaussian.noise import add_noise
 from tests.support import FIXTURES
 
 FOLDER = FIXTURES / "langflow-tiny"

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from langdit import formulations
-from langdit.formulations.base import Batch, add_noise
+from langdit.formulations.building import build
+from langdit.formulations.gaussian.noise import add_noise
+from langdit.formulations.language_model import Batch
 from langdit.model.gates import confidence_of
 from langdit.model.layers import rotary_tables
 from langdit.model.randomness import Draws
@@ -78,7 +79,7 @@ def test_r5_drops_just_the_direct_term_of_the_codebook_gradient(plain):
 
 
 def test_r6_equals_r5_at_the_start_and_can_learn():
-    r5, r6 = (formulations.build(tiny_spec(RUNGS[rung]), 0) for rung in ("R5", "R6"))
+    r5, r6 = (build(tiny_spec(RUNGS[rung]), 0) for rung in ("R5", "R6"))
     loss = loss_of(r6).value
     assert loss == loss_of(r5).value
     loss.backward()
@@ -87,7 +88,7 @@ def test_r6_equals_r5_at_the_start_and_can_learn():
 
 @pytest.mark.parametrize(("push", "expected"), [(50, 2.0), (-50, 0.5), (0.3, math.exp(0.3))])
 def test_r6_scales_the_shortcut_within_its_bounds(push, expected):
-    model, z, gamma = formulations.build(tiny_spec(RUNGS["R6"]), 0), torch.randn(3, 8, 16), torch.tensor([-3.0, 0, 4])
+    model, z, gamma = build(tiny_spec(RUNGS["R6"]), 0), torch.randn(3, 8, 16), torch.tensor([-3.0, 0, 4])
     vocabulary = model.vocabulary()
     before = vocabulary.logits(model.features(z, gamma, None, vocabulary)[0])  # The head is still zero.
     model.network.calibration.out.bias.data.fill_(push)
@@ -95,7 +96,7 @@ def test_r6_scales_the_shortcut_within_its_bounds(push, expected):
 
 
 def test_r7_weight_is_zero_for_uniform_and_one_for_one_hot():
-    model = formulations.build(tiny_spec(RUNGS["R7"]), 0)
+    model = build(tiny_spec(RUNGS["R7"]), 0)
     vocabulary, draws = model.vocabulary(), Draws(0, 0, range(1), CPU)
     query = torch.stack([torch.zeros(16), 1e5 * vocabulary.codebook[3].detach()])[None]
     _, entropy = vocabulary.posterior(Features(torch.zeros(1, 2, 16), query))
@@ -148,13 +149,13 @@ def test_constant_gates():
 
 
 def test_rungs_share_their_starting_values_and_noise():
-    models = {rung: formulations.build(tiny_spec(change), 7) for rung, change in RUNGS.items()}
+    models = {rung: build(tiny_spec(change), 7) for rung, change in RUNGS.items()}
     weights = [dict(model.named_parameters()) for model in models.values()]
     for lower, upper in pairwise(weights):
         for name, value in lower.items():
             # A bias that keeps its shape while its layer widens is zero on both sides.
             assert value.shape != upper[name].shape or torch.equal(value, upper[name]), name
-    other_seed = formulations.build(tiny_spec(), 8)
+    other_seed = build(tiny_spec(), 8)
     assert not torch.equal(other_seed.embedding, models["R1"].embedding)
     assert not torch.equal(other_seed.network.blocks[0].ff.up.weight, models["R1"].network.blocks[0].ff.up.weight)
 
@@ -166,7 +167,7 @@ def test_rungs_share_their_starting_values_and_noise():
 
 
 def test_levels_are_stratified_and_independent_of_self_conditioning():
-    model, quantiles = formulations.build(tiny_spec(), 0), []
+    model, quantiles = build(tiny_spec(), 0), []
     for step in range(1500):
         batch = Batch(None, Draws(0, step, range(8), CPU), 8)
         u = model.schedule.expected_loss(model.training_levels(batch)).detach() / model.schedule.entropy.item()

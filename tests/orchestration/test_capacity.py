@@ -3,9 +3,9 @@ import yaml
 
 from langdit.errors import InputError
 from langdit.orchestration.capacity import NodeGroup, configured_groups, runs_at_once
-from langdit.orchestration.planning import make_jobs
 from langdit.spec.expand import load_sweeps
 from langdit.spec.settings import ResourceSettings
+from langdit.spec.sweep import distinct_runs
 from tests.support import ROOT
 
 CLUSTER = [NodeGroup({"CPU": 0}, 1), NodeGroup({"CPU": 32, "GPU": 4}, 3)]
@@ -41,7 +41,7 @@ def test_the_shipped_cluster_can_hold_a_run_while_only_its_head_is_up():
     assert runs_at_once(groups, ResourceSettings(device="cuda", workers=4), "the cluster") == 4
 
 
-def test_jobs_go_seed_by_seed_and_once_each():
-    jobs = make_jobs(load_sweeps(["ladder", "removal"]))
-    assert [job.seed for job in jobs] == [42] * 12 + [43] * 12 + [44] * 12
-    assert [job.label for job in jobs[:7]] == [f"R{rung} seed 42" for rung in range(1, 8)]
+def test_runs_go_seed_by_seed_and_once_each():
+    runs = distinct_runs(load_sweeps(["ladder", "removal"]))
+    assert [run.seed for run in runs] == [42] * 12 + [43] * 12 + [44] * 12
+    assert [run.label for run in runs[:7]] == [f"R{rung} seed 42" for rung in range(1, 8)]

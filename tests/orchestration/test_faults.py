@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 
 import langdit
-from langdit.orchestration.jobs import STOP_GRACE_SECONDS
+from langdit.orchestration.messages import STOP_GRACE_SECONDS
 from langdit.workspace.workspace import Workspace
 from tests.processes import free_port, is_listening, isolated, wait_for
 from tests.support import (

@@ -77,7 +77,7 @@ def test_a_new_setting_at_its_default_moves_no_fingerprint():
 def test_ladder_removal_and_crossing_are_24_runs_a_seed():
     sweeps = load_sweeps(["ladder", "removal", "crossing"], Choices(seeds="42"))
     assert [len(sweep.variants) for sweep in sweeps] == [7, 7, 16]
-    assert len({trial.run_id for sweep in sweeps for trial in sweep.trials}) == 24
+    assert len({trial.run_id for sweep in sweeps for trial in sweep.runs}) == 24
     named = {variant.name: variant.key for sweep in sweeps for variant in sweep.variants}
     assert named["R7-no-R7"] == named["R6"]
     assert named["x-norm1-width0-detach1-calibration1"] == named["R7-no-R4"] != named["R7"]

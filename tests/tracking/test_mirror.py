@@ -108,9 +108,9 @@ def test_a_missing_database_is_rebuilt_and_a_broken_one_stops_nothing(tmp_path, 
     assert "MLflow is behind" in run_here(sweep, mirror=True)[1]
     assert run_folder(workspace, "R1-seed1").slots()
     moved = Workspace(shutil.copytree(workspace, tmp_path / "moved", ignore=shutil.ignore_patterns("mlflow*")))
-    Mirror(moved).sync(moved.recorded_trials())
+    Mirror(moved).sync(moved.recorded_runs())
     assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(tmp_path / "moved" / "mlflow.db"))
 
     again = Workspace(shutil.move(tmp_path / "moved", tmp_path / "moved again"))
-    Mirror(again).sync(again.recorded_trials())
+    Mirror(again).sync(again.recorded_runs())
     assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(again.local_folder / "mlflow.db"))

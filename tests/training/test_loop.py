@@ -13,6 +13,8 @@ from langdit.data.tokens import Corpus
 from langdit.training.checkpoint import Checkpoint
 from langdit.training.step import Stepper
 from tests.support import (
+    AUTOREGRESSIVE,
+    MASKED,
     PLAID,
     RUNGS,
     assert_identical,
@@ -24,7 +26,11 @@ from tests.support import (
     write_sweep,
 )
 
-BOTH = pytest.mark.parametrize("change", [RUNGS["R7"], PLAID], ids=["langflow", "plaid"])
+EVERY = pytest.mark.parametrize(
+    "change",
+    [RUNGS["R7"], PLAID, MASKED, AUTOREGRESSIVE, RUNGS["R7"] | {"train.optimizer": "muon"}],
+    ids=["langflow", "plaid", "masked", "autoregressive", "muon"],
+)
 
 
 @pytest.fixture
@@ -50,7 +56,7 @@ def failing_at(monkeypatch, step, error, times=1):
     return tried
 
 
-@BOTH
+@EVERY
 def test_stopping_and_crashing_change_no_bit(change, tmp_path, scorer, workspace, undisturbed, monkeypatch):
     sweep = write_sweep(
         tmp_path, scorer, change | {"model.dropout": 0.1, "eval.steps": [6, 12], "resources.micro_batch": 3}
@@ -202,7 +208,7 @@ def test_retrain_sets_a_run_and_its_descendants_aside(tmp_path, scorer, workspac
     assert tried == [*range(1, 13), *range(6, 13)]
 
 
-@pytest.mark.parametrize(("interrupted", "repeats_the_flag"), [("prepare_data", True), ("Session._follow", False)])
+@pytest.mark.parametrize(("interrupted", "repeats_the_flag"), [("prepare_data", True), ("Follower.follow", False)])
 def test_an_interrupted_retrain_says_how_to_really_continue(interrupted, repeats_the_flag, tmp_path, scorer, workspace):
     sweep = write_sweep(tmp_path, scorer, {"train.stop_at": 1})
     run_here(sweep)

@@ -1,19 +1,20 @@
 import copy
 import math
+from importlib import import_module
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from langdit import formulations
+from langdit.formulations.building import build
 from langdit.training.step import Stepper, rate_factor
 from langdit.training.team import Team
-from tests.support import CPU, PLAID, RUNGS, batch_for, busy_model, tiny_spec
+from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, RUNGS, batch_for, busy_model, tiny_spec
 
-BOTH = pytest.mark.parametrize(
+EVERY = pytest.mark.parametrize(
     "change",
-    [RUNGS["R7"] | {"self_cond.gate": "shuffled"}, PLAID | {"self_cond.gate": "learned"}],
-    ids=["langflow", "plaid"],
+    [RUNGS["R7"] | {"self_cond.gate": "shuffled"}, PLAID | {"self_cond.gate": "learned"}, MASKED, AUTOREGRESSIVE],
+    ids=["langflow", "plaid", "masked", "autoregressive"],
 )
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -24,7 +25,7 @@ def trained(model, micro_batch=8, plain=False, steps=4):
     return stepper.state(), [{name: float(value) for name, value in row.items()} for row in metrics]
 
 
-@BOTH
+@EVERY
 @pytest.mark.parametrize("options", [{"micro_batch": 3}, {"micro_batch": 1}, {"plain": True}])
 def test_accumulation_and_the_fast_path_change_nothing(change, options):
     assert_close(
@@ -68,6 +69,23 @@ def test_a_step_is_clipped_adamw_and_a_moving_average():
     assert_close(state["ema"], average)
 
 
+def test_muon_takes_the_blocks_matrices_and_adamw_the_rest():
+    settings = {"train.optimizer_options.lr": 0.05, "train.weight_decay": 0.2, "train.clip": None, "train.warmup": 0}
+    model = busy_model(RUNGS["R7"], settings, {"train.optimizer": "muon", "shortcut.warmup": 0})
+    reference = copy.deepcopy(model)
+    named = dict(reference.named_parameters())
+    layers = ("attention.qkv", "attention.out", "ff.up", "ff.down")
+    matrices = [named.pop(f"network.blocks.0.{layer}.weight") for layer in layers]
+    rest = [{"params": [value], "weight_decay": 0.2 * (value.ndim > 1)} for value in named.values()]
+    optimizers = torch.optim.Muon(matrices, lr=0.05, weight_decay=0.2), torch.optim.AdamW(rest, lr=3e-3)
+    for step in (1, 2, 3, 4):
+        reference.loss(batch_for(reference, step), reference.vocabulary(plain=True)).value.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(trained(model)[0]["model"], reference.state_dict())
+
+
 def test_plaids_own_rates_do_not_follow_the_networks():
     model = busy_model(PLAID, {"train.warmup": 0, "train.clip": None, "train.lr": 1e-5})
     before = copy.deepcopy(model.state_dict())
@@ -105,7 +123,7 @@ def assert_near(ours, exact, tolerance):
     assert float((ours[1] - exact[1]).norm() / exact[1].norm()) < tolerance
 
 
-@BOTH
+@EVERY
 def test_bfloat16_is_near_float32(change):
     half, full = (
         gradients(busy_model(change, {"train.precision": kind}, dtype=torch.float32)) for kind in ("bf16", "fp32")
@@ -124,30 +142,30 @@ def test_compiled_blocks_give_the_same_gradients():
 
 
 def test_dropout_is_keyed_by_step():
-    def loss(step):
-        model = busy_model({"model.dropout": 0.5})
+    def loss(step, dropout):
+        model = busy_model(AUTOREGRESSIVE, {"model.dropout": dropout})  # It draws nothing else.
         torch.rand(step)
-        return gradients(model)[0]
+        return float(Stepper(model, 0, Team(), 8).step(step, batch_for(model).tokens)["train/loss"])
 
-    assert loss(1) == loss(2) != gradients(busy_model())[0]
+    assert loss(1, 0) == loss(2, 0)
+    assert loss(1, 0.5) == loss(1, 0.5) != loss(2, 0.5)
 
 
-@BOTH
-def test_a_step_never_reads_a_value_back_from_the_device(change):
+@EVERY
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_step_never_reads_a_value_back_from_the_device(change, optimizer, monkeypatch):
     """A tensor on the meta device has no values, so anything that would make the host wait for a GPU raises here."""
-    model = formulations.build(tiny_spec(change), 0).to("meta")
+    monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda _: None)
+    model = build(tiny_spec(change, {"train.optimizer": optimizer}), 0).to("meta")
     stepper = Stepper(model, 0, Team(device=model.device), 4)
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(
-            "langdit.model.randomness.Draws._draw",
-            lambda self, _, shape, normal: torch.empty(len(self.rows), *shape, device="meta"),
-        )
-        metrics = stepper.accumulate(1, torch.zeros(8, 8, dtype=torch.long, device="meta"))
-    assert all(value.is_meta for value in (metrics | model.finish_step(metrics)).values())
+    for step in (1, 2):
+        metrics = stepper.step(step, torch.zeros(8, 8, dtype=torch.long, device="meta"))
+    assert all(value.is_meta for value in metrics.values())
+    assert "train/grad_norm" in metrics
 
 
 @needs_gpu
-@BOTH
+@EVERY
 @pytest.mark.parametrize(
     ("settings", "tolerance"), [({}, 1e-3), ({"train.precision": "bf16", "resources.compile": True}, 0.03)]
 )

@@ -1,21 +1,44 @@
 """One worker's part of an attempt, with its outcome posted for the scheduler."""
 
+from typing import Any
+
 from langdit.orchestration.failures import outcome_of
-from langdit.orchestration.jobs import Assignment
+from langdit.orchestration.messages import Plan, Setup
 from langdit.orchestration.on_ray.board import Board
 
+_served: set[tuple[str, ...]] = set()
+"""The plugins of the attempts that this process has made."""
 
-def work(assignment: Assignment, rank: int = 0, size: int = 1) -> None:
-    from langdit.orchestration.worker import run_job  # The scheduler imports this module, and needs no torch.
 
-    board = Board(assignment.setup.token)
+def packed(ticket: str, setup: Setup, plan: Plan) -> dict[str, str]:
+    """An attempt as the configuration of a trial. The ticket names its outcome on the board."""
+    return {
+        "run": plan.runs[0].label,
+        "ticket": ticket,
+        "setup": setup.model_dump_json(),
+        "plan": plan.model_dump_json(),
+    }
+
+
+def unpacked(config: dict[str, Any]) -> tuple[str, Setup, Plan]:
+    return config["ticket"], Setup.model_validate_json(config["setup"]), Plan.model_validate_json(config["plan"])
+
+
+def work(config: dict[str, Any], rank: int = 0, size: int = 1) -> None:
+    from langdit.orchestration.worker import attempt  # The scheduler imports this module, and needs no torch.
+
+    ticket, setup, plan = unpacked(config)
+    _served.add(plan.plugin_ids)
+    if len(_served) > 1:  # Raising ends this process, and the run is tried again in another.
+        raise RuntimeError("Ray reused a process that has served other plugins.")
+    board = Board(setup.token)
     try:
         with board.watching_for_stop() as should_stop:
-            outcome = run_job(assignment, rank, size, should_stop)
+            outcome = attempt(setup, plan, rank, size, should_stop)
     except Exception as error:
-        board.post(assignment.ticket, outcome_of(error))
+        board.post(ticket, outcome_of(error, plan))
         if size > 1:
             raise  # So that Train ends the other workers, which are waiting for this one.
     else:
         if rank == 0:
-            board.post(assignment.ticket, outcome)
+            board.post(ticket, outcome)

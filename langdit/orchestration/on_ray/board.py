@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 
-from langdit.orchestration.jobs import Outcome
+from langdit.orchestration.messages import Outcome
 
 _NAMESPACE = b"langdit"
 _POLL_SECONDS = 0.5

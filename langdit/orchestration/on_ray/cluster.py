@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from langdit.errors import InputError, first_line
 from langdit.orchestration.capacity import NodeGroup, configured_groups, worker_bundle, workers_on
-from langdit.orchestration.jobs import Setup
+from langdit.orchestration.messages import Setup
 from langdit.spec.settings import ResourceSettings
 
 HEAD = "node:__internal_head__"
@@ -96,7 +96,7 @@ def node_groups(embedded: bool) -> list[NodeGroup]:
 def _blindness(workspace: str, token_path: str) -> str | None:
     """Why this node cannot see the workspace, if it cannot."""
     try:
-        from langdit.workspace.store import open_store
+        from langdit.workspace.locations import open_store
 
         open_store(workspace).read(token_path)
     except FileNotFoundError:

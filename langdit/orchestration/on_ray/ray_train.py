@@ -1,4 +1,4 @@
-"""Running a job's workers with Ray Train."""
+"""Running a run's workers with Ray Train."""
 
 import os
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from torch import distributed
 
 from langdit.orchestration.capacity import worker_bundle
-from langdit.orchestration.jobs import Assignment, Outcome
-from langdit.orchestration.on_ray.attempt import work
+from langdit.orchestration.messages import Outcome
+from langdit.orchestration.on_ray.attempt import unpacked, work
 from langdit.orchestration.on_ray.board import Board
 
 _TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25", "RAY_TRAIN_METRICS_ENABLED": "0"}
@@ -79,14 +79,15 @@ class _Trainer(TorchTrainer):
 
 def _train_loop(config: dict[str, Any]) -> None:
     context = train.get_context()
-    work(Assignment.model_validate_json(config["assignment"]), context.get_world_rank(), context.get_world_size())
+    work(config, context.get_world_rank(), context.get_world_size())
 
 
-def fit(assignment: Assignment) -> None:
-    """Train neither retries nor keeps checkpoints here: the job queue and the workspace do."""
-    setup, resources, board = assignment.setup, assignment.job.resources, Board(assignment.setup.token)
+def fit(config: dict[str, Any]) -> None:
+    """Train neither retries nor keeps checkpoints here: the run queue and the workspace do."""
+    ticket, setup, plan = unpacked(config)
+    resources, board = plan.runs[0].resources, Board(setup.token)
     if board.stop_ordered():
-        board.post(assignment.ticket, Outcome(status="stopped"))
+        board.post(ticket, Outcome(status="partial"))
         return
     os.environ.update(_TRAIN_ENVIRONMENT)
     on_gpu = resources.device == "cuda"
@@ -95,13 +96,13 @@ def fit(assignment: Assignment) -> None:
         "backend": "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
         "timeout_s": _COLLECTIVE_TIMEOUT_SECONDS,
     }
-    rendezvous = f"{setup.scratch}/rendezvous-{assignment.ticket}"
+    rendezvous = f"{setup.scratch}/rendezvous-{ticket}"
     _Trainer(
         _train_loop,
-        train_loop_config={"assignment": assignment.model_dump_json()},
+        train_loop_config=config,
         torch_config=ClusterRendezvous(**options) if setup.address else FileRendezvous(path=rendezvous, **options),
         scaling_config=train.ScalingConfig(
             num_workers=resources.workers, use_gpu=on_gpu, resources_per_worker=worker_bundle(resources)
         ),
-        run_config=train.RunConfig(name=f"train-{assignment.ticket}", storage_path=setup.scratch),
+        run_config=train.RunConfig(name=f"train-{ticket}", storage_path=setup.scratch),
     ).fit()

@@ -1,4 +1,4 @@
-"""The process that holds Ray: it reads a setup and a plan, runs a Tuner over the jobs, and writes events."""
+"""The process that holds Ray: it reads a setup and a plan, runs a Tuner over the runs, and writes events."""
 
 import os
 import shutil
@@ -18,12 +18,13 @@ from ray.tune.search import Searcher
 
 from langdit.errors import InputError, StoreError
 from langdit.orchestration.capacity import runs_at_once
-from langdit.orchestration.job_queue import JobQueue
-from langdit.orchestration.jobs import STOP_GRACE_SECONDS, Assignment, Event, Job, Outcome, Plan, Setup
+from langdit.orchestration.messages import STOP_GRACE_SECONDS, Event, Outcome, Plan, Setup
 from langdit.orchestration.on_ray import cluster
+from langdit.orchestration.on_ray.attempt import packed
 from langdit.orchestration.on_ray.board import Board
 from langdit.orchestration.on_ray.trial import run_trial, trial_resources
 from langdit.orchestration.processes import end_session
+from langdit.orchestration.run_queue import RunQueue
 from langdit.workspace.workspace import Workspace
 
 _ORPHAN_CHECK_SECONDS = 2.0
@@ -34,34 +35,30 @@ Emit = Callable[[Event], None]
 
 
 class QueueSearcher(Searcher):
-    """Hands Tune one job at a time, so that retries, parents and other sweeps' locks need no second Tuner."""
+    """Hands Tune one attempt at a time, so that retries, parents and other sweeps' locks need no second Tuner."""
 
     def __init__(self, setup: Setup, plan: Plan, emit: Emit, stopping: threading.Event) -> None:
         super().__init__()
-        self._setup, self._plan, self._stopping = setup, plan, stopping
-        self._queue = JobQueue(
-            Workspace(setup.workspace), plan.jobs, emit, _CLUSTER_RETRY_SECONDS if setup.address else 0
-        )
-        self._jobs: dict[str, Job] = {}
-        self._ended: list[tuple[Job, Outcome]] = []
+        self._setup, self._stopping = setup, stopping
+        self._queue = RunQueue(Workspace(setup.workspace), plan, emit, _CLUSTER_RETRY_SECONDS if setup.address else 0)
+        self._attempts: dict[str, Plan] = {}
+        self._ended: list[tuple[Plan, Outcome]] = []
 
     def suggest(self, trial_id: str) -> Any:
         try:
             self._hand_back()
-            job = None if self._stopping.is_set() else self._queue.take()
+            attempt = None if self._stopping.is_set() else self._queue.take()
         except StoreError:
-            job = None  # Tune asks again, and the runs go on meanwhile.
-        if job is None:
+            attempt = None  # Tune asks again, and the runs go on meanwhile.
+        if attempt is None:
             return Searcher.FINISHED if self._stopping.is_set() or self._queue.is_empty else None
-        self._jobs[trial_id] = job
-        plan = self._plan
-        assignment = Assignment(ticket=trial_id, setup=self._setup, job=job, plugins=plan.plugins, scorers=plan.scorers)
-        return {"run": job.label, "assignment": assignment.model_dump_json()}
+        self._attempts[trial_id] = attempt
+        return packed(trial_id, self._setup, attempt)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        outcome = Board(self._setup.token).collect(trial_id) or Outcome(status="crashed", cause=_DIED)
-        stopped = self._stopping.is_set() and outcome.status == "crashed"
-        self._ended.append((self._jobs.pop(trial_id), Outcome(status="stopped") if stopped else outcome))
+        outcome = Board(self._setup.token).collect(trial_id) or Outcome(status="failed", cause=_DIED, retry=True)
+        stopped = self._stopping.is_set() and outcome.retry
+        self._ended.append((self._attempts.pop(trial_id), Outcome(status="partial") if stopped else outcome))
         with suppress(StoreError):
             self._hand_back()
 
@@ -100,7 +97,7 @@ def _connect(setup: Setup, emit: Emit) -> int:
 
 
 def _tune(setup: Setup, plan: Plan, parallel: int, emit: Emit, stopping: threading.Event) -> None:
-    if any(job.resources.uses_ray_train for job in plan.jobs):
+    if any(run.resources.uses_ray_train for run in plan.runs):
         threading.Thread(target=_release_orphans, daemon=True).start()
     # No scheduler: stopping trials early would bias the comparison.
     tune.Tuner(

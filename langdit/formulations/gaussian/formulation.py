@@ -1,84 +1,42 @@
-"""The interface that training and evaluation use, and what variance-preserving formulations have in common.
+"""What Gaussian formulations share: the denoiser, with its shortcut and self-conditioning.
 
-γ is the log noise-to-signal ratio, one value a row: α² = sigmoid(−γ), σ² = sigmoid(γ), z = αx + σε.
 Shapes: B rows, L tokens, d width, e state width, V vocabulary rows.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from langdit.model.blocked import BlockedVocabulary
+from langdit.formulations.gaussian import held_out, samplers
+from langdit.formulations.gaussian.noise import alpha_sigma
+from langdit.formulations.language_model import Batch, LanguageModel, Sampling, SamplingStep
+from langdit.model.counting import count_flops, count_parameters
 from langdit.model.gates import confidence_of
 from langdit.model.network import Network
 from langdit.model.randomness import Draws, to_device
-from langdit.model.vocabulary import Features, Precision, Vocabulary
+from langdit.model.vocabulary import Features, Vocabulary
+from langdit.spec import formulas
+from langdit.spec.families import GAUSSIAN
 from langdit.spec.settings import RunSpec
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Some rows of a step's global batch."""
+class Formulation(LanguageModel):
+    """A subclass gives its state, schedule, objective and sampling step; the rest follows."""
 
-    tokens: Tensor
-    draws: Draws
-    size: int
-    """The rows of the whole global batch."""
-    ramp: float = 1.0
-    """r, the shortcut's warm-up factor."""
-
-
-class Loss(NamedTuple):
-    """These rows' share of the step's means: over micro-batches and workers, the shares add up."""
-
-    value: Tensor
-    metrics: dict[str, Tensor]
-
-
-class RateGroup(NamedTuple):
-    """Parameters that follow `train.schedule_lr` instead of the network's rate."""
-
-    parameters: list[nn.Parameter]
-    default_rate: float | None = None
-    weight_decay: float = 0.0
-
-
-def alpha_sigma(gamma: Tensor) -> tuple[Tensor, Tensor]:
-    """α and σ, shaped to multiply [B, L, e]."""
-    gamma = gamma.reshape(-1, 1, 1)
-    return torch.sigmoid(-gamma).sqrt(), torch.sigmoid(gamma).sqrt()
-
-
-def add_noise(x: Tensor, gamma: Tensor, noise: Tensor) -> Tensor:
-    """z = αx + σε"""
-    alpha, sigma = alpha_sigma(gamma)
-    return alpha.to(x.dtype) * x + sigma.to(x.dtype) * noise
-
-
-def prior_loss(x: Tensor, gamma: Tensor) -> Tensor:
-    """½(α²‖x‖² + e(σ² − 1 − ln σ²)) a token, [B, L]. gamma is the highest level, [B] or [1]."""
-    signal = torch.sigmoid(-gamma)[:, None]
-    spread = -signal - nn.functional.logsigmoid(gamma)[:, None]
-    return (signal * x.square().sum(-1) + x.shape[-1] * spread) / 2
-
-
-class Formulation(nn.Module, ABC):
-    """A whole model. A subclass gives its state, schedule, objective and sampling step; the rest follows."""
-
+    traits = GAUSSIAN
     precise_codebook = False
     """Whether the shortcut and x̂ stay in float32 under bfloat16, whatever the settings say."""
     trains_posterior_mean = False
     """Whether the loss has a regression on x̂, which the FLOP count of a plugin's formulation needs to know."""
 
     def __init__(self, spec: RunSpec, state_width: int) -> None:
-        super().__init__()
-        self.spec, self.state_width = spec, state_width
+        super().__init__(spec)
+        self.state_width = state_width
         self.network = Network(spec)
 
     @abstractmethod
@@ -94,9 +52,6 @@ class Formulation(nn.Module, ABC):
         """γ(t) and γ′(t) in float64, rising from t = 0 to 1."""
 
     @abstractmethod
-    def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss: ...
-
-    @abstractmethod
     def denoiser_calls(self, nfe: int) -> int:
         """The sampler's calls for `eval.nfe`. They sit at even steps of t."""
 
@@ -104,31 +59,24 @@ class Formulation(nn.Module, ABC):
     def transition(self, z: Tensor, mean: Tensor, gamma: Tensor, lower: Tensor, draws: Draws) -> Tensor:
         """One sampling step from level `gamma` to `lower`, given x̂. All are float64."""
 
-    def rate_groups(self) -> list[RateGroup]:
-        return []
-
-    def finish_step(self, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Called after each update with the global batch's metrics. Gives further values to log."""
-        return {}
-
-    def further_bounds(self, tokens: Tensor, draws: Draws, vocabulary: Vocabulary, steps: int) -> dict[str, Tensor]:
-        """Costlier bounds a token, [B] each, on `eval.ode_rows` rows."""
-        return {}
-
-    @property
-    def device(self) -> torch.device:
-        return self.network.head.weight.device
-
     def vocabulary(self, codebook: Tensor | None = None, *, bfloat16: bool = False, plain: bool = False) -> Vocabulary:
         """The head and the codebook as they are now. Make one for each optimiser step or sampling run."""
         precise = self.precise_codebook or self.spec.shortcut.float32
-        precision = Precision(
-            bfloat16, bfloat16 and not precise, self.spec.resources.compile and self.device.type == "cuda"
-        )
-        kind = Vocabulary if plain else BlockedVocabulary
-        return kind(
-            self.network.head, self.codebook() if codebook is None else codebook, self.spec.shortcut.detach, precision
-        )
+        codebook = self.codebook() if codebook is None else codebook
+        return self._vocabulary_of(codebook, self.spec.shortcut.detach, bfloat16, bfloat16 and not precise, plain)
+
+    @contextmanager
+    def vocabulary_for_step(self, *, bfloat16: bool, plain: bool) -> Iterator[Vocabulary]:
+        # The codebook is normalised once. Micro-batches add up their gradients in this leaf.
+        codebook = self.codebook()
+        leaf = codebook.detach().requires_grad_()
+        yield self.vocabulary(leaf, bfloat16=bfloat16, plain=plain)
+        if codebook.requires_grad and leaf.grad is not None:
+            codebook.backward(leaf.grad)
+
+    def training_batch(self, tokens: Tensor, draws: Draws) -> Batch:
+        warmup = self.spec.shortcut.warmup
+        return Batch(tokens, draws, self.spec.train.batch, min(draws.step / warmup, 1) if warmup else 1)
 
     def features(
         self, z: Tensor, gamma: Tensor, self_cond: Tensor | None, vocabulary: Vocabulary, ramp: float = 1.0
@@ -178,20 +126,11 @@ class Formulation(nn.Module, ABC):
 
     @torch.no_grad()
     def nelbo_terms(self, tokens: Tensor, t: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, Tensor]:
-        """CE at the lowest γ, ½e^(−γ)·γ′(t)·‖x̂ − x‖² for a uniform t [B], and the prior. Each is [B], a token."""
-        x = vocabulary.rows(tokens)
-        lowest, highest = self.noise_level(t.new_tensor([0, 1]))[0].split(1)
-        gamma, slope = self.noise_level(t)
-        nearly_clean = add_noise(x, lowest, draws.normal("reconstruction", *x.shape[1:]))
-        noisy = add_noise(x, gamma, draws.normal("diffusion", *x.shape[1:]))
-        error = (vocabulary.posterior_mean(self.second_pass(noisy, gamma, vocabulary)) - x).square().sum(-1)
-        return {
-            "reconstruction": vocabulary.cross_entropy(self.second_pass(nearly_clean, lowest, vocabulary), tokens).mean(
-                -1
-            ),
-            "diffusion": torch.exp(-gamma) * slope * error.mean(-1) / 2,
-            "prior": prior_loss(x, highest).mean(-1),
-        }
+        return held_out.nelbo_terms(self, tokens, t, draws, vocabulary)
+
+    @torch.no_grad()
+    def diagnostic_curves(self, tokens: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, list[float]]:
+        return held_out.curves(self, tokens, draws, vocabulary)
 
     def sampling_levels(self, nfe: int) -> Tensor:
         calls = self.denoiser_calls(nfe)
@@ -224,12 +163,35 @@ class Formulation(nn.Module, ABC):
         weighted: bool = False,
         start: Tensor | None = None,
     ) -> Tensor:
-        """Token ids [rows, L]. From z ~ N(0, I), each call takes a step, but the last, which takes the argmax."""
-        levels = self.sampling_levels(nfe)
-        z = (draws.normal("start", self.spec.data.length, self.state_width) if start is None else start).double()
-        self_cond = None
-        for call in range(len(levels) - 1):
-            gated = draws.at(call) if weighted else None
-            mean, self_cond = self.denoise(z, levels[call], self_cond, vocabulary, temperature, gated)
-            z = self.transition(z, mean.double(), levels[call], levels[call + 1], draws.at(call))
-        return vocabulary.argmax(self.features(z.to(vocabulary.codebook.dtype), levels[-1], self_cond, vocabulary)[0])
+        """Token ids [rows, L], by the formulation's own `transition`."""
+        sampling = Sampling(nfe, temperature, weighted, start)
+        return samplers.one_call_a_step(self, draws, vocabulary, sampling, self.transition)
+
+    def draw_samples(self, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
+        if sampling.start is not None:
+            return self.sample(draws, vocabulary, sampling.nfe, sampling.temperature, start=sampling.start)
+        return self.sample(draws, vocabulary, sampling.nfe, sampling.temperature, sampling.weighted)
+
+    def sampling_step(self, rows: int, vocabulary: Vocabulary) -> SamplingStep:
+        gamma, lower = self.sampling_levels(128)[64:66]
+        z = Draws(0, 0, range(rows), self.device).normal("start", self.spec.data.length, self.state_width)
+
+        def run(draws: Draws) -> Tensor:
+            mean, _ = self.denoise(z, gamma, z, vocabulary, 1.0, None)
+            return self.transition(z.double(), mean.double(), gamma, lower, draws)
+
+        return SamplingStep(run, 1, rows * self.spec.data.length, False)
+
+    def detached_input_flops(self) -> int:
+        """Those of `embed`, a token, whose input needs no gradient."""
+        return 0
+
+    def counted_cost(self) -> formulas.ModelCost:
+        """It counts one pass of `features`. The loss is taken to make one, and one more on self-conditioned rows."""
+        z = torch.ones(1, self.spec.data.length, self.state_width, device=self.device)
+        vocabulary = self.vocabulary(plain=True)
+        flops = count_flops(lambda: self.features(z, z.new_zeros(1), z, vocabulary))
+        body = formulas.Cost(count_parameters(self), flops / self.spec.data.length)
+        return formulas.gaussian(
+            self.spec, body, self.state_width, self.trains_posterior_mean, self.detached_input_flops()
+        )

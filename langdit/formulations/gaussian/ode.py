@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from langdit.formulations.base import Formulation, add_noise, alpha_sigma
+from langdit.formulations.gaussian.formulation import Formulation
+from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
 from langdit.model.randomness import Draws
 from langdit.model.vocabulary import Vocabulary
 

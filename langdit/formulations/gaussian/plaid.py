@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from langdit.formulations.base import Batch, Formulation, Loss, RateGroup, add_noise, alpha_sigma, prior_loss
-from langdit.formulations.codebook import normalise_rows
+from langdit.formulations.gaussian.codebook import normalise_rows
+from langdit.formulations.gaussian.formulation import Formulation
+from langdit.formulations.gaussian.noise import add_noise, alpha_sigma, ddpm_step, prior_loss
+from langdit.formulations.language_model import Batch, Loss, RateGroup
 from langdit.model.layers import ZeroLinear
 from langdit.model.randomness import Draws, named, to_device
 from langdit.model.vocabulary import Regression, Vocabulary
-from langdit.spec.parts import PLAID_NOISE_FEATURES, PLAID_SCHEDULE_WIDTH, PlaidSettings
+from langdit.spec.families import PLAID, PlaidSettings
+from langdit.spec.formulas import PLAID_NOISE_FEATURES, PLAID_SCHEDULE_WIDTH
 from langdit.spec.settings import RunSpec
 
 _RATE = 1e-2
@@ -39,6 +42,7 @@ class MonotoneShape(nn.Module):
 
 
 class Plaid(Formulation):
+    traits = PLAID
     # e^(−γ) reaches thousands and multiplies ‖x̂ − x‖², so bfloat16's rounding of x̂ would show in the loss.
     precise_codebook = True
     trains_posterior_mean = True
@@ -57,6 +61,9 @@ class Plaid(Formulation):
         self.shape = named("shape", MonotoneShape)
         self.gamma_0, self.gamma_1 = (nn.Parameter(torch.tensor(end)) for end in (settings.gamma_0, settings.gamma_1))
         self.register_buffer("moments", torch.zeros(len(_MOMENTS) + 1, dtype=torch.float64))
+
+    def detached_input_flops(self) -> int:
+        return 2 * self.state_width * self.spec.model.width
 
     def codebook(self) -> Tensor:
         return normalise_rows(self.embedding, 1.0)
@@ -140,11 +147,4 @@ class Plaid(Formulation):
         return nfe + 1
 
     def transition(self, z: Tensor, mean: Tensor, gamma: Tensor, lower: Tensor, draws: Draws) -> Tensor:
-        """z ← (1 − k)(α_s/α_t)·z + k·α_s·x̂ + σ_s·√k·ξ, with k = 1 − exp(γ_s − γ_t)."""
-        (alpha_t, _), (alpha_s, sigma_s) = alpha_sigma(gamma), alpha_sigma(lower)
-        k = -torch.expm1(lower - gamma)
-        return (
-            (1 - k) * alpha_s / alpha_t * z
-            + k * alpha_s * mean
-            + sigma_s * k.sqrt() * draws.normal("step", *z.shape[1:])
-        )
+        return ddpm_step(z, mean, gamma, lower, draws)

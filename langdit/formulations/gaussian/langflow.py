@@ -6,13 +6,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from langdit.formulations.base import Batch, Formulation, Loss, RateGroup, add_noise, alpha_sigma
-from langdit.formulations.codebook import normalise_rows
-from langdit.formulations.ode import ode_bound
+from langdit.formulations.gaussian.codebook import normalise_rows
+from langdit.formulations.gaussian.formulation import Formulation
+from langdit.formulations.gaussian.noise import add_noise, euler_step
+from langdit.formulations.gaussian.ode import ode_bound
+from langdit.formulations.language_model import Batch, Loss, RateGroup
 from langdit.model.layers import ZeroLinear
 from langdit.model.randomness import Draws, named, to_device
 from langdit.model.vocabulary import Vocabulary
-from langdit.spec.parts import LangFlowSettings
+from langdit.spec.families import LANGFLOW, LangFlowSettings
 from langdit.spec.settings import RunSpec
 
 CUTOFF = 1e-5
@@ -37,6 +39,8 @@ class GumbelSchedule(nn.Module):
 
 
 class LangFlow(Formulation):
+    traits = LANGFLOW
+
     def __init__(self, spec: RunSpec) -> None:
         width, rows, settings = spec.model.width, spec.model.vocab_rows, spec.formulation
         assert isinstance(settings, LangFlowSettings)
@@ -66,9 +70,7 @@ class LangFlow(Formulation):
 
     def training_levels(self, batch: Batch) -> Tensor:
         """One stratum of u a row. They are dealt out at random, so that γ is independent of self-conditioning."""
-        source = batch.draws.shared("levels")
-        u = (source.permutation(batch.size) + source.random(batch.size)) / batch.size
-        return self.schedule.gamma(to_device(u[batch.draws.rows], self.device))
+        return self.schedule.gamma(to_device(batch.draws.stratified("levels", batch.size), self.device))
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
         """Mean token CE + the mean over rows of (expected_loss(γ) − sg[the row's CE])²."""
@@ -92,9 +94,7 @@ class LangFlow(Formulation):
         return nfe
 
     def transition(self, z: Tensor, mean: Tensor, gamma: Tensor, lower: Tensor, draws: Draws) -> Tensor:
-        """z ← α_s·x̂ + (σ_s/σ_t)(z − α_t·x̂)"""
-        (alpha_t, sigma_t), (alpha_s, sigma_s) = alpha_sigma(gamma), alpha_sigma(lower)
-        return alpha_s * mean + sigma_s / sigma_t * (z - alpha_t * mean)
+        return euler_step(z, mean, gamma, lower)
 
     def further_bounds(self, tokens: Tensor, draws: Draws, vocabulary: Vocabulary, steps: int) -> dict[str, Tensor]:
         return {"ode_bound": ode_bound(self, tokens, draws, vocabulary, steps)}

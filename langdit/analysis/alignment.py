@@ -1,0 +1,82 @@
+"""Which evaluations of a comparison's sides are read against each other."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import product
+from typing import Any
+
+import pandas as pd
+
+from langdit.analysis.study import Reading, Study
+from langdit.spec.metrics import Metric
+
+Sides = Mapping[str, Reading]
+PROTOCOL_COLUMNS = ("temperature", "protocol", "scorer", "samples", "eval_seed")
+"""What must be equal on all sides. The sampler and `eval.self_cond` may differ: they can be the change under test."""
+_STAGE_COLUMNS = {"likelihood": ("nelbo_rows",), "bounds": ("ode_rows", "ode_steps")}
+"""What must be equal too, but only for the metrics of one stage."""
+_HEADLINE = None
+
+
+def protocol_of(reading: Reading) -> tuple[Any, ...]:
+    return tuple(map(reading.setting, PROTOCOL_COLUMNS))
+
+
+def takes_nfe(study: Study, variant: str) -> bool:
+    return study.variants[variant].get("uses_nfe") is not False
+
+
+def _own_budgets(study: Study, sides: Collection[str]) -> bool:
+    """A step of one formulation is not a step of another, so across them each side keeps its own `nfe`."""
+    formulations = {study.variants[name]["formulation.name"] for name in sides}
+    return len(formulations) > 1 or not all(takes_nfe(study, name) for name in sides)
+
+
+def _pairings(offered: Mapping[str, list[Reading]], column: str, may_differ: bool) -> dict[Any, dict[str, Any]]:
+    """Each side's value of a setting: for every value that all have, and if they may differ, each one's first too."""
+    values = {name: list(dict.fromkeys(each.setting(column) for each in own)) for name, own in offered.items()}
+    firsts = {name: own[0] for name, own in values.items()}
+    found: dict[Any, dict[str, Any]] = {_HEADLINE: firsts} if may_differ else {}
+    for value in dict.fromkeys(value for own in values.values() for value in own):
+        if all(value in own or (may_differ and len(own) == 1) for own in values.values()):
+            chosen = {name: value if value in own else own[0] for name, own in values.items()}
+            found[_HEADLINE if chosen == firsts else value] = chosen
+    return found
+
+
+def aligned(study: Study, steps: Mapping[str, int]) -> Iterator[tuple[tuple[Any, ...], Sides]]:
+    """The sides' readings under each protocol that they share, with a key that is equal for like protocols."""
+    offered = {name: study.readings(name, step) for name, step in steps.items()}
+    if not all(offered.values()):
+        return
+    own_budgets = _own_budgets(study, steps)
+    samplers, budgets = _pairings(offered, "sampler", True), _pairings(offered, "nfe", own_budgets)
+    for sampler, budget in product(samplers, budgets):
+        by_protocol = {
+            name: {
+                protocol_of(reading): reading
+                for reading in readings
+                if (reading.setting("sampler"), reading.setting("nfe"))
+                == (samplers[sampler][name], budgets[budget][name])
+            }
+            for name, readings in offered.items()
+        }
+        for protocol in next(iter(by_protocol.values())):
+            if all(protocol in side for side in by_protocol.values()):
+                yield (sampler, budget, *protocol), {name: side[protocol] for name, side in by_protocol.items()}
+
+
+def is_headline(study: Study, sides: Sides) -> bool:
+    return all(
+        side.setting("evaluation_id") == study.variants[name]["evaluation_ids"][0] for name, side in sides.items()
+    )
+
+
+def tokenizers_forbid(study: Study, names: Iterable[str], metric: Metric) -> bool:
+    pins = pd.Series([study.variants[name].get("tokenizer_pin") for name in names])
+    return not metric.across_tokenizers and pins.nunique() > 1
+
+
+def comparable(study: Study, sides: Sides, metric: Metric) -> bool:
+    """Whether the metric means the same on all of these aligned sides."""
+    settings = {tuple(map(side.setting, _STAGE_COLUMNS.get(metric.stage, ()))) for side in sides.values()}
+    return len(settings) == 1 and not tokenizers_forbid(study, sides, metric)

@@ -1,0 +1,112 @@
+"""The stages of an evaluation, each stored under a fingerprint of just what it depends on. It needs no torch.
+
+checkpoint ─ sampler, nfe, temperature, seed ─▶ samples ─ scorer, protocol ─▶ scores ─▶ metrics
+checkpoint ─ rows, seed ─▶ likelihood, bounds, curves
+
+The number of samples is no part of a name: a stage holds the first so many, and more are added to it.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from langdit.spec.dotted import flatten
+from langdit.spec.evaluations import Evaluation
+from langdit.spec.metrics import LIKELIHOOD, REFERENCES
+from langdit.spec.run import Due, Run, Slot
+from langdit.spec.values import fingerprint
+from langdit.workspace.run import RunFolder
+from langdit.workspace.standing import Standing
+
+Stage = dict[str, Any]
+_SAMPLING = ("sampler", "sampler_options", "sampler_plugin", "nfe", "temperature", "seed", "self_cond")
+DEPENDS_ON = {
+    "samples": _SAMPLING,
+    "scores": (*_SAMPLING, "scorer", "protocol"),
+    "likelihood": ("seed", "nelbo_rows"),
+    "bounds": ("seed", "ode_rows", "ode_steps"),
+    "curves": ("seed",),
+}
+
+
+def stage_name(stage: str, evaluation: Evaluation, scorer_revision: str = "") -> str:
+    """As in every fingerprint, defaults are left out, so that a setting that is added later moves none."""
+    settings = {
+        key: value for key, value in flatten(evaluation, skip_defaults=True).items() if key in DEPENDS_ON[stage]
+    }
+    return f"{stage}-{fingerprint(settings | {'revision': scorer_revision} if stage == 'scores' else settings)}"
+
+
+def held_out_stages(evaluation: Evaluation) -> list[str]:
+    return ["likelihood", *["bounds"] * bool(evaluation.ode_rows), "curves"]
+
+
+class StoredStages:
+    """Those of one checkpoint. An evaluation of format 1 was stored in one piece, and is taken apart when asked."""
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        self._folder, self._step = folder, step
+
+    def find(self, name: str) -> Stage | None:
+        return self._folder.stage(self._step, name) or self.from_format_1(name)
+
+    def from_format_1(self, name: str) -> Stage | None:
+        found = (stage for slot, record in self._whole_records for stage in self._taken_apart(name, slot, record))
+        return max(found, key=lambda stage: len(stage.get("rows", ())), default=None)
+
+    def lacks_held_out(self, evaluation: Evaluation) -> bool:
+        return any(self.find(stage_name(stage, evaluation)) is None for stage in held_out_stages(evaluation))
+
+    def needs_checkpoint(self, due: Due) -> bool:
+        if due.metric is not None:
+            return False
+        samples = self.find(stage_name("samples", due.evaluation))
+        return samples is None or len(samples["rows"]) < due.evaluation.samples or self.lacks_held_out(due.evaluation)
+
+    @cached_property
+    def _whole_records(self) -> list[tuple[Slot, dict[str, Any]]]:
+        records = (
+            (slot, self._folder.evaluation(slot)) for slot in sorted(self._folder.slots()) if slot[0] == self._step
+        )
+        return [(slot, record) for slot, record in records if "settings" in record and "stages" not in record]
+
+    def _taken_apart(self, name: str, slot: Slot, record: dict[str, Any]) -> Iterator[Stage]:
+        stage, cost, provenance = name.partition("-")[0], record["cost"], dict(record["provenance"])
+        if stage_name(stage, Evaluation(**record["settings"]), provenance.pop("scorer_revision")) != name:
+            return
+        # Its metrics are in this order: those of the samples, the likelihood, further bounds, the references.
+        names = [metric for metric in record["metrics"] if not metric.startswith(REFERENCES)]
+        first, end = names.index(LIKELIHOOD.name), names.index("held_out_rows") + 1
+        made: Stage = {"provenance": [provenance]}
+        if stage == "samples":
+            rows = [
+                {"token_ids": each["token_ids"], "calls": cost["denoiser_calls"]} for each in self._folder.samples(slot)
+            ]
+            yield made | {"rows": rows, "flops": cost["flops"], "train_seconds": cost["train_seconds"]}
+        elif stage == "scores":
+            left_out = ("sample_id", "token_ids")
+            samples = self._folder.samples(slot)
+            yield made | {
+                "rows": [{key: value for key, value in each.items() if key not in left_out} for each in samples]
+            }
+        elif stage == "curves":
+            yield made | {"values": record["curves"]}
+        else:
+            kept = names[first:end] if stage == "likelihood" else names[end:]
+            yield made | {"values": {metric: record["metrics"][metric] for metric in kept}}
+
+
+def next_plugins(run: Run, folder: RunFolder | None, now: Standing) -> tuple[str, ...]:
+    """The plugins that the next attempt at an unfinished run loads.
+
+    Training and the held-out stages get the run's own and no others. A sampler's or metric's plugin has an attempt of
+    its own afterwards, so whatever it does at import cannot reach a result that is not stored under its name.
+    """
+    missing = [due for slot, due in run.due.items() if slot not in now.slots]
+    if folder is None or now.step < run.final_step or not missing:
+        return run.plugin_ids
+    evaluations = [due for due in missing if due.metric is None]
+    for due in evaluations:
+        if run.plugins_for(due) == run.plugin_ids or StoredStages(folder, due.step).lacks_held_out(due.evaluation):
+            return run.plugin_ids
+    return run.plugins_for((evaluations or missing)[0])

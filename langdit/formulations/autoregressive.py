@@ -1,0 +1,67 @@
+"""The autoregressive baseline: causal attention, next-token cross-entropy, and an exact likelihood."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from langdit.formulations.discrete import Discrete
+from langdit.formulations.language_model import Batch, Loss, Sampling
+from langdit.model.cache import KeyValueCache
+from langdit.model.causality import refuse_wrong_cache
+from langdit.model.randomness import Draws, to_device
+from langdit.model.vocabulary import Features, Vocabulary
+from langdit.spec import formulas
+from langdit.spec.families import AUTOREGRESSIVE, AutoregressiveSettings
+from langdit.spec.settings import RunSpec
+
+
+class Autoregressive(Discrete):
+    traits = AUTOREGRESSIVE
+
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec, spec.model.vocab_rows)
+
+    @property
+    def uses_cache(self) -> bool:
+        assert isinstance(self.spec.formulation, AutoregressiveSettings)
+        return self.spec.formulation.cache and self.network.takes_cache
+
+    def predictions(self, tokens: Tensor, vocabulary: Vocabulary) -> Features:
+        """Of each token from those before it. EOS is fed before the first, so that all L are predicted."""
+        return Features.of(self.hidden(functional.pad(tokens[:, :-1], (1, 0), value=self.end_of_text), vocabulary))
+
+    def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
+        features = self.predictions(batch.tokens, vocabulary)
+        weight = features.hidden.new_full((len(batch.tokens),), 1 / (batch.size * batch.tokens.shape[1]))
+        total = vocabulary.loss(features, batch.tokens, weight).total
+        return Loss(total, {"train/cross_entropy": total.detach()})
+
+    @torch.no_grad()
+    def nelbo_terms(self, tokens: Tensor, t: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, Tensor]:
+        return {"exact": vocabulary.cross_entropy(self.predictions(tokens, vocabulary), tokens).mean(-1)}
+
+    def denoiser_calls(self, nfe: int) -> int:
+        return self.spec.data.length
+
+    @torch.no_grad()
+    def draw_samples(self, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
+        length = self.spec.data.length
+        uniform = to_device(draws.precise_uniform("token", length), self.device)
+        cache = KeyValueCache(length) if self.uses_cache else None
+        fed = torch.full((len(uniform), length + 1), self.end_of_text, device=self.device)
+        for position in range(length):
+            here = slice(position, position + 1)
+            if cache is None:
+                hidden = self.hidden(fed[:, :-1], vocabulary)[:, here]
+            else:
+                hidden = self.hidden(fed[:, here], vocabulary, cache)
+            fed[:, position + 1] = vocabulary.draw(Features.of(hidden), uniform[:, here], sampling.temperature)[:, 0]
+        return fed[:, 1:]
+
+    def check_wiring(self) -> None:
+        super().check_wiring()
+        if self.uses_cache:
+            refuse_wrong_cache(self.network, self.spec)
+
+    def counted_cost(self) -> formulas.ModelCost:
+        return formulas.autoregressive(self.spec, self.counted_body(), self.uses_cache)

@@ -1,0 +1,1 @@
+"""Formulations whose state is token embeddings under Gaussian noise."""

@@ -1,0 +1,44 @@
+"""The variance-preserving process.
+
+γ is the log noise-to-signal ratio, one value a row: α² = sigmoid(−γ), σ² = sigmoid(γ), z = αx + σε.
+Shapes: B rows, L tokens, e state width.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from langdit.model.randomness import Draws
+
+
+def alpha_sigma(gamma: Tensor) -> tuple[Tensor, Tensor]:
+    """α and σ, shaped to multiply [B, L, e]."""
+    gamma = gamma.reshape(-1, 1, 1)
+    return torch.sigmoid(-gamma).sqrt(), torch.sigmoid(gamma).sqrt()
+
+
+def add_noise(x: Tensor, gamma: Tensor, noise: Tensor) -> Tensor:
+    """z = αx + σε"""
+    alpha, sigma = alpha_sigma(gamma)
+    return alpha.to(x.dtype) * x + sigma.to(x.dtype) * noise
+
+
+def prior_loss(x: Tensor, gamma: Tensor) -> Tensor:
+    """½(α²‖x‖² + e(σ² − 1 − ln σ²)) a token, [B, L]. gamma is the highest level, [B] or [1]."""
+    signal = torch.sigmoid(-gamma)[:, None]
+    spread = -signal - nn.functional.logsigmoid(gamma)[:, None]
+    return (signal * x.square().sum(-1) + x.shape[-1] * spread) / 2
+
+
+def euler_step(z: Tensor, mean: Tensor, gamma: Tensor, lower: Tensor) -> Tensor:
+    """z ← α_s·x̂ + (σ_s/σ_t)(z − α_t·x̂). With v = z/σ and q = α/σ, that is v ← v + Δq·x̂."""
+    (alpha_t, sigma_t), (alpha_s, sigma_s) = alpha_sigma(gamma), alpha_sigma(lower)
+    return alpha_s * mean + sigma_s / sigma_t * (z - alpha_t * mean)
+
+
+def ddpm_step(z: Tensor, mean: Tensor, gamma: Tensor, lower: Tensor, draws: Draws) -> Tensor:
+    """z ← (1 − k)(α_s/α_t)·z + k·α_s·x̂ + σ_s·√k·ξ, with k = 1 − exp(γ_s − γ_t)."""
+    (alpha_t, _), (alpha_s, sigma_s) = alpha_sigma(gamma), alpha_sigma(lower)
+    k = -torch.expm1(lower - gamma)
+    return (
+        (1 - k) * alpha_s / alpha_t * z + k * alpha_s * mean + sigma_s * k.sqrt() * draws.normal("step", *z.shape[1:])
+    )

@@ -1,0 +1,52 @@
+"""Drawing samples with the model's own sampler, or with one that was chosen."""
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from langdit.errors import InputError
+from langdit.formulations.language_model import LanguageModel, Sampling
+from langdit.model.randomness import Draws, seeded
+from langdit.model.vocabulary import Vocabulary
+from langdit.spec.plugin_source import definitions
+from langdit.spec.registry import Part
+from langdit.spec.values import Settings
+
+Sampler = tuple[Part, Settings]
+"""With its options."""
+
+
+@torch.no_grad()
+def draw(
+    model: LanguageModel, sampler: Sampler | None, draws: Draws, vocabulary: Vocabulary, sampling: Sampling
+) -> tuple[Tensor, float]:
+    """Token ids [rows, L], and the network's calls for each row. A chosen sampler's calls are counted as it runs."""
+    rows_passed: list[int] = []
+    with ExitStack() as hooks:
+        # Keyed, so that a plugin which uses torch's own generator still gives the same samples every time.
+        hooks.enter_context(seeded(model.device, draws.seed, "sampling", draws.rows[0]))
+        if sampler is None:
+            tokens = model.draw_samples(draws, vocabulary, sampling)
+        else:
+            for network in model.shared_networks():
+                hooks.enter_context(network.register_forward_hook(lambda _, __, out: rows_passed.append(len(out[0]))))
+            tokens = sampler[0].call(model, draws, vocabulary, sampling, options=sampler[1])
+    length = model.spec.data.length if sampling.start is None else sampling.start.shape[1]
+    if sampler is not None and sampler[0].origin:
+        _check_tokens(tokens, (len(draws.rows), length), model, sampler[0])
+    elif model.spec.parts["formulation"].origin and not model.traits.gaussian:
+        _check_tokens(tokens, (len(draws.rows), length), model, model.spec.parts["formulation"])
+    return tokens, sum(rows_passed) / len(draws.rows) or model.denoiser_calls(sampling.nfe)
+
+
+def _check_tokens(tokens: object, shape: tuple[int, int], model: LanguageModel, part: Part) -> None:
+    rows = model.spec.model.vocab_rows
+    if (
+        not isinstance(tokens, Tensor)
+        or tokens.shape != shape
+        or tokens.is_floating_point()
+        or tokens.min() < 0
+        or tokens.max() >= rows
+    ):
+        raise InputError(f"{definitions([part])} must give token ids below {rows}, in the shape {list(shape)}.")

@@ -1,0 +1,70 @@
+"""What is checked before anything trains."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from filelock import Timeout
+
+from langdit.evaluation.scorer_files import fetch_scorer
+from langdit.evaluation.stages import StoredStages
+from langdit.orchestration.capacity import check_this_machine
+from langdit.orchestration.observer import Observer
+from langdit.spec import registry
+from langdit.spec.run import Run
+from langdit.spec.sweep import Sweep, Variant
+from langdit.training.checkpoint import Checkpoint, newest_sound_step, require_checkpoint
+from langdit.workspace.run import RunFolder
+from langdit.workspace.standing import Standing
+from langdit.workspace.store import DamagedFileError
+from langdit.workspace.workspace import Workspace
+
+FindFolder = Callable[[str | None], RunFolder | None]
+
+
+def repair_parents(workspace: Workspace, runs: Sequence[Run], find: FindFolder, observer: Observer) -> None:
+    """A damaged checkpoint that a new run would start from is set aside now, so that its parent redoes it."""
+    for run in runs:
+        parent, own = find(run.parent_run_id), find(run.run_id)
+        if parent is None or parent.checkpoint_steps()[-1:] != [run.first_step] or (own and own.checkpoint_steps()):
+            continue
+        try:
+            with workspace.lock(str(run.parent_run_id)).acquire(timeout=0):
+                if newest_sound_step(parent) != run.first_step:
+                    observer.warn(parent.state().warnings[-1])
+        except Timeout:
+            continue  # Another sweep is writing it.
+
+
+def check_checkpoints(run: Run, now: Standing, find: FindFolder) -> None:
+    folder, parent = find(run.run_id), find(run.parent_run_id)
+    kept = folder.checkpoint_steps() if folder else []
+    if folder is not None and kept:
+        with suppress(DamagedFileError):  # The worker mends damage. A newer format is refused here.
+            Checkpoint.of(folder, kept[-1]).manifest()
+        for slot, due in run.due.items():
+            pruned = due.step <= kept[-1] and due.step not in kept
+            if pruned and slot not in now.slots and StoredStages(folder, due.step).needs_checkpoint(due):
+                require_checkpoint(folder, due.step, "eval.steps")
+    if parent is not None and not kept and max(parent.checkpoint_steps(), default=0) > run.first_step:
+        require_checkpoint(parent, run.first_step, "train.continue_from")
+
+
+def check_machine(variants: Sequence[Variant]) -> None:
+    for demand, variant in {variant.spec.resources: variant for variant in variants}.items():
+        with variant.blamed("resources.workers", "resources.device"):
+            check_this_machine([demand])
+
+
+def fetch_scorers(variants: Sequence[Variant]) -> dict[str, str]:
+    """The local folder of each scorer, by its pin."""
+    folders = {}
+    for pin, variant in {each.pins["eval.scorer"]: each for each in variants if each.spec.evaluated_steps}.items():
+        with variant.blamed("eval.scorer"):
+            folders[pin] = str(fetch_scorer(variant.spec.eval.scorer))
+    return folders
+
+
+def warn_of_idle_plugins(sweeps: Sequence[Sweep], observer: Observer) -> None:
+    idle = (plugin.label for sweep in sweeps for plugin in sweep.plugins if not registry.parts_of(plugin.digest))
+    for label in dict.fromkeys(idle):
+        observer.warn(f"The plugin {label} registers no part, so no run loads it. Register one, and choose it.")

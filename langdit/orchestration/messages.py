@@ -1,0 +1,64 @@
+"""What the sweep's process, the scheduler and the workers tell each other."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from langdit.spec.plugin_source import Plugin
+from langdit.spec.run import Run
+from langdit.spec.settings import ResourceSettings
+from langdit.spec.values import Settings
+from langdit.workspace.run import State
+
+STOP_GRACE_SECONDS = 13.0
+"""How long runs get to write a checkpoint once they are told to stop."""
+
+
+class Setup(Settings):
+    """Where runs go. The scheduler answers it with `ready` or `refused`."""
+
+    workspace: str
+    address: str | None
+    """None for the embedded cluster."""
+    token: str
+    """Names this session: its keys in Ray, and the file by which nodes prove that they see the workspace."""
+    scratch: str
+    demands: tuple[ResourceSettings, ...]
+
+    @property
+    def token_path(self) -> str:
+        return f"sessions/{self.token}.json"
+
+
+class Plan(Settings):
+    """The runs of a command. One attempt gets a plan of its one run, with just the plugins that it may load."""
+
+    runs: tuple[Run, ...]
+    plugins: tuple[Plugin, ...]
+    scorers: dict[str, str]
+    """For each scorer: a local folder, or on a cluster its path in the workspace."""
+
+    @property
+    def plugin_ids(self) -> tuple[str, ...]:
+        return tuple(plugin.id for plugin in self.plugins)
+
+    def narrowed(self, run: Run, plugin_ids: Sequence[str]) -> "Plan":
+        by_id = dict(zip(self.plugin_ids, self.plugins, strict=True))
+        return Plan(runs=(run,), plugins=tuple(by_id[each] for each in plugin_ids), scorers=self.scorers)
+
+
+class Outcome(Settings):
+    """How one attempt at a run ended."""
+
+    status: State
+    cause: str = ""
+    trace: str = ""
+    retry: bool = False
+    """Whether another attempt may do better: after a crash, or when another process held the run."""
+
+
+class Event(Settings):
+    kind: Literal["ready", "refused", "note", "started", "ended", "closed"]
+    run_id: str = ""
+    message: str = ""
+    outcome: Outcome | None = None
+    """None after an attempt from which the run goes back into the queue."""

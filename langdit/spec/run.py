@@ -1,0 +1,150 @@
+"""A run as it is asked for. What it must evaluate and keep, and with which plugins, is derived here alone."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from langdit.spec import registry
+from langdit.spec.dotted import nest
+from langdit.spec.evaluations import Evaluation
+from langdit.spec.identity import data_key
+from langdit.spec.kinds import KINDS
+from langdit.spec.metrics import METRICS, Metric
+from langdit.spec.settings import ResourceSettings, RunSpec
+from langdit.spec.values import Settings
+
+Slot = tuple[int, str]
+"""One stored result of a run: its step and its fingerprint."""
+
+
+def metric_slot(slot: Slot, metric: Metric) -> Slot:
+    return slot[0], f"{slot[1]}.{metric.id}"
+
+
+class Due(NamedTuple):
+    """An evaluation at a step, or a further metric of one."""
+
+    step: int
+    evaluation: Evaluation
+    metric: Metric | None = None
+
+
+class Fit(Settings):
+    """The largest model of a sweep, from which its one micro-batch is chosen."""
+
+    name: str
+    row_bytes: int
+    parameters: int
+
+
+class Run(Settings):
+    """One variant at one seed. Its settings are plain values, so storing, sending and reading it needs no plugin."""
+
+    sweep: str
+    scale: str
+    variant: str
+    seed: int
+    run_id: str
+    variant_key: str
+    base_variant: str
+    grid: str
+    role: str
+    rung: int | None
+    change: str
+    parameters: int
+    parent_variant: str | None
+    parent_run_id: str | None
+    settings: dict[str, Any]
+    pins: dict[str, str]
+    last_step: int
+    evaluated_steps: tuple[int, ...]
+    evaluations: tuple[Evaluation, ...]
+    # Records of format 1 end here.
+    metrics: tuple[Metric, ...] = ()
+    """Those beyond the ones that every evaluation has."""
+    identity: dict[str, Any] = {}  # noqa: RUF012
+    plugin_ids: tuple[str, ...] = ()
+    """The plugins of its identity."""
+    continued_at: tuple[int, ...] = ()
+    """The steps that other variants continue from."""
+    uses_nfe: bool = True
+    step_flops: float = 0
+    call_flops: float | None = None
+    choice_flops: float = 0
+    """With `call_flops`, as in a `ModelCost`."""
+    fit: Fit | None = None
+    others: tuple[Run, ...] = ()
+    """Other variants of the command that are this same run. One attempt serves them all."""
+    earlier_slots: tuple[Slot, ...] = ()
+    """Evaluations that earlier commands asked of this variant."""
+    earlier_metrics: tuple[Metric, ...] = ()
+    current: bool = True
+    """False once the variant's settings have changed, and another run stands for it."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.variant} seed {self.seed}"
+
+    @property
+    def address(self) -> tuple[str, str, str, int, str]:
+        return self.sweep, self.scale, self.variant, self.seed, self.run_id
+
+    @property
+    def first_step(self) -> int:
+        return int(self.settings.get("train.continue_from.step", 0))
+
+    @property
+    def final_step(self) -> int:
+        """As far as anyone wants it trained."""
+        return max(run.last_step for run in (self, *self.others))
+
+    @property
+    def data_key(self) -> str:
+        return data_key(self.identity)
+
+    @property
+    def resources(self) -> ResourceSettings:
+        return ResourceSettings.model_validate(nest(self.settings)["resources"])
+
+    @property
+    def due(self) -> dict[Slot, Due]:
+        """By step, with each evaluation before its further metrics."""
+        found = {}
+        for run in (self, *self.others):
+            for evaluation in run.evaluations:
+                name = evaluation.id
+                for step in run.evaluated_steps:
+                    found[step, name] = Due(step, evaluation)
+                    found |= {metric_slot((step, name), each): Due(step, evaluation, each) for each in run.metrics}
+        return dict(sorted(found.items(), key=lambda entry: entry[1].step))
+
+    @property
+    def due_steps(self) -> list[int]:
+        return sorted({step for run in (self, *self.others) for step in run.evaluated_steps})
+
+    @property
+    def kept_steps(self) -> set[int]:
+        """Those that are evaluated, stopped at, continued from or named in `resources.keep`."""
+        named = ((run.last_step, *run.continued_at, *run.resources.keep) for run in (self, *self.others))
+        return set(self.due_steps).union(*named)
+
+    def sampling_flops(self, calls: float) -> float | None:
+        """Of one sample. None for a model that has no formula."""
+        if self.call_flops is None:
+            return None
+        return int(self.settings["data.length"]) * (calls * self.call_flops + self.choice_flops)
+
+    def plugins_for(self, due: Due) -> tuple[str, ...]:
+        """All that a process may have loaded when it computes this, in the order of loading."""
+        further = due.evaluation.sampler_plugin, due.metric.plugin_id if due.metric else None
+        return tuple(dict.fromkeys([*self.plugin_ids, *filter(None, further)]))
+
+    def spec(self) -> RunSpec:
+        """It needs the plugins of the run's identity. The parts of evaluations are left out, so it needs no others."""
+        kinds = [kind for kind in KINDS.values() if not kind.shapes_the_run]
+        left_out = [setting for kind in kinds for setting in (kind.chosen_by, kind.options_at)]
+        if self.settings["report.metric"] not in METRICS:
+            left_out.append("report.metric")
+        settings = {key: value for key, value in self.settings.items() if not key.startswith(tuple(left_out))}
+        with registry.preferring(self.identity.get("plugins", ())):
+            return RunSpec.model_validate(nest(settings))

@@ -1,0 +1,57 @@
+"""The optimisers, and the groups of parameters that they are given."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from langdit.errors import InputError
+from langdit.formulations.language_model import LanguageModel
+from langdit.spec.parts import MuonSettings
+from langdit.spec.plugin_source import definitions
+from langdit.spec.settings import RunSpec
+
+Groups = list[dict[str, Any]]
+"""PyTorch's parameter groups, each with `params`, `lr`, `weight_decay` and the `role` of its members."""
+
+
+def parameter_groups(model: LanguageModel) -> Groups:
+    train, roles = model.spec.train, model.parameter_roles()
+    trained = [parameter for parameter in roles if parameter.requires_grad]
+    groups: Groups = [
+        {
+            "role": role,
+            "params": [each for each in trained if roles[each] == role],
+            "lr": train.lr,
+            "weight_decay": decay,
+        }
+        for role, decay in (("matrix", train.weight_decay), ("embedding", train.weight_decay), ("gain", 0.0))
+    ]
+    for group in model.rate_groups():
+        rate = train.schedule_lr or group.default_rate or train.lr
+        groups.append({"role": "schedule", "params": group.parameters, "lr": rate, "weight_decay": group.weight_decay})
+    return [group for group in groups if group["params"]]
+
+
+def build_optimizers(model: LanguageModel) -> list[Optimizer]:
+    part, groups = model.spec.parts["optimizer"], parameter_groups(model)
+    wanted = sorted(id(parameter) for group in groups for parameter in group["params"])
+    built = part.build(model.spec, groups)
+    optimizers = [built] if isinstance(built, Optimizer) else list(built)
+    taken = [id(parameter) for each in optimizers for group in each.param_groups for parameter in group["params"]]
+    if sorted(taken) != wanted:
+        raise InputError(f"{definitions([part])} must give each parameter of its groups to exactly one optimiser.")
+    return optimizers
+
+
+def adamw(spec: RunSpec, groups: Groups) -> Optimizer:
+    return torch.optim.AdamW(groups, betas=spec.train.betas, fused=True)
+
+
+def muon(spec: RunSpec, groups: Groups, options: MuonSettings) -> list[Optimizer]:
+    """The attention and feed-forward matrices take Muon, with train.weight_decay. The rest stay on AdamW."""
+    matrices = [group | {"lr": options.lr} for group in groups if group["role"] == "matrix"]
+    if not matrices:
+        raise InputError(f"muon finds no matrix in {spec.formulation.name}. Name some in its `parameter_roles`.")
+    rest = [group for group in groups if group["role"] != "matrix"]
+    return [torch.optim.Muon(matrices, momentum=options.momentum), adamw(spec, rest)]
