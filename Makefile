@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install ladder test test-slow lint
+.PHONY: install ladder test test-slow test-clusters test-installs lint
 
 install: .venv/installed
 
@@ -17,9 +17,13 @@ ladder: install
 test: install
 	$(BIN)/pytest -q -m 'not slow and not installs'
 
-# Installing needs the package index. Everything else runs where only loopback exists.
-test-slow: install
+test-slow: test-clusters test-installs
+
+# These run where only loopback exists. Installing needs the package index.
+test-clusters: install
 	tests/isolated $(BIN)/pytest -q -m slow
+
+test-installs: install
 	$(BIN)/pytest -q -m installs
 
 lint: install

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.processes import Started, Traps
-from tests.support import make_scorer
+from tests.support import forget_plugins, make_scorer
 
 # No test may reach a cloud, even by accident.
 os.environ.update(
@@ -25,6 +25,12 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LANGDIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_plugins():
+    yield
+    forget_plugins()
 
 
 @pytest.fixture(scope="session")

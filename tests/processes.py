@@ -12,13 +12,18 @@ import pytest
 
 isolated = pytest.mark.skipif("LANGDIT_TEST_ISOLATED" not in os.environ, reason="needs tests/isolated")
 
-# Loaded as a plugin, this makes a run's leader stand still once at a chosen point, and say who it is.
+# A run that chooses this plugin's optimiser, which is AdamW, has its leader stand still once at a chosen point.
+TRAPPED = {"train.optimizer": "trapped"}
 TRAP = """
 import os, time
 from pathlib import Path
+from langdit import plugins
 from langdit.evaluation.measure import Measurer
+from langdit.training.optimizers import adamw
 from langdit.training.step import Stepper
 from langdit.workspace.store import LocalStore
+
+plugins.optimizer("trapped")(adamw)
 
 def trap(owner, method, phase, when):
     original = getattr(owner, method)

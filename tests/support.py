@@ -20,6 +20,7 @@ from langdit.orchestration.failures import outcome_of
 from langdit.orchestration.messages import Event, Setup
 from langdit.orchestration.run_queue import RunQueue
 from langdit.orchestration.worker import attempt
+from langdit.spec import plugin_source
 from langdit.spec.dotted import nest
 from langdit.spec.settings import RunSpec
 from langdit.training.checkpoint import Checkpoint
@@ -128,6 +129,11 @@ def write_sweep(folder, scorer, settings=None, name="tiny", **keys):
     return path
 
 
+def forget_plugins():
+    while plugin_source._ACTIVE:
+        plugin_source._deactivate(plugin_source._ACTIVE.popitem()[1])
+
+
 def command(*arguments):
     return [sys.executable, "-m", "langdit", *map(str, arguments)]
 
@@ -174,20 +180,23 @@ class InProcessScheduler:
     def send(self, plan):
         self._queue = RunQueue(Workspace(self._setup.workspace), plan, self._events.append)
 
+    def attempt(self, plan):
+        return attempt(self._setup, plan, 0, 1, lambda: False)
+
     def next_event(self, timeout):
         if not self._events and (plan := self._queue.take()):
             try:
-                outcome = attempt(self._setup, plan, 0, 1, lambda: False)
+                outcome = self.attempt(plan)
             except Exception as error:
                 outcome = outcome_of(error, plan)
             self._queue.hand_back(plan, outcome)
         return self._events.pop(0) if self._events else Event(kind="closed") if self._queue.is_empty else None
 
 
-def run_here(*arguments, expect=0, mirror=False):
+def run_here(*arguments, expect=0, mirror=False, scheduler=InProcessScheduler):
     """`langdit sweep run` without Ray, and unless asked without MLflow. Gives (output, errors)."""
     with ExitStack() as patches:
-        patches.enter_context(patch("langdit.orchestration.session.SchedulerProcess", InProcessScheduler))
+        patches.enter_context(patch("langdit.orchestration.session.SchedulerProcess", scheduler))
         if not mirror:
             patches.enter_context(patch("langdit.orchestration.session.BackgroundMirror", lambda *_: ExitStack()))
         code, output, errors = langdit_here("sweep", "run", *arguments)

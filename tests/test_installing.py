@@ -57,8 +57,14 @@ def test_the_setup_commands_install_the_pinned_versions(node):
     assert run(node / "langdit", "--version").startswith("langdit ")
 
 
+@pytest.fixture(scope="module")
+def shared_workspace(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_a_shipped_sweep(source, node, tmp_path):
+def test_an_installed_package_runs_a_shipped_sweep(source, node, tmp_path, shared_workspace):
+    """Both hold every file of the source. The first trains the sweep, and the second finds it done."""
     run(node / "pip", "uninstall", "--yes", "langdit")
     if source == "wheel":
         run(node / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
@@ -66,9 +72,11 @@ def test_an_installed_package_runs_a_shipped_sweep(source, node, tmp_path):
     package = Path(run(node / "python", "-c", "import langdit; print(langdit.__file__)", cwd=tmp_path).strip()).parent
     assert package.is_relative_to(node.parent)
     assert (package / "py.typed").exists()
+    for name in run("git", "ls-tree", "-r", "--name-only", "HEAD", "langdit", "sweeps", cwd=ROOT).split():
+        assert (package.parent / name).exists() or (package / "shipped" / name).exists() or not (ROOT / name).exists()
 
     fetch_scorer("distilbert/distilgpt2")
-    options = ["ladder", "--scale", "smoke", "--seeds", "42"]
+    options = ["ladder", "--scale", "smoke", "--seeds", "42", "--workspace", shared_workspace]
     assert "R7 against R1" in run(ROOT / "tests" / "isolated", node / "langdit", "sweep", "run", *options, cwd=tmp_path)
     assert (tmp_path / run(node / "langdit", "report", *options, cwd=tmp_path).strip()).exists()
     run(node / "langdit", "init", "mine", cwd=tmp_path)

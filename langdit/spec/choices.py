@@ -42,7 +42,7 @@ def _fields(kind: Kind) -> dict[str, Any]:
     return {
         chooser: (
             name if kind.shapes_the_run else Several[name],
-            Field(default=kind.default or (), description=f"{kind.description} or a plugin's."),
+            Field(default=kind.default or (), description=kind.description),
         ),
         options: (
             Annotated[SerializeAsAny[Settings], BeforeValidator(validate_options)],

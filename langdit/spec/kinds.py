@@ -26,33 +26,39 @@ class Kind(NamedTuple):
 KINDS = {
     kind.name: kind
     for kind in (
-        Kind("formulation", "formulation.name", "formulation", "langflow", "The state, objective and sampler"),
-        Kind("block", "model.block", "model.block_options", "modulated", "modulated"),
-        Kind("attention", "model.attention", "model.attention_options", "rotary", "rotary"),
-        Kind("norm", "model.norm", "model.norm_options", "layer", "layer, rms (R2)"),
-        Kind("feed_forward", "model.ff", "model.ff_options", "gelu", "gelu"),
+        Kind("formulation", "formulation.name", "formulation", "langflow", "The state, objective and sampler."),
+        Kind("block", "model.block", "model.block_options", "modulated", "modulated or a plugin's."),
+        Kind("attention", "model.attention", "model.attention_options", "rotary", "rotary or a plugin's."),
+        Kind("norm", "model.norm", "model.norm_options", "layer", "layer, rms (R2) or a plugin's."),
+        Kind("feed_forward", "model.ff", "model.ff_options", "gelu", "gelu or a plugin's."),
         Kind(
             "calibration",
             "shortcut.calibration",
             "shortcut.options",
             "none",
-            "The shortcut's multiplier: none, noise (R6), fixed, learned",
+            "The shortcut's multiplier: none, noise (R6), fixed, learned or a plugin's.",
         ),
         Kind(
             "gate",
             "self_cond.gate",
             "self_cond.options",
             "none",
-            "The feedback's weight: none, confidence (R7), shuffled, fixed, learned",
+            "The feedback's weight: none, confidence (R7), shuffled, fixed, learned or a plugin's.",
         ),
-        Kind("optimizer", "train.optimizer", "train.optimizer_options", "adamw", "adamw, muon"),
+        Kind("optimizer", "train.optimizer", "train.optimizer_options", "adamw", "adamw, muon or a plugin's."),
         Kind(
             "sampler",
             "eval.sampler",
             "eval.sampler_options",
             None,
-            "One or a list, in place of the formulation's own sampler: euler, heun, ddpm",
+            "One or a list, in place of the formulation's own sampler: euler, heun, ddpm or a plugin's.",
         ),
-        Kind("metric", "eval.metrics", "eval.metric_options", None, "Further metrics to compute: a built-in one"),
+        Kind(
+            "metric",
+            "eval.metrics",
+            "eval.metric_options",
+            None,
+            "Plugins' metrics, beside those that every evaluation has.",
+        ),
     )
 }

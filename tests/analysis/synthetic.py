@@ -39,6 +39,7 @@ def plant(location, reference, truth, text="some text", **choices):
                     "metrics": metrics,
                     "cost": {
                         "denoiser_calls": evaluation.nfe,
+                        "sampling_flops": run.sampling_flops(evaluation.nfe),
                         "flops": variant.flops_at(step),
                         "train_seconds": 1,
                         "eval_seconds": 1,

@@ -12,7 +12,7 @@ from ray.autoscaler._private.util import prepare_config
 
 import langdit
 from langdit.workspace.workspace import Workspace
-from tests.processes import free_port, is_listening, isolated
+from tests.processes import TRAPPED, free_port, is_listening, isolated
 from tests.support import (
     PLAID,
     ROOT,
@@ -92,9 +92,9 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
     sweep = write_sweep(job, scorer, ladder={}, variants=variants, plugins=["swiglu.py"], name="alone")
     shutil.copy(ROOT / "sweeps" / "swiglu.py", job)
     shutil.copy(tmp_path / "trap.py", job)
-    langdit_process("sweep", "run", sweep)
+    run_here(sweep)
     sweep = write_sweep(
-        job, scorer, {"resources.workers": 2}, ladder={}, variants=variants, plugins=["swiglu.py", "trap.py"]
+        job, scorer, {"resources.workers": 2} | TRAPPED, ladder={}, variants=variants, plugins=["swiglu.py", "trap.py"]
     )
 
     Workspace(tmp_path / "server").create()
@@ -144,9 +144,9 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
 
     for node in (head, *nodes, replacement):
         node.kill()
-    for name in variants:
-        alone = run_folder(workspace, name)
-        assert_equal_up_to_rounding(Workspace(remote).find_run(alone.about()["run_id"]), alone)
+    stored = Workspace(remote)
+    for name, run in zip(variants, stored.recorded_runs(), strict=True):
+        assert_equal_up_to_rounding(stored.find_run(run.run_id), run_folder(workspace, name))
     assert langdit.analysis.load(f"http://127.0.0.1:{port}").runs[["status", "attempts"]].to_numpy().tolist() == [
         ["done", 2],
         ["done", 1],

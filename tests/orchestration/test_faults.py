@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient
@@ -13,7 +14,7 @@ from mlflow import MlflowClient
 import langdit
 from langdit.orchestration.messages import STOP_GRACE_SECONDS
 from langdit.workspace.workspace import Workspace
-from tests.processes import free_port, is_listening, isolated, wait_for
+from tests.processes import TRAPPED, free_port, is_listening, isolated, wait_for
 from tests.support import (
     PLAID,
     RUNGS,
@@ -30,6 +31,57 @@ from tests.support import (
 pytestmark = pytest.mark.slow
 NOISY = {"model.dropout": 0.1, "resources.micro_batch": 2}
 TWO = {"resources.workers": 2}
+
+
+HUNGRY = """
+import os, torch
+from langdit import plugins
+
+@plugins.gate("hungry")
+class Hungry(torch.nn.Identity):
+    def forward(self, confidence, draws):
+        return torch.empty(2**58) if os.environ["RANK"] == "1" else confidence
+"""
+
+
+def traced(folder):
+    """In a namespace that has a network card of its own, wired to nothing, so that Ray has a LAN address to prefer."""
+    network = (
+        "ip link set lo up && ip link add lan type veth peer name void && "
+        "ip address add 10.99.0.2/24 dev lan && ip link set lan up && ip route add default dev lan"
+    )
+    strace = "strace -f --seccomp-bpf -qq -e trace=connect,bind,listen,sendto -e signal=none -s 0 -yy -o"
+    return ["unshare", "--net", "bash", "-c", f'{network} && exec "$@"', "-", *strace.split(), folder / "calls"]
+
+
+@pytest.fixture(scope="module")
+def on_two_workers(tmp_path_factory, scorer):
+    """One start of Ray, with its system calls traced where that can be done: two sound runs, and two that fail."""
+    folder = tmp_path_factory.mktemp("two")
+    (folder / "home").mkdir()
+    (folder / "hungry.py").write_text(HUNGRY)
+    changes = {
+        "langflow": RUNGS["R7"],
+        "plaid": PLAID,
+        "wild": {"train.lr": 1e30},
+        "hungry": {"self_cond.gate": "hungry"},
+    }
+    variants = {name: {"set": change} for name, change in changes.items()}
+    sweep = write_sweep(folder, scorer, TWO | NOISY, ladder={}, variants=variants, plugins=["hungry.py"])
+    online = {
+        name: value for name, value in os.environ.items() if not name.startswith(("HF_HUB_OFFLINE", "MLFLOW_", "RAY_"))
+    }
+    is_isolated = "LANGDIT_TEST_ISOLATED" in os.environ
+    result = subprocess.run(
+        [*(traced(folder) if is_isolated else []), *command("sweep", "run", sweep, "--workspace", folder / "runs")],
+        env=online | {"HOME": str(folder / "home")} if is_isolated else None,
+        capture_output=True,
+        text=True,
+        timeout=900,
+        check=False,
+    )
+    assert result.returncode == 1, result.stderr
+    return SimpleNamespace(folder=folder, workspace=folder / "runs", errors=result.stderr)
 
 
 def assert_mirrored_once(workspace, address=None):
@@ -52,12 +104,14 @@ def assert_mirrored_once(workspace, address=None):
     ],
     ids=["langflow, two workers", "plaid, two workers", "langflow, Ray Train", "plaid, direct"],
 )
-def test_kill_9_changes_no_bit(settings, victims, tmp_path, scorer, workspace, start, traps):
-    sweep = write_sweep(tmp_path, scorer, settings | NOISY, plugins=["trap.py"])
+def test_kill_9_changes_no_bit(settings, victims, tmp_path, scorer, workspace, start, traps, request):
+    sweep = write_sweep(tmp_path, scorer, settings | NOISY | TRAPPED, plugins=["trap.py"])
     if "resources.workers" in settings:
-        langdit_process("sweep", "run", sweep, "--workspace", tmp_path / "undisturbed")
+        name = settings.get("formulation.name", "langflow")
+        undisturbed = run_folder(request.getfixturevalue("on_two_workers").workspace, name)
     else:
         run_here(write_sweep(tmp_path, scorer, settings | NOISY, name="plain"), "--workspace", tmp_path / "undisturbed")
+        undisturbed = run_folder(tmp_path / "undisturbed", "R1-seed1")
     phases = ("training", "checkpoint", "evaluation")
     traps.arm(*phases)
     running = start(command("sweep", "run", sweep))
@@ -81,7 +135,7 @@ def test_kill_9_changes_no_bit(settings, victims, tmp_path, scorer, workspace, s
     running.finish()
     folder = run_folder(workspace, "R1-seed1")
     assert [attempt["resumed_from"] for attempt in folder.state().attempts] == [0, 4, 4, 12]
-    assert_identical(folder, run_folder(tmp_path / "undisturbed", "R1-seed1"))
+    assert_identical(folder, undisturbed)
     assert_mirrored_once(workspace)
 
 
@@ -117,7 +171,7 @@ def test_a_signal_checkpoints_and_leaves_nothing_and_any_workers_continue(
 
 def test_two_sweeps_at_once_train_each_run_once(tmp_path, scorer, workspace, start, traps):
     ladder = {"R1": {}, "R2": {"model.norm": "rms"}, "R3": {"model.depth": 2}}
-    sweep = write_sweep(tmp_path, scorer, {"resources.parallel": 1}, ladder=ladder, plugins=["trap.py"])
+    sweep = write_sweep(tmp_path, scorer, {"resources.parallel": 1} | TRAPPED, ladder=ladder, plugins=["trap.py"])
     traps.arm("training")
     first = start(command("sweep", "run", sweep))
     traps.caught("training", first)
@@ -133,18 +187,11 @@ def test_two_sweeps_at_once_train_each_run_once(tmp_path, scorer, workspace, sta
     assert_mirrored_once(workspace)
 
 
-def test_divergence_and_errors_on_two_workers(tmp_path, scorer, workspace):
-    (tmp_path / "hungry.py").write_text(
-        "import os, torch\nfrom langdit import plugins\n\n@plugins.gate('hungry')\nclass Hungry(torch.nn.Identity):\n"
-        "    def forward(self, confidence, draws):\n"
-        "        return torch.empty(2**58) if os.environ['RANK'] == '1' else confidence\n"
-    )
-    variants = {"wild": {"set": {"train.lr": 1e30}}, "hungry": {"set": {"self_cond.gate": "hungry"}}}
-    sweep = write_sweep(tmp_path, scorer, TWO, ladder={}, variants=variants, plugins=["hungry.py"])
-    errors = langdit_process("sweep", "run", sweep, expect=1).stderr
+def test_divergence_and_errors_on_two_workers(on_two_workers):
+    errors, workspace = on_two_workers.errors, on_two_workers.workspace
     assert re.search(r"wild seed 1 diverged: .*NaN.*\n  Log: .*log\.txt", errors)
     assert re.search(r"hungry seed 1 failed: .*resources\.micro_batch.*\n  Log: .*log\.txt", errors)
-    assert [len(run_folder(workspace, name).state().attempts) for name in variants] == [1, 1]
+    assert [len(run_folder(workspace, name).state().attempts) for name in ("wild", "hungry")] == [1, 1]
 
 
 def test_a_tracking_server_that_is_down_catches_up(tmp_path, scorer, workspace, start, monkeypatch):
@@ -152,12 +199,12 @@ def test_a_tracking_server_that_is_down_catches_up(tmp_path, scorer, workspace, 
     Workspace(tmp_path / "server").create()
     address = f"http://127.0.0.1:{port}"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
-    assert "MLflow is behind" in langdit_process("sweep", "run", sweep).stderr
+    assert "MLflow is behind" in run_here(sweep, mirror=True)[1]
     # An empty workspace's `langdit ui` serves as the team's server.
     server = start(command("ui", "--workspace", tmp_path / "server", "--port", port), {"MLFLOW_TRACKING_URI": ""})
     server.wait_for(lambda: is_listening(port), "the server")
     assert b"MLflow" in urllib.request.urlopen(address).read()
-    assert "Warning" not in langdit_process("sweep", "run", sweep).stderr
+    assert "Warning" not in run_here(sweep, mirror=True)[1]
     assert not (workspace / "mlflow.db").exists()
     assert_mirrored_once(workspace, address)
 
@@ -183,43 +230,8 @@ def test_a_full_disk_harms_nothing(room, tmp_path, scorer, workspace):
 
 
 @isolated
-def test_the_embedded_cluster_binds_and_calls_only_loopback(tmp_path, scorer, workspace):
-    """In a namespace that has a network card of its own, wired to nothing, so that Ray has a LAN address to prefer."""
-    (tmp_path / "home").mkdir()
-    network = (
-        "ip link set lo up && ip link add lan type veth peer name void && "
-        "ip address add 10.99.0.2/24 dev lan && ip link set lan up && ip route add default dev lan"
-    )
-    traced = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-qq",
-        "-e",
-        "trace=connect,bind,listen,sendto",
-        "-e",
-        "signal=none",
-        "-s",
-        "0",
-        "-yy",
-        "-o",
-        tmp_path / "calls",
-    ]
-    arguments = [
-        "unshare",
-        "--net",
-        "bash",
-        "-c",
-        f'{network} && exec "$@"',
-        "-",
-        *traced,
-        *command("sweep", "run", write_sweep(tmp_path, scorer, TWO)),
-    ]
-    online = {
-        name: value for name, value in os.environ.items() if not name.startswith(("HF_HUB_OFFLINE", "MLFLOW_", "RAY_"))
-    }
-    subprocess.run(arguments, env=online | {"HOME": str(tmp_path / "home")}, check=True, timeout=600)
-    calls = (tmp_path / "calls").read_text().splitlines()
+def test_the_embedded_cluster_binds_and_calls_only_loopback(on_two_workers):
+    calls = (on_two_workers.folder / "calls").read_text().splitlines()
     called = {
         address
         for line in calls
@@ -231,7 +243,7 @@ def test_the_embedded_cluster_binds_and_calls_only_loopback(tmp_path, scorer, wo
     }
     for addresses in (called, listening):
         assert addresses - {"::ffff:127.0.0.1", "::1"} == {"127.0.0.1"}
-    assert not (tmp_path / "home" / ".ray").exists()
+    assert not (on_two_workers.folder / "home" / ".ray").exists()
 
 
 PEAK = """
@@ -247,7 +259,7 @@ finally:
 def test_preparation_is_flat_in_memory_and_survives_a_kill(tmp_path, scorer, start):
     sweep, peaks, reports = write_sweep(tmp_path, scorer, {"data.source": "big.txt"}), [], []
     block = "".join(f"{number} {'some words of text ' * 50}\n" for number in range(1050))
-    for megabytes in (1000, 100):
+    for megabytes in (30, 250):
         with (tmp_path / "big.txt").open("w") as file:
             file.writelines([block] * megabytes)
         arguments = ["data", "prepare", sweep, "--workspace", tmp_path / "whole"]
@@ -258,8 +270,8 @@ def test_preparation_is_flat_in_memory_and_survives_a_kill(tmp_path, scorer, sta
         reports.append(report)
         for file in (tmp_path / "whole").glob("data/*/*.bin"):
             file.unlink()
-    print(f"Peak KiB at 1 GB and 100 MB: {peaks}")
-    assert peaks[0] < 1.2 * peaks[1]
+    print(f"Peak KiB at 30 MB and 250 MB: {peaks}")
+    assert peaks[1] - peaks[0] < 0.05 * (250 - 30) * 1000  # KiB: a twentieth of a byte for each further byte.
 
     running = start(command("data", "prepare", sweep, "--workspace", tmp_path / "killed"))
     while not list(tmp_path.glob("killed/data/*/progress.json")):

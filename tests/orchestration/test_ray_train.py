@@ -3,20 +3,35 @@
 from contextlib import suppress
 
 import psutil
+from torch.testing import assert_close
 
 import langdit
 from langdit.tracking.client import connect
 from langdit.workspace.workspace import Workspace
+from tests.processes import TRAPPED
 from tests.support import (
     PLAID,
     RUNGS,
     assert_equal_up_to_rounding,
     assert_identical,
     command,
+    final_state,
+    logged,
     run_folder,
     run_here,
     write_sweep,
 )
+
+# Each breaks the feed-forward layer of whatever process imports it.
+SPOILER = """
+import torch
+from langdit import plugins
+torch.nn.functional.gelu = lambda h, **options: 1000 * h
+"""
+SPOILERS = {
+    "norm.py": "plugins.norm('spoiler')(lambda spec: torch.nn.LayerNorm(spec.model.width, bias=False))",
+    "sampler.py": "plugins.sampler('spoiler')(lambda model, *rest: model.draw_samples(*rest))",
+}
 
 
 def listeners(started):
@@ -29,7 +44,7 @@ def listeners(started):
     return found
 
 
-def test_workers_accumulation_and_launcher_give_the_same_run(tmp_path, scorer, workspace, start, traps):
+def test_workers_launchers_and_other_runs_plugins_change_no_run(tmp_path, scorer, workspace, start, traps):
     changes = {
         "langflow": RUNGS["R7"],
         "plaid": PLAID | {"self_cond.gate": "shuffled"},
@@ -37,13 +52,20 @@ def test_workers_accumulation_and_launcher_give_the_same_run(tmp_path, scorer, w
         "direct": {"model.depth": 2},
     }
     resources = {
-        "langflow": {"resources.workers": 2},
+        "langflow": TRAPPED | {"resources.workers": 2},
         "plaid": {"resources.workers": 2, "resources.micro_batch": 3},
         "single": {"resources.launcher": "train"},
         "direct": {},
     }
     variants = {name: {"set": change | resources[name]} for name, change in changes.items()}
-    sweep = write_sweep(tmp_path, scorer, ladder={}, variants=variants, plugins=["trap.py"])
+    # One at a time, so that Tune has the spoilt run's actor at hand when the direct run starts.
+    variants["spoilt"] = {"set": changes["direct"] | {"model.norm": "spoiler"}}
+    variants["direct"] = variants.pop("direct")
+    variants["resampled"] = {"from": "direct", "set": {"eval.sampler": "spoiler"}}
+    for name, source in SPOILERS.items():
+        (tmp_path / name).write_text(SPOILER + source)
+    plugins = ["trap.py", *SPOILERS]
+    sweep = write_sweep(tmp_path, scorer, {"resources.parallel": 1}, ladder={}, variants=variants, plugins=plugins)
     traps.arm("evaluation")
     running = start(command("sweep", "run", sweep))
 
@@ -58,15 +80,25 @@ def test_workers_accumulation_and_launcher_give_the_same_run(tmp_path, scorer, w
     traps.release("evaluation")
 
     output = running.finish()
-    assert "[4/4]" in output
-    assert not [word for word in ("INFO", "WARNING", "pid=", "\x1b") if word in output]
+    assert "[5/5]" in output
+    assert not [word for word in ("INFO", "WARNING", "pid=", "tried again", "\x1b") if word in output]
     assert running.family() == []
-    assert langdit.analysis.load(workspace / "mlflow.db").runs["workers"].tolist() == [2, 2, 1, 1]
+    assert langdit.analysis.load(workspace / "mlflow.db").runs["workers"].tolist() == [2, 2, 1, 1, 1, 1]
 
     alone = write_sweep(
         tmp_path, scorer, name="alone", ladder={}, variants={name: {"set": change} for name, change in changes.items()}
     )
     run_here(alone, "--workspace", tmp_path / "alone")
-    for name in changes:
-        compare = assert_equal_up_to_rounding if name in ("langflow", "plaid") else assert_identical
-        compare(run_folder(workspace, name), run_folder(tmp_path / "alone", name))
+    for name in ("langflow", "plaid"):
+        assert_equal_up_to_rounding(run_folder(workspace, name), run_folder(tmp_path / "alone", name))
+    assert_identical(run_folder(workspace, "single"), run_folder(tmp_path / "alone", "single"))
+
+    direct, clean = (run_folder(location, "direct") for location in (workspace, tmp_path / "alone"))
+    assert_close(final_state(direct), final_state(clean), rtol=0, atol=0)
+    (journal, evaluations), (clean_journal, clean_evaluations) = logged(direct), logged(clean)
+    ((slot, expected),) = clean_evaluations.items()
+    assert (journal, evaluations.pop(slot)) == (clean_journal, expected)
+    # The patch does have its effect where it belongs: on its own run, and on its own sampler's samples.
+    ((metrics, samples),) = evaluations.values()
+    assert (metrics["nelbo"], samples != expected[1]) == (expected[0]["nelbo"], True)
+    assert logged(run_folder(workspace, "spoilt"))[0] != journal

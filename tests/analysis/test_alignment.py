@@ -1,0 +1,93 @@
+"""Which evaluations a contrast reads, on made-up results."""
+
+import pytest
+import yaml
+
+from langdit.analysis.statistics import holm
+from langdit.analysis.summary import summarise
+from tests.analysis.synthetic import plant
+from tests.support import AUTOREGRESSIVE, MASKED, PLAID, langdit_here
+
+
+def summary(tmp_path, changes, settings=None):
+    """Each change against R1. ln GenPPL is 3 − nfe/100, plus a little that depends on the run."""
+    variants = {name: {"from": "R1", "set": change} for name, change in changes.items()}
+    sweep = {"scale": "smoke", "seeds": [1, 2, 3], "set": settings or {}, "ladder": {"R1": {}}, "variants": variants}
+    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(sweep, sort_keys=False))
+
+    def truth(variant, seed, step, evaluation):
+        bound = {"ode_bound": 2.0} if evaluation.ode_rows else {}
+        return {"y": 3 - evaluation.nfe / 100 + int(variant.run_id(seed)[:2], 16) / 1e5, **bound}
+
+    return summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth))
+
+
+def rows(found, metric="gen_ppl_byte"):
+    return found.contrasts[found.contrasts["metric"] == metric]
+
+
+def test_across_formulations_each_side_has_its_own_budget(tmp_path):
+    changes = {"ar": AUTOREGRESSIVE, "masked": MASKED | {"eval.nfe": 20}, "plaid": PLAID, "fewer": {"eval.nfe": 2}}
+    found = summary(tmp_path, changes, {"eval.nfe": [8, 4]})
+    headline, others = (rows(found)[rows(found)["headline"] == flag] for flag in (True, False))
+    columns = ["variant", "nfe", "baseline_nfe"]
+    assert headline[columns].to_numpy().tolist() == [["ar", 32, 8], ["masked", 20, 8], ["plaid", 8, 8]]
+    assert others[columns].to_numpy().tolist() == [["ar", 32, 4], ["masked", 20, 4], ["plaid", 4, 4]]
+    assert headline["estimate"].tolist() == pytest.approx([-0.24, -0.12, 0], abs=0.003)
+    for family in (headline, others):
+        assert family["p_holm"].tolist() == holm(family["p"].tolist())
+    controls = next(table for table in found.tables if table.name == "controls").to_frame().set_index("Variant")
+    assert controls.loc["ar", "Calls"] == "32 vs 8"
+    assert " vs " in controls.loc["ar", "Sampling FLOPs"]
+    assert controls.loc["fewer", "Verdict"] == "no common protocol or seed"
+
+
+def test_a_setting_of_one_side_removes_only_its_own_metric(tmp_path):
+    changes = {"plaid": PLAID, "R2": {"model.norm": "rms"}, "rows": {"model.depth": 3, "eval.nelbo_rows": 8}}
+    changes["steps"] = {"model.depth": 1, "eval.ode_steps": 3}
+    found = summary(tmp_path, changes, {"eval.ode_rows": 4})
+    assert list(rows(found)["variant"]) == list(changes)
+    assert list(rows(found, "nelbo")["variant"]) == ["plaid", "R2", "steps"]
+    assert list(rows(found, "ode_bound")["variant"]) == ["R2", "rows"]
+
+
+def test_a_sampler_is_a_change_to_test_or_a_protocol_to_share(tmp_path):
+    columns = ["sampler", "baseline_sampler"]
+    assert rows(summary(tmp_path, {"heun": {"eval.sampler": "heun"}}))[columns].to_numpy().tolist() == [
+        ["heun", "euler"]
+    ]
+    shared = summary(tmp_path, {"plaid": PLAID, "ar": AUTOREGRESSIVE}, {"eval.sampler": ["heun", "ddpm"]})
+    assert rows(shared)[columns].to_numpy().tolist() == [
+        ["heun", "heun"],
+        ["ddpm", "ddpm"],
+        ["own", "heun"],
+        ["own", "ddpm"],
+    ]
+
+
+def test_metrics_a_token_are_not_contrasted_across_tokenizers(tmp_path, scorer):
+    found = summary(tmp_path, {"bpe": {"data.tokenizer": str(scorer)}}, {"report.metric": "nelbo"})
+    assert set(found.contrasts["metric"]) == {"gen_ppl", "gen_ppl_byte"}
+    assert "the tokenizers differ" in next(table for table in found.tables if table.name == "controls").to_markdown()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("set: {formulation.name: plaid, eval.ode_rows: 2}\nladder: {a: {}}", ":1: in a, the ODE bound is LangFlow's"),
+        ("ladder:\n  a: {}\n  b: {formulation.name: masked, eval.sampler: heun}", ":3: in b, eval.sampler"),
+        (
+            "ladder:\n  a: {formulation.name: masked}\n  b: {model.cond_factor: 2}",
+            ":3: in b, model.cond_factor does not",
+        ),
+        ("ladder: {a: {eval.sampler: huen}}", "Did you mean 'heun'?"),
+        ("ladder: {a: {eval.metrics: [entrpy]}}", "Did you mean 'entropy'?"),
+        ("ladder: {a: {report.metric: nelob}}", "Did you mean 'nelbo'?"),
+        ("ladder: {a: {train.optimizer: muon, train.optimizer_options.rl: 1}}", "'train.optimizer_options.lr'?"),
+    ],
+)
+def test_a_request_that_cannot_be_met_is_refused(text, expected, tmp_path, workspace):
+    (tmp_path / "sweep.yaml").write_text(text)
+    code, _, errors = langdit_here("sweep", "plan", tmp_path / "sweep.yaml")
+    assert code == 2
+    assert expected in errors

@@ -1,0 +1,251 @@
+import json
+import re
+import shutil
+
+import pandas as pd
+import pytest
+from torch.testing import assert_close
+
+import langdit
+from langdit.formulations.building import build
+from langdit.model.counting import count_flops
+from langdit.plugins import Draws, Sampling
+from langdit.spec.expand import load_sweeps
+from tests.support import (
+    AUTOREGRESSIVE,
+    CPU,
+    FIXTURES,
+    MASKED,
+    ROOT,
+    assert_identical,
+    final_state,
+    forget_plugins,
+    langdit_here,
+    run_folder,
+    run_here,
+    write_sweep,
+)
+
+EVERY_KIND = """
+import torch
+from torch import nn
+from langdit import plugins
+
+class Strength(plugins.Settings):
+    strength: float = 0.5
+
+@plugins.norm("tanh", Strength)
+class Tanh(nn.Linear):
+    def __init__(self, spec, options):
+        super().__init__(spec.model.width, spec.model.width)
+        nn.init.constant_(self.bias, options.strength)
+
+    def forward(self, h):
+        return super().forward(h).tanh()
+
+@plugins.calibration("half")
+class Half(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+
+    def forward(self, conditioning):
+        return conditioning.new_full((len(conditioning),), 0.5)
+
+@plugins.gate("constant", Strength)
+class Constant(nn.Module):
+    def __init__(self, spec, options):
+        super().__init__()
+        self.strength = options.strength
+
+    def forward(self, confidence, draws):
+        return torch.full_like(confidence, self.strength)
+
+class Extra(plugins.LangFlowSettings):
+    calls: int = 0
+
+@plugins.formulation("longer", Extra)
+class Longer(plugins.LangFlow):
+    def denoiser_calls(self, nfe):
+        return nfe + self.spec.formulation.calls
+"""
+CHANGES = {
+    "model.norm": "tanh",
+    "model.norm_options.strength": 0.25,
+    "shortcut.calibration": "half",
+    "self_cond": {"gate": "constant", "options": {"strength": 0.75}},
+    "formulation": {"name": "longer", "calls": 4},
+}
+
+
+@pytest.mark.parametrize("reference", ["parts.py", "lab.parts"])
+def test_every_kind_of_part(reference, tmp_path, scorer, workspace):
+    (tmp_path / "lab").mkdir()
+    for name, source in {"parts.py": EVERY_KIND, "lab/parts.py": EVERY_KIND, "lab/__init__.py": ""}.items():
+        (tmp_path / name).write_text(source)
+    sweep = write_sweep(tmp_path, scorer, plugins=[reference], ladder={"R1": {}, "mine": CHANGES})
+    run_here(sweep)
+    folder, variant = run_folder(workspace, "mine-seed1"), load_sweeps([str(sweep)])[0].variants[1]
+    values, model = folder.journal.read()[-1]["values"], build(variant.spec, 0)
+    assert (values["gate/shortcut"], values["gate/feedback"]) == (0.5, 0.75)
+    assert folder.evaluation(*folder.slots())["cost"]["denoiser_calls"] == 7
+    assert variant.parameters == sum(value.numel() for value in model.parameters())
+    assert (model.network.head_norm.bias == 0.25).all()
+    assert langdit_here("export", sweep, "--out", tmp_path / "export")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "change", "expected"),
+    [
+        (EVERY_KIND, CHANGES | {"model.norm_options.strenght": 1}, "Did you mean 'model.norm_options.strength'?"),
+        (EVERY_KIND, CHANGES | {"model.norm_options.strength": "much"}, "valid number"),
+        (
+            EVERY_KIND.replace('"tanh"', '"rms"'),
+            {},
+            "parts.py:9: the plugin failed to load: a norm called 'rms' is built in",
+        ),
+        ("x = 1\nx = (", {}, "parts.py:2"),
+        (EVERY_KIND.replace(".tanh()", ".tahn()"), CHANGES, "'tanh' cannot be built and run: AttributeError"),
+    ],
+    ids=["misspelt option", "bad option", "taken name", "syntax", "broken forward"],
+)
+def test_a_bad_plugin_stops_before_anything_starts(source, change, expected, tmp_path, scorer, workspace):
+    (tmp_path / "parts.py").write_text(source)
+    assert (
+        expected in run_here(write_sweep(tmp_path, scorer, plugins=["parts.py"], ladder={"mine": change}), expect=2)[1]
+    )
+    assert not workspace.exists()
+
+
+def test_the_example_rung_trains_alone_and_its_source_is_its_identity(tmp_path, scorer, workspace):
+    shutil.copytree(ROOT / "sweeps", tmp_path / "sweeps")
+    example, plugin = tmp_path / "sweeps" / "swiglu.yaml", tmp_path / "sweeps" / "swiglu.py"
+    options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1"]
+    run_here("ladder", *options)
+    assert "1 run(s) to do, 7 done already" in run_here(example, *options)[1]
+    assert langdit_here("report", example, *options, "--out", tmp_path / "report")[0] == 0
+    assert "| R8 | model.ff: swiglu |" in (tmp_path / "report" / "tables" / "swiglu-table4.md").read_text()
+
+    forget_plugins()
+    code, _, errors = langdit_here("sample", "R8-seed1")
+    assert (code, "never imports code" in errors) == (2, True)
+    assert len(langdit_here("sample", "R8-seed1", "--plugin", plugin)[1].splitlines()) == 8
+
+    plugin.write_text(plugin.read_text().replace("silu", "gelu"))
+    runs = json.loads(langdit_here("sweep", "plan", example, *options, "--json")[1])["runs"]
+    assert [run["status"] for run in runs] == ["done"] * 7 + ["new"]
+
+
+def test_the_examples_stack_as_rungs(tmp_path, scorer, workspace):
+    options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1"]
+    options += ["--only", "R1,R7,attention,block,norm,gates,optimizer,sampler,linear,bigram"]
+    (sweep,) = load_sweeps(["examples"])
+    assert {path.name for path in (ROOT / "sweeps" / "examples").glob("*.py")} == {
+        plugin.label.rpartition("/")[2] for plugin in sweep.plugins
+    }
+    output, errors = run_here("examples", *options)
+    assert "9 run(s) to do" in errors  # The sampler's rung is the optimiser's run.
+    assert "Distinct n-grams: higher is better" in output
+    runs, _, evaluations, samples = langdit.analysis.load(workspace)
+    assert evaluations["gen_ppl"].nunique() == 10
+    assert evaluations["nelbo"].nunique() == 9
+    by_variant = evaluations.set_index("variant")
+    assert by_variant.loc["sampler", ["sampler", "denoiser_calls"]].tolist() == ["renoise", 3]
+    assert by_variant.loc["bigram", "sampling_flops"] == 8 * 2 * 16 * 257
+    for name, texts in samples.groupby("variant")["text"]:
+        grams = [gram for text in texts for gram in re.findall("(?s)(?=(...))", text)]
+        assert by_variant.loc[name, "distinct"] == len(set(grams)) / len(grams)
+    for run in runs.itertuples():
+        model = langdit.load(workspace / run.folder)
+        assert run.parameters == sum(value.numel() for value in model._model.parameters())
+    assert langdit_here("report", "examples", *options, "--out", tmp_path / "report")[0] == 0
+    contrasts = pd.read_csv(tmp_path / "report" / "contrasts.csv")
+    assert set(contrasts[contrasts["metric"] == "distinct"]["variant"]) == set(by_variant.index) - {"R1", "R7"}
+
+
+def test_the_manuals_ladder_with_an_attention_and_muon(tmp_path, scorer, workspace):
+    page = (ROOT / "docs" / "extending.md").read_text()
+    for name, text in re.findall(r"Save this as `([\w.]+)`.*?```\w+\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text)
+    assert (tmp_path / "alibi.py").read_text() == (ROOT / "sweeps" / "examples" / "attention.py").read_text()
+    options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1", "--only", "R7,R8,R9"]
+    output, _ = run_here(tmp_path / "mine.yaml", *options)
+    assert re.search(r"R8 +model.attention: alibi, .*%.*\nR9 +train.optimizer: muon .*%", output)
+    assert (
+        "network.blocks.0.attention.qkv.weight/momentum_buffer" in final_state(run_folder(workspace, "R9"))["optimizer"]
+    )
+
+
+EXAMPLES = [str(ROOT / "sweeps" / "examples" / f"{name}.py") for name in ("attention", "block", "optimizer")]
+
+
+@pytest.mark.parametrize(
+    ("change", "cached"), [({"model.attention": "alibi"}, True), ({"model.block": "parallel"}, False)], ids=str
+)
+def test_parts_combine_with_the_baselines(change, cached, tmp_path, scorer, workspace):
+    variants = {"ar": {"set": AUTOREGRESSIVE}, "masked": {"set": MASKED}}
+    settings = change | {"train.optimizer": "muon", "model.norm": "rms"}
+    run_here(write_sweep(tmp_path, scorer, settings, plugins=EXAMPLES, ladder={}, variants=variants))
+    model = langdit.load(workspace / run_folder(workspace, "ar").path)
+    assert model._model.uses_cache == cached
+    recorded = langdit.analysis.load(workspace).evaluations.set_index("variant")["sampling_flops"]
+    plain = model._model.vocabulary(plain=True)
+    assert recorded["ar"] == count_flops(lambda: model._model.draw_samples(Draws(0, 0, [0], CPU), plain, Sampling(1)))
+
+
+def test_a_block_that_builds_the_same_parts_starts_from_the_same_weights(tmp_path, scorer):
+    sweep = write_sweep(tmp_path, scorer, plugins=EXAMPLES, ladder={"R1": {}, "R2": {"model.block": "parallel"}})
+    built_in, parallel = (build(each.spec, 3).network.blocks[0] for each in load_sweeps([str(sweep)])[0].variants)
+    for name in ("attention", "ff"):
+        assert_close(parallel.get_submodule(name).state_dict(), built_in.get_submodule(name).state_dict())
+
+
+COUNTING_OPTIMIZER = """
+import torch
+from langdit import plugins
+
+@plugins.optimizer("counting")
+class Counting(torch.optim.Optimizer):
+    def __init__(self, spec, groups):
+        super().__init__(groups, {"boost": 1.0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["boost"] *= 1.1
+            for each in group["params"]:
+                state = self.state[each]
+                state["count"] = state.get("count", 0) + 1
+                state["recent"] = [*state.get("recent", [])[-1:], (each.grad.clone(), {0: None})]
+                each -= group["lr"] * group["boost"] / state["count"] * sum(grad for grad, _ in state["recent"])
+"""
+
+
+def test_any_state_of_an_optimiser_survives_a_resume(tmp_path, scorer, workspace):
+    (tmp_path / "parts.py").write_text(COUNTING_OPTIMIZER)
+    sweep = write_sweep(tmp_path, scorer, {"train.optimizer": "counting"}, plugins=["parts.py"])
+    run_here(sweep, "--set", "train.stop_at=5")
+    for location in (workspace, tmp_path / "undisturbed"):
+        run_here(sweep, "--workspace", location)
+    assert_identical(run_folder(workspace, "R1"), run_folder(tmp_path / "undisturbed", "R1"))
+
+
+def test_a_plugin_and_its_runs_from_the_first_release_work_unchanged(tmp_path, workspace):
+    """Its formulations take names that are built in now, and one swaps the network's attention for its own."""
+    for name in ("format-1", "format-1-plugin"):
+        shutil.copytree(FIXTURES / name, tmp_path / name)
+    stored = tmp_path / "format-1-plugin"
+    shutil.move(stored / "workspace", workspace)
+    assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
+    run_here(stored / "stored.yaml", "--set", "train.stop_at=6")
+    for label, expected in json.loads((stored / "continued.json").read_text()).items():
+        folder = run_folder(workspace, label)
+        assert [row["values"]["train/loss"] for row in folder.journal.read()] == pytest.approx(expected, rel=1e-4)
+        recorded = [sample["token_ids"] for sample in folder.samples(*folder.slots())]
+        forget_plugins()
+        assert (
+            langdit.load(workspace / folder.path, step=3, plugins=[stored / "parts.py"]).sample(4).tolist() == recorded
+        )
+    theirs, ours = load_sweeps([str(stored / "stored.yaml"), "baselines"])
+    for sweep, gaussian in ((theirs, True), (ours, False)):
+        masked = next(each for each in sweep.variants if each.name == "masked")
+        assert (masked.spec.traits.gaussian, "plugins" in masked.identity) == (gaussian, gaussian)

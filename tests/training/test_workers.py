@@ -1,0 +1,65 @@
+"""Two real processes, joined by Gloo without Ray, so that one start serves every kind of run."""
+
+import subprocess
+import sys
+
+from torch import distributed
+
+from langdit.orchestration.worker import attempt
+from tests.support import (
+    AUTOREGRESSIVE,
+    MASKED,
+    ROOT,
+    RUNGS,
+    InProcessScheduler,
+    assert_equal_up_to_rounding,
+    run_folder,
+    run_here,
+    write_sweep,
+)
+
+SECOND_WORKER = """
+import sys
+from torch import distributed
+from langdit.orchestration.messages import Plan, Setup
+from langdit.orchestration.worker import attempt
+distributed.init_process_group("gloo", sys.argv[1], rank=1, world_size=2)
+for line in sys.stdin:
+    attempt(Setup.model_validate_json(line), Plan.model_validate_json(next(sys.stdin)), 1, 2, lambda: False)
+"""
+
+
+def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    changes = {"masked": MASKED, "autoregressive": AUTOREGRESSIVE, "muon": RUNGS["R7"] | {"train.optimizer": "muon"}}
+    # Muon rounds to bfloat16, so a difference in the last bit can grow to a thousandth of its rate.
+    changes["muon"] |= {"train.optimizer_options.lr": 1e-3, "eval.sampler": "heun"}
+    sweep = write_sweep(
+        tmp_path,
+        scorer,
+        {"resources.micro_batch": 1, "eval.metrics": "distinct"},
+        ladder={},
+        variants={name: {"set": change} for name, change in changes.items()},
+        plugins=[str(ROOT / "sweeps" / "examples" / "metric.py")],
+    )
+    rendezvous = f"file://{tmp_path}/rendezvous"
+    with subprocess.Popen(
+        [sys.executable, "-c", SECOND_WORKER, rendezvous], stdin=subprocess.PIPE, text=True
+    ) as second:
+
+        class Pair(InProcessScheduler):
+            def attempt(self, plan):
+                print(self._setup.model_dump_json(), plan.model_dump_json(), sep="\n", file=second.stdin, flush=True)
+                return attempt(self._setup, plan, 0, 2, lambda: False)
+
+        distributed.init_process_group("gloo", rendezvous, rank=0, world_size=2)
+        try:
+            for options in ([], ["--set", "eval.samples=11"]):
+                run_here(sweep, *options, scheduler=Pair)
+                run_here(sweep, *options, "--workspace", tmp_path / "alone")
+        finally:
+            second.kill()
+            distributed.destroy_process_group()
+    for name in changes:
+        assert {each["workers"] for each in run_folder(workspace, name).state().attempts} == {2}
+        assert_equal_up_to_rounding(run_folder(workspace, name), run_folder(tmp_path / "alone", name))
