@@ -183,7 +183,7 @@ class _Painter:
         rows = rows[rows["seed"].isin(reading.rows["seed"])]
         # A point that lacks one of the headline's seeds is left out, so that a line compares like with like.
         rows = rows[rows.groupby(["nfe", "temperature"])["seed"].transform("size") == len(reading.rows)]
-        points = (
+        points: pd.DataFrame = (
             rows.assign(y=rows[self.metric.name].map(np.log))
             .groupby(["nfe", "temperature"])[[ENTROPY.name, "y"]]
             .mean()

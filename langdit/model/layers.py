@@ -127,11 +127,10 @@ class Block(nn.Module):
         cached = {} if cache is None else {"cache": cache}
         if conditioning is None:
             h = h + self.dropout(self.attention(self.attention_norm(h), cos, sin, **cached))
-            out: Tensor = h + self.dropout(self.ff(self.ff_norm(h)))
-            return out
+            plain: Tensor = h + self.dropout(self.ff(self.ff_norm(h)))
+            return plain
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(conditioning)[:, None].chunk(6, dim=-1)
-        h = h + gate1 * self.dropout(
-            self.attention(modulate(self.attention_norm(h), shift1, scale1), cos, sin, **cached)
-        )
-        out = h + gate2 * self.dropout(self.ff(modulate(self.ff_norm(h), shift2, scale2)))
-        return out
+        attended = self.attention(modulate(self.attention_norm(h), shift1, scale1), cos, sin, **cached)
+        h = h + gate1 * self.dropout(attended)
+        modulated: Tensor = h + gate2 * self.dropout(self.ff(modulate(self.ff_norm(h), shift2, scale2)))
+        return modulated

@@ -8,9 +8,25 @@ import pytest
 
 import langdit
 from langdit.evaluation.measure import Measurer
-from tests.support import FIXTURES, MASKED, PLAID, ROOT, langdit_here, logged, run_folder, run_here, write_sweep
+from tests.support import (
+    FIXTURES,
+    MASKED,
+    PLAID,
+    ROOT,
+    langdit_here,
+    logged,
+    make_scorer,
+    run_folder,
+    run_here,
+    write_sweep,
+)
 
 METRIC = str(ROOT / "sweeps" / "examples" / "metric.py")
+
+
+@pytest.fixture(scope="module")
+def other_scorer(tmp_path_factory):
+    return make_scorer(tmp_path_factory.mktemp("other"), seed=1)
 
 
 @pytest.fixture
@@ -28,12 +44,12 @@ def work(monkeypatch):
     return since
 
 
-def test_each_setting_redoes_just_the_stages_that_depend_on_it(tmp_path, scorer, workspace, work):
-    sweep, other = write_sweep(tmp_path, scorer), FIXTURES / "format-1" / "scorer"
+def test_each_setting_redoes_just_the_stages_that_depend_on_it(tmp_path, scorer, other_scorer, workspace, work):
+    sweep = write_sweep(tmp_path, scorer)
     six, chosen = list(range(6)), []
     for setting, expected in [
         ("eval.seed=0", (six, 1)),
-        (f"eval.scorer={other}", ([], 0)),
+        (f"eval.scorer={other_scorer}", ([], 0)),
         ("eval.protocol=mdlm", ([], 0)),
         ("eval.nelbo_rows=4", ([], 1)),
         ("eval.samples=9", ([6, 7, 8], 0)),
@@ -46,7 +62,8 @@ def test_each_setting_redoes_just_the_stages_that_depend_on_it(tmp_path, scorer,
         ("eval.seed=1", (six, 1)),
     ]:
         chosen += ["--set", setting]
-        run_here(sweep, *chosen)
+        done_already = setting in ("eval.samples=6", "eval.sampler=euler")
+        assert ("1 run(s) to do" in run_here(sweep, *chosen)[1]) != done_already, setting
         assert work() == expected, setting
     assert sum(attempt["trains"] for attempt in run_folder(workspace, "R1").state().attempts) == 1
 
@@ -66,7 +83,7 @@ def test_samples_that_are_added_give_the_evaluation_of_all_at_once(tmp_path, sco
     assert added == few
 
 
-def test_a_released_evaluation_is_reused_without_its_checkpoint(tmp_path, scorer, workspace, work):
+def test_a_released_evaluation_is_reused_without_its_checkpoint(tmp_path, other_scorer, workspace, work):
     stored = shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
     shutil.move(stored / "workspace", workspace)
     before = langdit.analysis.load(workspace)
@@ -74,12 +91,13 @@ def test_a_released_evaluation_is_reused_without_its_checkpoint(tmp_path, scorer
     assert work() == ([4], 0)
     for checkpoints in workspace.glob("trials/*/checkpoints"):
         shutil.rmtree(checkpoints)
-    run_here(stored / "stored.yaml", "--set", f"eval.scorer={scorer}")
+    run_here(stored / "stored.yaml", "--set", f"eval.scorer={other_scorer}")
     assert work() == ([], 0)
     assert not list(workspace.glob("trials/*/checkpoints"))
 
     after = langdit.analysis.load(workspace)
     rescored = after.evaluations[after.evaluations["scorer"] != before.evaluations["scorer"][0]].reset_index()
+    assert (rescored["gen_ppl"] != before.evaluations["gen_ppl"]).all()
     same = ["run_id", "nelbo", "nelbo_prior", "held_out_rows", "entropy", "denoiser_calls", "flops", "curve_gamma"]
     pd.testing.assert_frame_equal(rescored[same], before.evaluations[same])
     assert (

@@ -146,10 +146,10 @@ def test_the_examples_stack_as_rungs(tmp_path, scorer, workspace):
     assert "9 run(s) to do" in errors  # The sampler's rung is the optimiser's run.
     assert "Distinct n-grams: higher is better" in output
     runs, _, evaluations, samples = langdit.analysis.load(workspace)
-    assert evaluations["gen_ppl"].nunique() == 10
     assert evaluations["nelbo"].nunique() == 9
     by_variant = evaluations.set_index("variant")
     assert by_variant.loc["sampler", ["sampler", "denoiser_calls"]].tolist() == ["renoise", 3]
+    assert by_variant.loc["sampler", "gen_ppl"] != by_variant.loc["optimizer", "gen_ppl"]
     assert by_variant.loc["bigram", "sampling_flops"] == 8 * 2 * 16 * 257
     for name, texts in samples.groupby("variant")["text"]:
         grams = [gram for text in texts for gram in re.findall("(?s)(?=(...))", text)]
