@@ -27,7 +27,7 @@ from langdit.model.randomness import Draws, named
 from langdit.model.vocabulary import Features, Regression, Vocabulary
 from langdit.spec import families, registry
 from langdit.spec.evaluations import OWN_SAMPLER
-from langdit.spec.families import AutoregressiveSettings, FormulationSettings, LangFlowSettings, PlaidSettings, Traits
+from langdit.spec.families import FormulationSettings, LangFlowSettings, PlaidSettings, Traits
 from langdit.spec.metrics import Metric
 from langdit.spec.plugin_source import innermost_line, loading
 from langdit.spec.registry import Origin, Part
@@ -38,7 +38,6 @@ from langdit.workspace.results import refuse_taken_column
 __all__ = [
     "Attention",
     "Autoregressive",
-    "AutoregressiveSettings",
     "Batch",
     "Draws",
     "Features",

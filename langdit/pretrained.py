@@ -12,7 +12,7 @@ from langdit.data.hub import WEIGHT_FILES, fetch_folder
 from langdit.data.tokenizer import Tokenizer, fetch_tokenizer, restore_tokenizer
 from langdit.errors import InputError
 from langdit.evaluation.measure import chunk_rows
-from langdit.formulations.building import build
+from langdit.formulations.building import build, check_wiring
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.released import read_release
 from langdit.formulations.language_model import LanguageModel, Sampling
@@ -133,8 +133,8 @@ def _activate_plugins(checkpoint: Checkpoint, described: dict[str, Any], trusted
     """Gives their digests. A checkpoint of format 1 names its plugins, and holds no copy of them."""
     stored = {each.partition("/")[0]: each for each in described.get("plugin_ids", ())}
     digests = {*described["plugins"].values(), *stored}
-    for plugin_id in described.get("plugin_ids", ()) if trusted else ():
-        activate(stored_plugin(plugin_id, checkpoint.read, checkpoint.url))
+    if trusted:
+        activate([stored_plugin(each, checkpoint.read, checkpoint.url) for each in described.get("plugin_ids", ())])
     for digest in sorted(digests - active_digests()):
         parts = ", ".join(f"'{name}'" for name, owner in described["plugins"].items() if owner == digest)
         advice = "Give that plugin, exactly as it was in training, with --plugin or plugins=[…]."
@@ -162,7 +162,9 @@ def _from_checkpoint(checkpoint: Checkpoint, trusted: bool) -> tuple[LanguageMod
             f"{checkpoint.url} sets {setting} in a way that this version does not know. Upgrade langdit."
         ) from None
     tokenizer = restore_tokenizer(checkpoint.tokenizer_files())
-    return _with_weights(spec, checkpoint.tensors("ema"), checkpoint.url, tokenizer.eos), tokenizer
+    model = _with_weights(spec, checkpoint.tensors("ema"), checkpoint.url, tokenizer.eos)
+    check_wiring(model)
+    return model, tokenizer
 
 
 def _from_release(folder: Path) -> tuple[LanguageModel, str | None]:
@@ -209,8 +211,7 @@ def load(
     """
     target = usable_device(str(device))
     given = [read_plugin(str(plugin), Path.cwd()) for plugin in plugins]
-    for plugin in given:
-        activate(plugin)
+    activate(given)
     model, own_tokenizer = _open(str(path), step, trust_stored_plugins)
     if tokenizer is not None and Path(tokenizer).is_dir():
         tokenizer = str(Path(tokenizer).resolve())

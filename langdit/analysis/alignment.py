@@ -43,6 +43,13 @@ def _pairings(offered: Mapping[str, list[Reading]], column: str, may_differ: boo
     return found
 
 
+def _correction_key(study: Study, sides: Sides) -> tuple[Any, ...]:
+    """Contrasts are corrected together if their baselines were asked for alike. The baseline is the last side."""
+    asked = study.variants[list(sides)[-1]]
+    budgets = [side.setting("nfe") for name, side in sides.items() if takes_nfe(study, name)]
+    return budgets[-1] if budgets else asked["eval.nfe"][0], asked["eval.nelbo_rows"], asked["eval.ode_rows"]
+
+
 def aligned(study: Study, steps: Mapping[str, int]) -> Iterator[tuple[tuple[Any, ...], Sides]]:
     """The sides' readings under each protocol that they share, with a key that is equal for like protocols."""
     offered = {name: study.readings(name, step) for name, step in steps.items()}
@@ -62,7 +69,8 @@ def aligned(study: Study, steps: Mapping[str, int]) -> Iterator[tuple[tuple[Any,
         }
         for protocol in next(iter(by_protocol.values())):
             if all(protocol in side for side in by_protocol.values()):
-                yield (sampler, budget, *protocol), {name: side[protocol] for name, side in by_protocol.items()}
+                sides = {name: side[protocol] for name, side in by_protocol.items()}
+                yield (sampler, *_correction_key(study, sides), *protocol), sides
 
 
 def is_headline(study: Study, sides: Sides) -> bool:

@@ -50,6 +50,8 @@ class Tables:
 
 def _frame(name: str, rows: list[dict[str, Any]]) -> pd.DataFrame:
     frame, leading = pd.DataFrame(rows), RUN_KEYS + _LEADING_COLUMNS[name]
+    for curve in frame.filter(regex="^curve_"):  # A baseline has none, which an export gives as None.
+        frame[curve] = frame[curve].where(frame[curve].notna(), None)
     return frame.reindex(columns=leading + [column for column in frame if column not in leading])
 
 

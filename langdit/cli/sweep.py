@@ -79,8 +79,10 @@ def plan(
 ) -> None:
     """Show each variant's change, size, cost and status. It starts nothing."""
     from langdit.cli.plan import entries, print_json, print_plan
+    from langdit.orchestration.misfits import refuse_new_misfits
 
     opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=True)
+    refuse_new_misfits(sweeps, opened)
     runs = entries(opened, sweeps)
     if as_json:
         print_json(runs)

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from langdit.data.assets import ensure_tokens
 from langdit.data.prepare import OnProgress
 from langdit.errors import InputError
+from langdit.processes import python_command
 from langdit.spec.settings import DataSettings
 from langdit.workspace.workspace import Workspace
 
@@ -21,9 +21,7 @@ def ensure_tokens_apart(
     workspace: Workspace, data_key: str, data: DataSettings, on_progress: OnProgress, warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """As `ensure_tokens`."""
-    package = str(Path(__file__).parents[2])
-    start = f"import sys; sys.path.insert(0, {package!r}); from {__name__} import main; main()"
-    arguments = [sys.executable, "-P", "-c", start, workspace.location, data_key, data.model_dump_json()]
+    arguments = [*python_command(__name__), workspace.location, data_key, data.model_dump_json()]
     # In a session of its own, so that Ctrl-C reaches us alone.
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, start_new_session=True) as process:
         assert process.stdout is not None

@@ -72,7 +72,9 @@ class _Step:
         corpus = self._evaluator.corpus
         model = build(self._run.spec(), self._run.seed, corpus.tokenizer.eos)
         model.load_state_dict(self._checkpoint.tensors("ema"))
-        check_wiring(model.to(self._team.device))
+        for warning in check_wiring(model.to(self._team.device)):
+            if self._team.leads and warning not in self._folder.state().warnings:
+                self._folder.warn(warning)
         return Measurer(model, corpus, self._sharder, self._evaluator.micro_batch)
 
     def _find(self, name: str) -> Stage | None:

@@ -1,5 +1,7 @@
 """The autoregressive baseline: causal attention, next-token cross-entropy, and an exact likelihood."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,11 +9,12 @@ from torch.nn import functional
 from langdit.formulations.discrete import Discrete
 from langdit.formulations.language_model import Batch, Loss, Sampling
 from langdit.model.cache import KeyValueCache
-from langdit.model.causality import refuse_wrong_cache
+from langdit.model.causality import cache_agrees, refuse_leaks
 from langdit.model.randomness import Draws, to_device
 from langdit.model.vocabulary import Features, Vocabulary
 from langdit.spec import formulas
-from langdit.spec.families import AUTOREGRESSIVE, AutoregressiveSettings
+from langdit.spec.families import AUTOREGRESSIVE
+from langdit.spec.plugin_source import definitions
 from langdit.spec.settings import RunSpec
 
 
@@ -20,11 +23,8 @@ class Autoregressive(Discrete):
 
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec, spec.model.vocab_rows)
-
-    @property
-    def uses_cache(self) -> bool:
-        assert isinstance(self.spec.formulation, AutoregressiveSettings)
-        return self.spec.formulation.cache and self.network.takes_cache
+        self.uses_cache = True
+        """With a plugin in the model, `check_wiring` decides."""
 
     def predictions(self, tokens: Tensor, vocabulary: Vocabulary) -> Features:
         """Of each token from those before it. EOS is fed before the first, so that all L are predicted."""
@@ -58,10 +58,24 @@ class Autoregressive(Discrete):
             fed[:, position + 1] = vocabulary.draw(Features.of(hidden), uniform[:, here], sampling.temperature)[:, 0]
         return fed[:, 1:]
 
-    def check_wiring(self) -> None:
-        super().check_wiring()
-        if self.uses_cache:
-            refuse_wrong_cache(self.network, self.spec)
+    def check_wiring(self) -> list[str]:
+        """From token ids, so that it covers whatever a subclass does before and after the network."""
+        rows, vocabulary = self.spec.model.vocab_rows, self.vocabulary(plain=True)
+        one = torch.randint(rows, (2, self.spec.data.length), generator=torch.Generator().manual_seed(0)).to(
+            self.device
+        )
+        refuse_leaks(
+            lambda tokens: self.predictions(tokens, vocabulary).hidden, one, (one + 1) % rows, self.spec, lag=1
+        )
+        offered = self.network.takes_cache
+        self.uses_cache = offered and cache_agrees(lambda tokens, cache: self.hidden(tokens, vocabulary, cache), one)
+        if self.uses_cache or not offered:
+            return []
+        return [
+            f"{definitions(self.spec.parts.values())} gives other values with the key-value cache than without, "
+            "so each call takes the whole row. The samples are right, and cost more FLOPs."
+        ]
 
     def counted_cost(self) -> formulas.ModelCost:
-        return formulas.autoregressive(self.spec, self.counted_body(), self.uses_cache)
+        """No formula knows what a plugin's attention saves by the cache, so sampling is counted as it runs."""
+        return replace(formulas.autoregressive(self.spec, self.counted_body()), call_flops=None, choice_flops=0)

@@ -24,13 +24,15 @@ def build(spec: RunSpec, seed: int, end_of_text: int | None = None) -> LanguageM
     return model
 
 
-def check_wiring(model: LanguageModel) -> None:
+def check_wiring(model: LanguageModel) -> list[str]:
     """Before training, and again on trained weights, since a layer that starts at zero hides what it will do."""
-    if model.spec.plugin_ids:
-        training = model.training
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            model.eval().check_wiring()
-        model.train(training)
+    if not model.spec.plugin_ids or not model.traits.causal:
+        return []
+    training = model.training
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        warnings = model.eval().check_wiring()
+    model.train(training)
+    return warnings
 
 
 def _counted_on(device: str, spec: RunSpec) -> tuple[ModelCost, set[str]]:

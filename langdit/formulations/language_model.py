@@ -162,10 +162,16 @@ class LanguageModel(nn.Module, ABC):
         for network in self.shared_networks():
             network.compile_blocks()
 
-    def check_wiring(self) -> None:
-        """Refuses a plugin's layers that would make results false. It runs without dropout or gradients."""
+    def check_wiring(self) -> list[str]:
+        """Refuses a plugin's layers that would make results false, and gives warnings. It runs without gradients."""
         for network in self.shared_networks() if self.traits.causal else ():
-            refuse_leaks(network, self.spec)
+            self._refuse_leaks_in(network)
+        return []
+
+    def _refuse_leaks_in(self, network: Network) -> None:
+        shape = 2, 1, self.spec.data.length, self.spec.model.width
+        one, other = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(network.head.weight)
+        refuse_leaks(lambda h: network(h, h.new_zeros(1))[0], one, other, self.spec)
 
     def counted_cost(self) -> ModelCost:
         """By running the model, which may be on the meta device."""

@@ -65,6 +65,7 @@ def fetch_scorers(variants: Sequence[Variant]) -> dict[str, str]:
 
 
 def warn_of_idle_plugins(sweeps: Sequence[Sweep], observer: Observer) -> None:
-    idle = (plugin.label for sweep in sweeps for plugin in sweep.plugins if not registry.parts_of(plugin.digest))
-    for label in dict.fromkeys(idle):
+    plugins = [plugin for sweep in sweeps for plugin in sweep.plugins]
+    loaded = {each.id for plugin in plugins if registry.parts_of(plugin.digest) for each in (plugin, *plugin.group)}
+    for label in dict.fromkeys(plugin.label for plugin in plugins if plugin.id not in loaded):
         observer.warn(f"The plugin {label} registers no part, so no run loads it. Register one, and choose it.")

@@ -10,6 +10,7 @@ from langdit.orchestration import checks
 from langdit.orchestration.following import POLL_SECONDS, Follower
 from langdit.orchestration.launcher import SchedulerProcess
 from langdit.orchestration.messages import Outcome, Plan
+from langdit.orchestration.misfits import refuse_new_misfits
 from langdit.orchestration.observer import Observer
 from langdit.orchestration.preparation import prepare_data, sole_writer
 from langdit.orchestration.registration import register
@@ -48,6 +49,7 @@ class Session:
     def run(self) -> list[Failure]:
         """Raises InputError before anything has trained, and KeyboardInterrupt once the runs have stopped."""
         workspace, observer, cut_short = self._workspace, self._observer, []
+        refuse_new_misfits(self._sweeps, workspace)
         checks.warn_of_idle_plugins(self._sweeps, observer)
         with ExitStack() as stack:
             if workspace.exists:

@@ -49,8 +49,7 @@ def attempt(setup: Setup, plan: Plan, rank: int, size: int, should_stop: Callabl
     team, workspace = Team(rank, size, _device(run)), Workspace(setup.workspace)
     if not workspace.exists:
         raise InputError(f"a worker's node cannot see the workspace {setup.workspace}. Mount it there, or use S3.")
-    for plugin in plan.plugins:
-        activate(plugin)
+    activate(plan.plugins)
     with ExitStack() as held:
         # The process that writes holds the lock, because it may outlive the sweep that started it.
         busy = False

@@ -21,7 +21,7 @@ def model_cost(spec: RunSpec) -> ModelCost:
     settings = {key: value for key, value in flatten(spec).items() if is_training_setting(key)}
     key = fingerprint(settings | {"plugins": spec.plugin_ids})
     if key not in _COUNTED:
-        _COUNTED[key] = resolve_name("langdit.formulations.building:counted_cost")(spec)
+        _COUNTED[key] = resolve_name("langdit.formulations.counting_apart:counted_apart")(spec)
     return _COUNTED[key]
 
 

@@ -53,11 +53,20 @@ def own_sampler_name(formulation: str) -> str:
     return built_in.get(formulation) or OWN_SAMPLER
 
 
+def _takes_ode_rows(spec: RunSpec) -> bool:
+    """A subclass of Plaid has no such bound, but the setting is in the fingerprints of its released evaluations."""
+    return spec.traits.further_bounds or spec.subclasses_plaid
+
+
+def no_ode_bound(spec: RunSpec) -> str:
+    return f"the ODE bound is LangFlow's. Set eval.ode_rows to 0 for {spec.formulation.name}."
+
+
 def inapplicable(spec: RunSpec) -> dict[tuple[str, str], str]:
     """What the spec asks that its formulation has no use for, by (setting, value), each with its reason."""
     name, found = spec.formulation.name, {}
-    if spec.eval.ode_rows and not spec.traits.further_bounds:
-        found["eval.ode_rows", ""] = f"the ODE bound is LangFlow's. Set eval.ode_rows to 0 for {name}."
+    if spec.eval.ode_rows and not _takes_ode_rows(spec):
+        found["eval.ode_rows", ""] = no_ode_bound(spec)
     for part in spec.chosen("sampler"):
         if part.traits.family != spec.traits.family:
             reason = f"the sampler '{part.name}' is for {part.traits.family} models, and {name} is not one."
@@ -77,7 +86,7 @@ def evaluations_of(spec: RunSpec, pins: Mapping[str, str]) -> tuple[Evaluation, 
     asked, traits = spec.eval, spec.traits
     shared = asked.model_dump(include={"samples", "seed", "protocol", "nelbo_rows"})
     shared["scorer"] = pins["eval.scorer"]
-    if asked.ode_rows and traits.further_bounds:
+    if asked.ode_rows and _takes_ode_rows(spec):
         shared |= {"ode_rows": asked.ode_rows, "ode_steps": asked.ode_steps}
     if traits.gaussian:
         shared["self_cond"] = asked.self_cond

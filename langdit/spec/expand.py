@@ -12,7 +12,7 @@ from langdit.spec.contents import Contents
 from langdit.spec.design import Design
 from langdit.spec.evaluations import inapplicable
 from langdit.spec.metrics import Metric
-from langdit.spec.plugin_source import Plugin, activate_for_planning, read_plugin
+from langdit.spec.plugin_source import Plugin, activate_for_planning, grouped, read_plugin
 from langdit.spec.resolve import Layer, Setting, make_layer, parse_overrides, resolve
 from langdit.spec.settings import RunSpec
 from langdit.spec.sweep import Comparison, Sweep, Variant
@@ -50,6 +50,7 @@ def load_sweeps(
         file = load_sweep_file(reference, Path())
         loaded[file.path.resolve()] = file
     sweeps = [_expand(file, choices, contents) for file in loaded.values()]
+    _refuse_namesakes([plugin for sweep in sweeps for plugin in sweep.plugins])
     first_with_name: dict[str, Sweep] = {}
     for sweep in sweeps:
         other = first_with_name.setdefault(sweep.name, sweep)
@@ -88,15 +89,28 @@ def _refuse_clashes(design: Design, grid: Layer, overrides: Layer) -> None:
 
 
 def _activate_plugins(loaded: LoadedSweep) -> tuple[Plugin, ...]:
-    plugins = []
+    listed = []
     for reference, folder in loaded.plugins:
         try:
-            plugins.append(read_plugin(str(reference), folder))
+            listed.append(read_plugin(str(reference), folder))
         except InputError as error:
             raise InputError(f"{where_of(reference, loaded.path)}: plugins: {error}") from None
-        activate_for_planning(plugins[-1])
+    plugins = grouped(listed)
+    activate_for_planning(plugins)
     registry.refuse_clashes(plugin.digest for plugin in plugins)
-    return tuple(plugins)
+    return plugins
+
+
+def _refuse_namesakes(plugins: Sequence[Plugin]) -> None:
+    """Python holds one module of a name, so the later one would stand in for both."""
+    first: dict[str, Plugin] = {}
+    for plugin in plugins:
+        other = first.setdefault(plugin.package, plugin)
+        if other.digest != plugin.digest:
+            raise InputError(
+                f"plugins: there are two modules called '{plugin.package}', in {other.folder} and in {plugin.folder}. "
+                "Rename one, list them as .py files, or give their sweeps to separate commands."
+            )
 
 
 def _refuse_unused(variants: Sequence[Variant]) -> None:

@@ -34,11 +34,6 @@ class PlaidSettings(FormulationSettings):
     """The highest noise level at the start."""
 
 
-class AutoregressiveSettings(FormulationSettings):
-    cache: bool = True
-    """Sample with a key-value cache. It changes no run, and samples only through rounding."""
-
-
 _SHORTCUT_CHANGES = ("shortcut.detach", "shortcut.calibration")
 
 
@@ -58,7 +53,7 @@ class Traits:
     """Whether `eval.ode_rows` applies."""
     options: type[FormulationSettings] = FormulationSettings
     own_shortcut: bool = False
-    """Whether its shortcut has rules of its own, which R5 and R6 would break."""
+    """Whether its shortcut follows Plaid's rules, which R5 and R6 would break."""
     check: Callable[[Any], None] = lambda spec: None
     """Raises ValueError for a spec that the model cannot serve."""
 
@@ -74,7 +69,7 @@ class Traits:
             reasons |= dict.fromkeys(_SHORTCUT_CHANGES, "has no shortcut")
             reasons["self_cond.gate"] = "has no self-conditioning"
         if self.own_shortcut:
-            reasons |= dict.fromkeys(_SHORTCUT_CHANGES, "keeps its own shortcut and gradient rules")
+            reasons |= dict.fromkeys(_SHORTCUT_CHANGES, "keeps Plaid's shortcut and gradient rules")
         return reasons
 
 
@@ -90,4 +85,4 @@ GAUSSIAN = Traits("gaussian", conditioned=True, further_bounds=True)
 LANGFLOW = replace(GAUSSIAN, options=LangFlowSettings)
 PLAID = replace(GAUSSIAN, further_bounds=False, options=PlaidSettings, own_shortcut=True, check=_check_plaid)
 MASKED = Traits("masked")
-AUTOREGRESSIVE = Traits("autoregressive", causal=True, uses_nfe=False, options=AutoregressiveSettings)
+AUTOREGRESSIVE = Traits("autoregressive", causal=True, uses_nfe=False)

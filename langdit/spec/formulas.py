@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from langdit.spec.families import AutoregressiveSettings, PlaidSettings
+from langdit.spec.families import PlaidSettings
 
 if TYPE_CHECKING:
     from langdit.spec.settings import RunSpec
@@ -140,12 +140,9 @@ def masked(spec: RunSpec, body: Cost | None = None) -> ModelCost:
     return ModelCost(body.parameters, 3 * (body.flops + share * _head_flops(spec)), body.flops, _head_flops(spec))
 
 
-def autoregressive(spec: RunSpec, body: Cost | None = None, cached: bool = True) -> ModelCost:
-    """With a cache, each token passes once, and attends to (L + 1)/2 keys on average. Without, a call takes the row."""
-    assert isinstance(spec.formulation, AutoregressiveSettings)
+def autoregressive(spec: RunSpec, body: Cost | None = None) -> ModelCost:
+    """With the cache, each token passes once, and attends to (L + 1)/2 keys on average."""
     body = body or _body(spec, Cost(spec.model.vocab_rows * spec.model.width))
-    training = 3 * (body.flops + _head_flops(spec))
-    if not (cached and spec.formulation.cache):
-        return ModelCost(body.parameters, training, body.flops, _head_flops(spec))
+    call = body.flops + _head_flops(spec)
     unseen_keys = 4 * spec.model.depth * spec.model.width * (spec.data.length - 1) / 2
-    return ModelCost(body.parameters, training, 0, body.flops - unseen_keys + _head_flops(spec))
+    return ModelCost(body.parameters, 3 * call, 0, call - unseen_keys)

@@ -5,7 +5,6 @@ from typing import Any
 
 from langdit.spec.contents import is_local
 from langdit.spec.dotted import flatten
-from langdit.spec.families import AutoregressiveSettings
 from langdit.spec.settings import RunSpec
 from langdit.spec.values import fingerprint
 
@@ -32,7 +31,6 @@ def _without_effect(spec: RunSpec) -> set[str]:
         "data.text_column": spec.data.source == "sotu",
         "data.document": not is_local(spec.data.source),
         "data.held_out_every": spec.data.held_out_last is not None,
-        "formulation.cache": isinstance(spec.formulation, AutoregressiveSettings),
     }
     if not spec.traits.gaussian and not spec.plugin_ids:  # A plugin may read any setting.
         unused |= dict.fromkeys(_GAUSSIAN_ONLY, True)

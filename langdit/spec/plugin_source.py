@@ -1,5 +1,6 @@
 """Finding, fingerprinting and running the code of plugins."""
 
+import ast
 import atexit
 import importlib
 import io
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from importlib.machinery import FileFinder, PathFinder, SourceFileLoader
 from importlib.util import decode_source, find_spec
@@ -38,6 +40,8 @@ class Plugin(Settings):
     """Source by relative path: one file, or every file of a module's top-level package."""
     folder: str | None = None
     """Where a module's files were read from."""
+    group: tuple["Plugin", ...] = ()
+    """If it needs other plugins of its sweep: those and itself, in the order of loading."""
 
     @property
     def digest(self) -> str:
@@ -93,6 +97,32 @@ def read_plugin(reference: str, folder: Path) -> Plugin:
     return Plugin(label=reference, module=reference, files=files, folder=str(home))
 
 
+def _imported_packages(plugin: Plugin) -> set[str]:
+    names = []
+    for source in plugin.files.values():
+        with suppress(SyntaxError, ValueError):  # Loading reports it, with its line.
+            for node in ast.walk(ast.parse(source)):
+                if isinstance(node, ast.Import):
+                    names += [alias.name for alias in node.names]
+                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                    names.append(node.module)
+    return {name.partition(".")[0] for name in names}
+
+
+def grouped(listed: Sequence[Plugin]) -> tuple[Plugin, ...]:
+    """A worker loads only some of a sweep's plugins. With each go the listed modules that it imports or sits beside."""
+    imports = {plugin.package: _imported_packages(plugin) for plugin in listed}
+
+    def with_group(plugin: Plugin) -> Plugin:
+        packages = [plugin.package]
+        for package in packages:
+            packages += [other for other in imports if other in imports[package] and other not in packages]
+        group = {each.id: each for each in listed if each.package in packages}
+        return plugin.model_copy(update={"group": tuple(group.values())}) if len(group) > 1 else plugin
+
+    return tuple(map(with_group, listed))
+
+
 def _deactivate(plugin: Plugin) -> None:
     registry.unregister(plugin.digest)
     for name in [name for name in sys.modules if name.partition(".")[0] == plugin.package]:
@@ -120,8 +150,15 @@ def _private_copy(plugin: Plugin) -> Path:
     return copy
 
 
-def activate(plugin: Plugin) -> None:
-    """Runs the plugin from a copy of the text that was fingerprinted, so that later edits cannot reach a run."""
+def activate(plugins: Sequence[Plugin]) -> None:
+    """Runs them from copies of the text that was fingerprinted, so that later edits cannot reach a run."""
+    asked = {plugin.id: plugin for plugin in plugins}
+    for plugin in plugins:
+        for member in plugin.group or (plugin,):
+            _activate_alone(asked.get(member.id, member))
+
+
+def _activate_alone(plugin: Plugin) -> None:
     for earlier in list(_ACTIVE.values()):
         if earlier.digest != plugin.digest and (earlier.label == plugin.label or earlier.package == plugin.package):
             _deactivate(_ACTIVE.pop(earlier.label))
@@ -143,11 +180,11 @@ def activate(plugin: Plugin) -> None:
         sys.path.remove(str(copy))
 
 
-def activate_for_planning(plugin: Plugin) -> None:
-    """Every worker inherits this process's environment, so what the plugin does to it is undone."""
+def activate_for_planning(plugins: Sequence[Plugin]) -> None:
+    """Every worker inherits this process's environment, so what the plugins do to it is undone."""
     environment = dict(os.environ)
     try:
-        activate(plugin)
+        activate(plugins)
     finally:
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]

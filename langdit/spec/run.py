@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from langdit.spec import registry
@@ -19,6 +20,17 @@ Slot = tuple[int, str]
 
 def metric_slot(slot: Slot, metric: Metric) -> Slot:
     return slot[0], f"{slot[1]}.{metric.id}"
+
+
+def spec_from(settings: Mapping[str, Any], digests: Iterable[str]) -> RunSpec:
+    """It needs the plugins of the run's identity. The parts of evaluations are left out, so it needs no others."""
+    kinds = [kind for kind in KINDS.values() if not kind.shapes_the_run]
+    left_out = [setting for kind in kinds for setting in (kind.chosen_by, kind.options_at)]
+    if settings["report.metric"] not in METRICS:
+        left_out.append("report.metric")
+    kept = {key: value for key, value in settings.items() if not key.startswith(tuple(left_out))}
+    with registry.preferring(digests):
+        return RunSpec.model_validate(nest(kept))
 
 
 class Due(NamedTuple):
@@ -140,11 +152,4 @@ class Run(Settings):
         return tuple(dict.fromkeys([*self.plugin_ids, *filter(None, further)]))
 
     def spec(self) -> RunSpec:
-        """It needs the plugins of the run's identity. The parts of evaluations are left out, so it needs no others."""
-        kinds = [kind for kind in KINDS.values() if not kind.shapes_the_run]
-        left_out = [setting for kind in kinds for setting in (kind.chosen_by, kind.options_at)]
-        if self.settings["report.metric"] not in METRICS:
-            left_out.append("report.metric")
-        settings = {key: value for key, value in self.settings.items() if not key.startswith(tuple(left_out))}
-        with registry.preferring(self.identity.get("plugins", ())):
-            return RunSpec.model_validate(nest(settings))
+        return spec_from(self.settings, self.identity.get("plugins", ()))

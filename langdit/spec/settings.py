@@ -302,6 +302,10 @@ class RunSpec(Settings):
         return self.chosen("formulation")[0].traits
 
     @property
+    def subclasses_plaid(self) -> bool:
+        return self.traits.own_shortcut and self.chosen("formulation")[0].origin is not None
+
+    @property
     def evaluated_steps(self) -> tuple[int, ...]:
         """The steps due now. Those past `stop_at` wait, and those before a continued run's start are its parent's."""
         steps = set(self.eval.steps or [self.train.steps])
@@ -354,6 +358,11 @@ class RunSpec(Settings):
 
     @model_validator(mode="after")
     def _fits_the_formulation(self) -> Self:
+        if not self.subclasses_plaid:  # Those are checked before a new run only, so that stored ones still open.
+            self.check_formulation()
+        return self
+
+    def check_formulation(self) -> None:
         for key, reason in self.traits.refused.items():
             group, name = key.split(".")
             settings = getattr(self, group)
@@ -361,7 +370,6 @@ class RunSpec(Settings):
                 message = f"{key} does not apply to {self.formulation.name}, which {reason}. Remove it."
                 raise SettingError(message, key, "formulation.name")
         self.traits.check(self)
-        return self
 
     @model_validator(mode="after")
     def _headline_is_measured(self) -> Self:

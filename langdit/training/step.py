@@ -80,9 +80,10 @@ class Stepper:
             torch.nn.utils.clip_grads_with_norm_(self._parameters, train.clip, norm)
         for group, peak in self._peaks:
             group["lr"] = peak * rate_factor(train, step)
-        for optimizer in self._optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        with seeded(self._team.device, self._seed, "update", step):  # A plugin's optimiser may draw noise.
+            for optimizer in self._optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
         with torch.no_grad():
             metrics |= self.model.finish_step(metrics)
             get_ema_multi_avg_fn(ema_decay(train, step))(self._average, self._parameters, step)
@@ -90,10 +91,11 @@ class Stepper:
 
     def state(self) -> Snapshot:
         """A copy on the CPU, which stays as it is while training goes on."""
-        weights = self.model.state_dict()
+        weights, average = self.model.state_dict(), dict(zip(self._parameters, self._average, strict=True))
+        every_name = self.model.named_parameters(remove_duplicate=False)  # A tied weight has several.
         live = {
             "model": weights,
-            "ema": weights | dict(zip(self._named, self._average, strict=True)),
+            "ema": weights | {name: average[value] for name, value in every_name if value in average},
             "optimizer": self._optimizer_state.tensors(),
         }
         return {

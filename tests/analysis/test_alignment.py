@@ -9,15 +9,16 @@ from tests.analysis.synthetic import plant
 from tests.support import AUTOREGRESSIVE, MASKED, PLAID, langdit_here
 
 
-def summary(tmp_path, changes, settings=None):
-    """Each change against R1. ln GenPPL is 3 − nfe/100, plus a little that depends on the run."""
+def summary(tmp_path, changes, settings=None, **keys):
+    """Each change against R1. ln GenPPL is 3 − nfe/100, less 0.01 at depth 5, plus a little that depends on the run."""
     variants = {name: {"from": "R1", "set": change} for name, change in changes.items()}
     sweep = {"scale": "smoke", "seeds": [1, 2, 3], "set": settings or {}, "ladder": {"R1": {}}, "variants": variants}
-    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(sweep, sort_keys=False))
+    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(sweep | keys, sort_keys=False))
 
     def truth(variant, seed, step, evaluation):
         bound = {"ode_bound": 2.0} if evaluation.ode_rows else {}
-        return {"y": 3 - evaluation.nfe / 100 + int(variant.run_id(seed)[:2], 16) / 1e5, **bound}
+        effect = evaluation.nfe / 100 + 0.01 * (variant.spec.model.depth == 5)
+        return {"y": 3 - effect + int(variant.run_id(seed)[:2], 16) / 1e5, **bound}
 
     return summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth))
 
@@ -40,6 +41,17 @@ def test_across_formulations_each_side_has_its_own_budget(tmp_path):
     assert controls.loc["ar", "Calls"] == "32 vs 8"
     assert " vs " in controls.loc["ar", "Sampling FLOPs"]
     assert controls.loc["fewer", "Verdict"] == "no common protocol or seed"
+
+
+@pytest.mark.parametrize("setting", ["eval.nfe", "eval.nelbo_rows", "eval.ode_rows"])
+def test_each_value_of_an_evaluations_grid_is_corrected_apart(setting, tmp_path):
+    changes = {"R2": {"model.norm": "rms"}, "deep": {"model.depth": 5}}
+    found = rows(summary(tmp_path, changes, grid={setting: [2, 3, 4]}))
+    found = found[found["family"] == "control"]
+    assert found.groupby("grid").size().tolist() == [2, 2, 2]
+    for _, family in found.groupby("grid"):
+        assert family["p_holm"].tolist() == holm(family["p"].tolist())
+    assert found["p_holm"].tolist() != holm(found["p"].tolist())
 
 
 def test_a_setting_of_one_side_removes_only_its_own_metric(tmp_path):

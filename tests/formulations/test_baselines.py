@@ -63,7 +63,8 @@ def test_the_autoregressive_likelihood_sums_to_one_and_is_what_is_sampled():
 def test_the_cache_gives_the_samples_of_whole_rows(rung):
     samples, lengths = [], []
     for cache in (True, False):
-        model = sharp_model(AUTOREGRESSIVE, RUNGS[rung], {"model.depth": 2, "formulation.cache": cache})
+        model = sharp_model(AUTOREGRESSIVE, RUNGS[rung], {"model.depth": 2})
+        model.uses_cache = cache
         model.network.register_forward_hook(lambda _, given, __: lengths.append(given[0].shape[1]))
         samples.append(model.draw_samples(draws(50), model.vocabulary(), Sampling(1, 0.8)))
     assert lengths == [1] * 8 + [8] * 8

@@ -22,7 +22,7 @@ def close(actual, name, tolerance=1e-4):
 
 @pytest.fixture
 def model():
-    return langdit.load(FOLDER)._formulation.requires_grad_()
+    return langdit.load(FOLDER)._model.requires_grad_()
 
 
 @pytest.mark.parametrize("plain", [True, False])

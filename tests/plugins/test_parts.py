@@ -217,10 +217,11 @@ class Counting(torch.optim.Optimizer):
                 state["count"] = state.get("count", 0) + 1
                 state["recent"] = [*state.get("recent", [])[-1:], (each.grad.clone(), {0: None})]
                 each -= group["lr"] * group["boost"] / state["count"] * sum(grad for grad, _ in state["recent"])
+                each += 1e-3 * torch.randn_like(each)
 """
 
 
-def test_any_state_of_an_optimiser_survives_a_resume(tmp_path, scorer, workspace):
+def test_any_state_and_noise_of_an_optimiser_survive_a_resume(tmp_path, scorer, workspace):
     (tmp_path / "parts.py").write_text(COUNTING_OPTIMIZER)
     sweep = write_sweep(tmp_path, scorer, {"train.optimizer": "counting"}, plugins=["parts.py"])
     run_here(sweep, "--set", "train.stop_at=5")
@@ -249,3 +250,18 @@ def test_a_plugin_and_its_runs_from_the_first_release_work_unchanged(tmp_path, w
     for sweep, gaussian in ((theirs, True), (ours, False)):
         masked = next(each for each in sweep.variants if each.name == "masked")
         assert (masked.spec.traits.gaussian, "plugins" in masked.identity) == (gaussian, gaussian)
+
+
+def test_a_released_subclass_of_plaid_keeps_settings_that_are_refused_now(tmp_path, workspace):
+    for name in ("format-1", "format-1-plaid-subclass"):
+        shutil.copytree(FIXTURES / name, tmp_path / name)
+    stored = tmp_path / "format-1-plaid-subclass"
+    assert "shortcut.detach does not apply" in run_here(stored / "stored.yaml", expect=2)[1]
+    shutil.move(stored / "workspace", workspace)
+    assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
+    assert langdit_here("report", stored / "stored.yaml", "--out", tmp_path / "report")[0] == 0
+    folder = run_folder(workspace, "mine")
+    recorded = [sample["token_ids"] for sample in folder.samples(*folder.slots())]
+    assert langdit.load(workspace / folder.path, plugins=[stored / "parts.py"]).sample(4).tolist() == recorded
+    run_here(stored / "stored.yaml", "--set", "train.stop_at=6")
+    assert folder.state().attempts[-1]["resumed_from"] == 3

@@ -1,38 +1,24 @@
-"""A plugin must not be able to spoil a comparison. That it stays in its own processes is tested with Ray."""
-
-import os
+"""A plugin must not be able to spoil its own run's results."""
 
 import pytest
+import torch
 
 import langdit
 from langdit.formulations.building import build
 from langdit.model.counting import count_flops
 from langdit.spec import costs
 from langdit.spec.expand import load_sweeps
+from tests.plugins.sources import FEED_FORWARD, HEADER
 from tests.support import (
     AUTOREGRESSIVE,
-    InProcessScheduler,
     batch_for,
+    final_state,
     forget_plugins,
     langdit_here,
     run_folder,
     run_here,
     write_sweep,
 )
-
-HEADER = "import torch\nfrom torch import nn\nfrom langdit import plugins\n"
-
-
-@pytest.fixture
-def sweep_with(tmp_path, scorer):
-    """The source starts at line 5 of parts.py."""
-
-    def write(source, settings=None, **keys):
-        (tmp_path / "parts.py").write_text(HEADER + source)
-        return write_sweep(tmp_path, scorer, settings, plugins=["parts.py"], **keys)
-
-    return write
-
 
 SWAPPED = """
 @plugins.formulation("swapped")
@@ -59,14 +45,6 @@ def test_swapped_layers_are_counted(last, sweep_with):
     model = build(swapped.spec, 0)
     counted = count_flops(lambda: model.loss(batch_for(model), model.vocabulary(plain=True)).value.backward())
     assert costs.training_flops_per_step(swapped.spec) == pytest.approx(counted, rel=0.003)
-
-
-FEED_FORWARD = """
-@plugins.feed_forward("mine")
-class Mine(nn.Linear):
-    def __init__(self, spec):
-        super().__init__(spec.model.width, spec.model.width)
-"""
 
 
 @pytest.mark.parametrize("reference", ["parts.py", "lab.parts"])
@@ -175,7 +153,10 @@ def test_an_error_in_a_package_names_the_file_that_it_is_in(tmp_path, scorer, wo
 )
 def test_a_subclass_keeps_its_parents_validation(options, change, expected, sweep_with, workspace):
     source = f"@plugins.formulation('mine'{options})\nclass Mine(plugins.Plaid):\n    pass"
-    assert expected in run_here(sweep_with(source, change | {"formulation.name": "mine"}), expect=2)[1]
+    sweep = sweep_with(source, change | {"formulation.name": "mine"})
+    assert expected in run_here(sweep, expect=2)[1]
+    assert expected in langdit_here("sweep", "plan", sweep)[2]
+    assert not workspace.exists()
 
 
 SHAPED = """
@@ -234,79 +215,82 @@ def test_an_attention_that_sees_the_future_gives_no_likelihood(start, sweep_with
     assert (folder.slots(), bool(folder.checkpoint_steps())) == (set(), start == "0")
 
 
-def test_a_wrong_cache_is_refused_and_doing_without_retrains_nothing(sweep_with, workspace):
-    source = ATTENTION.replace("CAUSAL", "True").replace("START", "0").replace("CACHE", "None")
-    sweep = sweep_with(source, AUTOREGRESSIVE | {"model.attention": "mine"})
-    assert "other values with the key-value cache" in run_here(sweep, expect=1)[1]
-    run_here(sweep, "--set", "formulation.cache=false")
-    assert [attempt["trains"] for attempt in run_folder(workspace, "R1").state().attempts] == [True, False]
+SUBCLASS = """
+@plugins.formulation("mine")
+class Mine(plugins.Autoregressive):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.mix = nn.Conv1d(spec.model.width, spec.model.width, 3, padding=1)
+        self.positions = nn.Parameter(torch.randn(spec.data.length, spec.model.width))
+
+    def hidden(self, tokens, vocabulary, cache=None):
+        h = self.embedding[tokens]
+        return self.network(INPUT, None, False, cache)[0]
+"""
+UNSHIFTED = """
+@plugins.formulation("mine")
+class Mine(plugins.Autoregressive):
+    def predictions(self, tokens, vocabulary):
+        return plugins.Features.of(self.hidden(tokens, vocabulary))
+"""
+
+
+@pytest.mark.parametrize("source", [SUBCLASS.replace("INPUT", "self.mix(h.mT).mT"), UNSHIFTED], ids=["next", "own"])
+def test_a_subclass_that_sees_its_target_gives_no_likelihood(source, sweep_with, workspace):
+    assert "lets a token see later" in run_here(sweep_with(source, {"formulation.name": "mine"}), expect=1)[1]
+    assert run_folder(workspace, "R1").slots() == set()
+
+
+@pytest.mark.parametrize(
+    ("source", "settings"),
+    [
+        (
+            ATTENTION.replace("CAUSAL", "True").replace("START", "0").replace("CACHE", "None"),
+            AUTOREGRESSIVE | {"model.attention": "mine"},
+        ),
+        (SUBCLASS.replace("INPUT", "h + self.positions[: h.shape[1]]"), {"formulation.name": "mine"}),
+    ],
+    ids=["attention", "positions"],
+)
+def test_a_wrong_cache_is_not_used_and_the_flops_show_it(source, settings, sweep_with, workspace):
+    assert "other values with the key-value cache" in run_here(sweep_with(source, settings | {"train.lr": 0.03}))[1]
+    folder = run_folder(workspace, "R1")
+    loaded = langdit.load(workspace / folder.path)
+    assert not loaded._model.uses_cache
+    assert loaded.sample(6).tolist() == [sample["token_ids"] for sample in folder.samples(*folder.slots())]
+    model = loaded._model
+    whole_row = count_flops(lambda: model.hidden(torch.zeros(1, 8).long(), model.vocabulary()))
+    assert folder.evaluation(*folder.slots())["cost"]["sampling_flops"] == 8 * (whole_row + 2 * 16 * 257)
+
+
+RUNNING_MEAN = """
+@plugins.attention("mean")
+class Mean(nn.Identity):
+    def forward(self, h, cos, sin, cache=None):
+        if cache is None:
+            return h.cumsum(1) / torch.arange(1, h.shape[1] + 1, device=h.device)[:, None]
+        return cache.extend(self, h[:, None], h[:, None])[1].mean(2)
+"""
+
+
+def test_the_sampling_flops_of_an_attention_without_keys(sweep_with, workspace):
+    run_here(sweep_with(RUNNING_MEAN, AUTOREGRESSIVE | {"model.attention": "mean"}))
+    feed_forward, head = 2 * 2 * 16 * 64, 2 * 16 * 257
+    assert langdit.analysis.load(workspace).evaluations["sampling_flops"].tolist() == [8 * (feed_forward + head)]
+
+
+def test_tied_weights_are_averaged(sweep_with, workspace):
+    source = (
+        "@plugins.formulation('tied')\nclass Tied(plugins.Autoregressive):\n    def __init__(self, spec):\n"
+        "        super().__init__(spec)\n        self.network.head.weight = self.embedding"
+    )
+    run_here(sweep_with(source, {"formulation.name": "tied"}))
+    folder = run_folder(workspace, "R1")
+    state, loaded = final_state(folder), langdit.load(workspace / folder.path)._model.embedding
+    assert [torch.equal(loaded, state[part]["embedding"]) for part in ("ema", "model")] == [True, False]
 
 
 def test_a_part_that_is_never_built_is_refused(sweep_with, workspace):
     source = "@plugins.block('idle')\nclass Idle(nn.Identity):\n    def forward(self, h, *_):\n        return h\n"
     settings = {"model.block": "idle", "model.ff": "mine"}
     assert "model.ff would have no effect" in run_here(sweep_with(source + FEED_FORWARD, settings), expect=2)[1]
-
-
-def test_planning_leaves_the_environment_and_the_tokens_alone(sweep_with, tmp_path, workspace, monkeypatch):
-    from langdit.data.tokenizer import ByteTokenizer
-
-    monkeypatch.setattr(ByteTokenizer, "encode", ByteTokenizer.encode)  # So that it is put back afterwards.
-    source = (
-        "import os\nfrom langdit.data.tokenizer import ByteTokenizer\n"
-        "os.environ['MKL_CBWR'] = 'COMPATIBLE'\nencode = ByteTokenizer.encode\n"
-        "ByteTokenizer.encode = lambda self, texts: encode(self, [text.upper() for text in texts])"
-    )
-    clean = langdit_here("data", "prepare", write_sweep(tmp_path, "none"), "--workspace", tmp_path / "clean")[1]
-    sweep = sweep_with(source)
-    assert "checksum" in clean
-    assert langdit_here("data", "prepare", sweep)[1] == clean
-    assert "MKL_CBWR" not in os.environ
-    assert "registers no part, so no run loads it" in run_here(sweep, "--set", "train.stop_at=1")[1]
-
-
-def test_a_bad_corpus_is_named_from_the_process_that_prepares_it(sweep_with, tmp_path, workspace):
-    sweep = sweep_with(FEED_FORWARD)
-    (tmp_path / "corpus.txt").write_bytes(b"fine\n\xe9t\xe9\n")
-    assert "corpus.txt:2" in run_here(sweep, expect=2)[1]
-
-
-def test_each_attempt_gets_just_the_plugins_of_what_it_computes(tmp_path, scorer, workspace):
-    sources = {
-        "layer": FEED_FORWARD,
-        "sampler": "plugins.sampler('mine')(lambda model, *rest: model.draw_samples(*rest).flip(1))",
-        "metric": "plugins.metric('mine', better='lower')(len)",
-    }
-    for name, source in sources.items():
-        (tmp_path / f"{name}.py").write_text(HEADER + source)
-    settings = {"model.ff": "mine", "eval.sampler": ["mine", "heun"], "eval.metrics": "mine"}
-    sweep, stored = write_sweep(tmp_path, scorer, settings, plugins=[f"{name}.py" for name in sources]), []
-
-    class Watching(InProcessScheduler):
-        def attempt(self, plan):
-            before = set(workspace.glob("trials/*/[cse]*s/*"))
-            outcome = super().attempt(plan)
-            new = set(workspace.glob("trials/*/[cse]*s/*")) - before
-            kinds = {path.name.split("-")[1] if path.parent.name == "stages" else path.parent.name for path in new}
-            stored.append(([plugin.label.rpartition("/")[2][:-3] for plugin in plan.plugins], kinds))
-            return outcome
-
-    run_here(sweep, scheduler=Watching)
-    run_here(
-        sweep,
-        "--set",
-        "eval.nelbo_rows=4",
-        "--set",
-        "eval.sampler=mine",
-        "--set",
-        "eval.metrics=[]",
-        scheduler=Watching,
-    )
-    assert stored == [
-        (["layer"], {"checkpoints", "likelihood", "curves", "samples", "scores", "evaluations"}),
-        (["layer", "sampler"], {"samples", "scores", "evaluations"}),
-        (["layer", "sampler", "metric"], {"evaluations"}),
-        (["layer", "metric"], {"evaluations"}),
-        (["layer"], {"likelihood"}),
-        (["layer", "sampler"], {"evaluations"}),
-    ]

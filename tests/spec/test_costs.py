@@ -50,9 +50,7 @@ def test_the_masked_training_flops_are_their_expectation():
     assert costs.training_flops_per_step(spec) == pytest.approx(counted, rel=0.006)
 
 
-@pytest.mark.parametrize(
-    "change", [RUNGS["R7"], PLAID, MASKED, AUTOREGRESSIVE, AUTOREGRESSIVE | {"formulation.cache": False}], ids=str
-)
+@pytest.mark.parametrize("change", [RUNGS["R7"], PLAID, MASKED, AUTOREGRESSIVE], ids=str)
 def test_sampling_flops(change):
     spec = tiny_spec(change, {"model.depth": 2})
     model, cost = build(spec, 0), costs.model_cost(spec)
@@ -65,4 +63,7 @@ def test_sampling_flops(change):
 @pytest.mark.parametrize("name", CASES)
 def test_counting_agrees_with_the_formulas(name):
     spec = tiny_spec(CASES[name], {"model.depth": 2})
-    assert replace(counted_cost(spec), shapes={}) == costs.model_cost(spec)
+    expected = costs.model_cost(spec)
+    if spec.traits.causal:  # With a plugin in it, its sampling is counted as it runs.
+        expected = replace(expected, call_flops=None, choice_flops=0)
+    assert replace(counted_cost(spec), shapes={}) == expected

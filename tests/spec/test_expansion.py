@@ -156,7 +156,7 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
     base = variants("ladder")["R1"]
     words = {"train.decay": "cosine", "train.precision": "bf16", "formulation.name": "plaid", "train.betas": "0.8,0.9"}
     words |= {"data.source": "lab/corpus", "data.tokenizer": "gpt2", "model.heads": 4, "model.width": 64}
-    words |= RUNGS["R7"]
+    words |= RUNGS["R7"] | {"train.optimizer": "muon"}
     unused = {
         "shortcut.value",
         "self_cond.value",
@@ -164,6 +164,8 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
         "train.stop_at",
         "train.continue_from",
         "model.ff",
+        "model.attention",
+        "model.block",
     }
     unused |= {f"data.{name}" for name in ("config", "split", "revision", "text_column", "document")}
     keys = {base.key}

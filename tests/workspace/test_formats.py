@@ -1,4 +1,4 @@
-"""What a release stored must open in every later one. fixtures/format-1 is from the first, and is never remade."""
+"""What a release stored must open in every later one. The fixtures are never remade."""
 
 import json
 import shutil
@@ -101,3 +101,23 @@ def test_a_journal_rewinds_across_segments(tmp_path):
         *((step, 1) for step in range(1, 251)),
         (251, 2),
     ]
+
+
+def test_a_workspace_of_format_2_opens_whole_and_continues(tmp_path, workspace):
+    for name in ("format-1", "format-2"):
+        shutil.copytree(FIXTURES / name, tmp_path / name)
+    stored = tmp_path / "format-2"
+    shutil.move(stored / "workspace", workspace)
+    ours, exported = langdit.analysis.load(workspace), langdit.analysis.load(stored / "export")
+    for name in exported.keys():  # noqa: SIM118
+        pd.testing.assert_frame_equal(ours[name][exported[name].columns], exported[name])
+    for label in ("masked", "autoregressive"):
+        folder = run_folder(workspace, label)
+        recorded = [sample["token_ids"] for sample in folder.samples(min(folder.slots()))]
+        assert langdit.load(workspace / folder.path, trust_stored_plugins=True).sample(4).tolist() == recorded
+    assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
+    run_here(stored / "stored.yaml", "--set", "train.stop_at=6")
+    for label, expected in json.loads((stored / "continued.json").read_text()).items():
+        folder = run_folder(workspace, label)
+        assert folder.state().attempts[-1]["resumed_from"] == 3
+        assert [row["values"]["train/loss"] for row in folder.journal.read()] == pytest.approx(expected, rel=1e-3)
