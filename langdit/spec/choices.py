@@ -18,7 +18,8 @@ register_built_in_parts()
 @cache
 def _by_name(*options: tuple[str, type[Settings]]) -> type[Settings]:
     fields: dict[str, Any] = {name: (model, Field(default={}, validate_default=True)) for name, model in options}
-    return create_model("Options", __base__=Settings, **fields)
+    # Without a plugin there are none, and then the spec must pickle, which a made class does not.
+    return create_model("Options", __base__=Settings, **fields) if fields else Settings
 
 
 def options_model(kind: Kind, chosen: Any) -> type[Settings]:

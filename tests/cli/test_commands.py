@@ -75,7 +75,8 @@ def test_plan_takes_hours_from_a_stated_rate(workspace):
 
 def test_the_benchmark_runs_on_a_bare_machine():
     code = (
-        "from langdit import bench; bench._LEAST_SECONDS = 0; bench._in_own_process = lambda f, *a: f(*a); "
+        "import pickle; from langdit import bench; bench._LEAST_SECONDS = 0; "
+        "bench._in_own_process = lambda f, *a: f(*pickle.loads(pickle.dumps(a))); "
         "rate = bench.matrix_rate(bench.RunSpec(), bench.torch.device('cpu')); bench.matrix_rate = lambda *_: rate; "
         "sys.argv[1:] = ['--json', '--set', 'shortcut.detach=true']; bench.main()"
     )
