@@ -22,6 +22,7 @@ for _command in (
     results.ui,
     models.sample,
     models.score,
+    project.doctor,
     project.bench,
     project.init,
     project.schema,

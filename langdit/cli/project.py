@@ -1,4 +1,4 @@
-"""`langdit bench`, `init` and `schema`."""
+"""`langdit doctor`, `bench`, `init` and `schema`."""
 
 import json
 from pathlib import Path
@@ -16,6 +16,21 @@ from langdit.workspace.store import LocalStore
 _SCHEMA_FILE = "sweep.schema.json"
 _NODE_SOURCE = Path("cluster", "source")
 """A copy of this very version, which the cluster files install on every node."""
+
+
+def doctor(
+    device: Annotated[
+        str | None, typer.Option("--device", help="cpu or cuda. By default cuda, if this machine has a GPU.")
+    ] = None,
+    scale: Scale = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Check that this machine trains and samples correctly, and how fast. It needs no data."""
+    from langdit.doctor import print_report
+
+    if not print_report(device, scale, overrides or (), as_json):
+        raise typer.Exit(1)
 
 
 def bench(scale: Scale = "laptop", overrides: Overrides = None, as_json: Json = False) -> None:

@@ -11,6 +11,11 @@ _BYTES_PER_PARAMETER = 36
 _BYTES_PER_BLOCK_ELEMENT = 10
 
 
+def needed_bytes(device: torch.device, share: float, activation_bytes: int, parameters: int) -> int:
+    block = BLOCK_ELEMENTS["cuda" if device.type == "cuda" else "cpu"]
+    return activation_bytes + _BYTES_PER_PARAMETER * parameters + _BYTES_PER_BLOCK_ELEMENT * block
+
+
 def fitting_micro_batch(
     device: torch.device, share: float, row_bytes: int, parameters: int, cpu_room: float = _CPU_ACTIVATION_BYTES
 ) -> int:

@@ -20,6 +20,11 @@ def usable_device(name: str) -> torch.device:
     return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
+def backend_for(kind: str) -> str:
+    """Flags and gathered objects go over the CPU, so that they never wait for a GPU."""
+    return "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
+
+
 @dataclass(frozen=True)
 class Team:
     """One worker's view. With more than one, torch's default process group must be set up."""

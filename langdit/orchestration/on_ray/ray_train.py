@@ -18,6 +18,7 @@ from langdit.orchestration.capacity import worker_bundle
 from langdit.orchestration.messages import Outcome
 from langdit.orchestration.on_ray.attempt import unpacked, work
 from langdit.orchestration.on_ray.board import Board
+from langdit.training.team import backend_for
 
 _TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25", "RAY_TRAIN_METRICS_ENABLED": "0"}
 _COLLECTIVE_TIMEOUT_SECONDS = 2 * 3600
@@ -91,11 +92,7 @@ def fit(config: dict[str, Any]) -> None:
         return
     os.environ.update(_TRAIN_ENVIRONMENT)
     on_gpu = resources.device == "cuda"
-    # Flags and gathered objects go over the CPU, so that they never wait for a GPU.
-    options: dict[str, Any] = {
-        "backend": "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-        "timeout_s": _COLLECTIVE_TIMEOUT_SECONDS,
-    }
+    options: dict[str, Any] = {"backend": backend_for(resources.device), "timeout_s": _COLLECTIVE_TIMEOUT_SECONDS}
     rendezvous = f"{setup.scratch}/rendezvous-{ticket}"
     _Trainer(
         _train_loop,

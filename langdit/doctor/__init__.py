@@ -1,0 +1,103 @@
+"""Checks that this machine can train and sample correctly, and says how fast. It needs no data.
+
+`python -m langdit.doctor` runs on a machine that has only torch, numpy, safetensors, pydantic and yaml.
+"""
+
+import argparse
+import json
+import os
+import platform
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+import langdit
+from langdit.doctor import agreement, exchange, machine
+from langdit.doctor.apart import Check, checked_apart
+from langdit.errors import InputError
+from langdit.spec import registry
+from langdit.spec.expand import scale_spec
+from langdit.spec.settings import RunSpec
+
+_NAME_COLUMNS = 22
+
+
+def _kind_of_device(name: str | None) -> str:
+    """A GPU that torch cannot use is the first thing to report, so the driver's own tool counts as a sign of one."""
+    if name is None:
+        return "cuda" if shutil.which("nvidia-smi") or torch.cuda.device_count() else "cpu"
+    if name.lower() not in ("cpu", "cuda"):
+        raise InputError(f"the device '{name}' is not known. Use cpu or cuda. CUDA_VISIBLE_DEVICES chooses the GPUs.")
+    return name.lower()
+
+
+def checks(spec: RunSpec) -> Iterator[Check]:
+    """What bfloat16 or the compiler fails at is left out of the later checks, so that they still say something."""
+    device = torch.device("cuda", 0) if spec.resources.device == "cuda" else torch.device("cpu")
+    driver = checked_apart("driver", machine.driver, device)
+    yield driver
+
+    def check(name: str, *call: Any) -> Check:
+        if driver.ok:
+            return checked_apart(name, *call)
+        return Check(name, False, "It cannot run until the driver check passes. --device cpu checks the CPU.")
+
+    yield (bfloat16 := check("bfloat16", machine.bfloat16, device))
+    yield (compiler := check("compiler", machine.compiler, device))
+    if not bfloat16.ok:
+        spec = spec.model_copy(update={"train": spec.train.model_copy(update={"precision": "fp32"})})
+    if not compiler.ok:
+        spec = spec.model_copy(update={"resources": spec.resources.model_copy(update={"compile": False})})
+    yield check("memory", machine.memory, spec, device)
+    yield check("randomness", machine.randomness, device)
+    yield check("exchange", exchange.exchange, device)
+    names = [part.name for part in registry.parts_of(None) if part.kind == "formulation"]
+    options = device, bfloat16.ok, spec.resources.compile
+    with ThreadPoolExecutor(os.cpu_count()) as waiting:  # Side by side, since most of their time is compiling.
+        yield from waiting.map(lambda name: check(name, agreement.agreement, name, *options), names)
+    yield check("speed", machine.speed, spec)
+
+
+def _as_text(check: Check) -> str:
+    start = f"{'ok' if check.ok else 'FAILED':<7}{check.name}".ljust(_NAME_COLUMNS)
+    width = shutil.get_terminal_size().columns
+    return textwrap.fill(
+        check.detail, width, initial_indent=start, subsequent_indent=" " * _NAME_COLUMNS, break_on_hyphens=False
+    )
+
+
+def print_report(device: str | None, scale: str | None, overrides: Sequence[str], as_json: bool) -> bool:
+    """Gives whether every check passed."""
+    kind = _kind_of_device(device)
+    scale = scale or ("paper" if kind == "cuda" else "laptop")
+    spec = scale_spec(scale, [*overrides, f"resources.device={kind}"])
+    output, done = sys.stderr if as_json else sys.stdout, []
+    print(f"Checking {kind}, for the scale {scale}.", file=output, flush=True)
+    for check in checks(spec):
+        print(_as_text(check), file=output, flush=True)
+        done.append(check)
+    if as_json:
+        versions = {"langdit": langdit.__version__, "torch": torch.__version__, "python": platform.python_version()}
+        asked = {"system": platform.platform(), "device": kind, "scale": scale, "set": list(overrides)}
+        print(json.dumps(versions | asked | {"checks": [check._asdict() for check in done]}, indent=1))
+    return all(check.ok for check in done)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m langdit.doctor", description=__doc__)
+    parser.add_argument("--device", help="cpu or cuda. By default cuda, if this machine has a GPU.")
+    parser.add_argument("--scale", help="For memory and speed. By default paper on a GPU, and laptop on a CPU.")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    try:
+        sys.exit(0 if print_report(options.device, options.scale, options.set, options.json) else 1)
+    except InputError as error:
+        parser.exit(2, f"error: {error}\n")
+    except KeyboardInterrupt:
+        sys.exit(130)

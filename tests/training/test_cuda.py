@@ -1,0 +1,71 @@
+"""Whole runs on a GPU, in this process. They need neither Ray nor MLflow."""
+
+import math
+
+import pytest
+import torch
+
+import langdit
+from tests.support import (
+    AUTOREGRESSIVE,
+    MASKED,
+    PLAID,
+    RUNGS,
+    assert_equal_up_to_rounding,
+    logged,
+    run_folder,
+    run_here,
+    write_sweep,
+)
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ON_GPU = "--set", "resources.device=cuda"
+EVERY = pytest.mark.parametrize(
+    "change",
+    [RUNGS["R7"] | {"eval.ode_rows": 2, "eval.ode_steps": 3}, PLAID, MASKED, AUTOREGRESSIVE],
+    ids=["langflow", "plaid", "masked", "autoregressive"],
+)
+
+
+def final_evaluation(folder):
+    evaluations = logged(folder)[1]
+    return evaluations[max(evaluations)]
+
+
+@EVERY
+def test_a_resumed_run_is_the_whole_one_and_its_model_gives_its_samples(change, tmp_path, scorer, workspace):
+    sweep = write_sweep(tmp_path, scorer, change | {"model.dropout": 0.1, "eval.steps": [4, 12]})
+    run_here(sweep, *ON_GPU, "--set", "train.stop_at=4")
+    run_here(sweep, *ON_GPU)
+    run_here(sweep, *ON_GPU, "--workspace", tmp_path / "whole")
+    folder = run_folder(workspace, "R1")
+    assert [(each["resumed_from"], each["device_name"]) for each in folder.state().attempts] == [
+        (step, torch.cuda.get_device_name()) for step in (0, 4)
+    ]
+    assert_equal_up_to_rounding(folder, run_folder(tmp_path / "whole", "R1"))
+    (path,) = (workspace / "trials").iterdir()
+    stored = [sample["token_ids"] for sample in final_evaluation(folder)[1]]
+    assert langdit.load(path, device="cuda").sample(len(stored)).tolist() == stored
+
+
+@EVERY
+def test_a_compiled_bfloat16_run_learns_as_the_cpus_does(change, tmp_path, scorer, workspace):
+    settings = {"train.steps": 60, "train.batch": 32, "eval.nelbo_rows": 64, "train.optimizer": "muon"}
+    sweep = write_sweep(tmp_path, scorer, change | settings | {"train.precision": "bf16"})
+    run_here(sweep, *ON_GPU, "--set", "resources.compile=true")
+    run_here(sweep, "--workspace", tmp_path / "cpu")
+    ours, theirs = (final_evaluation(run_folder(each, "R1"))[0] for each in (workspace, tmp_path / "cpu"))
+    assert ours.keys() == theirs.keys()
+    assert all(map(math.isfinite, ours.values()))
+    assert ours["real_gen_ppl"] == pytest.approx(theirs["real_gen_ppl"], rel=1e-4)
+    # Only the autoregressive model draws no noise, which differs between the two devices.
+    assert ours["nelbo"] == pytest.approx(theirs["nelbo"], rel=0.01 if change is AUTOREGRESSIVE else 0.25)
+
+
+def test_a_run_moves_between_a_gpu_and_a_cpu(tmp_path, scorer, workspace):
+    sweep = write_sweep(tmp_path, scorer, AUTOREGRESSIVE | {"eval.steps": [4, 8, 12]})
+    run_here(sweep, *ON_GPU, "--set", "train.stop_at=4")
+    run_here(sweep, "--set", "train.stop_at=8")
+    run_here(sweep, *ON_GPU)
+    run_here(sweep, "--workspace", tmp_path / "cpu")
+    assert_equal_up_to_rounding(run_folder(workspace, "R1"), run_folder(tmp_path / "cpu", "R1"))
