@@ -19,7 +19,7 @@ torch.set_grad_enabled(False)
 codebook = normalise_rows(torch.empty(ROWS, WIDTH).uniform_(-1, 1), 0.1 * WIDTH**0.5)
 head: nn.Linear = ZeroLinear(1, ROWS)
 tokens = torch.randint(ROWS, (1, TOKENS))
-vocabulary = BlockedVocabulary(head, codebook, False, Precision(True, True))
+vocabulary = BlockedVocabulary(head, codebook, False, Precision(True, True), block=256)
 
 print(
     "| γ | Largest logit | Cross-entropy error, worst token | The same with bfloat16 logits | Error of x̂, worst token |"

@@ -22,6 +22,7 @@ import torch
 
 from langdit.errors import InputError
 from langdit.formulations.building import build
+from langdit.formulations.language_model import LanguageModel
 from langdit.model.randomness import Draws
 from langdit.spec import costs, registry
 from langdit.spec.dotted import flatten, show
@@ -35,6 +36,7 @@ from langdit.training.team import Team
 
 T = TypeVar("T")
 _LEAST_REPEATS, _LEAST_SECONDS = 3, 1.0
+_WEIGHT_SPREAD = 0.02
 _PLAIN_LOGIT_COPIES = 5
 _PLAIN_SHARE_OF_MEMORY = 0.4
 
@@ -83,11 +85,21 @@ def _micro_batch(spec: RunSpec, device: torch.device, plain: bool) -> int:
     return min(spec.resources.micro_batch or fitting, spec.train.batch)
 
 
+def _as_if_trained(model: LanguageModel) -> LanguageModel:
+    """A GPU multiplies zeros with less power, and so at a higher clock, than it does real weights."""
+    for parameter in model.parameters():
+        if parameter.ndim and not parameter.any():
+            torch.nn.init.normal_(parameter, std=_WEIGHT_SPREAD)
+    return model
+
+
 def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[str, Any]:
     """One row of the results. Run it in a fresh process, so that the peak is its own."""
     device = _device(spec, threads)
     before = _peak_bytes(device) if device.type == "cpu" else 0
-    model, rows = build(spec, 0).to(device), _micro_batch(spec, device, plain)
+    if plain and device.type == "cuda" and spec.train.precision == "bf16":
+        torch.set_float32_matmul_precision("high")  # TF32, which anyone who accepts bfloat16 would switch on.
+    model, rows = _as_if_trained(build(spec, 0).to(device)), _micro_batch(spec, device, plain)
     steps = count(spec.train.steps)  # Past every warm-up.
     if task == "train":
         stepper = Stepper(model, 0, Team(device=device), rows, plain)
@@ -111,7 +123,7 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
         def step() -> object:
             return timed.run(Draws(0, next(steps), range(rows), device))
 
-    speed = size / statistics.median(_timings(step, device, 3 if spec.resources.compile else 1))
+    speed = size / statistics.median(_timings(step, device, 2 if spec.resources.compile and not plain else 1))
     peak = _peak_bytes(device) - before
     rate = matrix_rate(spec, device)  # Right after, since the speed of a shared machine drifts from minute to minute.
     shares = {"matmul_share": speed * flops / rate, "flops_per_s": speed * flops, "matmul_flops_per_s": rate}

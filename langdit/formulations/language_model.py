@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from langdit.model.blocked import BlockedVocabulary
+from langdit.model.blocked import BlockedVocabulary, block_tokens
 from langdit.model.causality import refuse_leaks
 from langdit.model.counting import count_flops, count_parameters
 from langdit.model.network import Network
@@ -135,8 +135,12 @@ class LanguageModel(nn.Module, ABC):
     def _vocabulary_of(
         self, codebook: Tensor, detach: bool, bfloat16_head: bool, bfloat16_codebook: bool, plain: bool
     ) -> Vocabulary:
-        precision = Precision(bfloat16_head, bfloat16_codebook, self.spec.resources.compile and codebook.is_cuda)
-        return (Vocabulary if plain else BlockedVocabulary)(self.output_layer(), codebook, detach, precision)
+        resources, head = self.spec.resources, self.output_layer()
+        precision = Precision(bfloat16_head, bfloat16_codebook, resources.compile and codebook.is_cuda)
+        if plain:
+            return Vocabulary(head, codebook, detach, precision)
+        block = block_tokens(codebook.device, resources.gpu_share, len(codebook))
+        return BlockedVocabulary(head, codebook, detach, precision, block)
 
     @contextmanager
     def vocabulary_for_step(self, *, bfloat16: bool, plain: bool) -> Iterator[Vocabulary]:

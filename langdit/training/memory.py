@@ -2,18 +2,20 @@
 
 import torch
 
-from langdit.model.blocked import BLOCK_ELEMENTS
+from langdit.model.blocked import block_bytes
 
 _CPU_ACTIVATION_BYTES = 2 * 2**30
 _USABLE_SHARE = 0.85
 _BYTES_PER_PARAMETER = 36
 """Weights, average, two moments, gradient and its exchange buffer, and the vocabulary's working copies."""
-_BYTES_PER_BLOCK_ELEMENT = 10
 
 
 def needed_bytes(device: torch.device, share: float, activation_bytes: int, parameters: int) -> int:
-    block = BLOCK_ELEMENTS["cuda" if device.type == "cuda" else "cpu"]
-    return activation_bytes + _BYTES_PER_PARAMETER * parameters + _BYTES_PER_BLOCK_ELEMENT * block
+    return activation_bytes + _BYTES_PER_PARAMETER * parameters + block_bytes(device, share)
+
+
+def usable_gpu_bytes(device: torch.device, share: float) -> float:
+    return float(torch.cuda.get_device_properties(device).total_memory * share * _USABLE_SHARE)
 
 
 def fitting_micro_batch(
@@ -22,8 +24,7 @@ def fitting_micro_batch(
     """A power of two. It comes from a formula and not from trying, so that it is the same every time."""
     room = cpu_room
     if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory * share * _USABLE_SHARE
-        room = memory - _BYTES_PER_PARAMETER * parameters - _BYTES_PER_BLOCK_ELEMENT * BLOCK_ELEMENTS["cuda"]
+        room = usable_gpu_bytes(device, share) - needed_bytes(device, share, 0, parameters)
     return 1 << (max(int(room // row_bytes), 1).bit_length() - 1)
 
 

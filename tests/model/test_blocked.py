@@ -27,9 +27,9 @@ class Case:
         self.inputs = [*self.features, *self.head.parameters(), self.codebook, self.target, self.error_weight]
 
     def pair(self, detach=False, block=4, precision=Precision()):  # noqa: B008
-        return BlockedVocabulary(
-            self.head, self.codebook, detach, precision, block, tile=10 if block < 64 else None
-        ), Vocabulary(self.head, self.codebook, detach, Precision())
+        tile = 10 if block < 64 else None
+        blocked = BlockedVocabulary(self.head, self.codebook, detach, precision, block, tile)
+        return blocked, Vocabulary(self.head, self.codebook, detach, Precision())
 
     def gradients(self, value):
         return torch.autograd.grad(3 * value, self.inputs, materialize_grads=True)
@@ -77,6 +77,24 @@ def test_bfloat16_stays_near_float32(device, regresses):
         assert float((ours - exact).norm()) <= 0.02 * float(exact.norm())
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_bfloat16_posterior_stays_near_float32(device, temperature):
+    case = Case(dtype=torch.float32, device=device)
+    blocked, plain = case.pair(precision=Precision(True, True, compile=device == "cuda"), block=64)
+    assert_close(*(each.posterior(case.features, temperature) for each in (blocked, plain)), atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("sharpness", [0, 1, 300])
+def test_draws_are_the_plain_ones_up_to_both_ends(device, sharpness):
+    case = Case(rows=40, size=300, sharpness=sharpness, device=device)
+    uniform = torch.rand(40, 5, dtype=torch.float64).to(device)
+    blocked, plain = case.pair()
+    assert torch.equal(blocked.draw(case.features, uniform, 0.8), plain.draw(case.features, uniform, 0.8))
+    assert int(blocked.draw(case.features, torch.ones_like(uniform)).max()) == 299
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 
@@ -88,9 +106,9 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("rows", [8, 32])
 def test_no_tensor_grows_with_tokens_times_vocabulary(rows):
-    case = Case(rows=rows, size=1000)
+    case = Case(rows=rows, size=1024)
     largest = []
-    for vocabulary in case.pair(block=8):
+    for vocabulary in case.pair(block=16):
         with LargestTensor() as watched:
             for regression in (None, case.regression):
                 case.gradients(vocabulary.loss(case.features, case.tokens, case.weight, regression).total)
@@ -98,4 +116,4 @@ def test_no_tensor_grows_with_tokens_times_vocabulary(rows):
             vocabulary.posterior(case.features)
             vocabulary.argmax(case.features)
         largest.append(watched.elements)
-    assert largest == [8 * 1000, rows * 5 * 1000]
+    assert largest == [16 * 1024, rows * 5 * 1024]

@@ -31,6 +31,8 @@ class Formulation(LanguageModel):
     traits = GAUSSIAN
     precise_codebook = False
     """Whether the shortcut and x̂ stay in float32 under bfloat16, whatever the settings say."""
+    precise_input = True
+    """Whether `embed` stays in float32 under bfloat16."""
     trains_posterior_mean = False
     """Whether the loss has a regression on x̂, which the FLOP count of a plugin's formulation needs to know."""
 
@@ -83,8 +85,12 @@ class Formulation(LanguageModel):
     ) -> tuple[Features, Tensor]:
         """What the logits are made of, and the shortcut's multiplier a [B]. The query is r·a·(α/σ²)·z."""
         level = gamma.to(z.dtype).expand(len(z))
-        inputs = self.embed(z, level, torch.zeros_like(z) if self_cond is None else self_cond)
-        hidden, gain = self.network(inputs, level, vocabulary.precision.bfloat16_head)
+        bfloat16 = vocabulary.precision.bfloat16_head
+        with torch.autocast(
+            "cuda" if z.is_cuda else "cpu", torch.bfloat16, enabled=bfloat16 and not self.precise_input
+        ):
+            inputs = self.embed(z, level, torch.zeros_like(z) if self_cond is None else self_cond)
+        hidden, gain = self.network(inputs.to(z.dtype), level, bfloat16)
         alpha, sigma = alpha_sigma(gamma)
         return Features(hidden, z * (ramp * gain[:, None, None] * (alpha / sigma**2).to(z.dtype))), gain
 

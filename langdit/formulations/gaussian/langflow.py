@@ -40,6 +40,7 @@ class GumbelSchedule(nn.Module):
 
 class LangFlow(Formulation):
     traits = LANGFLOW
+    precise_input = False  # z itself is added in float32, as in every residual branch.
 
     def __init__(self, spec: RunSpec) -> None:
         width, rows, settings = spec.model.width, spec.model.vocab_rows, spec.formulation
