@@ -1,6 +1,7 @@
 # A list of your own machines. From the folder above this one:
 #   ray up cluster/onprem.yaml
-# Each needs SSH, rsync, Python 3.11 or newer with venv (the same version on all), and its GPU driver.
+# Each needs SSH, rsync, Python 3.11 or newer (the same version on all), and its GPU driver.
+# Where g++, Python's headers or venv are missing, the user needs sudo without a password.
 # Ray's ports are open to the network between them, so use one that you trust.
 metadata:
   # ---- Fill in these. Nothing below this block needs to change. ----
@@ -38,12 +39,13 @@ worker_setup_commands: []
 
 # The dashboard listens on loopback, so `ray dashboard cluster/onprem.yaml` is the only way to it.
 # `ray job stop` waits long enough for the runs to write their checkpoints.
+# Ray's second autoscaler would start one worker fewer than the list has.
 head_start_ray_commands:
   - source ~/langdit-env/bin/activate && ray stop
   - >-
     source ~/langdit-env/bin/activate && ulimit -n 65536 &&
-    RAY_JOB_STOP_WAIT_TIME_S=30 ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
-    --autoscaling-config=~/ray_bootstrap_config.yaml
+    RAY_enable_autoscaler_v2=0 RAY_JOB_STOP_WAIT_TIME_S=30 ray start --head --port=6379 --dashboard-host=127.0.0.1
+    --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - source ~/langdit-env/bin/activate && ray stop
   - source ~/langdit-env/bin/activate && ulimit -n 65536 && ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -23,6 +23,7 @@ import torch
 from langdit.errors import InputError
 from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel
+from langdit.model.products import onednn_product
 from langdit.model.randomness import Draws
 from langdit.spec import costs, registry
 from langdit.spec.dotted import flatten, show
@@ -68,20 +69,25 @@ def _peak_bytes(device: torch.device) -> int:
 
 
 def matrix_rate(spec: RunSpec, device: torch.device) -> float:
-    """FLOP/s of a large square product in the spec's precision: the median of a second's worth."""
+    """FLOP/s of a large square product in the spec's precision, by the fastest library: a second's median."""
     size = 8192 if device.type == "cuda" else 2048
     dtype = torch.bfloat16 if spec.train.precision == "bf16" and device.type == "cuda" else torch.float32
     left, right, out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
-    return 2 * size**3 / statistics.median(_timings(lambda: torch.mm(left, right, out=out), device, 2))
+    products = [lambda: torch.mm(left, right, out=out)]
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        products.append(lambda: onednn_product(left, right.T))
+    return 2 * size**3 / min(statistics.median(_timings(each, device, 2)) for each in products)
 
 
-def _micro_batch(spec: RunSpec, device: torch.device, plain: bool) -> int:
+def micro_batch(spec: RunSpec, device: torch.device, plain: bool = False) -> int:
     row_bytes, parameters = costs.activation_bytes_per_row(spec), costs.parameters(spec)
-    fitting = fitting_micro_batch(device, 1, row_bytes, parameters)
+    fitting = fitting_micro_batch(device, spec.resources.gpu_share, row_bytes, parameters)
     if plain:
         row_bytes += _PLAIN_LOGIT_COPIES * 4 * spec.data.length * spec.model.vocab_rows
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        fitting = fitting_micro_batch(device, 1, row_bytes, parameters, _PLAIN_SHARE_OF_MEMORY * memory)
+        fitting = fitting_micro_batch(
+            device, spec.resources.gpu_share, row_bytes, parameters, _PLAIN_SHARE_OF_MEMORY * memory
+        )
     return min(spec.resources.micro_batch or fitting, spec.train.batch)
 
 
@@ -99,7 +105,7 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
     before = _peak_bytes(device) if device.type == "cpu" else 0
     if plain and device.type == "cuda" and spec.train.precision == "bf16":
         torch.set_float32_matmul_precision("high")  # TF32, which anyone who accepts bfloat16 would switch on.
-    model, rows = _as_if_trained(build(spec, 0).to(device)), _micro_batch(spec, device, plain)
+    model, rows = _as_if_trained(build(spec, 0).to(device)), micro_batch(spec, device, plain)
     steps = count(spec.train.steps)  # Past every warm-up.
     if task == "train":
         stepper = Stepper(model, 0, Team(device=device), rows, plain)

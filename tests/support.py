@@ -33,6 +33,24 @@ FIXTURES = ROOT / "tests" / "fixtures"
 CPU = torch.device("cpu")
 WORDS = "the union of our people is strong and this congress must act for peace café naïve 和平".split()  # noqa: SIM905
 
+BARE = [
+    "ray",
+    "mlflow",
+    "transformers",
+    "tokenizers",
+    "datasets",
+    "pandas",
+    "scipy",
+    "pyarrow",
+    "rich",
+    "typer",
+    "filelock",
+    "psutil",
+    "boto3",
+    "huggingface_hub",
+]
+"""What a bare GPU machine may lack."""
+
 RUNGS = {"R1": {}}
 for _name, _change in {
     "R2": {"model.norm": "rms"},
@@ -167,8 +185,10 @@ class InProcessScheduler:
 
     log_url = "no log"
 
-    def __init__(self, workspace, address, demands):
-        self._setup = Setup(workspace=workspace.location, address=None, token="test", scratch="", demands=demands)
+    def __init__(self, workspace, address, demands, bfloat16):
+        self._setup = Setup(
+            workspace=workspace.location, address=None, token="test", scratch="", demands=demands, bfloat16=bfloat16
+        )
         self._events = []
 
     def __enter__(self):

@@ -75,7 +75,7 @@ def _model(name: str, compiles: bool) -> LanguageModel:
     with torch.no_grad():
         for label, parameter in model.named_parameters():
             spread = _HEAD_SPREAD if parameter is model.output_layer().weight else 0.05
-            parameter += spread * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(key(label)))
+            parameter.add_(spread * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(key(label))))
     if compiles:
         model.compile_networks()
     return model

@@ -16,7 +16,7 @@ from langdit.model.randomness import Draws
 from langdit.spec import costs
 from langdit.spec.settings import RunSpec
 from langdit.training import fitness
-from langdit.training.memory import fitting_micro_batch, is_out_of_memory, needed_bytes
+from langdit.training.memory import is_out_of_memory, needed_bytes
 
 _FLOAT32_ERROR = 1e-5
 _GIB = 2**30
@@ -92,14 +92,8 @@ def compiler(device: torch.device) -> str:
 
 
 def memory(spec: RunSpec, device: torch.device) -> str:
-    share, row_bytes, parameters = (
-        spec.resources.gpu_share,
-        costs.activation_bytes_per_row(spec),
-        costs.parameters(spec),
-    )
-    rows = min(
-        spec.resources.micro_batch or fitting_micro_batch(device, share, row_bytes, parameters), spec.train.batch
-    )
+    share, rows = spec.resources.gpu_share, bench.micro_batch(spec, device)
+    row_bytes, parameters = costs.activation_bytes_per_row(spec), costs.parameters(spec)
     needed = needed_bytes(device, share, rows * row_bytes, parameters)
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
@@ -134,5 +128,5 @@ def speed(spec: RunSpec) -> str:
     return (
         f"One worker trains {spec.formulation.name} in {spec.train.precision}"
         f"{', compiled,' if spec.resources.compile else ''} at {rate:,.0f} tokens/s with a micro-batch of {rows}, in "
-        f"{measured['peak_bytes'] / _GIB:.1f} GiB. For the hours in `sweep plan`, set resources.tokens_per_s={rate:.0f}."
+        f"{measured['peak_bytes'] / _GIB:.1f} GiB. For `sweep plan`, set resources.tokens_per_s={rate:.0f}."
     )

@@ -64,7 +64,9 @@ class _Step:
         self._run, self._folder, self._team, self._step = evaluator.run, evaluator.folder, evaluator.team, step
         self._evaluator, self._stored = evaluator, StoredStages(evaluator.folder, step)
         self._sharder = Sharder(evaluator.team, evaluator.should_stop)
-        self._judge = Judge(evaluator.corpus, evaluator.scorers, evaluator.team, self._sharder)
+        self._judge = Judge(
+            evaluator.corpus, evaluator.scorers, evaluator.team, self._sharder, evaluator.run.resources.gpu_share
+        )
         self._checkpoint = Checkpoint.of(evaluator.folder, step)
 
     @cached_property

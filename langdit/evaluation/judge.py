@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from langdit.data.tokens import Corpus
+from langdit.errors import InputError
 from langdit.evaluation.measure import Sharder
 from langdit.evaluation.metrics import Sample, Score, measure
 from langdit.model.randomness import key
@@ -15,6 +16,7 @@ from langdit.spec.evaluations import Evaluation
 from langdit.spec.metrics import REFERENCES, Metric
 from langdit.spec.values import fingerprint
 from langdit.training.loop import device_provenance
+from langdit.training.memory import is_out_of_memory
 from langdit.training.team import Team
 from langdit.workspace.store import Store
 
@@ -22,9 +24,12 @@ _SCORED_TOGETHER = 128
 
 
 class Judge:
-    def __init__(self, corpus: Corpus, scorers: Mapping[str, Path], team: Team, sharder: Sharder) -> None:
+    def __init__(
+        self, corpus: Corpus, scorers: Mapping[str, Path], team: Team, sharder: Sharder, gpu_share: float
+    ) -> None:
         """`scorers` gives the local folder of each evaluation's scorer."""
         self._corpus, self._scorers, self._team, self._sharder = corpus, scorers, team, sharder
+        self._gpu_share = gpu_share
 
     def revision(self, evaluation: Evaluation) -> str:
         """A hub snapshot's folder is named by its commit, and a node's copy by its contents."""
@@ -35,13 +40,21 @@ class Judge:
         from langdit.evaluation.scorer import load_scorer  # transformers takes seconds, which a restart need not wait.
 
         texts = [self._corpus.tokenizer.decode(row, keep_special=evaluation.protocol != "paper") for row in rows]
-        scorer = load_scorer(self._scorers[evaluation.scorer]).to(self._team.device)
+        scorer = load_scorer(self._scorers[evaluation.scorer])
 
         def work(ids: range) -> list[Score]:
             return scorer.score(texts[ids.start : ids.stop], evaluation.protocol)
 
         try:
+            scorer.to(self._team.device, self._gpu_share)
             scores = self._sharder.map(range(len(texts)), _SCORED_TOGETHER, work)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(
+                "the scorer ran out of memory. Choose a smaller eval.scorer, or give the run more memory, as with "
+                "resources.gpu_share. The checkpoint and its samples are kept."
+            ) from None
         finally:
             scorer.to(torch.device("cpu"))  # Training needs the GPU's memory back.
         return [{"text": text, **score._asdict()} for text, score in zip(texts, scores, strict=True)]

@@ -15,9 +15,11 @@ from transformers.utils import logging
 
 from langdit.errors import InputError, first_line
 from langdit.evaluation.metrics import Score
+from langdit.model.blocked import block_tokens
+from langdit.model.products import FastestLinearLayers
 from langdit.spec.settings import Protocol
 
-_BATCH_TOKENS = {"cpu": 384, "cuda": 8192}
+_CPU_BATCH_TOKENS = 384
 
 
 class Scorer:
@@ -34,12 +36,16 @@ class Scorer:
         self._model, report = loaded[0].eval(), loaded[1]
         if report["missing_keys"]:  # transformers would fill them with random numbers.
             raise InputError(f"the scorer in {folder} lacks weights, such as {min(report['missing_keys'])}.")
+        self._batch_tokens = _CPU_BATCH_TOKENS
         self._context = getattr(self._model.config, "max_position_embeddings", None)
         self._byte_level = isinstance(self._tokenizer.backend_tokenizer.decoder, ByteLevel)
         self._added = {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
 
-    def to(self, device: torch.device) -> "Scorer":
+    def to(self, device: torch.device, gpu_share: float = 1.0) -> "Scorer":
+        """On a GPU, its logits get the memory that a run keeps for its own."""
         self._model.to(device)
+        rows = self._model.get_output_embeddings().weight.shape[0]
+        self._batch_tokens = block_tokens(device, gpu_share, rows) if device.type == "cuda" else _CPU_BATCH_TOKENS
         return self
 
     def encode(self, text: str) -> list[int]:
@@ -62,9 +68,8 @@ class Scorer:
     def _batches(self, rows: list[list[int]], batch: int | None) -> Iterator[list[int]]:
         """Indices of the rows with something to score, by falling length, so that little is padding."""
         order = sorted((index for index, row in enumerate(rows) if len(row) > 1), key=lambda index: -len(rows[index]))
-        budget = _BATCH_TOKENS["cuda" if self._model.device.type == "cuda" else "cpu"]
         while order:
-            size = batch or max(budget // len(rows[order[0]]), 1)
+            size = batch or max(self._batch_tokens // len(rows[order[0]]), 1)
             yield order[:size]
             order = order[size:]
 
@@ -77,7 +82,8 @@ class Scorer:
                 self._model.device
             )
             inputs = ids[:, :-1]
-            logits = self._model(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits
+            with FastestLinearLayers():
+                logits = self._model(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits
             losses = functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
             for index, row_losses in zip(indices, losses.view_as(inputs).double().cpu(), strict=True):
                 positions = self._scored_positions(rows[index], protocol)

@@ -1,6 +1,7 @@
 """Getting a scorer and checking it, without the seconds that importing transformers takes."""
 
 import json
+import math
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -21,3 +22,13 @@ def fetch_scorer(location: str, setting: str = "eval.scorer") -> Path:
     if not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures):
         raise InputError(f"{setting}: '{location}' is a {architectures[0]}, not a causal language model such as GPT-2.")
     return folder
+
+
+def scorer_bytes(folder: Path) -> int:
+    """Of its weights in float32, as it is run."""
+    elements = 0
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "numpy") as weights:
+            names = weights.keys()
+            elements += sum(math.prod(weights.get_slice(name).get_shape()) for name in names)
+    return 4 * elements

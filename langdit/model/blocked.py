@@ -38,7 +38,7 @@ class BlockedVocabulary(Vocabulary):
         self.block, self._table = block, LogitTable(head, codebook, precision, tile)
 
     def _operands(self, features: Features) -> tuple[Tensor, ...]:
-        return torch.cat(features, -1).flatten(0, -2).split(self.block)
+        return torch.split(torch.cat(features, -1).flatten(0, -2), self.block)
 
     def posterior_mean(self, features: Features, temperature: float = 1.0) -> Tensor:
         if torch.is_grad_enabled():  # Each block's logits are dropped, and computed again in the backward pass.

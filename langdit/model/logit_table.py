@@ -16,7 +16,7 @@ from torch.nn import functional
 from langdit.model.products import add_product, large_empty
 from langdit.model.vocabulary import Precision
 
-_CPU_TILE_ROWS = 2048
+_CPU_TILE_ROWS = 1024
 # Logits this far below the largest are raised to it: e^-60 is lost in any sum, and denormal numbers are slow.
 _FLOOR = -60.0
 _BELOW_ANY_LOGIT = -1e30

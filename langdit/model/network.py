@@ -9,6 +9,9 @@ from langdit.model.layers import NoiseEmbedding, ZeroLinear, modulate, rotary_ta
 from langdit.model.randomness import named
 from langdit.spec.settings import RunSpec
 
+_MOST_COMPILED_SHAPES = 64
+"""A run has about a dozen, with its evaluations. By default torch stops compiling at eight."""
+
 
 class Network(nn.Module):
     """It has the layers for a noise level, and for a shortcut, only where the formulation has those."""
@@ -67,6 +70,10 @@ class Network(nn.Module):
         ]
 
     def compile_blocks(self) -> None:
-        """Block by block: they share one graph, so the cost of compiling does not grow with depth."""
+        """Block by block: they share one graph, so the cost of compiling does not grow with depth.
+
+        Each shape gets kernels of its own, which then do not depend on what the process has run before.
+        """
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILED_SHAPES)
         for block in self.blocks:
-            block.compile()
+            block.compile(dynamic=False)

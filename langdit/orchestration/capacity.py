@@ -66,3 +66,13 @@ def check_this_machine(demands: Iterable[ResourceSettings]) -> None:
 
             gpus = torch.cuda.device_count()
         runs_at_once([NodeGroup({"CPU": cores, "GPU": gpus}, 1)], demand, "this machine")
+
+
+def check_this_device(demand: ResourceSettings, bfloat16: bool) -> None:
+    """The driver, the card's age and the compiler. A CPU run that is not compiled needs none of them."""
+    if demand.device == "cuda" or demand.compile:
+        import torch
+
+        from langdit.training.fitness import require_fit
+
+        require_fit(torch.device(demand.device), bfloat16, demand.compile)

@@ -7,7 +7,7 @@ from filelock import Timeout
 
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.stages import StoredStages
-from langdit.orchestration.capacity import check_this_machine
+from langdit.orchestration.capacity import check_this_device, check_this_machine
 from langdit.orchestration.observer import Observer
 from langdit.spec import registry
 from langdit.spec.run import Run
@@ -53,6 +53,12 @@ def check_machine(variants: Sequence[Variant]) -> None:
     for demand, variant in {variant.spec.resources: variant for variant in variants}.items():
         with variant.blamed("resources.workers", "resources.device"):
             check_this_machine([demand])
+    for demand, bfloat16 in dict.fromkeys((each.spec.resources, uses_bfloat16(each)) for each in variants):
+        check_this_device(demand, bfloat16)
+
+
+def uses_bfloat16(variant: Variant) -> bool:
+    return variant.spec.train.precision == "bf16"
 
 
 def fetch_scorers(variants: Sequence[Variant]) -> dict[str, str]:

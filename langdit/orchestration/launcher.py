@@ -57,7 +57,9 @@ def _environment(embedded: bool) -> dict[str, str]:
 
 
 class SchedulerProcess:
-    def __init__(self, workspace: Workspace, address: str | None, demands: Iterable[ResourceSettings]) -> None:
+    def __init__(
+        self, workspace: Workspace, address: str | None, demands: Iterable[ResourceSettings], bfloat16: bool
+    ) -> None:
         self._workspace = workspace
         # Ray's socket paths must stay short, which the usual temporary folder may not be.
         self._scratch = Path(tempfile.mkdtemp(prefix="langdit-", dir="/tmp"))
@@ -69,6 +71,7 @@ class SchedulerProcess:
             token=uuid.uuid4().hex,
             scratch=str(self._scratch),
             demands=tuple(demands),
+            bfloat16=bfloat16,
         )
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 

@@ -23,6 +23,8 @@ class Setup(Settings):
     """Names this session: its keys in Ray, and the file by which nodes prove that they see the workspace."""
     scratch: str
     demands: tuple[ResourceSettings, ...]
+    bfloat16: bool
+    """Whether any run trains in it."""
 
     @property
     def token_path(self) -> str:

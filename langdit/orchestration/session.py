@@ -57,6 +57,7 @@ class Session:
                 checks.repair_parents(workspace, self._runs, self._folder, observer)
             pending = self._pending()
             variants, demands = self._variants(pending), list(dict.fromkeys(run.resources for run in pending))
+            bfloat16 = any(map(checks.uses_bfloat16, variants))
             if self._address is None:
                 checks.check_machine(variants)
             scorers = checks.fetch_scorers(variants)
@@ -70,7 +71,7 @@ class Session:
                     for variant in {variant.data_key: variant for variant in variants}.values():
                         with variant.blamed("data.source"):
                             check_preparable(workspace, variant)
-                    scheduler = ray.enter_context(SchedulerProcess(workspace, self._address, demands))
+                    scheduler = ray.enter_context(SchedulerProcess(workspace, self._address, demands, bfloat16))
                     self._await_cluster(scheduler)
                 prepare_data(workspace, variants, observer)
                 self._check_lease()
@@ -80,7 +81,7 @@ class Session:
                 stack.enter_context(BackgroundMirror(workspace, lambda: list(follower.active), observer.warn))
                 stack.callback(follower.active.clear)
                 if pending:
-                    scheduler = scheduler or ray.enter_context(SchedulerProcess(workspace, None, demands))
+                    scheduler = scheduler or ray.enter_context(SchedulerProcess(workspace, None, demands, bfloat16))
                     scheduler.send(self._plan(pending, scorers))
                     follower.follow(scheduler, self._check_lease)
                     self._outcomes |= follower.outcomes

@@ -1,7 +1,7 @@
 """What each worker does in an attempt: take the run's lock, find its files, and train or evaluate."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,12 +12,14 @@ from langdit.data.assets import cached_on_node, data_path
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
 from langdit.evaluation.evaluator import Evaluator
+from langdit.evaluation.scorer_files import scorer_bytes
 from langdit.evaluation.stages import StoredStages
+from langdit.orchestration.capacity import check_this_device
 from langdit.orchestration.messages import Outcome, Plan, Setup
 from langdit.spec.plugin_source import activate
 from langdit.spec.run import Run
 from langdit.training.loop import Loop, refuse_other_tokens
-from langdit.training.memory import fitting_micro_batch
+from langdit.training.memory import fitting_micro_batch, shortage
 from langdit.training.team import Team
 from langdit.workspace.run import RunFolder, State
 from langdit.workspace.standing import standing
@@ -42,6 +44,15 @@ def _micro_batch(workspace: Workspace, run: Run, team: Team) -> int:
     return int(workspace.decide_once(f"micro-batch-{run.fit.name}", {"rows": fitting})["rows"])
 
 
+def _warn_of_memory(run: Run, folder: RunFolder, team: Team, scorers: Iterable[Path]) -> None:
+    assert run.fit is not None
+    row_bytes = run.fit.row_bytes if run.resources.micro_batch is None else 0
+    largest = max(map(scorer_bytes, scorers), default=0)
+    warning = shortage(team.device, run.resources.gpu_share, row_bytes, run.fit.parameters, largest)
+    if warning and warning not in folder.state().warnings:
+        folder.warn(warning)
+
+
 def attempt(setup: Setup, plan: Plan, rank: int, size: int, should_stop: Callable[[], bool]) -> Outcome:
     (run,) = plan.runs
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -50,6 +61,7 @@ def attempt(setup: Setup, plan: Plan, rank: int, size: int, should_stop: Callabl
     if not workspace.exists:
         raise InputError(f"a worker's node cannot see the workspace {setup.workspace}. Mount it there, or use S3.")
     activate(plan.plugins)
+    check_this_device(run.resources, run.spec().train.precision == "bf16")  # This node may have joined since the start.
     with ExitStack() as held:
         # The process that writes holds the lock, because it may outlive the sweep that started it.
         busy = False
@@ -78,6 +90,8 @@ def _work(plan: Plan, workspace: Workspace, on_cluster: bool, team: Team, should
         if pin in wanted
     }
     micro_batch = min(_micro_batch(workspace, run, team), -(-spec.train.batch // team.size))
+    if team.leads and team.device.type == "cuda":
+        _warn_of_memory(run, folder, team, scorers.values())
     if team.any(should_stop()):
         return Outcome(status="partial")
     evaluator = Evaluator(run, folder, corpus, scorers, micro_batch, plan.plugin_ids, team, should_stop)

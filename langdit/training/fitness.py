@@ -8,13 +8,11 @@ from pathlib import Path
 import torch
 
 from langdit.errors import InputError, first_line
-from langdit.spec.settings import RunSpec
 
 _FIRST_BFLOAT16_CAPABILITY = 8
 
 
 def require_driver() -> None:
-    """It starts no CUDA context, so it takes none of a GPU's memory."""
     if torch.version.cuda is None:
         raise InputError(f"torch {torch.__version__} is built without CUDA. Install a CUDA build of torch.")
     try:
@@ -47,10 +45,10 @@ def require_compiler(device: torch.device) -> str:
     return path
 
 
-def require_fit(spec: RunSpec, device: torch.device) -> None:
+def require_fit(device: torch.device, bfloat16: bool, compiles: bool) -> None:
     if device.type == "cuda":
         require_driver()
-    if spec.train.precision == "bf16":
+    if bfloat16:
         require_bfloat16(device)
-    if spec.resources.compile:
+    if compiles:
         require_compiler(device)

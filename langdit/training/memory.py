@@ -28,6 +28,24 @@ def fitting_micro_batch(
     return 1 << (max(int(room // row_bytes), 1).bit_length() - 1)
 
 
+def shortage(device: torch.device, share: float, row_bytes: int, parameters: int, scorer_bytes: int) -> str | None:
+    """A warning if a GPU may be too small. The scorer runs between steps, so it takes the place of the rows."""
+    if device.type != "cuda":
+        return None
+    usable = usable_gpu_bytes(device, share)
+    causes = [
+        (2 * row_bytes, "Training two rows at once", "the micro-batch is 1, which is slow and may still not fit"),
+        (scorer_bytes, "Scoring", "evaluation may run out of memory. A smaller eval.scorer would need less"),
+    ]
+    for extra, what, outcome in causes:
+        if (needed := needed_bytes(device, share, extra, parameters)) > usable:
+            return (
+                f"{what} needs up to {needed / 2**30:.1f} GiB, and this run can count on {usable / 2**30:.1f}, so "
+                f"{outcome}. {'Raise resources.gpu_share' if share < 1 else 'Use a larger GPU or a smaller scale'}."
+            )
+    return None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -7,24 +7,7 @@ import pytest
 import yaml
 
 import langdit
-from tests.support import ROOT, langdit_here, langdit_process
-
-BARE = [
-    "ray",
-    "mlflow",
-    "transformers",
-    "tokenizers",
-    "datasets",
-    "pandas",
-    "scipy",
-    "pyarrow",
-    "rich",
-    "typer",
-    "filelock",
-    "psutil",
-    "boto3",
-    "huggingface_hub",
-]
+from tests.support import BARE, ROOT, langdit_here, langdit_process
 
 
 def without(modules, code):

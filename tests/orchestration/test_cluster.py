@@ -44,6 +44,7 @@ class Cluster:
             "HOME": str(self._folder / "home"),
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "LANGDIT_CACHE": str(self._folder / f"node-{self._count}"),
+            "CXX": "no-such-g++",
             "RAY_JOB_STOP_WAIT_TIME_S": "30",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self.dashboard}/unused",
         }
@@ -191,6 +192,9 @@ def test_capacity_goes_by_the_autoscalers_maximum_and_a_hidden_workspace_is_refu
     assert not (shared / "runs" / "trials").exists()
 
     arguments[-1] = tmp_path / "visible"
+    refused = langdit_process(*arguments, "--set", "resources.compile=true", expect=2)
+    assert "cannot run this sweep: resources.compile needs no-such-g++" in " ".join(refused.stderr.split())
+    assert not (tmp_path / "visible" / "data").exists()
     langdit_process(*arguments)
     run_here(sweep, "--workspace", tmp_path / "alone")
     assert_equal_up_to_rounding(run_folder(tmp_path / "visible", "R1"), run_folder(tmp_path / "alone", "R1"))

@@ -3,9 +3,14 @@
 from contextlib import suppress
 
 import psutil
+import pytest
+from ray.exceptions import ActorDiedError
+from ray.train import WorkerGroupError
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from torch.testing import assert_close
 
 import langdit
+from langdit.orchestration.on_ray.ray_train import raised_in_worker
 from langdit.tracking.client import connect
 from langdit.workspace.workspace import Workspace
 from tests.processes import TRAPPED
@@ -102,3 +107,16 @@ def test_workers_launchers_and_other_runs_plugins_change_no_run(tmp_path, scorer
     ((metrics, samples),) = evaluations.values()
     assert (metrics["nelbo"], samples != expected[1]) == (expected[0]["nelbo"], True)
     assert logged(run_folder(workspace, "spoilt"))[0] != journal
+
+
+@pytest.mark.slow
+def test_an_error_as_a_worker_starts_is_the_one_that_is_reported(tmp_path, scorer, workspace, start):
+    sweep = write_sweep(tmp_path, scorer, {"resources.launcher": "train"})
+    output = start(command("sweep", "run", sweep), {"GLOO_DEVICE_TRANSPORT": "PIGEON"}).finish(expect=1)
+    assert ("unsupported gloo device" in " ".join(output.split()), "memory" in output) == (True, False)
+
+
+def test_a_workers_own_error_is_told_from_its_death():
+    death, own = WorkerHealthCheckFailedError("lost", ActorDiedError()), RuntimeError("the driver is too old")
+    assert raised_in_worker(WorkerGroupError("failed", {0: death})) is None
+    assert raised_in_worker(WorkerGroupError("failed", {0: death, 1: own})) is own

@@ -6,6 +6,11 @@ import pytest
 import torch
 
 import langdit
+from langdit import bench
+from langdit.formulations.building import build
+from langdit.spec.expand import scale_spec
+from langdit.training.step import Stepper
+from langdit.training.team import Team
 from tests.support import (
     AUTOREGRESSIVE,
     MASKED,
@@ -69,3 +74,22 @@ def test_a_run_moves_between_a_gpu_and_a_cpu(tmp_path, scorer, workspace):
     run_here(sweep, *ON_GPU)
     run_here(sweep, "--workspace", tmp_path / "cpu")
     assert_equal_up_to_rounding(run_folder(workspace, "R1"), run_folder(tmp_path / "cpu", "R1"))
+
+
+def test_the_gpu_scale_fits_in_six_gigabytes_of_a_card():
+    share = 6e9 / torch.cuda.get_device_properties(0).total_memory
+    spec, device = (
+        scale_spec("gpu", [f"resources.gpu_share={share}", "resources.compile=false"]),
+        torch.device("cuda", 0),
+    )
+    rows = bench.micro_batch(spec, device)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(share)
+    try:
+        tokens = torch.randint(spec.model.vocab_rows, (spec.train.batch, spec.data.length), device=device)
+        stepper = Stepper(build(spec, 0).to(device), 0, Team(device=device), rows)
+        losses = [float(stepper.step(step, tokens)["train/loss"]) for step in (1, 2)]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert rows >= 16
+    assert all(map(math.isfinite, losses))

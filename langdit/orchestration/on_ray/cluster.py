@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from langdit.errors import InputError, first_line
-from langdit.orchestration.capacity import NodeGroup, configured_groups, worker_bundle, workers_on
+from langdit.orchestration.capacity import NodeGroup, check_this_device, configured_groups, worker_bundle, workers_on
 from langdit.orchestration.messages import Setup
 from langdit.spec.settings import ResourceSettings
 
@@ -93,35 +93,45 @@ def node_groups(embedded: bool) -> list[NodeGroup]:
     return max(configured_groups(config or {}), live, key=size)
 
 
-def _blindness(workspace: str, token_path: str) -> str | None:
-    """Why this node cannot see the workspace, if it cannot."""
+def _unfitness(setup: Setup, demand: ResourceSettings) -> str | None:
+    """Why this node cannot take a worker, if it cannot."""
     try:
         from langdit.workspace.locations import open_store
 
-        open_store(workspace).read(token_path)
-    except FileNotFoundError:
-        return "the files that the head wrote are not there"
+        open_store(setup.workspace).read(setup.token_path)
     except Exception as error:  # Reported to the user, whatever it is.
-        return first_line(error)
+        absent = isinstance(error, FileNotFoundError)
+        return (
+            f"cannot see the workspace {setup.workspace}: "
+            f"{'the files that the head wrote are not there' if absent else first_line(error)}. "
+            "Use an s3:// workspace, or a folder that every node mounts at the same path."
+        )
+    # Asking Ray for a GPU would wait for other sweeps, and Ray may hide them from a task that asks for none.
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+    try:
+        check_this_device(demand, setup.bfloat16)
+    except InputError as error:
+        return f"cannot run this sweep: {error}"
     return None
 
 
-def check_visibility(setup: Setup) -> None:
+def check_nodes(setup: Setup) -> None:
     """Asks every node that could take a worker. If none is up, the question itself makes the autoscaler start one."""
-    probe: Any = ray.remote(_blindness)
+    probe: Any = ray.remote(max_calls=1)(_unfitness)  # Its process may have started CUDA, so no run gets it.
     asked = {}
     for demand in setup.demands:
         able = [entry for entry in _live_nodes() if workers_on(entry["Resources"], demand)]
         for entry in able:
             pinned = NodeAffinitySchedulingStrategy(entry["NodeID"], soft=True)
-            asked[f"the node {entry['NodeManagerAddress']} ({entry['NodeID'][:8]})"] = probe.options(
+            asked[f"the node {entry['NodeManagerAddress']} ({entry['NodeID'][:8]})", demand] = probe.options(
                 num_cpus=0, scheduling_strategy=pinned
             )
         if not able:
             bundle = worker_bundle(demand)
-            asked["a new worker node"] = probe.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))
-    answers = {name: task.remote(setup.workspace, setup.token_path) for name, task in asked.items()}
-    for name, answer in answers.items():
+            asked["a new worker node", demand] = probe.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))
+    answers = [(name, task.remote(setup, demand)) for (name, demand), task in asked.items()]
+    for name, answer in answers:
         try:
             problem = ray.get(answer)
         except ray.exceptions.RayError as error:
@@ -129,10 +139,7 @@ def check_visibility(setup: Setup) -> None:
                 f"{name} cannot run langdit; is it installed there? {str(error).strip().splitlines()[-1]}"
             ) from None
         if problem:
-            raise InputError(
-                f"{name} cannot see the workspace {setup.workspace}: {problem}. "
-                "Use an s3:// workspace, or a folder that every node mounts at the same path."
-            )
+            raise InputError(f"{name} {problem}")
 
 
 def has_node_for(demand: ResourceSettings) -> bool:

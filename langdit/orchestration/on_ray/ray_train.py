@@ -8,13 +8,16 @@ from typing import Any
 import psutil
 import ray
 from ray import train
+from ray.exceptions import RayError, RayTaskError
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _set_torch_distributed_env_vars, _TorchBackend
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.exceptions import RayTrainError
 from torch import distributed
 
 from langdit.orchestration.capacity import worker_bundle
+from langdit.orchestration.failures import outcome_of
 from langdit.orchestration.messages import Outcome
 from langdit.orchestration.on_ray.attempt import unpacked, work
 from langdit.orchestration.on_ray.board import Board
@@ -83,6 +86,15 @@ def _train_loop(config: dict[str, Any]) -> None:
     work(config, context.get_world_rank(), context.get_world_size())
 
 
+def raised_in_worker(error: Exception) -> Exception | None:
+    """The error behind a failure of Train's, such as an old driver's. None if a process died without one."""
+    failures = [error.controller_failure] if isinstance(error, train.ControllerError) else []
+    failures += error.worker_failures.values() if isinstance(error, train.WorkerGroupError) else []
+    causes = [failure.cause if isinstance(failure, RayTaskError) else failure for failure in failures]
+    raised = (cause for cause in causes if not isinstance(cause, RayError | RayTrainError))
+    return next((cause for cause in raised if isinstance(cause, Exception)), None)
+
+
 def fit(config: dict[str, Any]) -> None:
     """Train neither retries nor keeps checkpoints here: the run queue and the workspace do."""
     ticket, setup, plan = unpacked(config)
@@ -94,7 +106,7 @@ def fit(config: dict[str, Any]) -> None:
     on_gpu = resources.device == "cuda"
     options: dict[str, Any] = {"backend": backend_for(resources.device), "timeout_s": _COLLECTIVE_TIMEOUT_SECONDS}
     rendezvous = f"{setup.scratch}/rendezvous-{ticket}"
-    _Trainer(
+    trainer = _Trainer(
         _train_loop,
         train_loop_config=config,
         torch_config=ClusterRendezvous(**options) if setup.address else FileRendezvous(path=rendezvous, **options),
@@ -102,4 +114,10 @@ def fit(config: dict[str, Any]) -> None:
             num_workers=resources.workers, use_gpu=on_gpu, resources_per_worker=worker_bundle(resources)
         ),
         run_config=train.RunConfig(name=f"train-{ticket}", storage_path=setup.scratch),
-    ).fit()
+    )
+    try:
+        trainer.fit()
+    except train.TrainingFailedError as error:
+        if (cause := raised_in_worker(error)) is not None:  # If `work` had begun, it has posted already.
+            board.post(ticket, outcome_of(cause, plan))
+        raise

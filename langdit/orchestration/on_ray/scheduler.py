@@ -92,7 +92,7 @@ def _connect(setup: Setup, emit: Emit) -> int:
     if setup.address is not None:
         if not all(map(cluster.has_node_for, setup.demands)):
             emit(Event(kind="note", message="Waiting for the autoscaler to start a worker node."))
-        cluster.check_visibility(setup)
+        cluster.check_nodes(setup)
     return min([max(limits), *(demand.parallel for demand in setup.demands if demand.parallel)])
 
 

@@ -1,0 +1,55 @@
+"""oneDNN's products against float64, on any processor that has them."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from langdit.evaluation.scorer import Scorer
+from langdit.model import products
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+LAYOUTS = {
+    "rows": lambda matrix: matrix,
+    "columns": lambda matrix: matrix.T.contiguous().T,
+    "gaps": lambda matrix: torch.cat([matrix, matrix], 1)[:, : matrix.shape[1]],
+    "columns with gaps": lambda matrix: torch.cat([matrix.T, matrix.T], 1)[:, : len(matrix)].T,
+}
+
+
+class OnednnCalls(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function.namespace == "mkldnn":
+            assert arguments[1].is_contiguous() or arguments[1].T.is_contiguous()  # Or it takes minutes.
+            self.count += 1
+        return function(*arguments, **(options or {}))
+
+
+@pytest.fixture(autouse=True)
+def always_onednn(monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_LEAST_ONEDNN_MULTIPLICATIONS", 1)
+
+
+@pytest.mark.parametrize("left_layout", LAYOUTS)
+@pytest.mark.parametrize("right_layout", LAYOUTS)
+@pytest.mark.parametrize("beta", [0, 1])
+def test_every_layout(left_layout, right_layout, beta):
+    torch.manual_seed(0)
+    left, right, before = torch.randn(33, 17), torch.randn(17, 21), torch.randn(33, 21)
+    into = LAYOUTS["gaps"](before if beta else before * torch.nan)
+    with OnednnCalls() as calls:
+        products.add_product(into, LAYOUTS[left_layout](left), LAYOUTS[right_layout](right), beta)
+    assert_close(into, (beta * before + left.double() @ right.double()).float())
+    assert calls.count == 1
+
+
+def test_the_scorer_gives_the_same_with_either_library(scorer, monkeypatch):
+    loaded, texts = Scorer(scorer), ["the union is strong", "peace for our people and this congress"]
+    with OnednnCalls() as calls:
+        fast = loaded.score(texts, "paper")
+    assert calls.count == 5  # The block's four layers, and the head.
+    monkeypatch.setattr(products, "prefers_onednn", lambda: False)
+    assert_close(fast, loaded.score(texts, "paper"), rtol=1e-5, atol=0)

@@ -1,0 +1,102 @@
+"""What a card's size and age lead to. Only the card's description of itself is a stand-in."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from langdit.evaluation.scorer import Scorer
+from langdit.evaluation.scorer_files import scorer_bytes
+from langdit.model.blocked import block_tokens
+from langdit.spec import costs
+from langdit.spec.expand import scale_spec
+from langdit.training.memory import fitting_micro_batch, needed_bytes, shortage
+from tests.support import langdit_here, run_here, write_sweep
+
+GPU, GIB = torch.device("cuda", 0), 2**30
+GPT2_LARGE = 4 * 774_000_000
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def insert(gib, capability=(9, 0), start=lambda: None):
+        described = SimpleNamespace(total_memory=gib * GIB)
+        monkeypatch.setattr("torch.version.cuda", "13.0")
+        monkeypatch.setattr("torch.cuda.init", start)
+        monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+        monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "Tesla T4")
+        monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: capability)
+        monkeypatch.setattr("torch.cuda.get_device_properties", lambda device: described)
+
+    return insert
+
+
+def sizes(scale):
+    spec = scale_spec(scale, [])
+    return costs.activation_bytes_per_row(spec), costs.parameters(spec)
+
+
+@pytest.mark.parametrize(("gib", "share"), [(8, 1), (80, 0.1)])
+def test_a_small_card_or_share_trains_the_gpu_scale_in_real_batches(card, gib, share):
+    card(gib)
+    row_bytes, parameters = sizes("gpu")
+    rows = fitting_micro_batch(GPU, share, row_bytes, parameters)
+    assert rows >= 32
+    assert needed_bytes(GPU, share, rows * row_bytes, parameters) < 8 * GIB
+    assert 10 * 50_257 * block_tokens(GPU, share, 50_257) < 2 * GIB
+    assert shortage(GPU, share, row_bytes, parameters, GPT2_LARGE) is None
+
+
+@pytest.mark.parametrize(
+    ("gib", "share", "scale", "words"),
+    [
+        (8, 1, "paper", ["the micro-batch is 1", "a larger GPU"]),
+        (80, 0.1, "paper", ["the micro-batch is 1", "resources.gpu_share"]),
+        (80, 0.05, "gpu", ["Scoring needs", "eval.scorer"]),
+    ],
+)
+def test_too_little_memory_is_said(card, gib, share, scale, words):
+    card(gib)
+    warning = shortage(GPU, share, *sizes(scale), GPT2_LARGE)
+    assert all(word in warning for word in words)
+
+
+def test_the_scorers_size_is_that_of_its_loaded_weights(scorer):
+    assert scorer_bytes(scorer) == sum(each.nbytes for each in Scorer(scorer)._model.parameters())
+
+
+def test_running_out_while_scoring_names_the_scorer_and_loses_nothing(tmp_path, scorer, workspace, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    sweep = write_sweep(tmp_path, scorer)
+    with monkeypatch.context() as patches:
+        patches.setattr(Scorer, "score", exhausted)
+        said = "".join(run_here(sweep, expect=1))
+    assert ("eval.scorer" in said, "micro_batch" in said) == (True, False)
+    monkeypatch.setattr("langdit.training.step.Stepper.step", None)
+    monkeypatch.setattr("langdit.evaluation.measure.Measurer.samples", None)
+    run_here(sweep)
+
+
+def old_driver():
+    raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020).")
+
+
+@pytest.mark.parametrize(
+    ("options", "compiler", "words"),
+    [
+        ({"start": old_driver}, "gcc", ["driver on your system is too old", "CUDA 13.0"]),
+        ({"capability": (7, 5)}, "gcc", ["Tesla T4", "train.precision=fp32"]),
+        ({}, "no-such-gcc", ["needs no-such-gcc", "resources.compile=false"]),
+    ],
+)
+def test_an_unfit_machine_is_refused_before_any_data_is_read(
+    card, options, compiler, words, tmp_path, scorer, workspace, monkeypatch
+):
+    card(80, **options)
+    monkeypatch.setenv("CC", compiler)
+    settings = {"resources.device": "cuda", "resources.compile": True, "train.precision": "bf16"}
+    code, _, errors = langdit_here("sweep", "run", write_sweep(tmp_path, scorer, settings))
+    assert (code, workspace.exists()) == (2, False)
+    assert all(word in " ".join(errors.split()) for word in words)
