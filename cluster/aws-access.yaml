@@ -15,11 +15,20 @@ Resources:
       GroupDescription: langdit nodes. SSH from one range, and everything among themselves.
       SecurityGroupIngress:
         - {IpProtocol: tcp, FromPort: 22, ToPort: 22, CidrIp: {Ref: SshRange}}
+      SecurityGroupEgress:
+        - {IpProtocol: "-1", CidrIp: 0.0.0.0/0}
   AmongNodes:
     Type: AWS::EC2::SecurityGroupIngress
     Properties:
       GroupId: {"Fn::GetAtt": [Nodes, GroupId]}
       SourceSecurityGroupId: {"Fn::GetAtt": [Nodes, GroupId]}
+      IpProtocol: "-1"
+  # EFA's traffic is not IP, so it passes only by a rule that names the group itself.
+  ToNodes:
+    Type: AWS::EC2::SecurityGroupEgress
+    Properties:
+      GroupId: {"Fn::GetAtt": [Nodes, GroupId]}
+      DestinationSecurityGroupId: {"Fn::GetAtt": [Nodes, GroupId]}
       IpProtocol: "-1"
   BucketAccess:
     Type: AWS::IAM::ManagedPolicy

@@ -15,6 +15,13 @@ metadata:
   gpu_instance: &gpu_instance p5.48xlarge   # 8 H100s. For --scale gpu, g6e.xlarge has one smaller GPU.
   most_gpu_nodes: &most_gpu_nodes 1
   market: &market {}                        # {MarketType: spot} for spot workers.
+  # If one run spans nodes, swap in the second value, so that they stand together and exchange gradients over EFA.
+  # Make the placement group once, and choose a subnet in a zone that has your instance type:
+  #   aws ec2 create-placement-group --region us-east-1 --group-name langdit --strategy cluster
+  #   aws ec2 describe-subnets --region us-east-1 --query 'Subnets[].[SubnetId,AvailabilityZone]'
+  network: &network
+    {SecurityGroupIds: [*security_group]}
+    # {Placement: {GroupName: langdit}, NetworkInterfaces: [{DeviceIndex: 0, InterfaceType: efa, Groups: [*security_group], SubnetId: YOUR_SUBNET_ID}]}
   # ---- End of what to fill in. ----
 
 cluster_name: langdit
@@ -49,7 +56,7 @@ available_node_types:
     node_config:
       InstanceType: *gpu_instance
       ImageId: *image
-      SecurityGroupIds: [*security_group]
+      <<: *network
       IamInstanceProfile: {Name: langdit-worker}
       InstanceMarketOptions: *market
       BlockDeviceMappings: *disk

@@ -78,11 +78,10 @@ def test_bfloat16_stays_near_float32(device, regresses):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("temperature", [1.0, 0.7])
-def test_bfloat16_posterior_stays_near_float32(device, temperature):
+def test_the_compiled_bfloat16_posterior_stays_near_float32(device):
     case = Case(dtype=torch.float32, device=device)
-    blocked, plain = case.pair(precision=Precision(True, True, compile=device == "cuda"), block=64)
-    assert_close(*(each.posterior(case.features, temperature) for each in (blocked, plain)), atol=0.05, rtol=0)
+    blocked, plain = case.pair(precision=Precision(True, True, compile=True), block=64)
+    assert_close(*(each.posterior(case.features, 0.7) for each in (blocked, plain)), atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import boto3
@@ -8,7 +9,7 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from tests.processes import isolated
+from tests.processes import free_port, isolated
 from tests.support import ROOT, langdit_here
 
 RANGE = "192.0.2.7/32"
@@ -32,8 +33,8 @@ def test_rays_own_validation(name, initialised, tmp_path):
 
 @pytest.mark.slow
 @isolated
-@pytest.mark.parametrize("market", ["{}", "{MarketType: spot}"])
-def test_ray_up_and_down(market, tmp_path, aws):
+@pytest.mark.parametrize(("market", "spanning"), [("{}", True), ("{MarketType: spot}", False)])
+def test_ray_up_and_down(market, spanning, tmp_path, aws):
     """moto hands out addresses that look real, so ssh and rsync are stand-ins that only record their calls."""
     session = boto3.session.Session()
     ec2, stacks = session.client("ec2"), session.client("cloudformation")
@@ -50,6 +51,9 @@ def test_ray_up_and_down(market, tmp_path, aws):
     filled = filled.replace("FILL_IN_IMAGE_ID", ec2.describe_images()["Images"][0]["ImageId"]).replace(
         "&market {}", f"&market {market}"
     )
+    if spanning:
+        filled = filled.replace("{SecurityGroupIds: [*security_group]}\n    # ", "")
+        filled = filled.replace("YOUR_SUBNET_ID", ec2.describe_subnets()["Subnets"][0]["SubnetId"])
     (tmp_path / "gpu.yaml").write_text(filled)
     for tool in ("ssh", "rsync"):
         (tmp_path / tool).write_text(f'#!/bin/sh\necho {tool} "$@" >> "{tmp_path}/calls"\n')
@@ -99,5 +103,47 @@ def test_ray_up_and_down(market, tmp_path, aws):
         MinCount=1, MaxCount=1, TagSpecifications=[{"ResourceType": "instance", "Tags": tags}], **worker
     )["Instances"]
     assert (launched.get("InstanceLifecycle") == "spot") == ("spot" in market)
+    assert ("Placement" in worker) == spanning  # moto takes it, but keeps no placement groups.
+    assert [each["GroupId"] for each in launched["NetworkInterfaces"][0]["Groups"]] == [group]
     ray("down")
     assert running() == []
+
+
+@pytest.mark.slow
+@isolated
+def test_the_head_of_ones_own_machines_starts_every_worker(tmp_path, start):
+    """The file's own command and the real autoscaler. ssh and rsync are stand-ins that only record their calls."""
+    workers = ["127.0.0.2", "127.0.0.3"]
+    filled = (ROOT / "cluster" / "onprem.yaml").read_text().replace("FILL_IN_HEAD_ADDRESS", "127.0.0.1")
+    config = prepare_config(yaml.safe_load(filled.replace("FILL_IN_WORKER_ADDRESS", ", ".join(workers))))
+    (tmp_path / "ray_bootstrap_config.yaml").write_text(yaml.safe_dump(config | {"file_mounts": {}}))
+    calls = tmp_path / "calls"
+    (tmp_path / ".ssh").mkdir()
+    for empty in (calls, tmp_path / ".ssh" / "id_ed25519"):
+        empty.touch()
+    for tool in ("ssh", "rsync"):
+        (tmp_path / tool).write_text(f'#!/bin/sh\necho "$@" >> "{calls}"\n')
+        (tmp_path / tool).chmod(0o755)
+    line = config["head_start_ray_commands"][-1].rpartition("&&")[2].replace("6379", str(free_port()))
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        environment = {
+            "HOME": str(tmp_path),
+            "RAY_TMPDIR": scratch,
+            "RAY_AUTH_MODE": "disabled",
+            "PATH": os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]]),
+            # As `ray up` sets them.
+            "RAY_enable_autoscaler_v2": "1",
+            "RAY_CLOUD_INSTANCE_ID": "127.0.0.1",
+            "RAY_NODE_TYPE_NAME": config["head_node_type"],
+        }
+        small = "--block --node-ip-address=127.0.0.1 --include-dashboard=false --object-store-memory=100000000"
+        head = start(["bash", "-c", f"{line} {small}"], environment)
+
+        def started(address):
+            return any(
+                f"@{address}" in call and "ray start --address" in call for call in calls.read_text().split("\n")
+            )
+
+        head.wait_for(lambda: all(map(started, workers)), "both workers")
+        assert not started("127.0.0.1")
+        head.kill()
