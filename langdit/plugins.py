@@ -17,7 +17,7 @@ from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.langflow import LangFlow
 from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
 from langdit.formulations.gaussian.plaid import Plaid
-from langdit.formulations.language_model import Batch, LanguageModel, Loss, RateGroup, Sampling
+from langdit.formulations.language_model import Batch, Given, LanguageModel, Loss, RateGroup, Sampling
 from langdit.formulations.masked import Masked
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
@@ -43,6 +43,7 @@ __all__ = [
     "Features",
     "Formulation",
     "FormulationSettings",
+    "Given",
     "KeyValueCache",
     "LangFlow",
     "LangFlowSettings",

@@ -1,5 +1,6 @@
 """Trained models for use: `langdit.load`."""
 
+import operator
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from langdit.evaluation.measure import chunk_rows
 from langdit.formulations.building import build, check_wiring
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.released import read_release
-from langdit.formulations.language_model import LanguageModel, Sampling
+from langdit.formulations.language_model import Given, LanguageModel, Sampling
 from langdit.formulations.sampling import Sampler, draw
 from langdit.model.randomness import Draws
 from langdit.spec import registry
@@ -29,6 +30,7 @@ from langdit.workspace.plugin_copies import stored_plugin
 from langdit.workspace.run import MANIFEST, RunFolder
 
 _RELEASED_TOKENIZER, _RELEASED_ROWS = "openai-community/gpt2", 50257
+Tokens = str | Sequence[int] | Tensor
 
 
 class Model:
@@ -74,11 +76,14 @@ class Model:
         temperature: float = 1.0,
         batch: int | None = None,
         sampler: str | None = None,
+        prompt: Tokens | None = None,
+        suffix: Tokens | None = None,
     ) -> Tensor:
         """Token ids [count, length]. Sample i depends on the seed and on i, not on `count` or `batch`.
 
         `start` replaces a Gaussian model's first state, [count, length, width]. `nfe` is by default the run's own, and
-        `sampler` the formulation's.
+        `sampler` the formulation's. Every sample starts with `prompt` and ends with `suffix`, as text or ids, inside
+        BOS and EOS if the model was trained with those.
         """
         model, nfe = self._model, self.spec.eval.nfe[0] if nfe is None else nfe
         size = chunk_rows(self.spec.data.length, model.device) if batch is None else batch
@@ -89,11 +94,47 @@ class Model:
         if start is not None and len(start) != count:
             raise InputError(f"start has {len(start)} rows, but {count} samples were asked for.")
         vocabulary, chosen, pieces = model.vocabulary(), self._sampler(sampler), []
+        one = self._given(prompt, suffix, self.spec.data.length if start is None else start.shape[1])
         for first in range(0, count, size):
             draws = Draws(seed, 0, range(first, min(first + size, count)), model.device)
-            sampling = Sampling(nfe, temperature, start=None if start is None else start[first : first + size])
+            given = None if one is None else Given(one.tokens.expand(len(draws.rows), -1), one.where)
+            own_start = None if start is None else start[first : first + size]
+            sampling = Sampling(nfe, temperature, start=own_start, given=given)
             pieces.append(draw(model, chosen, draws, vocabulary, sampling)[0].cpu())
         return torch.cat(pieces)
+
+    def _ids(self, tokens: Tokens | None, name: str) -> list[int]:
+        if isinstance(tokens, str):
+            return self.encode(tokens)
+        rows = self.spec.model.vocab_rows
+        try:
+            ids = [operator.index(token) for token in (() if tokens is None else tokens)]
+        except TypeError:
+            raise InputError(f"the {name} must be text, or one row of token ids.") from None
+        if not all(0 <= token < rows for token in ids):
+            raise InputError(f"the {name}'s token ids must be from 0 to {rows - 1}.")
+        return ids
+
+    def _given(self, prompt: Tokens | None, suffix: Tokens | None, length: int) -> Given | None:
+        """For one row."""
+        head, tail = self._ids(prompt, "prompt"), self._ids(suffix, "suffix")
+        if not head and not tail:
+            return None
+        if tail and self.spec.traits.causal:
+            raise InputError(f"{self.spec.formulation.name} generates from left to right, so it cannot take a suffix.")
+        named = " and ".join(f"the {name}" for name, ids in (("prompt", head), ("suffix", tail)) if ids)
+        if self.spec.data.framing and self.has_tokenizer:
+            bos, eos = self._loaded_tokenizer().bos, self._loaded_tokenizer().eos
+            head = [bos, *head] if head and head[0] != bos else head
+            tail = [*tail, eos] if tail and tail[-1] != eos else tail
+        if (room := length - len(head) - len(tail)) < 1:
+            raise InputError(
+                f"no token is left to generate: this model's rows have {length} tokens, and {length - room} go to "
+                f"{named}. Shorten the text by {1 - room} or more."
+            )
+        where = [True] * len(head) + [False] * room + [True] * len(tail)
+        device = self._model.device
+        return Given(torch.tensor([head + [0] * room + tail], device=device), torch.tensor(where, device=device))
 
     def _sampler(self, name: str | None) -> Sampler | None:
         if name is None:
@@ -109,13 +150,29 @@ class Model:
             )
         return part, options
 
-    def decode(self, ids: Tensor | Sequence[int], keep_special: bool = False) -> str:
-        """The text of one row of ids."""
+    def _loaded_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise InputError("this model comes without a tokenizer. Give one to `load`.")
         if isinstance(self._tokenizer, str):
             self._tokenizer = fetch_tokenizer(self._tokenizer)
-        return self._tokenizer.decode([int(token) for token in ids], keep_special)
+        return self._tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, without BOS or EOS."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError("the text is not valid Unicode. Give it as UTF-8.") from None
+        return [int(token) for token in self._loaded_tokenizer().encode([text])[0]]
+
+    def decode(self, ids: Tensor | Sequence[int], keep_special: bool = False) -> str:
+        """The text of one row of ids."""
+        return self._loaded_tokenizer().decode([int(token) for token in ids], keep_special)
+
+    def padding_in(self, ids: Tensor | Sequence[int]) -> list[int]:
+        """Those of a row's ids that stand for no text, which entropy leaves out."""
+        distinct = sorted({int(token) for token in ids})
+        return sorted(set(distinct).difference(self._loaded_tokenizer().without_padding(distinct)))
 
 
 def _with_weights(

@@ -6,13 +6,19 @@ from typing import Any
 
 import pandas as pd
 
+from langdit.analysis.matched import TARGET
 from langdit.analysis.study import Reading, Study
-from langdit.spec.metrics import Metric
+from langdit.spec.metrics import ENTROPY, Metric
 
 Sides = Mapping[str, Reading]
-PROTOCOL_COLUMNS = ("temperature", "protocol", "scorer", "samples", "eval_seed")
+PROTOCOL_COLUMNS = ("temperature", "protocol", "scorer", "samples", "eval_seed", "prompt_tokens")
 """What must be equal on all sides. The sampler and `eval.self_cond` may differ: they can be the change under test."""
-_STAGE_COLUMNS = {"likelihood": ("nelbo_rows",), "bounds": ("ode_rows", "ode_steps")}
+_STAGE_COLUMNS = {
+    "likelihood": ("nelbo_rows", "nelbo_estimator"),
+    "bounds": ("ode_rows", "ode_steps"),
+    "features": (f"real_{ENTROPY.name}",),  # It tells one set of real text from another.
+    "temperatures": (TARGET,),
+}
 """What must be equal too, but only for the metrics of one stage."""
 _HEADLINE = None
 
@@ -51,7 +57,10 @@ def _correction_key(study: Study, sides: Sides) -> tuple[Any, ...]:
 
 
 def aligned(study: Study, steps: Mapping[str, int]) -> Iterator[tuple[tuple[Any, ...], Sides]]:
-    """The sides' readings under each protocol that they share, with a key that is equal for like protocols."""
+    """The sides' readings under each protocol that they share, with a key that is equal for like protocols.
+
+    The key starts with the temperature.
+    """
     offered = {name: study.readings(name, step) for name, step in steps.items()}
     if not all(offered.values()):
         return
@@ -70,13 +79,11 @@ def aligned(study: Study, steps: Mapping[str, int]) -> Iterator[tuple[tuple[Any,
         for protocol in next(iter(by_protocol.values())):
             if all(protocol in side for side in by_protocol.values()):
                 sides = {name: side[protocol] for name, side in by_protocol.items()}
-                yield (sampler, *_correction_key(study, sides), *protocol), sides
+                yield (*protocol, sampler, *_correction_key(study, sides)), sides
 
 
 def is_headline(study: Study, sides: Sides) -> bool:
-    return all(
-        side.setting("evaluation_id") == study.variants[name]["evaluation_ids"][0] for name, side in sides.items()
-    )
+    return all(side.setting("evaluation_id") in study.headline_ids(name) for name, side in sides.items())
 
 
 def tokenizers_forbid(study: Study, names: Iterable[str], metric: Metric) -> bool:
@@ -86,5 +93,5 @@ def tokenizers_forbid(study: Study, names: Iterable[str], metric: Metric) -> boo
 
 def comparable(study: Study, sides: Sides, metric: Metric) -> bool:
     """Whether the metric means the same on all of these aligned sides."""
-    settings = {tuple(map(side.setting, _STAGE_COLUMNS.get(metric.stage, ()))) for side in sides.values()}
-    return len(settings) == 1 and not tokenizers_forbid(study, sides, metric)
+    rows = pd.concat(side.rows.reindex(columns=_STAGE_COLUMNS.get(metric.stage, [])) for side in sides.values())
+    return bool((rows.nunique() <= 1).all()) and not tokenizers_forbid(study, sides, metric)

@@ -32,8 +32,9 @@ def _protocol_line(study: Study, reading: Reading) -> str:
     own = own_sampler_name(study.variants[reading.variant]["formulation.name"])
     sampler = "" if row["sampler"] == own else f" of the {row['sampler']} sampler"
     budget = f"{row['nfe']} denoising steps" if takes_nfe(study, reading.variant) else "one token a call"
+    prompt = f" that continue {row['prompt_tokens']:,} held-out tokens" if row["prompt_tokens"] else ""
     return (
-        f"{row['samples']:,} samples, {budget}{sampler}, temperature {row['temperature']:g}{weighted}, "
+        f"{row['samples']:,} samples{prompt}, {budget}{sampler}, temperature {row['temperature']:g}{weighted}, "
         f"scored by {scorer} under the {row['protocol']} protocol"
     )
 
@@ -58,8 +59,8 @@ def sampling_cost_notes(study: Study) -> list[str]:
     return [_SAMPLING_COST] if study.samples_in_several_ways else []
 
 
-def seed_count(study: Study, reading: Reading) -> str:
-    have, wanted = reading.estimate(study.metric).n, int((study.runs["variant"] == reading.variant).sum())
+def seed_count(study: Study, reading: Reading, metric: Metric | None = None) -> str:
+    have, wanted = reading.estimate(metric or study.metric).n, int((study.runs["variant"] == reading.variant).sum())
     return str(have) if have == wanted else f"{have} of {wanted}"
 
 

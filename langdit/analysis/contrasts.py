@@ -1,11 +1,13 @@
 """Paired contrasts: a weighted sum of variants, taken per seed over the seeds that all of them finished."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from langdit.analysis.alignment import PROTOCOL_COLUMNS, aligned, comparable, is_headline, protocol_of
+from langdit.analysis.matched import TARGET
 from langdit.analysis.statistics import Estimate, estimate, holm, seeds_to_resolve, verdict
 from langdit.analysis.study import Reading, Study
 from langdit.spec.metrics import Metric
@@ -24,6 +26,7 @@ COLUMNS = [
         "sampling_flops",
         "baseline_sampling_flops",
     ),
+    *("prompt_tokens", TARGET),
 ]
 
 
@@ -65,6 +68,7 @@ def _side(study: Study, reading: Reading) -> dict[str, Any]:
 
 def _rows(study: Study, comparison: Comparison) -> Iterator[dict[str, Any]]:
     steps, names = study.steps_for(comparison), list(comparison.weights)
+    matched_already = set()
     for key, sides in aligned(study, steps) if steps else ():
         metrics = [
             metric for metric in study.metrics.values() if metric.contrasted and comparable(study, sides, metric)
@@ -82,8 +86,15 @@ def _rows(study: Study, comparison: Comparison) -> Iterator[dict[str, Any]]:
             **{f"baseline_{name}": value for name, value in _side(study, sides[names[-1]]).items()},
         }
         for metric, result in results.items():
+            own_key, at = key, {}
+            if metric.stage == "temperatures":  # It has one value for all of them.
+                own_key, at = key[1:], {"temperature": math.nan, TARGET: sides[names[0]].mean(TARGET)}
+                if (metric, own_key) in matched_already:
+                    continue
+                matched_already.add((metric, own_key))
             if result.n:
                 yield shared | {
+                    **at,
                     "metric": metric.name,
                     "n": result.n,
                     "estimate": result.mean,
@@ -92,7 +103,7 @@ def _rows(study: Study, comparison: Comparison) -> Iterator[dict[str, Any]]:
                     "p": result.p,
                     "flag": _flag(results) if metric.rewards_repetition and result.mean < 0 else "",
                     "result": result,
-                    "corrected_with": (comparison.family, metric.name, key),
+                    "corrected_with": (comparison.family, metric.name, own_key),
                 }
 
 

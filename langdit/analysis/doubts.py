@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from langdit.analysis import formatting, published
 from langdit.analysis.cells import distinct
+from langdit.analysis.matched import MISS
 from langdit.analysis.study import Study
 from langdit.analysis.table import Table
-from langdit.spec.metrics import REFERENCES
+from langdit.spec.metrics import FEWEST_COMPARED, REFERENCES
 
 
 def missing_table(study: Study) -> Table:
@@ -46,6 +47,28 @@ def _outside_the_references(study: Study) -> Iterator[str]:
             yield name
 
 
+def _unmatched(study: Study) -> Iterator[str]:
+    readings = (each for name in study.variants for each in study.readings(name, study.step_of(name)))
+    rows = [row for reading in readings for row in reading.rows.to_dict("records")]
+    for way, side in (("higher", "below"), ("lower", "above")):
+        if runs := dict.fromkeys(f"{row['variant']} seed {row['seed']}" for row in rows if row.get(MISS) == way):
+            yield (
+                f"No GenPPL at matched entropy for {', '.join(runs)}: the entropy is {side} the target at every "
+                f"temperature. Add a {way} one to eval.temperature."
+            )
+
+
+def _without_distance(study: Study) -> Iterator[str]:
+    readings = [reading for name in study.variants if len((reading := study.reading(name)).rows)]
+    for metric in (each for each in study.further_metrics if each.stage == "features"):
+        asking = [each for each in readings if metric.name in study.variants[each.variant]["eval.metrics"]]
+        if lacking := [each.variant for each in asking if not each.estimate(metric).n]:
+            yield (
+                f"{metric.label} has no value for {', '.join(lacking)}. It needs {FEWEST_COMPARED} samples or more, "
+                "twice as many held-out rows as samples, and a step with all of eval.samples."
+            )
+
+
 def warnings(study: Study) -> list[str]:
     found = list(study.step_notes)
     if study.evaluations.empty:
@@ -69,16 +92,16 @@ def warnings(study: Study) -> list[str]:
         started.groupby([started[column].map(formatting.setting) for column in corpus])["data_checksum"].nunique() > 1
     ).any():
         found.append("Runs on the same data set saw different tokens: it changed under its name. Pin data.revision.")
-    if (
-        "scorer_revision" in study.evaluations
-        and (study.evaluations.groupby("scorer")["scorer_revision"].nunique() > 1).any()
-    ):
+    shown = study.shown()
+    if "scorer_revision" in shown and (shown.groupby("scorer")["scorer_revision"].nunique() > 1).any():
         found.append("The scorer's files differ between evaluations, so their GenPPLs may not be comparable.")
     if started["micro_batch"].nunique() > 1 and (started["model.dropout"] > 0).any():
         found.append("Runs used different micro-batches, so they do not share their dropout masks.")
     if (started["device_name"].dropna() == "cpu").nunique() > 1:
         found.append("Some runs trained on a CPU and some on a GPU, so they do not share their noise.")
-    return found
+    if (shown["nelbo_estimator"] == 1).any():
+        found.append("The NELBO is from the first estimator, whose noise can be larger than the differences in it.")
+    return [*found, *_unmatched(study), *_without_distance(study)]
 
 
 def scale_note(study: Study) -> str:

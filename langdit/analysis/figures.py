@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations, product
+from itertools import combinations, cycle, product
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from langdit.analysis import formatting
+from langdit.analysis.measures import by_calls, gen_ppl_of, shown_further
 from langdit.analysis.study import Reading, Study
-from langdit.spec.metrics import ENTROPY, GEN_PPL, LIKELIHOOD, REFERENCES
+from langdit.spec.metrics import ENTROPY, LIKELIHOOD, REFERENCES
 
 STYLE: Any = {
     "text.parse_math": False,  # A '$' in a name is a dollar sign.
@@ -28,6 +29,9 @@ STYLE: Any = {
     "pdf.fonttype": 42,
 }
 _MARKERS = "osD^vP"
+_SAMPLER_LOOKS: list[dict[str, Any]] = [
+    {"linestyle": line, "marker": marker} for line, marker in zip(("-", "--", ":", "-."), _MARKERS, strict=False)
+]
 _LABEL_CHARACTERS = 60
 _PANELS_IN_A_ROW = 3
 
@@ -60,8 +64,8 @@ def _panels(count: int, width: float = 9, height: float = 3.8) -> tuple[Figure, 
 class _Painter:
     def __init__(self, study: Study) -> None:
         self.study = study
-        self.metric = study.metric if study.metric.rewards_repetition else GEN_PPL
-        self.shown = [self.metric, LIKELIHOOD, *study.further_metrics]
+        self.metric = gen_ppl_of(study)
+        self.shown = [self.metric, LIKELIHOOD, *shown_further(study)]
         self.readings = {name: reading for name in study.variants if len((reading := study.reading(name)).rows)}
         colours = colormaps["tab10"]
         self.styles: dict[str, dict[str, Any]] = {
@@ -173,7 +177,7 @@ class _Painter:
     def _frontier_points(self, reading: Reading) -> pd.DataFrame:
         """Means over seeds for each number of steps and temperature, all else as in the headline."""
         fixed = ["variant", "step", "protocol", "scorer", "samples", "eval_seed", "self_cond"]
-        fixed += ["sampler", "sampler_options", "sampler_plugin"]
+        fixed += ["prompt_tokens", "nelbo_estimator", "sampler", "sampler_options", "sampler_plugin"]
         rows: pd.DataFrame = self.study.evaluations.assign(
             sampler_plugin=lambda rows: rows["sampler_plugin"].fillna("")
         )
@@ -226,6 +230,37 @@ class _Painter:
         self.legend(figure, list(self.readings), with_steps=True)
         return figure
 
+    def samplers(self) -> Figure | None:
+        """At the headline's temperature, for the variants that have several samplers."""
+        lines: dict[tuple[str, str], list[Reading]] = {}
+        for name, headline in self.readings.items():
+            alike = [
+                each
+                for each in by_calls(self.study, name)
+                if each.setting("temperature") == headline.setting("temperature")
+                and set(each.rows["seed"]) == set(headline.rows["seed"])
+            ]
+            for reading in alike if len({each.setting("sampler") for each in alike}) > 1 else ():
+                lines.setdefault((name, reading.setting("sampler")), []).append(reading)
+        if not lines:
+            return None
+        looks = dict(zip(dict.fromkeys(sampler for _, sampler in lines), cycle(_SAMPLER_LOOKS)))
+        figure, panels = _panels(2)
+        for axes, metric in zip(panels, (self.metric, ENTROPY), strict=True):
+            ticks = set()
+            for (name, sampler), readings in lines.items():
+                calls = [each.mean("denoiser_calls") for each in readings]
+                means = [formatting.natural(metric, each.estimate(metric).mean) for each in readings]
+                axes.plot(calls, means, **self.styles[name] | looks[sampler])
+                ticks.update(calls)
+            axes.set(xlabel="Denoiser calls", ylabel=metric.label, xscale="log")
+            axes.set_xticks(sorted(ticks), list(map(formatting.calls, sorted(ticks))))
+            axes.minorticks_off()
+        handles = [Line2D([], [], color="0.35", markersize=4, **look) for look in looks.values()]
+        panels[0].legend(handles, list(looks), frameon=False, fontsize=8)
+        self.legend(figure, list(dict.fromkeys(name for name, _ in lines)), with_steps=True)
+        return figure
+
     def gates(self) -> Figure | None:
         learned = {name: each for name, each in self.readings.items() if "curve_gamma" in each.rows.dropna(axis=1)}
         if not learned:
@@ -269,6 +304,7 @@ def pictures(study: Study, contrasts: pd.DataFrame) -> Iterator[Picture]:
             "GenPPL against entropy. Small dots are seeds; lines join a variant's denoising steps or temperatures.",
             painter.against_entropy(),
         ),
+        ("samplers", "The samplers against their denoiser calls. Points are means over seeds.", painter.samplers()),
         ("gates", "What was learned, against the noise level: one line a seed.", painter.gates()),
     ):
         if figure is not None:

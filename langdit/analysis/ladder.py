@@ -49,6 +49,7 @@ def _table_4(study: Study, contrasts: pd.DataFrame, grid: str, rungs: list[str])
         figure = published.LADDER[paper_step].get(published.paper_rung(variant) or 0)
         own = set(reading.rows["sampler"]) <= {own_sampler_name(variant["formulation.name"])}
         same_sampler = own and (variant["eval.nfe"][0], variant["eval.temperature"][0]) == (128, 1)
+        same_sampler = same_sampler and not reading.rows["prompt_tokens"].any()
         rows.append(
             {
                 "Rung": variant["base_variant"],
@@ -134,6 +135,8 @@ def _under_one_protocol(runs: pd.DataFrame) -> pd.DataFrame:
     for _, alike in runs.groupby(["grid", "formulation.name"]):
         ids = alike["evaluation_ids"].map(tuple)
         usual = alike[ids.map(Counter(ids).most_common(1)[0][0].__eq__)].iloc[0]
-        for column in [str(name) for name in runs if str(name).startswith(("eval.", "evaluation_ids"))]:
+        for column in [
+            str(name) for name in runs if str(name).startswith(("eval.", "evaluation_ids", "compared_steps"))
+        ]:
             runs.loc[alike.index, column] = pd.Series([usual[column]] * len(alike), alike.index)
     return runs

@@ -7,7 +7,8 @@ from langdit.analysis.study import Study
 from langdit.analysis.table import Table
 
 SAMPLE_IDS = (0, 1, 2)
-_SAMPLE_CHARACTERS = 240
+_SAMPLE_CHARACTERS, _PROMPT_CHARACTERS = 240, 60
+_PROMPTS = "The end of a prompt is in brackets."
 SampleReader = Callable[[str, int, str], list[dict[str, Any]]]
 """Gives the samples of (run id, step, evaluation id)."""
 
@@ -19,7 +20,7 @@ def samples_table(study: Study, read_samples: SampleReader) -> Table:
         reading = study.reading(name)
         for row in reading.rows[reading.rows["seed"] == seed].to_dict("records"):
             texts = [
-                sample["text"]
+                f"[{sample['prompt'][-_PROMPT_CHARACTERS:]}]{sample['text']}" if "prompt" in sample else sample["text"]
                 for sample in read_samples(row["run_id"], reading.step, row["evaluation_id"])
                 if sample["sample_id"] in SAMPLE_IDS
             ]
@@ -27,9 +28,10 @@ def samples_table(study: Study, read_samples: SampleReader) -> Table:
             rows.append(
                 {"Variant": name} | {f"Sample {index}": text for index, text in zip(SAMPLE_IDS, cut, strict=False)}
             )
+    prompted = bool(study.shown()["prompt_tokens"].any())
     return Table(
         "samples",
         f"Samples by fixed id, at seed {seed}",
         rows,
-        ["A sample's id fixes its noise, so a column starts from the same state."],
+        ["A sample's id fixes its noise, so a column starts from the same state.", *[_PROMPTS] * prompted],
     )

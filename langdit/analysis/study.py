@@ -9,20 +9,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from langdit.analysis.matched import with_matched
 from langdit.analysis.statistics import Estimate, estimate
 from langdit.errors import InputError
-from langdit.spec.evaluations import own_sampler_name
+from langdit.spec.evaluations import Evaluation, own_sampler_name
 from langdit.spec.kinds import KINDS
-from langdit.spec.metrics import LIKELIHOOD, METRICS, Metric
+from langdit.spec.metrics import LIKELIHOOD, MATCHED, METRICS, Metric
 from langdit.spec.sweep import Comparison
 
 
 def _with_later_columns(runs: pd.DataFrame, evaluations: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Results of format 1 lack the columns that came after it."""
+    """Results of an earlier format lack the columns that came after it."""
     defaults = {kind.chosen_by: kind.default for kind in KINDS.values() if kind.shapes_the_run} | {
         "further_metrics": "[]"
     }
     runs = runs.assign(**{key: runs[key].fillna(value) if key in runs else value for key, value in defaults.items()})
+    for column, default in (
+        ("evaluation_ids_early", runs["evaluation_ids"]),
+        ("compared_steps", runs["evaluated_steps"]),
+    ):
+        runs[column] = runs[column].fillna(default) if column in runs else default
+    for column in ("nelbo_estimator", "prompt_tokens"):
+        if column not in evaluations:
+            evaluations = evaluations.assign(**{column: Evaluation.model_fields[column].default})
     if "sampler" not in evaluations:
         own = dict(zip(runs["variant"], runs["formulation.name"].map(own_sampler_name), strict=True))
         evaluations = evaluations.assign(
@@ -68,14 +77,16 @@ class Study:
     ) -> None:
         """`runs` and `evaluations` hold one sweep at one scale."""
         runs, evaluations = _with_later_columns(runs, evaluations)
-        self.runs, self.evaluations, self.comparisons = runs, evaluations, tuple(comparisons)
+        self.runs, self.comparisons = runs, tuple(comparisons)
         described = runs.drop_duplicates("variant", keep="last").to_dict("records")
         by_name = {row["variant"]: {str(key): value for key, value in row.items()} for row in described}
         self.variants: dict[str, dict[str, Any]] = {name: by_name[name] for name in runs["variant"].unique()}
+        self.evaluations = with_matched(evaluations, self.variants)
         first = next(iter(self.variants.values()))
         self.name, self.scale = str(first["sweep"]), str(first["scale"])
         declared = (Metric(**each) for row in self.variants.values() for each in json.loads(row["further_metrics"]))
-        self.further_metrics = list(dict.fromkeys(declared))
+        several = any(len(row["eval.temperature"]) > 1 for row in self.variants.values())
+        self.further_metrics = list({each.name: each for each in (*(MATCHED if several else ()), *declared)}.values())
         self.metrics = METRICS | {metric.name: metric for metric in self.further_metrics}
         self.metric = self.metrics[first["report.metric"]]
         """The headline."""
@@ -96,11 +107,20 @@ class Study:
         """The step that is compared, for each grid value. They differ only where the grid changes the budget."""
 
     def history(self, variant: str, evaluation_id: str | None = None) -> pd.DataFrame:
-        """Every step and seed of one evaluation: by default the variant's headline."""
-        wanted = evaluation_id or self.variants[variant]["evaluation_ids"][0]
-        return self.evaluations[
-            (self.evaluations["variant"] == variant) & (self.evaluations["evaluation_id"] == wanted)
-        ]
+        """Every step and seed of one evaluation: by default the variant's headline. Early steps have fewer samples."""
+        described, own = self.variants[variant], self.evaluations[self.evaluations["variant"] == variant]
+        wanted = evaluation_id or described["evaluation_ids"][0]
+        early_id = described["evaluation_ids_early"][list(described["evaluation_ids"]).index(wanted)]
+        early = (own["evaluation_id"] == early_id) & ~own["step"].isin(described["compared_steps"])
+        return own[early | ((own["evaluation_id"] == wanted) & ~own["step"].isin(own.loc[early, "step"]))]
+
+    def headline_ids(self, variant: str) -> set[str]:
+        return {self.variants[variant][column][0] for column in ("evaluation_ids", "evaluation_ids_early")}
+
+    def shown(self) -> pd.DataFrame:
+        """The evaluations that the sweep asks for now, without those of earlier commands."""
+        asked = ((name, each) for name, row in self.variants.items() for each in row["evaluation_ids"])
+        return pd.concat(self.history(*each) for each in asked)
 
     @property
     def samples_in_several_ways(self) -> bool:

@@ -19,9 +19,10 @@ from langdit.analysis.cells import (
     seed_count,
 )
 from langdit.analysis.ladder import ladder_tables
+from langdit.analysis.measures import further_notes, gen_ppl_of, measures_table, sampling_table, shown_further
 from langdit.analysis.study import Reading, Study
 from langdit.analysis.table import Table
-from langdit.spec.metrics import ENTROPY, GEN_PPL, LIKELIHOOD, REFERENCES
+from langdit.spec.metrics import ENTROPY, LIKELIHOOD, METRICS, REFERENCES
 from langdit.spec.sweep import Comparison, pair
 from langdit.text import MISSING
 
@@ -38,7 +39,7 @@ def _reference_rows(study: Study, readings: list[Reading]) -> list[dict[str, str
     if not evaluated:
         return []
     # Runs on another corpus or under another protocol have references of their own, named after the first of them.
-    apart = ["scorer", "protocol", "samples", "eval_seed", f"real_{ENTROPY.name}"]
+    apart = ["scorer", "protocol", "samples", "eval_seed", "prompt_tokens", f"real_{ENTROPY.name}"]
     groups, rows = (
         pd.concat(evaluated).groupby(apart, sort=False, dropna=False).first().reset_index().to_dict("records"),
         [],
@@ -53,20 +54,21 @@ def _reference_rows(study: Study, readings: list[Reading]) -> list[dict[str, str
 
 
 def _figures(study: Study, reading: Reading) -> dict[str, str]:
-    error = reading.mean(f"{(study.metric if study.metric.rewards_repetition else GEN_PPL).name}_se")
-    row = {}
-    for metric in study.metrics.values():
+    error, nelbo_error = (reading.mean(f"{metric.name}_se") for metric in (gen_ppl_of(study), LIKELIHOOD))
+    row, seeds = {}, reading.estimate(study.metric).n
+    for metric in (*METRICS.values(), *shown_further(study)):
         result = reading.estimate(metric)
         shown = formatting.level(metric, result, interval=metric in (study.metric, LIKELIHOOD, *study.further_metrics))
-        row[metric.label] = shown if result.n or metric.stage != "bounds" else ""
-    return row | {"Sampling error": MISSING if math.isnan(error) else f"±{error:.1%}"}
+        fewer = f" ({result.n} of {seeds} seeds)" if 0 < result.n < seeds else ""
+        row[metric.label] = shown + fewer if result.n or metric.stage != "bounds" else ""
+    return row | {
+        "Sampling error": MISSING if math.isnan(error) else f"±{error:.1%}",
+        "NELBO error": "" if math.isnan(nelbo_error) else f"±{nelbo_error:.3f}",
+    }
 
 
 def _metric_notes(study: Study, readings: list[Reading]) -> list[str]:
-    notes = [
-        f"{metric.label}{f', in {metric.unit}' if metric.unit else ''}: {metric.better} is better."
-        for metric in study.further_metrics
-    ]
+    notes = list(further_notes(study, readings))
     if exact := [each.variant for each in readings if not math.isnan(each.mean(f"{LIKELIHOOD.name}_exact"))]:
         notes.append(
             f"For {', '.join(exact)}, {LIKELIHOOD.label} is the exact likelihood. For diffusion it is a bound."
@@ -75,8 +77,8 @@ def _metric_notes(study: Study, readings: list[Reading]) -> list[str]:
 
 
 _SAMPLING_ERROR = (
-    "Entropy and NELBO are in nats a token. Sampling error is the standard error of one evaluation's headline GenPPL; "
-    "it is not part of the intervals over seeds."
+    "Entropy and NELBO are in nats a token. The errors are the standard errors of one evaluation's GenPPL and NELBO; "
+    "they are not part of the intervals over seeds."
 )
 
 
@@ -133,7 +135,7 @@ def _contrast_row(study: Study, contrasts: pd.DataFrame, comparison: Comparison)
         "Verdict": formatting.verdict(row) if row else _why_not(study, steps),
         **{
             metric.label: formatting.contrast(metric, headline_row(study, contrasts, comparison, metric))
-            for metric in (LIKELIHOOD, *study.further_metrics)
+            for metric in (LIKELIHOOD, *shown_further(study))
         },
         **(_both_costs(row) if row and study.samples_in_several_ways and not comparison.factors else {}),
         "Flag": row["flag"] if row else "",
@@ -190,7 +192,8 @@ def extended_table(study: Study) -> Table:
         headlines.append(study.reading(name))
         for reading in study.readings(name, step) or headlines[-1:]:
             nfe, temperature, calls = (reading.mean(column) for column in ("nfe", "temperature", "denoiser_calls"))
-            figure, comparable = published.extended_figure(variant, step, nfe) if temperature == 1 else (None, False)
+            as_published = temperature == 1 and not reading.rows["prompt_tokens"].any()
+            figure, comparable = published.extended_figure(variant, step, nfe) if as_published else (None, False)
             rows.append(
                 {
                     "Variant": name,
@@ -233,8 +236,10 @@ def result_tables(study: Study, contrasts: pd.DataFrame) -> list[Table]:
     found = [
         *ladder_tables(study, contrasts),
         *family_tables(study, contrasts),
+        measures_table(study, contrasts),
         best_table(study),
         extended_table(study),
         quality_table(study),
+        sampling_table(study),
     ]
     return [table for table in found if table.rows]

@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Annotated, Any, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
 
@@ -12,7 +12,10 @@ from langdit.cli.output import print_line, say
 from langdit.errors import InputError, suggest
 from langdit.spec.contents import Contents
 from langdit.spec.settings import EvalSettings, Protocol
-from langdit.text import printable
+from langdit.text import MISSING, printable
+
+if TYPE_CHECKING:
+    from langdit.pretrained import Model
 
 Batch = Annotated[int | None, typer.Option(min=1, help="Rows at a time. It does not change the result.")]
 
@@ -43,6 +46,14 @@ def _find_model(model: str, location: str) -> str:
     return workspace.store.url(paths[0])
 
 
+def _record(model: "Model", index: int, ids: list[int], keep_special: bool) -> dict[str, Any]:
+    from langdit.evaluation.texts import PADDING_FIELD
+
+    text = model.decode(ids, keep_special) if model.has_tokenizer else " ".join(map(str, ids))
+    padding = model.padding_in(ids) if model.has_tokenizer else []
+    return {"sample_id": index, "text": text, "token_ids": ids} | ({PADDING_FIELD: padding} if padding else {})
+
+
 def sample(
     model: Annotated[
         str,
@@ -70,6 +81,8 @@ def sample(
     sampler: Annotated[
         str | None, typer.Option(help="euler, heun, ddpm or a plugin's. By default the model's own.")
     ] = None,
+    prompt: Annotated[str | None, typer.Option(help="Text that every sample starts with.")] = None,
+    suffix: Annotated[str | None, typer.Option(help="Text that every sample ends with.")] = None,
     device: Device = "cpu",
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
@@ -92,16 +105,10 @@ def sample(
             "Warning: this model comes without a tokenizer, so the text is its token ids. Give one with --tokenizer.",
             "yellow",
         )
-    records: list[dict[str, Any]] = [
-        {
-            "sample_id": index,
-            "text": loaded.decode(ids, keep_special) if loaded.has_tokenizer else " ".join(map(str, ids)),
-            "token_ids": ids,
-        }
-        for index, ids in enumerate(
-            loaded.sample(count, nfe, seed, temperature=temperature, batch=batch, sampler=sampler).tolist()
-        )
-    ]
+    rows = loaded.sample(
+        count, nfe, seed, temperature=temperature, batch=batch, sampler=sampler, prompt=prompt, suffix=suffix
+    )
+    records = [_record(loaded, index, ids, keep_special) for index, ids in enumerate(rows.tolist())]
     if out is None:
         print("\n".join(printable(record["text"]) for record in records))
     else:
@@ -110,21 +117,29 @@ def sample(
 
 
 def score(
-    file: Annotated[Path, typer.Argument(help="JSON Lines with a `text` field.")],
+    file: Annotated[Path, typer.Argument(help="A JSON list of texts, an object with one, JSON Lines or plain text.")],
+    field: Annotated[
+        str | None, typer.Option(help="The field with the text. By default `text`, or the only one.")
+    ] = None,
+    reference: Annotated[Path | None, typer.Option(help="Real texts in any such file, for MMD and MAUVE.")] = None,
+    reference_field: Annotated[str | None, typer.Option(help="As --field, for the reference.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="That of the file's `token_ids`, to leave its padding out of entropy.")
+    ] = None,
     scorer: Annotated[str, typer.Option(help="A causal language model: a hub id or a folder.")] = EvalSettings().scorer,
     protocol: Annotated[str, typer.Option(help="paper, langflow or mdlm.")] = "paper",
     batch: Batch = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """GenPPL, entropy and repetition of any texts."""
-    from langdit.evaluation.texts import score_file
+    """GenPPL, entropy and repetition of any texts, and their distance from real ones."""
+    from langdit.evaluation.texts import Scoring, score_file
 
     if protocol.lower() not in get_args(Protocol):
         raise InputError(f"--protocol {protocol}: not a known value. {suggest(protocol, get_args(Protocol))}")
-    metrics = score_file(
-        file, Contents().locate("eval.scorer", scorer, Path.cwd()), cast(Protocol, protocol.lower()), batch, device
-    )
+    located = Contents().locate("eval.scorer", scorer, Path.cwd())
+    asked = Scoring(located, cast(Protocol, protocol.lower()), batch, device, field, reference_field, tokenizer)
+    metrics = score_file(file, reference, asked, lambda warning: say(f"Warning: {warning}", "yellow"))
     if as_json:
         print(
             json.dumps(
@@ -137,4 +152,5 @@ def score(
         )
     else:
         for key, value in metrics.items():
-            print_line(f"{key:<17}{value:.6g}" if isinstance(value, float) else f"{key:<17}{value}")
+            shown = (MISSING if math.isnan(value) else f"{value:.6g}") if isinstance(value, float) else value
+            print_line(f"{key:<20}{shown}")

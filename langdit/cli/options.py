@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from langdit.cli.output import say
 from langdit.errors import InputError
 from langdit.spec.expand import Choices, load_sweeps
 from langdit.spec.sweep import Sweep
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from langdit.workspace.workspace import Workspace
 
 DEFAULT_WORKSPACE = "runs"
+_AS_STORED = "this reads an earlier version's evaluations. `langdit sweep run` updates them, and retrains nothing."
+_AS_POSSIBLE = "some checkpoints are gone, so it keeps the earlier version's number of samples and NELBO estimator."
 
 
 def _complete_scale(incomplete: str) -> list[str]:
@@ -68,7 +71,12 @@ def open_sweeps(
     files: Sequence[str], location: str, choices: Choices, *, reading: bool
 ) -> tuple["Workspace", list[Sweep]]:
     """A command that only reads results can do without a local corpus that has gone."""
+    from langdit.evaluation.upgrade import as_possible, as_stored
     from langdit.workspace.workspace import Workspace
 
     workspace = Workspace(location)
-    return workspace, load_sweeps(files, choices, workspace.remembered_contents() if reading else None)
+    asked = load_sweeps(files, choices, workspace.remembered_contents() if reading else None)
+    opened = [(as_stored if reading else as_possible)(workspace, sweep) for sweep in asked]
+    for sweep in (sweep for sweep, own in zip(opened, asked, strict=True) if sweep is not own):
+        say(f"{sweep.name}: {_AS_STORED if reading else _AS_POSSIBLE}", "yellow")
+    return workspace, opened

@@ -61,12 +61,11 @@ class ProgressView:
     def planned(self, runs: Sequence[Run], steps: dict[str, int], reused: int) -> None:
         self._runs, self._first_steps, self._steps = {run.run_id: run for run in runs}, dict(steps), dict(steps)
         self._phases, self._started = {}, time.monotonic()
-        say(
-            f"{len(runs)} run(s) to do, {reused} done already."
-            if runs
-            else f"Nothing to train: {reused} run(s) done already."
-        )
-        if runs:
+        if not runs:
+            say(f"Nothing to train: {reused} run(s) done already.")
+        else:
+            trained = all(steps[run.run_id] >= run.final_step for run in runs)
+            say(f"{len(runs)} run(s) to do, {reused} done already.{' Nothing to train, only to evaluate.' * trained}")
             self._printed = time.monotonic()
             self._refresh()
 

@@ -12,6 +12,8 @@ from langdit.data.tokenizer import fetch_tokenizer
 from langdit.data.tokens import row_count
 from langdit.errors import InputError
 from langdit.spec.contents import file_digest, model_files, skipped_files
+from langdit.spec.evaluations import further_metrics
+from langdit.spec.metrics import lack_for_distance
 from langdit.spec.settings import DataSettings, RunSpec
 from langdit.spec.sweep import Variant
 from langdit.spec.values import fingerprint
@@ -93,8 +95,18 @@ def check_corpus(manifest: Mapping[str, Any], spec: RunSpec) -> list[str]:
     epochs = spec.train.last_step * spec.train.batch / training
     if epochs > _MANY_EPOCHS:
         warnings.append(f"This budget repeats the corpus {epochs:,.0f} times, so models may memorise it.")
-    if held_out < max(spec.eval.nelbo_rows, spec.eval.samples):
+    return warnings + _too_few_to_evaluate(held_out, spec)
+
+
+def _too_few_to_evaluate(held_out: int, spec: RunSpec) -> list[str]:
+    samples, warnings = spec.eval.samples, []
+    if held_out < max(spec.eval.nelbo_rows, samples):
         warnings.append(f"Only {held_out:,} rows are held out, so the NELBO and the reference rows rest on those.")
+    if spec.eval.prompt_tokens and held_out < samples:
+        warnings.append(f"Only {held_out:,} rows are held out, so some of the {samples:,} samples share a prompt.")
+    for metric in further_metrics(spec):
+        if metric.stage == "features" and (lack := lack_for_distance(metric, samples, held_out)):
+            warnings.append(lack)
     return warnings
 
 

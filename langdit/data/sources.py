@@ -31,7 +31,7 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield "" if line == "\x1a" else line.removeprefix("\ufeff")
 
 
-def _find_column(wanted: str, columns: Iterable[str]) -> str | None:
+def find_column(wanted: str, columns: Iterable[str]) -> str | None:
     columns = list(columns)
     loose = [column for column in columns if column.strip().casefold() == wanted.strip().casefold()]
     return wanted if wanted in columns else loose[0] if len(loose) == 1 else None
@@ -42,14 +42,14 @@ def _no_column(wanted: str, columns: Iterable[str], where: str) -> InputError:
 
 
 def _column(wanted: str, columns: Iterable[str], where: str) -> str:
-    if (found := _find_column(wanted, columns)) is None:
+    if (found := find_column(wanted, columns)) is None:
         raise _no_column(wanted, columns, where)
     return found
 
 
-def _as_text(value: Any, column: str, where: str) -> str:
+def as_text(value: Any, column: str, where: str, setting: str = "data.text_column") -> str:
     if value is not None and not isinstance(value, str):
-        raise InputError(f"{where}: '{column}' holds a {type(value).__name__}, not text. Check data.text_column.")
+        raise InputError(f"{where}: '{column}' holds a {type(value).__name__}, not text. Check {setting}.")
     try:
         (value or "").encode()
     except UnicodeEncodeError:
@@ -81,26 +81,30 @@ def _plain_text(path: Path, data: DataSettings) -> Iterator[str]:
             yield _joined(lines, path)
 
 
-def json_records(path: Path, column: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The text and the whole object of each line of a JSON Lines file."""
+def _lines_of(path: Path) -> Iterator[str]:
     with open_text(path) as file:
-        for number, line in enumerate(_lines(file, path), 1):
-            if not line.strip():
-                continue
-            where, fix = f"{path}:{number}", f'Write one object a line, such as {{"{column}": "…"}}.'
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(
-                    f"{where}: this is not valid JSON ({getattr(error, 'msg', 'too deep')}). {fix}"
-                ) from None
-            if not isinstance(record, dict):
-                raise InputError(f"{where}: this line is not a JSON object. {fix}")
-            yield _as_text(record[_column(column, record, where)], column, where), record
+        yield from _lines(file, path)
+
+
+def json_objects(path: Path, fix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The place and the object of each line of a JSON Lines file."""
+    for number, line in enumerate(_lines_of(path), 1):
+        if not line.strip():
+            continue
+        where = f"{path}:{number}"
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{where}: this is not valid JSON ({getattr(error, 'msg', 'too deep')}). {fix}") from None
+        if not isinstance(record, dict):
+            raise InputError(f"{where}: this line is not a JSON object. {fix}")
+        yield where, record
 
 
 def _json_lines(path: Path, data: DataSettings) -> Iterator[str]:
-    return (text for text, _ in json_records(path, data.text_column))
+    column = data.text_column
+    for where, record in json_objects(path, f'Write one object a line, such as {{"{column}": "…"}}.'):
+        yield as_text(record[_column(column, record, where)], column, where)
 
 
 def _csv_header(lines: Iterator[str], path: Path, wanted: str) -> tuple[int, str, list[str]] | None:
@@ -111,7 +115,7 @@ def _csv_header(lines: Iterator[str], path: Path, wanted: str) -> tuple[int, str
         for delimiter in _DELIMITERS if line.strip() and not re.fullmatch(r"sep=.\s*", line) else ():
             fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             filled = sum(bool(field.strip()) for field in fields)
-            if _find_column(wanted, fields) is not None and filled > above[delimiter]:
+            if find_column(wanted, fields) is not None and filled > above[delimiter]:
                 # With one column, nothing shows which delimiter was meant, so none may cut the text.
                 delimiter = delimiter if len(fields) > 1 else _NO_DELIMITER
                 while not fields[-1].strip():
@@ -120,7 +124,7 @@ def _csv_header(lines: Iterator[str], path: Path, wanted: str) -> tuple[int, str
             above[delimiter] = max(above[delimiter], filled)
             widest = fields if len(fields) > len(widest) and (not widest or number <= 2) else widest
     if widest:
-        raise _no_column(wanted, [field for field in widest if _find_column(wanted, [field]) is None], f"{path}:1")
+        raise _no_column(wanted, [field for field in widest if find_column(wanted, [field]) is None], f"{path}:1")
     return None
 
 
@@ -161,7 +165,7 @@ def _parquet(path: Path, data: DataSettings) -> Iterator[str]:
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             column = _column(data.text_column, file.schema_arrow.names, str(path))
             for batch in file.iter_batches(batch_size=256, columns=[column], use_threads=False):
-                yield from (_as_text(value, column, str(path)) for value in batch.column(0).to_pylist())
+                yield from (as_text(value, column, str(path)) for value in batch.column(0).to_pylist())
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path}: cannot read it as Parquet: {first_line(error)}") from None
 
@@ -184,7 +188,7 @@ def _hub(data: DataSettings) -> Iterator[str]:
     try:
         rows = datasets.load_dataset(data.source, data.config, split=data.split, revision=data.revision, streaming=True)
         for row in rows:
-            yield _as_text(row[_column(data.text_column, row, data.source)], data.text_column, data.source)
+            yield as_text(row[_column(data.text_column, row, data.source)], data.text_column, data.source)
     except InputError:
         raise
     except Exception as error:  # `datasets` raises many kinds, for a name, a split, a token or a network.

@@ -29,6 +29,10 @@ class Tokenizer(ABC):
     def _decode(self, ids: list[int], keep_special: bool) -> str: ...
 
     @abstractmethod
+    def text_bytes(self, ids: Sequence[int]) -> int:
+        """The UTF-8 bytes of the text in a row, which may be cut inside a word or a character."""
+
+    @abstractmethod
     def files(self) -> dict[str, bytes]:
         """What `restore_tokenizer` needs."""
 
@@ -54,6 +58,9 @@ class ByteTokenizer(Tokenizer):
         end = b"<|endoftext|>" if keep_special else b""  # GPT-2's spelling, so that a scorer reads its own EOS.
         return b"".join(end if token == self.eos else bytes([token]) for token in ids).decode(errors="replace")
 
+    def text_bytes(self, ids: Sequence[int]) -> int:
+        return sum(token != self.eos for token in ids)
+
     def files(self) -> dict[str, bytes]:
         return {_ROLES_FILE: encode_json({"kind": "bytes"})}
 
@@ -68,6 +75,7 @@ class TrainedTokenizer(Tokenizer):
         self._model.no_padding()
         self._model.encode_special_tokens = True  # A document that spells out EOS has not ended.
         self.size = self._model.get_vocab_size()
+        self._special = {index for index, token in self._model.get_added_tokens_decoder().items() if token.special}
 
     def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
         encodings = self._model.encode_batch_fast(list(documents), add_special_tokens=False)
@@ -75,6 +83,15 @@ class TrainedTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
         return str(self._model.decode(ids, skip_special_tokens=not keep_special))
+
+    def text_bytes(self, ids: Sequence[int]) -> int:
+        from tokenizers.decoders import ByteLevel
+
+        if isinstance(self._model.decoder, ByteLevel):  # A character of a piece is one byte.
+            return sum(len(self._model.id_to_token(token) or "") for token in ids if token not in self._special)
+        # After another token, since a decoder drops the space before the first.
+        lead = self._model.encode("a", add_special_tokens=False).ids
+        return len(self._decode([*lead, *ids], False).encode()) - len(self._decode(lead, False).encode())
 
     def files(self) -> dict[str, bytes]:
         roles = {"kind": "trained", "bos": self.bos, "eos": self.eos, "pad": self.pad}

@@ -55,6 +55,14 @@ class Corpus:
         """[steps, rows, L]: these rows of these steps' global batches. Steps count from 1."""
         return self._read("train", seed, (np.array(steps)[:, None] - 1) * batch + np.array(rows))
 
+    @property
+    def held_out_count(self) -> int:
+        return len(self._rows["held_out"])
+
     def held_out_rows(self, seed: int, count: int) -> NDArray[np.int64]:
         """[count, L] from all over the held-out text, or every row if there are fewer."""
-        return self._read("held_out", seed, np.arange(min(count, len(self._rows["held_out"]))))
+        return self._read("held_out", seed, np.arange(min(count, self.held_out_count)))
+
+    def held_out_at(self, seed: int, positions: range) -> NDArray[np.int64]:
+        """[positions, L] in the same order, which goes round again past the last row."""
+        return self._read("held_out", seed, np.array(positions))

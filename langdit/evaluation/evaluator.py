@@ -13,6 +13,7 @@ from langdit.data.tokens import Corpus
 from langdit.evaluation.judge import Judge
 from langdit.evaluation.measure import Measurer, Sharder, StoppedError
 from langdit.evaluation.metrics import measure
+from langdit.evaluation.references import References
 from langdit.evaluation.stages import Stage, StoredStages, held_out_stages, stage_name
 from langdit.formulations.building import build, check_wiring
 from langdit.spec.evaluations import Evaluation
@@ -64,9 +65,9 @@ class _Step:
         self._run, self._folder, self._team, self._step = evaluator.run, evaluator.folder, evaluator.team, step
         self._evaluator, self._stored = evaluator, StoredStages(evaluator.folder, step)
         self._sharder = Sharder(evaluator.team, evaluator.should_stop)
-        self._judge = Judge(
-            evaluator.corpus, evaluator.scorers, evaluator.team, self._sharder, evaluator.run.resources.gpu_share
-        )
+        corpus, share = evaluator.corpus, evaluator.run.resources.gpu_share
+        self._judge = Judge(corpus.tokenizer, evaluator.scorers, self._sharder, self._team.device, share)
+        self._references = References(self._folder.store, corpus, self._judge, self._team, evaluator.plugin_ids)
         self._checkpoint = Checkpoint.of(evaluator.folder, step)
 
     @cached_property
@@ -121,9 +122,6 @@ class _Step:
             return stage
         return self._keep(name, stage, rows=rows + self._judge.scores(tokens[len(rows) :], evaluation))
 
-    def _references(self, evaluation: Evaluation, metrics: Sequence[Metric]) -> dict[str, float]:
-        return self._judge.references(self._folder.store, evaluation, metrics, self._evaluator.plugin_ids)
-
     def evaluate(self, slot: Slot, evaluation: Evaluation) -> None:
         started, revision = time.perf_counter(), self._judge.revision(evaluation)
         names = {kind: stage_name(kind, evaluation, revision) for kind in ("samples", "scores")}
@@ -131,7 +129,7 @@ class _Step:
         drawn = samples["rows"][: evaluation.samples]
         tokens, calls = [row["token_ids"] for row in drawn], mean(row["calls"] for row in drawn)
         scores = self._scores(names["scores"], evaluation, tokens)
-        metrics = measure(self._judge.samples(tokens, scores["rows"][: len(tokens)]))
+        metrics = measure(self._judge.samples(tokens, scores["rows"][: len(tokens)], evaluation))
         made = [each for stage in (samples, scores, *held_out.values()) for each in stage["provenance"]]
         curves = held_out.pop("curves")["values"]
         for stage in held_out.values():
@@ -139,7 +137,7 @@ class _Step:
         record = {
             "settings": evaluation.model_dump(),
             "stages": names,
-            "metrics": metrics | self._references(evaluation, list(METRICS.values())),
+            "metrics": metrics | self._references.values(evaluation, list(METRICS.values())),
             "cost": {
                 "denoiser_calls": calls,
                 "sampling_flops": samples.get("sampling_flops", self._run.sampling_flops(calls)),
@@ -154,8 +152,12 @@ class _Step:
 
     def add_metric(self, slot: Slot, evaluation: Evaluation, metric: Metric) -> None:
         stored = self._team.from_leader(self._folder.samples((self._step, evaluation.id)) if self._team.leads else [])
-        values = measure(self._judge.samples([sample["token_ids"] for sample in stored], stored), [metric])
-        record = {"metrics": values | self._references(evaluation, [metric])}
+        rows = [sample["token_ids"] for sample in stored]
+        if metric.stage == "features":
+            values = {metric.name: self._references.distance(rows, evaluation, metric)}
+        else:
+            values = measure(self._judge.samples(rows, stored, evaluation), [metric])
+        record = {"metrics": values | self._references.values(evaluation, [metric])}
         self._record(slot, evaluation, record, f"Measured {metric.name} at step {self._step}")
 
     def _record(self, slot: Slot, evaluation: Evaluation, record: Mapping[str, Any], what: str) -> None:

@@ -1,13 +1,15 @@
 """Measurements of one model, with the rows shared out among a run's workers."""
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from langdit.data.tokens import Corpus
-from langdit.formulations.language_model import LanguageModel, Sampling
+from langdit.formulations.language_model import Given, LanguageModel, Sampling
 from langdit.formulations.sampling import draw
 from langdit.model.counting import count_flops
 from langdit.model.randomness import Draws
@@ -52,6 +54,17 @@ def _means(rows: list[dict[str, float]]) -> dict[str, float]:
     return {name: sum(row[name] for row in rows) / len(rows) for name in (rows[0] if rows else ())}
 
 
+def _error(values: Sequence[float]) -> float:
+    return float(torch.tensor(values).double().std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+
+
+def stratified_error(values: Sequence[float]) -> float:
+    """The standard error of a mean with one value a stratum, from the differences between neighbouring strata."""
+    count = len(values)
+    squares = math.fsum((after - before) ** 2 for before, after in pairwise(values))
+    return math.sqrt(squares / (2 * count * (count - 1))) if count > 1 else math.nan
+
+
 class Measurer:
     def __init__(self, model: LanguageModel, corpus: Corpus, sharder: Sharder, micro_batch: int) -> None:
         self._model, self._corpus, self._sharder = model.eval().requires_grad_(False), corpus, sharder
@@ -73,8 +86,17 @@ class Measurer:
         if evaluation.sampler != OWN_SAMPLER:
             part = registry.recorded("sampler", evaluation.sampler, evaluation.sampler_plugin)
             sampler = part, part.options.model_validate_json(evaluation.sampler_options)
-        sampling = Sampling(evaluation.nfe, evaluation.temperature, evaluation.self_cond == "weighted")
+        weighted, given = evaluation.self_cond == "weighted", self._prompts(evaluation, ids)
+        sampling = Sampling(evaluation.nfe, evaluation.temperature, weighted, given=given)
         return draw(self._model, sampler, self._draws(evaluation, ids), vocabulary, sampling)
+
+    def _prompts(self, evaluation: Evaluation, ids: range) -> Given | None:
+        """Sample i continues held-out row i. The rest of the row is blanked, so that no sampler can see it."""
+        if not evaluation.prompt_tokens:
+            return None
+        rows = torch.from_numpy(self._corpus.held_out_at(evaluation.seed, ids)).to(self._model.device)
+        where = torch.arange(rows.shape[1], device=rows.device) < evaluation.prompt_tokens
+        return Given(rows * where, where)
 
     def samples(self, evaluation: Evaluation, ids: range) -> list[dict[str, Any]]:
         """In the precision that the model was trained in."""
@@ -94,15 +116,32 @@ class Measurer:
     def likelihood(self, evaluation: Evaluation) -> dict[str, float]:
         """Nats a token on held-out rows, in float32. Row i of N gets a t from stratum i."""
         tokens = self._held_out(evaluation, evaluation.nelbo_rows)
+        self._model.uses_first_estimator = evaluation.nelbo_estimator == 1
 
         def work(rows: range) -> list[dict[str, float]]:
             draws = self._draws(evaluation, rows)
             t = (torch.tensor(rows, device=draws.device) + draws.uniform("stratum", 1)[:, 0].double()) / len(tokens)
             return _by_row(self._model.nelbo_terms(tokens[rows.start : rows.stop], t, draws, self._exact))
 
-        terms = _means(self._sharder.map(range(len(tokens)), self._rows, work))
+        by_row = self._sharder.map(range(len(tokens)), self._rows, work)
+        terms = _means(by_row)
         named = {f"{LIKELIHOOD.name}_{name}": value for name, value in terms.items()}
-        return {LIKELIHOOD.name: sum(terms.values()), **named, "held_out_rows": len(tokens)}
+        further = self._error_and_bytes([sum(row.values()) for row in by_row], tokens)
+        return {LIKELIHOOD.name: sum(terms.values()), **named, **further, "held_out_rows": len(tokens)}
+
+    def _error_and_bytes(self, losses: Sequence[float], tokens: Tensor) -> dict[str, float]:
+        """The standard error of the rows' mean, and the same nats over their text's bytes."""
+        nats = [loss * tokens.shape[1] for loss in losses]
+        sizes = [self._corpus.tokenizer.text_bytes(row) for row in tokens.tolist()]
+        mean_size = sum(sizes) / len(sizes) or math.nan
+        per_byte = sum(nats) / len(nats) / mean_size
+        residuals = [(loss - per_byte * size) / mean_size for loss, size in zip(nats, sizes, strict=True)]
+        name = LIKELIHOOD.name
+        return {
+            f"{name}_se": stratified_error(losses),
+            f"{name}_byte": per_byte,
+            f"{name}_byte_se": stratified_error(residuals),
+        }
 
     def bounds(self, evaluation: Evaluation) -> dict[str, float]:
         tokens = self._held_out(evaluation, evaluation.ode_rows)
@@ -112,7 +151,9 @@ class Measurer:
             bounds = self._model.further_bounds(chosen, draws, self._exact, evaluation.ode_steps)
             return _by_row(bounds) or [{}] * len(rows)
 
-        return _means(self._sharder.map(range(len(tokens)), self._gradient_rows, work))
+        by_row = self._sharder.map(range(len(tokens)), self._gradient_rows, work)
+        errors = {f"{name}_se": _error([row[name] for row in by_row]) for name in by_row[0]}
+        return _means(by_row) | errors
 
     @torch.no_grad()
     def curves(self, evaluation: Evaluation) -> dict[str, list[float]]:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from langdit.errors import InputError
+from langdit.evaluation.distances import TextFeatures
 from langdit.spec import registry
 from langdit.spec.metrics import METRICS, Metric
 from langdit.spec.plugin_source import definitions
@@ -23,8 +24,22 @@ class Score(NamedTuple):
     scored_bytes: int = 0
 
 
+class Passage(NamedTuple):
+    text: str
+    prompt: str = ""
+    """It comes before the text, as the scorer's context only."""
+
+
+class Reading(NamedTuple):
+    """What the scorer's one pass gives for a passage."""
+
+    score: Score = Score()
+    features: TextFeatures | None = None
+    """[2, width], unless the text has no token."""
+
+
 class Sample(NamedTuple):
-    """One generated or held-out row, as a metric sees it."""
+    """One generated or held-out row, as a metric sees it. A prompt is no part of it."""
 
     token_ids: Sequence[int]
     """The model's own, without padding."""
@@ -82,10 +97,10 @@ def duplicates(samples: Sequence[Sample]) -> float:
 
 
 def measure(samples: Sequence[Sample], metrics: Iterable[Metric] = METRICS.values()) -> dict[str, float]:
-    """Those of the metrics that are read from text, with whatever figures a built-in one gives beside its own."""
+    """The metrics that are read from samples and scores, with any figures that a built-in one gives beside its own."""
     values: dict[str, float] = {}
     for metric in metrics:
-        if metric.of_text:
+        if metric.stage in ("samples", "scores"):
             part = registry.recorded("metric", metric.name, metric.plugin_id)
             result = part.call(list(samples), options=part.options.model_validate_json(metric.options))
             if part.origin is None and isinstance(result, dict):

@@ -1,25 +1,35 @@
-"""The negative log-likelihood of texts under a causal language model."""
+"""One pass of a causal language model over texts: their negative log-likelihood, and their features."""
 
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tokenizers.decoders import ByteLevel
+from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from langdit.errors import InputError, first_line
-from langdit.evaluation.metrics import Score
+from langdit.evaluation.metrics import Passage, Reading, Score
 from langdit.model.blocked import block_tokens
 from langdit.model.products import FastestLinearLayers
 from langdit.spec.settings import Protocol
 
 _CPU_BATCH_TOKENS = 384
+
+
+class _Row(NamedTuple):
+    ids: list[int]
+    first: int
+    """Where the text starts, after any BOS and prompt."""
+    added_space: bool
+    """Whether its first token has a space that the text does not."""
 
 
 class Scorer:
@@ -40,6 +50,9 @@ class Scorer:
         self._context = getattr(self._model.config, "max_position_embeddings", None)
         self._byte_level = isinstance(self._tokenizer.backend_tokenizer.decoder, ByteLevel)
         self._added = {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
+        bos = self._tokenizer.bos_token_id
+        self.bos: int | None = bos if self._tokenizer("a")["input_ids"][:1] == [bos] else None
+        """Only if its tokenizer puts one first, as Llama's does and GPT-2's does not."""
 
     def to(self, device: torch.device, gpu_share: float = 1.0) -> "Scorer":
         """On a GPU, its logits get the memory that a run keeps for its own."""
@@ -51,6 +64,20 @@ class Scorer:
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"][: self._context])
 
+    def shuffled(self, text: str, source: np.random.Generator) -> str:
+        """The text with its tokens in a random order."""
+        return str(self._tokenizer.decode(source.permutation(self.encode(text)).tolist()))
+
+    def _row(self, passage: Passage) -> _Row:
+        """Prompt and text are tokenised as one. A token that spans both is context."""
+        whole = passage.prompt + passage.text
+        encoded = self._tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
+        ids, first = encoded["input_ids"], sum(start < len(passage.prompt) for start, _ in encoded["offset_mapping"])
+        added_space = first == 0 and "".join(encoded.tokens()[:1]).startswith(("▁", "Ġ")) and whole[:1] != " "
+        if self.bos is not None and ids[:1] != [self.bos]:
+            ids, first = [self.bos, *ids], first + 1
+        return _Row(ids[: self._context], first, added_space)
+
     def _bytes(self, token: int) -> int:
         """A token's UTF-8 bytes. Decoding it alone would miscount one that holds part of a character."""
         if token in self._added:
@@ -60,36 +87,49 @@ class Scorer:
             return len(piece)
         return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", piece) else len(piece.replace("▁", " ").encode())
 
-    def _scored_positions(self, ids: list[int], protocol: Protocol) -> list[int]:
-        eos = self._tokenizer.eos_token_id
+    def _score(self, row: _Row, losses: Tensor, protocol: Protocol) -> Score:
+        """`losses` are those of the tokens after the first."""
+        ids, eos = row.ids, self._tokenizer.eos_token_id
         first_eos = ids.index(eos) if eos in ids else None
-        return [at for at in range(1, len(ids)) if protocol != "mdlm" or ids[at] != eos or at == first_eos]
+        positions = [
+            at for at in range(max(row.first, 1), len(ids)) if protocol != "mdlm" or ids[at] != eos or at == first_eos
+        ]
+        size = sum(self._bytes(ids[at]) for at in positions) - (row.added_space and row.first in positions)
+        return Score(float(losses[[at - 1 for at in positions]].sum()), len(positions), size)
 
-    def _batches(self, rows: list[list[int]], batch: int | None) -> Iterator[list[int]]:
-        """Indices of the rows with something to score, by falling length, so that little is padding."""
-        order = sorted((index for index, row in enumerate(rows) if len(row) > 1), key=lambda index: -len(rows[index]))
+    def _batches(self, rows: list[_Row], batch: int | None) -> Iterator[list[int]]:
+        """Indices of the rows that have text, by falling length, so that little is padding."""
+        lengths = {index: len(row.ids) for index, row in enumerate(rows) if len(row.ids) > row.first}
+        order = sorted(lengths, key=lambda index: -lengths[index])
         while order:
-            size = batch or max(self._batch_tokens // len(rows[order[0]]), 1)
+            size = batch or max(self._batch_tokens // lengths[order[0]], 1)
             yield order[:size]
             order = order[size:]
 
+    def _pass(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The losses [B, T − 1] and the last layer's states [B, T, width], on the CPU."""
+        states = []
+
+        def before_head(_: object, inputs: tuple[Tensor]) -> Tensor:
+            states.append(inputs[0])
+            return inputs[0][:, :-1].contiguous()  # Nothing follows the last token, so it needs no logits.
+
+        with self._model.get_output_embeddings().register_forward_pre_hook(before_head), FastestLinearLayers():
+            logits = self._model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+        losses = functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
+        return losses.view_as(ids[:, 1:]).double().cpu(), states[0].cpu()
+
     @torch.no_grad()
-    def score(self, texts: Sequence[str], protocol: Protocol, batch: int | None = None) -> list[Score]:
-        rows, scores = [self.encode(text) for text in texts], [Score()] * len(texts)
+    def read(self, passages: Sequence[Passage], protocol: Protocol, batch: int | None = None) -> list[Reading]:
+        rows, readings = list(map(self._row, passages)), [Reading()] * len(passages)
         for indices in self._batches(rows, batch):
             # Padding goes on the right, where a causal model cannot see it.
-            ids = pad_sequence([torch.tensor(rows[index]) for index in indices], batch_first=True).to(
-                self._model.device
-            )
-            inputs = ids[:, :-1]
-            with FastestLinearLayers():
-                logits = self._model(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits
-            losses = functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
-            for index, row_losses in zip(indices, losses.view_as(inputs).double().cpu(), strict=True):
-                positions = self._scored_positions(rows[index], protocol)
-                loss = float(row_losses[[at - 1 for at in positions]].sum())
-                scores[index] = Score(loss, len(positions), sum(self._bytes(rows[index][at]) for at in positions))
-        return scores
+            ids = pad_sequence([torch.tensor(rows[index].ids) for index in indices], batch_first=True)
+            for index, losses, states in zip(indices, *self._pass(ids.to(self._model.device)), strict=True):
+                own = states[rows[index].first : len(rows[index].ids)]
+                features = functional.normalize(torch.stack([own.mean(0), own[-1]]), dim=-1)
+                readings[index] = Reading(self._score(rows[index], losses, protocol), features.numpy())
+        return readings
 
 
 @lru_cache(maxsize=2)

@@ -1,7 +1,7 @@
 """The stages of an evaluation, each stored under a fingerprint of just what it depends on. It needs no torch.
 
-checkpoint ─ sampler, nfe, temperature, seed ─▶ samples ─ scorer, protocol ─▶ scores ─▶ metrics
-checkpoint ─ rows, seed ─▶ likelihood, bounds, curves
+checkpoint ─ sampler, nfe, temperature, seed, prompt ─▶ samples ─ scorer, protocol ─▶ scores ─▶ metrics
+checkpoint ─ rows, seed, estimator ─▶ likelihood, bounds, curves
 
 The number of samples is no part of a name: a stage holds the first so many, and more are added to it.
 """
@@ -19,11 +19,11 @@ from langdit.workspace.run import RunFolder
 from langdit.workspace.standing import Standing
 
 Stage = dict[str, Any]
-_SAMPLING = ("sampler", "sampler_options", "sampler_plugin", "nfe", "temperature", "seed", "self_cond")
+_SAMPLING = ("sampler", "sampler_options", "sampler_plugin", "nfe", "temperature", "seed", "self_cond", "prompt_tokens")
 DEPENDS_ON = {
     "samples": _SAMPLING,
     "scores": (*_SAMPLING, "scorer", "protocol"),
-    "likelihood": ("seed", "nelbo_rows"),
+    "likelihood": ("seed", "nelbo_rows", "nelbo_estimator"),
     "bounds": ("seed", "ode_rows", "ode_steps"),
     "curves": ("seed",),
 }

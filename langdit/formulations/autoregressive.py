@@ -49,13 +49,18 @@ class Autoregressive(Discrete):
         uniform = to_device(draws.precise_uniform("token", length), self.device)
         cache = KeyValueCache(length) if self.uses_cache else None
         fed = torch.full((len(uniform), length + 1), self.end_of_text, device=self.device)
+        prompt_length = 0 if sampling.given is None else int(sampling.given.where.cumprod(0).sum())
         for position in range(length):
             here = slice(position, position + 1)
             if cache is None:
                 hidden = self.hidden(fed[:, :-1], vocabulary)[:, here]
             else:
                 hidden = self.hidden(fed[:, here], vocabulary, cache)
-            fed[:, position + 1] = vocabulary.draw(Features.of(hidden), uniform[:, here], sampling.temperature)[:, 0]
+            if sampling.given is not None and position < prompt_length:
+                chosen = sampling.given.tokens[:, here]
+            else:
+                chosen = vocabulary.draw(Features.of(hidden), uniform[:, here], sampling.temperature)
+            fed[:, position + 1] = chosen[:, 0]
         return fed[:, 1:]
 
     def check_wiring(self) -> list[str]:

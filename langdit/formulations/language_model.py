@@ -51,6 +51,18 @@ class RateGroup(NamedTuple):
     weight_decay: float = 0.0
 
 
+class Given(NamedTuple):
+    """Tokens that a sample must keep: a prompt, or both ends for infilling."""
+
+    tokens: Tensor
+    """[rows, L], with any id at the other positions."""
+    where: Tensor
+    """[L], true at the given positions."""
+
+    def written_over(self, tokens: Tensor) -> Tensor:
+        return torch.where(self.where, self.tokens, tokens)
+
+
 @dataclass(frozen=True)
 class Sampling:
     """What is asked of a sampler."""
@@ -61,6 +73,8 @@ class Sampling:
     """Whether self-conditioning is weighted by the run's gate."""
     start: Tensor | None = None
     """A first state, in place of noise."""
+    given: Given | None = None
+    """A Gaussian denoiser applies them itself. Any other sampler must keep them."""
 
 
 class SamplingStep(NamedTuple):
@@ -85,6 +99,8 @@ class LanguageModel(nn.Module, ABC):
         self.spec = spec
         self.end_of_text = spec.model.vocab_rows - 1
         """The tokenizer's id for it, once the model is built."""
+        self.uses_first_estimator = False
+        """Whether `nelbo_terms` draws its levels as training does, for `eval.nelbo_estimator: 1`."""
 
     @abstractmethod
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss: ...
@@ -100,6 +116,10 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def denoiser_calls(self, nfe: int) -> int:
         """The network's calls in sampling, for `eval.nfe`."""
+
+    def conditioned(self, sample: Callable[[], Tensor], given: Given, draws: Draws, vocabulary: Vocabulary) -> Tensor:
+        """Runs a sampler under given tokens. By default the sampler sees to them."""
+        return sample()
 
     def rate_groups(self) -> list[RateGroup]:
         return []

@@ -1,5 +1,7 @@
 """The masked diffusion baseline, after MDLM. Masks are drawn on the host, so that no step waits for a GPU."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -17,6 +19,25 @@ from langdit.spec.settings import RunSpec
 _END_TIME = 1e-5
 
 
+class _Masks(NamedTuple):
+    where: NDArray[np.bool_]
+    """[B, L]"""
+    t: NDArray[np.float64]
+    """[B]"""
+
+
+def _independent_masks(u: NDArray[np.float64], draws: Draws, length: int) -> _Masks:
+    """Each token with probability 0.999t, for t = 0.001 + 0.999u."""
+    t = EARLIEST_TIME + (1 - EARLIEST_TIME) * u
+    return _Masks(draws.precise_uniform("mask", length) < (1 - EARLIEST_TIME) * t[:, None], t)
+
+
+def _counted_masks(u: NDArray[np.float64], draws: Draws, length: int) -> _Masks:
+    """Exactly k tokens, for k uniform from 1 to L. That integrates t out, so no rare mask weighs 1,000."""
+    count = np.minimum(np.floor(u * length) + 1, length)
+    return _Masks(draws.precise_uniform("mask", length).argsort().argsort() < count[:, None], count / length)
+
+
 def _at(hidden: Tensor, positions: Tensor) -> Features:
     """Some positions of the flattened batch, each as a row of one token. Only they need the head."""
     return Features.of(hidden.flatten(0, 1).index_select(0, positions)[:, None])
@@ -31,11 +52,10 @@ class Masked(Discrete):
         """The embedding's last row. The head has none for it, so it is never predicted."""
 
     def _losses(
-        self, tokens: Tensor, u: NDArray[np.float64], draws: Draws, vocabulary: Vocabulary, share: float
+        self, tokens: Tensor, masks: _Masks, vocabulary: Vocabulary, share: float
     ) -> tuple[TokenLosses, Tensor, Tensor]:
-        """share·Σ over masked tokens of CE/t, with t = 0.001 + 0.999u. Also those tokens' positions and weights."""
-        length, t = tokens.shape[1], EARLIEST_TIME + (1 - EARLIEST_TIME) * u
-        chosen = np.flatnonzero(draws.precise_uniform("mask", length) < (1 - EARLIEST_TIME) * t[:, None])
+        """share·Σ over masked tokens of CE/t. Also those tokens' positions and weights."""
+        length, t, chosen = tokens.shape[1], masks.t, np.flatnonzero(masks.where)
         positions = to_device(chosen, self.device)
         hidden = self.hidden(tokens.flatten().index_fill(0, positions, self.mask).view_as(tokens), vocabulary)
         weight = to_device(share / t[chosen // length], self.device).to(hidden.dtype)
@@ -43,11 +63,13 @@ class Masked(Discrete):
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
         u, share = batch.draws.stratified("levels", batch.size), 1 / (batch.size * batch.tokens.shape[1])
-        return Loss(self._losses(batch.tokens, u, batch.draws, vocabulary, share)[0].total, {})
+        masks = _independent_masks(u, batch.draws, batch.tokens.shape[1])
+        return Loss(self._losses(batch.tokens, masks, vocabulary, share)[0].total, {})
 
     @torch.no_grad()
     def nelbo_terms(self, tokens: Tensor, t: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, Tensor]:
-        losses, positions, weight = self._losses(tokens, t.cpu().numpy(), draws, vocabulary, 1)
+        draw = _independent_masks if self.uses_first_estimator else _counted_masks
+        losses, positions, weight = self._losses(tokens, draw(t.cpu().numpy(), draws, tokens.shape[1]), vocabulary, 1)
         by_token = weight.new_zeros(tokens.numel()).index_copy(0, positions, weight * losses.cross_entropy[:, 0])
         return {"masked": by_token.view_as(tokens).mean(-1)}
 
@@ -65,6 +87,9 @@ class Masked(Discrete):
         revealed_by = np.searchsorted(-times[1:], -draws.precise_uniform("reveal", length).ravel())
         uniform = to_device(draws.precise_uniform("token", length).ravel(), self.device)
         tokens = torch.full_like(uniform, self.mask, dtype=torch.int64)
+        if sampling.given is not None:
+            tokens = sampling.given.written_over(tokens.view(-1, length)).flatten()
+            revealed_by.reshape(-1, length)[:, sampling.given.where.cpu().numpy()] = -1
         for call in range(sampling.nfe + 1):
             hidden = self.hidden(tokens.view(-1, length), vocabulary)
             positions = to_device(np.flatnonzero(revealed_by == call), self.device)

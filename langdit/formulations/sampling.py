@@ -23,20 +23,28 @@ def draw(
 ) -> tuple[Tensor, float]:
     """Token ids [rows, L], and the network's calls for each row. A chosen sampler's calls are counted as it runs."""
     rows_passed: list[int] = []
-    with ExitStack() as hooks:
-        # Keyed, so that a plugin which uses torch's own generator still gives the same samples every time.
-        hooks.enter_context(seeded(model.device, draws.seed, "sampling", draws.rows[0]))
+    given, part = sampling.given, sampler[0] if sampler else model.spec.parts["formulation"]
+    length = model.spec.data.length if sampling.start is None else sampling.start.shape[1]
+
+    def sample() -> Tensor:
         if sampler is None:
             tokens = model.draw_samples(draws, vocabulary, sampling)
         else:
-            for network in model.shared_networks():
-                hooks.enter_context(network.register_forward_hook(lambda _, __, out: rows_passed.append(len(out[0]))))
-            tokens = sampler[0].call(model, draws, vocabulary, sampling, options=sampler[1])
-    length = model.spec.data.length if sampling.start is None else sampling.start.shape[1]
-    if sampler is not None and sampler[0].origin:
-        _check_tokens(tokens, (len(draws.rows), length), model, sampler[0])
-    elif model.spec.parts["formulation"].origin and not model.traits.gaussian:
-        _check_tokens(tokens, (len(draws.rows), length), model, model.spec.parts["formulation"])
+            tokens = part.call(model, draws, vocabulary, sampling, options=sampler[1])
+        if part.origin and (sampler or not model.traits.gaussian):
+            _check_tokens(tokens, (len(draws.rows), length), model, part)
+        return tokens
+
+    with ExitStack() as hooks:
+        # Keyed, so that a plugin which uses torch's own generator still gives the same samples every time.
+        hooks.enter_context(seeded(model.device, draws.seed, "sampling", draws.rows[0]))
+        for network in model.shared_networks() if sampler else ():
+            hooks.enter_context(network.register_forward_hook(lambda _, __, out: rows_passed.append(len(out[0]))))
+        tokens = sample() if given is None else model.conditioned(sample, given, draws, vocabulary)
+    if given is not None and not torch.equal(given.written_over(tokens), tokens):
+        raise InputError(
+            f"{definitions([part])} does not keep the tokens in sampling.given, so it cannot continue a prompt."
+        )
     return tokens, sum(rows_passed) / len(draws.rows) or model.denoiser_calls(sampling.nfe)
 
 

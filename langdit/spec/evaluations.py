@@ -32,6 +32,8 @@ class Evaluation(Settings):
     sampler_options: str = "{}"
     """As JSON."""
     sampler_plugin: str | None = None
+    nelbo_estimator: int = 1
+    prompt_tokens: int = 0
 
     @property
     def id(self) -> str:
@@ -43,8 +45,9 @@ class Evaluation(Settings):
         scorer = "local" if self.scorer.startswith("sha256:") else self.scorer.rpartition("/")[2]
         weighted = "_weighted" if self.self_cond == "weighted" else ""
         sampler = "" if self.sampler == OWN_SAMPLER else f"_{self.sampler}"
-        label = f"{self.protocol}_{scorer}{sampler}_nfe{self.nfe}_t{self.temperature:g}{weighted}_{self.id[:6]}"
-        return re.sub(r"[^\w.-]", "-", label)
+        prompt = f"_prompt{self.prompt_tokens}" if self.prompt_tokens else ""
+        sampling = f"{sampler}_nfe{self.nfe}_t{self.temperature:g}{weighted}{prompt}"
+        return re.sub(r"[^\w.-]", "-", f"{self.protocol}_{scorer}{sampling}_{self.id[:6]}")
 
 
 def own_sampler_name(formulation: str) -> str:
@@ -84,7 +87,7 @@ def _sampler_settings(spec: RunSpec, part: Part) -> dict[str, Any]:
 def evaluations_of(spec: RunSpec, pins: Mapping[str, str]) -> tuple[Evaluation, ...]:
     """Every sampler, number of steps and temperature, with the headline first. What does not apply is left out."""
     asked, traits = spec.eval, spec.traits
-    shared = asked.model_dump(include={"samples", "seed", "protocol", "nelbo_rows"})
+    shared = asked.model_dump(include={"samples", "seed", "protocol", "nelbo_rows", "nelbo_estimator", "prompt_tokens"})
     shared["scorer"] = pins["eval.scorer"]
     if asked.ode_rows and _takes_ode_rows(spec):
         shared |= {"ode_rows": asked.ode_rows, "ode_steps": asked.ode_steps}

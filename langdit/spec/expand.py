@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from math import prod
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from langdit.spec import registry
 from langdit.spec.contents import Contents
 from langdit.spec.design import Design
 from langdit.spec.evaluations import inapplicable
-from langdit.spec.metrics import Metric
+from langdit.spec.metrics import MATCHED, Metric
 from langdit.spec.plugin_source import Plugin, activate_for_planning, grouped, read_plugin
 from langdit.spec.resolve import Layer, Setting, make_layer, parse_overrides, resolve
 from langdit.spec.settings import RunSpec
@@ -139,6 +139,25 @@ def _refuse_two_meanings(variants: Sequence[Variant]) -> None:
                 )
 
 
+def _refuse_one_temperature(variants: Sequence[Variant]) -> None:
+    for variant in variants:
+        headline, own = variant.spec.report.metric, [metric.name for metric in variant.metrics]
+        matched = headline in [metric.name for metric in MATCHED] and headline not in own
+        if matched and len(variant.spec.eval.temperature) < 2:
+            raise InputError(
+                f"{variant.written_at['report.metric']}: report.metric: {headline} is read between temperatures, and "
+                f"{variant.base_name} has one. Give eval.temperature a list, such as [1, 0.9, 1.1, 1.25]."
+            )
+
+
+def _compared_steps(variants: Mapping[str, Variant], comparisons: Sequence[Comparison]) -> tuple[int, ...]:
+    """`report.step`, and the last step of each variant and of each comparison. They hold for all, to stay alike."""
+    steps = {name: set(variant.spec.evaluated_steps) for name, variant in variants.items()}
+    common = [set.intersection(*(steps[name] for name in comparison.weights)) for comparison in comparisons]
+    named = [(variant.spec.report.step, variant.spec.train.steps) for variant in variants.values()]
+    return tuple(sorted({max(each) for each in (*steps.values(), *common) if each} | set(filter(None, chain(*named)))))
+
+
 def _at_point(comparison: Comparison, variants: Mapping[str, Variant]) -> Comparison:
     """The comparison among the variants of one grid point."""
     label = next(iter(variants.values())).grid_label
@@ -175,6 +194,7 @@ def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
         comparisons += [_at_point(comparison, built) for comparison in design.comparisons]
     _refuse_unused(list(variants.values()))
     _refuse_two_meanings(list(variants.values()))
+    _refuse_one_temperature(list(variants.values()))
     return Sweep(
         name=name,
         scale=scale,
@@ -185,6 +205,7 @@ def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
         comparisons=tuple(comparisons),
         variant_keys={variant.name: variant.key for variant in variants.values()},
         continued_at=tuple((each.parent.key, each.spec.train.first_step) for each in variants.values() if each.parent),
+        compared_steps=_compared_steps(variants, comparisons),
         plugins=plugins,
         contents=contents.found,
     )

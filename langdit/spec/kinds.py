@@ -58,7 +58,7 @@ KINDS = {
             "eval.metrics",
             "eval.metric_options",
             None,
-            "Plugins' metrics, beside those that every evaluation has.",
+            "mmd, mauve or plugins' metrics, beside those that every evaluation has.",
         ),
     )
 }

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from langdit.spec.values import Settings, fingerprint
 
-Stage = Literal["samples", "scores", "likelihood", "bounds"]
+Stage = Literal["samples", "scores", "features", "likelihood", "bounds", "temperatures"]
 
 
 class Metric(Settings):
@@ -41,7 +41,7 @@ class Metric(Settings):
     @property
     def of_text(self) -> bool:
         """Whether real and shuffled text have a value too."""
-        return self.stage in ("samples", "scores")
+        return self.stage in ("samples", "scores", "features")
 
 
 def _metric(*row: Any, **more: Any) -> Metric:
@@ -62,10 +62,34 @@ METRICS = {
         ),
         _metric("duplicates", "Duplicates", "", "lower", "share", "samples", True, contrasted=False),
         _metric("nelbo", "NELBO", "nats a token", "lower", "linear", "likelihood", False),
+        _metric("nelbo_byte", "NELBO/byte", "nats a byte", "lower", "linear", "likelihood", True),
         _metric("ode_bound", "ODE bound", "nats a token", "lower", "linear", "bounds", False),
     )
 }
 """Those that every evaluation has, where its stage applies. `eval.metrics` adds others."""
 GEN_PPL, ENTROPY, LIKELIHOOD = METRICS["gen_ppl"], METRICS["entropy"], METRICS["nelbo"]
 """The paper's two figures, and the one that chooses among grid values."""
+MMD = _metric("mmd", "MMD", "", "lower", "linear", "features", False)
+MAUVE = _metric("mauve", "MAUVE", "", "higher", "linear", "features", False)
+DISTANCES = (MMD, MAUVE)
+"""Between samples and real text, for `eval.metrics`."""
+FEWEST_COMPARED, FEW_FOR_MAUVE = 8, 2000
+"""Texts a side: the fewest for a distance, and the number under which MAUVE gets a caution."""
+MATCHED = {
+    _metric(f"{each.name}_matched", f"Matched {each.label}", "", "lower", "log", "temperatures", False): each
+    for each in (GEN_PPL, METRICS["gen_ppl_byte"])
+}
+"""Each GenPPL at matched entropy, with the metric that it is interpolated from."""
 REFERENCES = ("real", "shuffled")
+
+
+def lack_for_distance(metric: Metric, samples: int, held_out: int) -> str:
+    """Why an evaluation has no value for a distance. Empty if it has one."""
+    if samples < FEWEST_COMPARED:
+        return f"{metric.label} has no value, since it needs {FEWEST_COMPARED} samples or more. Raise eval.samples."
+    if held_out < 2 * samples:
+        return (
+            f"{metric.label} has no value, since it needs two sets of {samples:,} held-out rows, and there are "
+            f"{held_out:,} rows in all. Lower eval.samples, or hold out more."
+        )
+    return ""

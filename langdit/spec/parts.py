@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from langdit.spec import families, formulas
 from langdit.spec.families import Traits
-from langdit.spec.metrics import METRICS
+from langdit.spec.metrics import DISTANCES, METRICS
 from langdit.spec.registry import Part, register
 from langdit.spec.values import BelowOne, Positive, Settings
 
@@ -62,6 +62,7 @@ _OTHERS = (
     _formulation("autoregressive", "autoregressive:Autoregressive", families.AUTOREGRESSIVE),
     Part("optimizer", "muon", f"{_OPTIMIZERS}:muon", MuonSettings, takes_options=True),
     *(Part("sampler", name, f"{_SAMPLERS}:{name}") for name in ("euler", "heun", "ddpm")),
+    *(Part("metric", each.name, f"langdit.evaluation.distances:{each.name}", metric=each) for each in DISTANCES),
 )
 
 

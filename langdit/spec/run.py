@@ -84,6 +84,8 @@ class Run(Settings):
     call_flops: float | None = None
     choice_flops: float = 0
     """With `call_flops`, as in a `ModelCost`."""
+    compared_steps: tuple[int, ...] = ()
+    """Those that the sweep's tables read. The others only draw curves."""
     fit: Fit | None = None
     others: tuple[Run, ...] = ()
     """Other variants of the command that are this same run. One attempt serves them all."""
@@ -119,15 +121,27 @@ class Run(Settings):
         return ResourceSettings.model_validate(nest(self.settings)["resources"])
 
     @property
+    def early_evaluations(self) -> tuple[Evaluation, ...]:
+        """The evaluations as they are made at steps that only draw curves."""
+        most = self.settings.get("eval.early_samples")
+        return tuple(
+            each.model_copy(update={"samples": most}) if most and most < each.samples else each
+            for each in self.evaluations
+        )
+
+    @property
     def due(self) -> dict[Slot, Due]:
         """By step, with each evaluation before its further metrics."""
         found = {}
         for run in (self, *self.others):
-            for evaluation in run.evaluations:
-                name = evaluation.id
+            for full, early in zip(run.evaluations, run.early_evaluations, strict=True):
+                # A distance depends on the number of samples, so fewer would bend its curve.
+                early_metrics = [each for each in run.metrics if early is full or each.stage != "features"]
+                at_compared, at_others = (full, full.id, run.metrics), (early, early.id, early_metrics)
                 for step in run.evaluated_steps:
+                    evaluation, name, metrics = at_compared if step in run.compared_steps else at_others
                     found[step, name] = Due(step, evaluation)
-                    found |= {metric_slot((step, name), each): Due(step, evaluation, each) for each in run.metrics}
+                    found |= {metric_slot((step, name), each): Due(step, evaluation, each) for each in metrics}
         return dict(sorted(found.items(), key=lambda entry: entry[1].step))
 
     @property

@@ -19,7 +19,7 @@ from langdit.spec import registry
 from langdit.spec.choices import chosen_formulation, with_parts
 from langdit.spec.families import FormulationSettings, LangFlowSettings, Traits
 from langdit.spec.kinds import KINDS
-from langdit.spec.metrics import GEN_PPL, METRICS
+from langdit.spec.metrics import GEN_PPL, MATCHED, METRICS
 from langdit.spec.registry import Part
 from langdit.spec.values import (
     BelowOne,
@@ -190,6 +190,10 @@ class EvalSettings(Settings):
     """Also evaluate at every multiple of this."""
     samples: Annotated[Count, Field(ge=2)] = 1024
     """Samples an evaluation."""
+    early_samples: Maybe[Annotated[Count, Field(ge=2)]] = None
+    """The most samples at steps that only draw curves. By default the same."""
+    prompt_tokens: Whole = 0
+    """Continue this many first tokens of held-out rows, and measure only what is generated."""
     nfe: Annotated[Several[Count], Field(min_length=1)] = (128,)
     """Denoising steps; one or a list. The first is the headline. An autoregressive model ignores it."""
     temperature: Annotated[Several[Positive], Field(min_length=1)] = (1.0,)
@@ -204,6 +208,8 @@ class EvalSettings(Settings):
     """Whether sampling feeds back the plain posterior mean, or weighted by the run's gate."""
     nelbo_rows: Count = 1024
     """Held-out rows for the NELBO."""
+    nelbo_estimator: Annotated[Count, Field(le=2)] = 2
+    """2, or 1 for the noisier estimator of workspace formats 1 and 2."""
     ode_rows: Whole = 0
     """Held-out rows for LangFlow's ODE bound; 0 leaves it out. Other formulations in the sweep ignore it."""
     ode_steps: Count = 128
@@ -258,6 +264,8 @@ class ReportSettings(Settings):
     """The step that tables compare. By default the last evaluated."""
     metric: Word[str] = GEN_PPL.name
     """The headline: a built-in metric, or one of eval.metrics."""
+    entropy: Maybe[Positive] = None
+    """The entropy at which GenPPL is matched, in nats a token. By default real text's."""
 
 
 class RunSpec(Settings):
@@ -372,9 +380,21 @@ class RunSpec(Settings):
         self.traits.check(self)
 
     @model_validator(mode="after")
+    def _prompt_leaves_room(self) -> Self:
+        most = self.data.length - 1 - self.data.framing
+        if self.eval.prompt_tokens > most:
+            raise SettingError(
+                f"eval.prompt_tokens ({self.eval.prompt_tokens}) leaves nothing to generate in a row of "
+                f"{self.data.length} (data.length). Lower it to {most} or less.",
+                "eval.prompt_tokens",
+                "data.length",
+            )
+        return self
+
+    @model_validator(mode="after")
     def _headline_is_measured(self) -> Self:
         further = [part.metric for part in self.chosen("metric") if part.metric]
-        known = [metric.name for metric in (*METRICS.values(), *further) if metric.contrasted]
+        known = [metric.name for metric in (*METRICS.values(), *MATCHED, *further) if metric.contrasted]
         if (name := self.report.metric) not in known:
             fix = (
                 "List it in eval.metrics."

@@ -163,6 +163,8 @@ class Sweep:
     """The key of every variant, whether or not `--only` selected it."""
     continued_at: tuple[tuple[str, int], ...] = ()
     """The variant keys and steps that others continue from, whether or not `--only` selected those."""
+    compared_steps: tuple[int, ...] = ()
+    """Those that tables read, of any variant."""
     plugins: tuple[Plugin, ...] = ()
     contents: Mapping[str, str] = field(default_factory=dict)
     """The pins of local files by path, which let results be read once the files are gone."""
@@ -214,6 +216,7 @@ class Sweep:
             "identity": variant.identity,
             "plugin_ids": spec.plugin_ids,
             "continued_at": [step for key, step in self.continued_at if key == variant.key],
+            "compared_steps": self.compared_steps,
             "uses_nfe": spec.traits.uses_nfe,
             "step_flops": costs.training_flops_per_step(spec),
             "call_flops": costs.model_cost(spec).call_flops,

@@ -97,6 +97,8 @@ def run_row(run: Run, folder: RunFolder | None, now: Standing) -> dict[str, Any]
         **{key: getattr(run, key) for key in _DESCRIBED},
         "evaluated_steps": list(run.evaluated_steps),
         "evaluation_ids": [evaluation.id for evaluation in run.evaluations],
+        "evaluation_ids_early": [evaluation.id for evaluation in run.early_evaluations],
+        "compared_steps": list(run.compared_steps),
         "further_metrics": json.dumps([metric.model_dump() for metric in run.metrics]),
         "metric_ids": [metric.id for metric in (*run.metrics, *run.earlier_metrics)],
         "uses_nfe": run.uses_nfe,

@@ -12,7 +12,7 @@ from typing import Any
 
 from langdit.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 """The version of everything stored. Raise it with a migration, and keep reading the older ones."""
 PARTIAL_SUFFIX = ".partial"
 

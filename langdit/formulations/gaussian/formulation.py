@@ -4,7 +4,7 @@ Shapes: B rows, L tokens, d width, e state width, V vocabulary rows.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,9 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from langdit.errors import InputError
 from langdit.formulations.gaussian import held_out, samplers
 from langdit.formulations.gaussian.noise import alpha_sigma
-from langdit.formulations.language_model import Batch, LanguageModel, Sampling, SamplingStep
+from langdit.formulations.gaussian.replacement import Replacement
+from langdit.formulations.language_model import Batch, Given, LanguageModel, Sampling, SamplingStep
 from langdit.model.counting import count_flops, count_parameters
 from langdit.model.gates import confidence_of
 from langdit.model.network import Network
@@ -40,6 +42,7 @@ class Formulation(LanguageModel):
         super().__init__(spec)
         self.state_width = state_width
         self.network = Network(spec)
+        self._replacement: Replacement | None = None
 
     @abstractmethod
     def codebook(self) -> Tensor:
@@ -84,6 +87,8 @@ class Formulation(LanguageModel):
         self, z: Tensor, gamma: Tensor, self_cond: Tensor | None, vocabulary: Vocabulary, ramp: float = 1.0
     ) -> tuple[Features, Tensor]:
         """What the logits are made of, and the shortcut's multiplier a [B]. The query is r·a·(α/σ²)·z."""
+        if self._replacement is not None:
+            z, self_cond = self._replacement.applied(z, gamma, self_cond)
         level = gamma.to(z.dtype).expand(len(z))
         bfloat16 = vocabulary.precision.bfloat16_head
         with torch.autocast(
@@ -129,6 +134,10 @@ class Formulation(LanguageModel):
         """The pass whose x_sc is the plain x̂ of a first one. Gradients flow through both."""
         first, _ = self.features(z, gamma, None, vocabulary)
         return self.features(z, gamma, vocabulary.posterior_mean(first), vocabulary)[0]
+
+    def held_out_times(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The times at which the NELBO's integral is sampled for a uniform t, and their derivative by t."""
+        return t, torch.ones_like(t)
 
     @torch.no_grad()
     def nelbo_terms(self, tokens: Tensor, t: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, Tensor]:
@@ -177,6 +186,17 @@ class Formulation(LanguageModel):
         if sampling.start is not None:
             return self.sample(draws, vocabulary, sampling.nfe, sampling.temperature, start=sampling.start)
         return self.sample(draws, vocabulary, sampling.nfe, sampling.temperature, sampling.weighted)
+
+    def conditioned(self, sample: Callable[[], Tensor], given: Given, draws: Draws, vocabulary: Vocabulary) -> Tensor:
+        """In the denoiser, so that it holds for every sampler."""
+        self._replacement = replacement = Replacement(given, draws, vocabulary)
+        try:
+            tokens = sample()
+        finally:
+            self._replacement = None
+        if not replacement.was_applied:
+            raise InputError("this sampler never calls Formulation.features, so it cannot continue given tokens.")
+        return given.written_over(tokens)
 
     def sampling_step(self, rows: int, vocabulary: Vocabulary) -> SamplingStep:
         gamma, lower = self.sampling_levels(128)[64:66]

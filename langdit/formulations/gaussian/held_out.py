@@ -24,7 +24,8 @@ def nelbo_terms(
     """CE at the lowest γ, ½e^(−γ)·γ′(t)·‖x̂ − x‖² for a uniform t [B], and the prior. Each is [B], a token."""
     x = vocabulary.rows(tokens)
     lowest, highest = model.noise_level(t.new_tensor([0, 1]))[0].split(1)
-    gamma, slope = model.noise_level(t)
+    times, stretch = (t, 1) if model.uses_first_estimator else model.held_out_times(t)
+    gamma, slope = model.noise_level(times)
     nearly_clean = add_noise(x, lowest, draws.normal("reconstruction", *x.shape[1:]))
     noisy = add_noise(x, gamma, draws.normal("diffusion", *x.shape[1:]))
     error = (vocabulary.posterior_mean(model.second_pass(noisy, gamma, vocabulary)) - x).square().sum(-1)
@@ -32,7 +33,7 @@ def nelbo_terms(
         "reconstruction": vocabulary.cross_entropy(model.second_pass(nearly_clean, lowest, vocabulary), tokens).mean(
             -1
         ),
-        "diffusion": torch.exp(-gamma) * slope * error.mean(-1) / 2,
+        "diffusion": torch.exp(-gamma) * slope * stretch * error.mean(-1) / 2,
         "prior": prior_loss(x, highest).mean(-1),
     }
 

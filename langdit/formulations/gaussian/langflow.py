@@ -64,10 +64,19 @@ class LangFlow(Formulation):
         return z + projected
 
     def noise_level(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        # γ′ is one over the Gumbel density, so the shared NELBO is the importance-sampled one.
         span = 1 - 2 * CUTOFF
         u = CUTOFF + span * t.double()
         return self.schedule.gamma(u), -span * self.schedule.beta.detach() / (u * u.log())
+
+    def held_out_times(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """γ gets a logistic density. The Gumbel's is so thin at low noise that one row there can add 0.1 nats.
+
+        The logistic quantile v has γ = μ + β·logit(v), which is the Gumbel quantile u = exp(1 − 1/v).
+        """
+        lowest, highest = (1 / (1 - math.log(u)) for u in (CUTOFF, 1 - CUTOFF))
+        v = lowest + (highest - lowest) * t.double()
+        u, span = torch.exp(1 - 1 / v), 1 - 2 * CUTOFF
+        return (u - CUTOFF) / span, (highest - lowest) * u / (span * v**2)
 
     def training_levels(self, batch: Batch) -> Tensor:
         """One stratum of u a row. They are dealt out at random, so that γ is independent of self-conditioning."""

@@ -12,7 +12,13 @@ train:
   decay: linear
   decay_from: 50%
   ema: 0.99
-eval: {steps: [25%, 50%, 100%], samples: 128, nfe: 32, nelbo_rows: 1024, scorer: distilbert/distilgpt2}
+eval:
+  steps: [25%, 50%, 100%]
+  samples: 640       # A contrast's sampling error stays under 2%,
+  nelbo_rows: 5120   # and a NELBO's error under 0.015.
+  early_samples: 64
+  nfe: 32
+  scorer: distilbert/distilgpt2
 resources: {checkpoint_every: 250}
 # Per token, GenPPL ranks weak models backwards: gibberish breaks into many cheap tokens.
 report: {metric: gen_ppl_byte}

@@ -1,0 +1,68 @@
+"""Sweeps whose results are from workspace format 1 or 2.
+
+Those formats had the first NELBO estimator, and fewer samples and rows at the laptop scale. So the same sweep file now
+asks for other evaluations, and the two kinds never meet in a table.
+"""
+
+from dataclasses import replace
+
+from langdit.evaluation.stages import StoredStages
+from langdit.spec.sweep import Sweep, Variant
+from langdit.spec.sweepfile import SCALES
+from langdit.workspace.standing import standing
+from langdit.workspace.workspace import Workspace
+
+_FORMER_LAPTOP = {"samples": 128, "early_samples": None, "nelbo_rows": 1024}
+
+
+def _former_variant(variant: Variant) -> Variant:
+    laptop = f"{SCALES / 'laptop.yaml'}:"
+    changes = {
+        name: value
+        for name, value in _FORMER_LAPTOP.items()
+        if variant.written_at.get(f"eval.{name}", "").startswith(laptop)
+    }
+    if "eval.nelbo_estimator" not in variant.written_at:
+        changes["nelbo_estimator"] = 1
+    return replace(variant, spec=variant.spec.model_copy(update={"eval": variant.spec.eval.model_copy(update=changes)}))
+
+
+def _former(sweep: Sweep) -> Sweep | None:
+    """The sweep as those formats' releases read it. None if it asks for today's estimator by name."""
+    variants = tuple(map(_former_variant, sweep.variants))
+    return replace(sweep, variants=variants) if all(each.spec.eval.nelbo_estimator == 1 for each in variants) else None
+
+
+def _has_former_runs(workspace: Workspace) -> bool:
+    runs = (run for record in workspace.sweep_records() for run in record.trials) if workspace.exists else ()
+    return any(run.evaluations[0].nelbo_estimator == 1 for run in runs)
+
+
+def _stored(workspace: Workspace, sweep: Sweep) -> int:
+    folders = ((run, workspace.find_run(run.run_id)) for run in sweep.runs)
+    return sum(len(folder.slots() & run.due.keys()) for run, folder in folders if folder)
+
+
+def as_stored(workspace: Workspace, sweep: Sweep) -> Sweep:
+    """For reading: the former sweep, while it has more results."""
+    former = _former(sweep) if _has_former_runs(workspace) else None
+    return former if former and _stored(workspace, former) > _stored(workspace, sweep) else sweep
+
+
+def _steps_without_weights(workspace: Workspace, sweep: Sweep) -> set[tuple[str, int]]:
+    """The runs and steps whose missing evaluations need a checkpoint that was there and is gone."""
+    found = set()
+    for run in sweep.runs:
+        if folder := workspace.find_run(run.run_id):
+            now, kept = standing(run, folder), folder.checkpoint_steps()
+            gone = (due for slot, due in run.due.items() if slot not in now.slots and now.step >= due.step not in kept)
+            found |= {(run.run_id, due.step) for due in gone if StoredStages(folder, due.step).needs_checkpoint(due)}
+    return found
+
+
+def as_possible(workspace: Workspace, sweep: Sweep) -> Sweep:
+    """For running: the former sweep, if only that can do without the checkpoints that were deleted."""
+    former = _former(sweep) if _has_former_runs(workspace) else None
+    if former and _steps_without_weights(workspace, sweep) - _steps_without_weights(workspace, former):
+        return former
+    return sweep
