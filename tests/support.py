@@ -119,16 +119,16 @@ def write_corpus(path, count=200):
     return path
 
 
-def make_scorer(folder, seed=0):
+def make_scorer(folder, seed=0, rows=300):
     import tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
     model = tokenizers.ByteLevelBPETokenizer()
-    model.train_from_iterator(documents(), vocab_size=300, special_tokens=["<|endoftext|>"], show_progress=False)
+    model.train_from_iterator(documents(), vocab_size=rows, special_tokens=["<|endoftext|>"], show_progress=False)
     backend = tokenizers.Tokenizer.from_str(model.to_str())
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>").save_pretrained(folder)
     torch.manual_seed(seed)
-    config = GPT2Config(vocab_size=300, n_positions=48, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = GPT2Config(vocab_size=rows, n_positions=48, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     config.initializer_range = 0.5
     GPT2LMHeadModel(config).save_pretrained(folder)
     return folder

@@ -37,7 +37,7 @@ def _of_variant(variant: Mapping[str, Any], rows: pd.DataFrame) -> Iterator[pd.D
 
 def with_matched(evaluations: pd.DataFrame, variants: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
     """The evaluations that the variants ask for at several temperatures each get their run's matched values."""
-    found = []
+    found: list[pd.DataFrame] = []
     for name, variant in variants.items():
         asked = evaluations["evaluation_id"].isin([*variant["evaluation_ids"], *variant["evaluation_ids_early"]])
         if len(variant["eval.temperature"]) > 1:

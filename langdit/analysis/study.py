@@ -112,7 +112,9 @@ class Study:
         wanted = evaluation_id or described["evaluation_ids"][0]
         early_id = described["evaluation_ids_early"][list(described["evaluation_ids"]).index(wanted)]
         early = (own["evaluation_id"] == early_id) & ~own["step"].isin(described["compared_steps"])
-        return own[early | ((own["evaluation_id"] == wanted) & ~own["step"].isin(own.loc[early, "step"]))]
+        full = (own["evaluation_id"] == wanted) & ~own["step"].isin(own.loc[early, "step"])
+        rows: pd.DataFrame = own[early | full]
+        return rows
 
     def headline_ids(self, variant: str) -> set[str]:
         return {self.variants[variant][column][0] for column in ("evaluation_ids", "evaluation_ids_early")}

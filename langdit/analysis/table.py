@@ -12,6 +12,7 @@ from langdit.text import printable
 
 _TEXT_COLUMNS = re.compile(
     r"Rung|Variant|Change|Verdict|Against|Term|Flag|Sample \d|Status|Cause|Continues|Item|Value|Best|Device|Sampler"
+    r"|Measure$"
 )
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},

@@ -75,6 +75,15 @@ def _json(text: str) -> Any:
     return None
 
 
+def _refuse(content: str, path: Path) -> None:
+    """A document of many lines is at fault where its parser stops, not on its first line."""
+    try:
+        json.loads(content)
+    except (ValueError, RecursionError) as error:
+        where, cause = f"{path}:{getattr(error, 'lineno', 1)}", getattr(error, "msg", "too deep")
+        raise InputError(f"{where}: this is not valid JSON ({cause}). {_FORMS}") from None
+
+
 def read_entries(path: Path, field: str | None, flag: str) -> list[Entry]:
     """A JSON list, an object that holds one, JSON Lines, or else a text on each line that is not blank."""
     kind = format_of(path)
@@ -83,13 +92,17 @@ def read_entries(path: Path, field: str | None, flag: str) -> list[Entry]:
     with open_text(path) as file:
         content = file.read().removesuffix("\x1a")
     lines = [line.removeprefix("\ufeff") for line in content.split("\n") if line.strip()]
-    document = _json(content)
+    document, is_json_lines = _json(content), bool(lines) and isinstance(_json(lines[0]), dict)
+    if kind == "jsonl" and lines and document is None and not is_json_lines:
+        _refuse(content, path)
     if isinstance(document, list):
         entries = _from_list(document, field, path, flag)
     elif isinstance(document, dict):
         entries = _from_object(document, field, path, flag)
-    elif kind == "jsonl" or (lines and isinstance(_json(lines[0]), dict)):
+    elif kind == "jsonl" or is_json_lines:
         entries = _entries(json_objects(path, _FORMS), field, flag)
+    elif field:
+        raise InputError(f"{path}: this is plain text, which has no fields. Leave out {flag}.")
     else:
         entries = [Entry(line, {}) for line in lines]
     if not entries:

@@ -15,7 +15,7 @@ def plant(location, reference, truth, text="some text", **choices):
     for run in sweep.runs:
         folder, variant = workspace.make_run(run), variants[run.variant]
         for step in variant.spec.evaluated_steps:
-            for evaluation in variant.evaluations:
+            for evaluation in (due.evaluation for due in run.due.values() if due.step == step and not due.metric):
                 planted = truth(variant, run.seed, step, evaluation)
                 if planted is None:
                     continue

@@ -52,6 +52,7 @@ def test_each_setting_redoes_just_the_stages_that_depend_on_it(tmp_path, scorer,
         (f"eval.scorer={other_scorer}", ([], 0)),
         ("eval.protocol=mdlm", ([], 0)),
         ("eval.nelbo_rows=4", ([], 1)),
+        ("eval.nelbo_estimator=1", ([], 1)),
         ("eval.samples=9", ([6, 7, 8], 0)),
         ("eval.samples=6", ([], 0)),
         ("eval.sampler=euler", ([], 0)),
@@ -59,6 +60,7 @@ def test_each_setting_redoes_just_the_stages_that_depend_on_it(tmp_path, scorer,
         ("eval.temperature=0.5", (six, 0)),
         ("eval.self_cond=weighted", (six, 0)),
         ("eval.nfe=4", (six, 0)),
+        ("eval.prompt_tokens=2", (six, 0)),
         ("eval.seed=1", (six, 1)),
     ]:
         chosen += ["--set", setting]
@@ -87,7 +89,8 @@ def test_a_released_evaluation_is_reused_without_its_checkpoint(tmp_path, other_
     stored = shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
     shutil.move(stored / "workspace", workspace)
     before = langdit.analysis.load(workspace)
-    run_here(stored / "stored.yaml", "--only", "R2", "--seeds", "1", "--set", "eval.samples=5")
+    more = "--set", "eval.samples=5", "--set", "eval.nelbo_estimator=1"
+    run_here(stored / "stored.yaml", "--only", "R2", "--seeds", "1", *more)
     assert work() == ([4], 0)
     for checkpoints in workspace.glob("trials/*/checkpoints"):
         shutil.rmtree(checkpoints)
@@ -112,7 +115,8 @@ def test_a_new_metric_is_filled_in_for_old_runs_and_read_without_its_plugin(tmp_
     stored = shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
     shutil.move(stored / "workspace", workspace)
     sweep = stored / "stored.yaml"
-    sweep.write_text(f"{sweep.read_text()}plugins: [{json.dumps(METRIC)}]\n")
+    as_stored = sweep.read_text().replace("nelbo_rows: 4", "nelbo_rows: 4, nelbo_estimator: 1")
+    sweep.write_text(f"{as_stored}plugins: [{json.dumps(METRIC)}]\n")
     run_here(sweep, mirror=True)
     asked = ["--set", "eval.metrics=distinct", "--set", "report.metric=distinct"]
     run_here(sweep, *asked)

@@ -48,12 +48,16 @@ def test_specs_are_frozen_and_closed():
 
 
 def test_released_fingerprints_have_not_moved():
+    """Those of evaluations are for the settings that the scales had then."""
+    former = {"laptop": ["eval.samples=128", "eval.nelbo_rows=1024"]}
     current = {
         f"{sweep.name}/{scale}": {
             variant.name: [variant.run_id(42), variant.evaluations[0].id] for variant in sweep.variants
         }
         for scale in SCALES
-        for sweep in load_sweeps(SHIPPED, Choices(scale=scale))
+        for sweep in load_sweeps(
+            SHIPPED, Choices(scale=scale, overrides=["eval.nelbo_estimator=1", *former.get(scale, ())])
+        )
     }
     for name, released in json.loads((FIXTURES / "fingerprints.json").read_text()).items():
         assert current[name] == released, name

@@ -67,6 +67,19 @@ def test_a_compiled_bfloat16_run_learns_as_the_cpus_does(change, tmp_path, score
     assert ours["nelbo"] == pytest.approx(theirs["nelbo"], rel=0.01 if change is AUTOREGRESSIVE else 0.25)
 
 
+@EVERY
+def test_prompts_and_distances_on_a_gpu(change, tmp_path, scorer, workspace):
+    asked = {"eval.prompt_tokens": 3, "eval.metrics": "mmd", "eval.samples": 16, "train.precision": "bf16"}
+    sweep = write_sweep(tmp_path, scorer, change | asked)
+    run_here(sweep, *ON_GPU)
+    run_here(sweep, "--workspace", tmp_path / "cpu")
+    ours, theirs = (final_evaluation(run_folder(each, "R1"))[0] for each in (workspace, tmp_path / "cpu"))
+    assert math.isfinite(ours["mmd"])
+    assert ours["real_mmd"] == pytest.approx(theirs["real_mmd"], abs=1e-3)
+    (path,) = (workspace / "trials").iterdir()
+    assert langdit.load(path, device="cuda").sample(2, prompt="ab")[:, :2].tolist() == [[97, 98]] * 2
+
+
 def test_a_run_moves_between_a_gpu_and_a_cpu(tmp_path, scorer, workspace):
     sweep = write_sweep(tmp_path, scorer, AUTOREGRESSIVE | {"eval.steps": [4, 8, 12]})
     run_here(sweep, *ON_GPU, "--set", "train.stop_at=4")

@@ -68,7 +68,7 @@ def test_stopping_and_crashing_change_no_bit(change, tmp_path, scorer, workspace
     assert "tried again (1 of 2): RuntimeError: lost" in run_here(sweep)[1]
     assert tried == [*range(1, 12), *range(9, 13)]
     assert_identical(run_folder(workspace, "R1-seed1"), expected)
-    assert "Nothing to train" in run_here(sweep)[1]
+    assert "Nothing to train: 1 run(s) done" in run_here(sweep)[1]
     assert len(tried) == 15
 
 
@@ -221,7 +221,7 @@ def test_a_renamed_folder_and_a_moved_corpus_are_the_same_run(tmp_path, scorer, 
     (workspace / run_folder(workspace, "R1-seed1").path).rename(workspace / "trials" / "my favourite")
     shutil.move(tmp_path / "here", tmp_path / "there")
     sweep = tmp_path / "there" / "tiny.yaml"
-    assert "Nothing to train" in run_here(sweep)[1]
+    assert "Nothing to train: 1 run(s) done" in run_here(sweep)[1]
     (tmp_path / "there" / "corpus.txt").unlink()
     assert langdit_here("export", sweep, "--out", tmp_path / "export")[1].splitlines()[2].endswith(" 1 rows")
 

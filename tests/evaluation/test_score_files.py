@@ -1,0 +1,135 @@
+"""What `langdit score` reads."""
+
+import gzip
+import json
+import math
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+from scipy import stats
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+import langdit
+from langdit.evaluation.scorer import load_scorer
+from tests.support import documents, langdit_here, make_scorer, run_here, write_sweep
+
+TEXTS = ['["a" is no list', *documents(4), "a line\u2028with a separator"]
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def score(path, scorer, *options):
+    code, output, errors = langdit_here("score", path, "--scorer", scorer, "--json", *options)
+    return json.loads(output) if code == 0 else (code, errors)
+
+
+FORMS = {
+    "list.json": (json.dumps(TEXTS, indent=1),),
+    "object.json": (json.dumps({"entropy": 2.5, "model": "m", "lengths": [1, 2], "generated_seqs": TEXTS}),),
+    "objects.json": (json.dumps([{"id": 1, "output": text} for text in TEXTS]),),
+    "nested.json": (
+        json.dumps({"tags": ["x"], "rows": [{"in": "p", "out": text} for text in TEXTS]}),
+        "--field",
+        "out",
+    ),
+    "two lists.json": (json.dumps({"prompts": ["p"], "samples": TEXTS}), "--field", "samples"),
+    "only field.jsonl": (lines({"id": 1, "generated": text} for text in TEXTS),),
+    "two fields.jsonl": (lines({"prompt": "p", "Output": text} for text in TEXTS), "--field", "output"),
+    "lines.json": (lines({"prompt": "p", "text": text} for text in TEXTS),),
+    "lines.txt": (lines({"text": text} for text in TEXTS),),
+    "plain.txt": ("\n\n".join(TEXTS),),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("saved", ["utf-8", "windows", "gzip"])
+def test_every_form_gives_the_same_scores(name, saved, tmp_path, scorer):
+    (content, *options), path = FORMS[name], tmp_path / (f"{name}.gz" if saved == "gzip" else name)
+    encoded = content.replace("\n", "\r\n").encode("utf-16") if saved == "windows" else content.encode()
+    path.write_bytes(gzip.compress(encoded) if saved == "gzip" else encoded)
+    (tmp_path / "clean.jsonl").write_text(lines({"text": text} for text in TEXTS), encoding="utf-8")
+    result = score(path, scorer, *options)
+    assert result == score(tmp_path / "clean.jsonl", scorer)
+    assert result["samples"] == len(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        (
+            "a.jsonl",
+            '{"in": "a", "out": "b"}\n' * 2,
+            [],
+            "a.jsonl:1: the text could be in any of in, out. Choose one with --field",
+        ),
+        ("a.jsonl", '{"out": "a"}\n{"other": "b"}', [], "a.jsonl:2: there is no field 'out'"),
+        ("a.jsonl", '{"out": "a"}\n' * 2, ["--field", "ouz"], "no field 'ouz' (--field)"),
+        ("a.jsonl", '{"text": 1}\n' * 2, [], "holds a int, not text. Check --field"),
+        ("a.json", '{"a": ["x"], "b": ["y"]}', [], "any of the lists a, b"),
+        ("a.json", '{"a": ["x"]}', ["--field", "b"], "no field 'b'"),
+        ("a.json", '{"ids": [[1, 2]]}', [], "no field holds text"),
+        ("a.json", '["x", 3]', [], "item 2: this is neither"),
+        ("a.json", '[\n "x",\n "cut sho', [], "a.json:3: this is not valid JSON"),
+        ("a.json", "[]", [], "empty"),
+        ("a.txt", "\n \n", [], "empty"),
+        ("a.txt", "some text", ["--field", "out"], "plain text, which has no fields"),
+        ("a.csv", "id,text\n1,a", [], "must be JSON, JSON Lines or plain text"),
+    ],
+)
+def test_what_cannot_be_read_is_named(name, content, options, message, tmp_path, scorer):
+    (tmp_path / name).write_text(content)
+    code, errors = score(tmp_path / name, scorer, *options)
+    assert (code, message in errors) == (2, True), errors
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "the scorer's", "another"])
+def test_padding_rows_are_no_part_of_entropy(tokenizer, tmp_path, scorer, workspace):
+    named = {"bytes": "bytes", "the scorer's": scorer, "another": make_scorer(tmp_path / "other", rows=280)}[tokenizer]
+    run_here(write_sweep(tmp_path, scorer, {"data.tokenizer": str(named), "model.vocab_rows": 600, "train.steps": 2}))
+    (recorded,), path = langdit.analysis.load(workspace).evaluations["entropy"], tmp_path / "samples.jsonl"
+    assert langdit_here("sample", "R1-seed1", "-n", 6, "--out", path)[0] == 0
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    assert recorded < np.mean([stats.entropy(np.bincount(record["token_ids"])) for record in records])
+    assert score(path, scorer)["entropy"] == pytest.approx(recorded)
+    path.write_text(lines({key: record[key] for key in ("text", "token_ids")} for record in records), encoding="utf-8")
+    options = ["--tokenizer", named] if tokenizer == "another" else []
+    assert score(path, scorer, *options)["entropy"] == pytest.approx(recorded)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder, words = tmp_path_factory.mktemp("llama"), tokenizers.SentencePieceBPETokenizer()
+    words.train_from_iterator(documents(), vocab_size=100, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(words.to_str())
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=100, initializer_range=0.5, **shape)).save_pretrained(folder)
+    return folder
+
+
+def test_a_scorer_that_wants_a_bos_gets_one(tmp_path, llama):
+    texts = [*documents(3), "a"]
+    tokenizer, model = AutoTokenizer.from_pretrained(llama), AutoModelForCausalLM.from_pretrained(llama).eval()
+    rows = [torch.tensor([tokenizer.encode(text)]) for text in texts]
+    assert all(row[0, 0] == tokenizer.bos_token_id for row in rows)
+    total = sum(model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in rows)
+    (tmp_path / "texts.json").write_text(json.dumps([*texts, ""]))
+    result = score(tmp_path / "texts.json", llama)
+    assert result["gen_ppl"] == pytest.approx(math.exp(total / sum(row.shape[1] - 1 for row in rows)), rel=1e-5)
+    assert result["gen_ppl_byte"] == pytest.approx(math.exp(total / len("".join(texts).encode())), rel=1e-5)
+
+
+def test_scores_that_were_stored_without_the_bos_are_not_served(tmp_path, llama, workspace, monkeypatch):
+    sweep, scorer = write_sweep(tmp_path, llama), load_scorer(llama)
+    with monkeypatch.context() as patched:
+        patched.setattr(scorer, "bos", None)
+        run_here(sweep, "--set", "eval.nelbo_estimator=1")
+    run_here(sweep)
+    before, after = langdit.analysis.load(workspace).evaluations.sort_values("nelbo_estimator")["scored_tokens"]
+    assert after == before + 6

@@ -1,0 +1,120 @@
+"""Continuation and infilling."""
+
+import json
+
+import pytest
+import torch
+
+import langdit
+from langdit.data.tokenizer import ByteTokenizer
+from langdit.formulations.gaussian.noise import alpha_sigma
+from langdit.formulations.language_model import Given, Sampling
+from langdit.formulations.sampling import draw
+from langdit.model.randomness import Draws
+from langdit.pretrained import Model
+from tests.support import (
+    AUTOREGRESSIVE,
+    CPU,
+    MASKED,
+    PLAID,
+    ROOT,
+    busy_model,
+    langdit_here,
+    run_here,
+    write_sweep,
+)
+
+EVERY = pytest.mark.parametrize(
+    "change", [{}, PLAID, MASKED, AUTOREGRESSIVE], ids=["langflow", "plaid", "masked", "autoregressive"]
+)
+END = ByteTokenizer.eos
+
+
+def byte_model(*changes):
+    return Model(busy_model({"model.vocab_rows": 257, "data.length": 12}, *changes).float(), ByteTokenizer())
+
+
+@EVERY
+def test_given_tokens_come_back_and_steer_the_rest(change):
+    model = byte_model(change)
+    suffix = None if change is AUTOREGRESSIVE else "z"
+    samples = model.sample(40, prompt="é a", suffix=suffix)
+    assert model.encode("é a") == [0xC3, 0xA9, 32, 97]
+    assert samples[:, :4].tolist() == [model.encode("é a")] * 40
+    assert suffix is None or samples[:, -1].tolist() == [122] * 40
+    assert samples[:3].tolist() == model.sample(3, prompt=model.encode("é a"), suffix=suffix, batch=2).tolist()
+    assert samples[:, 4:].tolist() != model.sample(40, prompt="0123", suffix=suffix)[:, 4:].tolist()
+    assert model.sample(2, prompt="").tolist() == model.sample(2).tolist()
+
+
+def test_the_autoregressive_model_continues_its_own_start_as_it_did():
+    model = byte_model(AUTOREGRESSIVE)
+    (free,) = model.sample(1)
+    assert model.sample(1, prompt=free[:5]).tolist() == [free.tolist()]
+
+
+@pytest.mark.parametrize("sampler", ["heun", "ddpm"])
+def test_a_chosen_sampler_is_steered_too(sampler):
+    model = byte_model()
+    one, other = (model.sample(40, 6, sampler=sampler, prompt=prompt) for prompt in ("abcd", "0123"))
+    assert one[:, :4].tolist() == [list(b"abcd")] * 40
+    assert one[:, 4:].tolist() != other[:, 4:].tolist()
+
+
+def test_the_denoiser_sees_the_given_tokens_under_one_fixed_noise(monkeypatch):
+    model, seen = busy_model().eval(), []
+    embed, vocabulary = model.embed, model.vocabulary()
+    monkeypatch.setattr(model, "embed", lambda *inputs: (seen.append(inputs), embed(*inputs))[1])
+    given = Given(torch.arange(16).view(2, 8), torch.tensor([1, 1, 0, 0, 0, 0, 0, 1]).bool())
+    draw(model, None, Draws(0, 0, range(2), CPU), vocabulary, Sampling(4, given=given))
+    x, noises = model.codebook()[given.tokens][:, given.where], []
+    for z, gamma, self_cond in seen:
+        alpha, sigma = alpha_sigma(gamma)
+        noises.append((z[:, given.where] - alpha * x) / sigma)
+        torch.testing.assert_close(self_cond[:, given.where], x)
+    assert len(noises) == 4
+    assert float(noises[0].detach().std()) == pytest.approx(1, abs=0.25)
+    for noise in noises:
+        torch.testing.assert_close(noise, noises[0])
+
+
+def test_a_frame_stays_around_the_given_text():
+    (row,) = byte_model({"data.framing": True}).sample(1, prompt="ab", suffix="c").tolist()
+    assert (row[:3], row[-2:]) == ([END, 97, 98], [99, END])
+
+
+@pytest.mark.parametrize(
+    ("change", "given", "message"),
+    [
+        ({}, {"prompt": "x" * 20}, "12 tokens, and 20 go to the prompt. Shorten the text by 9"),
+        (MASKED, {"prompt": "x" * 6, "suffix": "x" * 6}, "12 go to the prompt and the suffix"),
+        ({"data.framing": True}, {"prompt": "x" * 11}, "Shorten the text by 1"),
+        (AUTOREGRESSIVE, {"suffix": "x"}, "cannot take a suffix"),
+        ({}, {"prompt": [257]}, "from 0 to 256"),
+        ({}, {"prompt": [[1, 2], [3, 4]]}, "one row of token ids"),
+        ({}, {"prompt": [1.5]}, "one row of token ids"),
+        ({}, {"prompt": "\udce9"}, "not valid Unicode"),
+    ],
+)
+def test_what_cannot_be_given(change, given, message):
+    with pytest.raises(langdit.InputError, match=message):
+        byte_model(change).sample(1, **given)
+
+
+def test_the_command_with_plugins_that_can_and_cannot_continue(tmp_path, scorer, workspace):
+    plugins = [str(ROOT / "sweeps" / "examples" / name) for name in ("sampler.py", "language_model.py")]
+    run_here(
+        write_sweep(
+            tmp_path,
+            scorer,
+            plugins=plugins,
+            variants={"bigram": {"set": {"formulation.name": "bigram"}}},
+            rungs={"R2": {"model.norm": "rms"}},
+        )
+    )
+    given = "--prompt", "ab", "--suffix", "yz", "--plugin", plugins[0], "--plugin", plugins[1]
+    assert langdit_here("sample", "R1-seed1", *given, "--sampler", "renoise", "--out", tmp_path / "out.jsonl")[0] == 0
+    texts = [json.loads(line)["text"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert {(text[:2], text[-2:]) for text in texts} == {("ab", "yz")}
+    code, _, errors = langdit_here("sample", "bigram-seed1", *given)
+    assert (code, "language_model.py" in errors, "cannot continue a prompt" in errors) == (2, True, True)
