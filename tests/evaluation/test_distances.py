@@ -56,7 +56,8 @@ def test_mauve_of_mixtures_whose_overlap_is_known(overlap):
     def side(own):
         shared = round(400 * overlap)
         modes = [*(np.arange(shared) % 20), *(own + np.arange(400 - shared) % 10)]
-        return np.stack([np.zeros((400, 40)), np.eye(40)[modes]], axis=1)
+        angles = 2 * np.pi * 7 * np.array(modes) / 40  # Spread round a circle, so that PCA drops no direction.
+        return np.stack([np.zeros((400, 2)), np.stack([np.cos(angles), np.sin(angles)], axis=1)], axis=1)
 
     p, q, mixed = (
         np.array([overlap, 1 - overlap, 0]),
