@@ -23,8 +23,10 @@ _STAGE_COLUMNS = {
 _HEADLINE = None
 
 
-def protocol_of(reading: Reading) -> tuple[Any, ...]:
-    return tuple(map(reading.setting, PROTOCOL_COLUMNS))
+def protocol_of(reading: Reading, any_temperature: bool = False) -> tuple[Any, ...]:
+    return tuple(
+        None if any_temperature and name == "temperature" else reading.setting(name) for name in PROTOCOL_COLUMNS
+    )
 
 
 def takes_nfe(study: Study, variant: str) -> bool:
@@ -56,12 +58,19 @@ def _correction_key(study: Study, sides: Sides) -> tuple[Any, ...]:
     return budgets[-1] if budgets else asked["eval.nfe"][0], asked["eval.nelbo_rows"], asked["eval.ode_rows"]
 
 
-def aligned(study: Study, steps: Mapping[str, int]) -> Iterator[tuple[tuple[Any, ...], Sides]]:
+def aligned(
+    study: Study, steps: Mapping[str, int], any_temperature: bool = False
+) -> Iterator[tuple[tuple[Any, ...], Sides]]:
     """The sides' readings under each protocol that they share, with a key that is equal for like protocols.
 
-    The key starts with the temperature.
+    With `any_temperature`, each side is read at its own first one.
     """
     offered = {name: study.readings(name, step) for name, step in steps.items()}
+    if any_temperature:
+        firsts = {name: study.variants[name]["eval.temperature"][0] for name in steps}
+        offered = {
+            name: [each for each in own if each.setting("temperature") == firsts[name]] for name, own in offered.items()
+        }
     if not all(offered.values()):
         return
     own_budgets = _own_budgets(study, steps)
@@ -69,7 +78,7 @@ def aligned(study: Study, steps: Mapping[str, int]) -> Iterator[tuple[tuple[Any,
     for sampler, budget in product(samplers, budgets):
         by_protocol = {
             name: {
-                protocol_of(reading): reading
+                protocol_of(reading, any_temperature): reading
                 for reading in readings
                 if (reading.setting("sampler"), reading.setting("nfe"))
                 == (samplers[sampler][name], budgets[budget][name])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -66,13 +67,12 @@ def _side(study: Study, reading: Reading) -> dict[str, Any]:
     }
 
 
-def _rows(study: Study, comparison: Comparison) -> Iterator[dict[str, Any]]:
+def _rows(study: Study, comparison: Comparison, matched: bool) -> Iterator[dict[str, Any]]:
+    """Of the metrics at matched entropy, which have one value for all temperatures, or of the others."""
+    kind = [each for each in study.metrics.values() if each.contrasted and (each.stage == "temperatures") == matched]
     steps, names = study.steps_for(comparison), list(comparison.weights)
-    matched_already = set()
-    for key, sides in aligned(study, steps) if steps else ():
-        metrics = [
-            metric for metric in study.metrics.values() if metric.contrasted and comparable(study, sides, metric)
-        ]
+    for key, sides in aligned(study, steps, matched) if steps and kind else ():
+        metrics = [metric for metric in kind if comparable(study, sides, metric)]
         results = {metric: paired(comparison.weights, sides, metric) for metric in metrics}
         shared = {
             "sweep": study.name,
@@ -81,20 +81,14 @@ def _rows(study: Study, comparison: Comparison) -> Iterator[dict[str, Any]]:
             "baseline": comparison.baseline,
             "grid": comparison.grid,
             "headline": is_headline(study, sides),
-            **dict(zip(PROTOCOL_COLUMNS, protocol_of(sides[names[0]]), strict=True)),
+            **dict(zip(PROTOCOL_COLUMNS, protocol_of(sides[names[0]], matched), strict=True)),
+            TARGET: sides[names[0]].mean(TARGET) if matched else math.nan,
             **_side(study, sides[names[0]]),
             **{f"baseline_{name}": value for name, value in _side(study, sides[names[-1]]).items()},
         }
         for metric, result in results.items():
-            own_key, at = key, {}
-            if metric.stage == "temperatures":  # It has one value for all of them.
-                own_key, at = key[1:], {"temperature": math.nan, TARGET: sides[names[0]].mean(TARGET)}
-                if (metric, own_key) in matched_already:
-                    continue
-                matched_already.add((metric, own_key))
             if result.n:
                 yield shared | {
-                    **at,
                     "metric": metric.name,
                     "n": result.n,
                     "estimate": result.mean,
@@ -103,7 +97,7 @@ def _rows(study: Study, comparison: Comparison) -> Iterator[dict[str, Any]]:
                     "p": result.p,
                     "flag": _flag(results) if metric.rewards_repetition and result.mean < 0 else "",
                     "result": result,
-                    "corrected_with": (comparison.family, metric.name, own_key),
+                    "corrected_with": (comparison.family, metric.name, key),
                 }
 
 
@@ -117,7 +111,8 @@ def _judge(family: Sequence[dict[str, Any]]) -> None:
 
 def contrast_frame(study: Study) -> pd.DataFrame:
     """A row for each comparison, protocol and metric. A metric on a log scale is in ln units."""
-    rows = [row for comparison in (*study.comparisons, *_tuned(study)) for row in _rows(study, comparison)]
+    asked = product((*study.comparisons, *_tuned(study)), (False, True))
+    rows = [row for comparison, matched in asked for row in _rows(study, comparison, matched)]
     families: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for row in rows:
         families.setdefault(row["corrected_with"], []).append(row)

@@ -100,7 +100,10 @@ def warnings(study: Study) -> list[str]:
     if (started["device_name"].dropna() == "cpu").nunique() > 1:
         found.append("Some runs trained on a CPU and some on a GPU, so they do not share their noise.")
     if (shown["nelbo_estimator"] == 1).any():
-        found.append("The NELBO is from the first estimator, whose noise can be larger than the differences in it.")
+        found.append(
+            "The NELBO is from the first estimator, whose noise can be larger than the differences in it. "
+            "A scorer that wants a BOS, as Llama's does, got none."
+        )
     return [*found, *_unmatched(study), *_without_distance(study)]
 
 

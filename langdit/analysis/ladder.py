@@ -24,13 +24,13 @@ from langdit.analysis.study import Reading, Study
 from langdit.analysis.table import Table
 from langdit.errors import InputError, suggest
 from langdit.spec.evaluations import own_sampler_name
-from langdit.spec.metrics import ENTROPY
+from langdit.spec.metrics import ENTROPY, MATCHED
 from langdit.spec.sweep import ladder_comparisons, pair
 from langdit.text import MISSING
 
 
 def _total(study: Study, reading: Reading, first: Reading) -> str:
-    for _, sides in aligned(study, {each.variant: each.step for each in (reading, first)}):
+    for _, sides in aligned(study, {each.variant: each.step for each in (reading, first)}, study.metric in MATCHED):
         if is_headline(study, sides) and comparable(study, sides, study.metric):
             return formatting.change(study.metric, paired(pair("total", *sides).weights, sides, study.metric))
     return MISSING

@@ -111,9 +111,10 @@ class Study:
         described, own = self.variants[variant], self.evaluations[self.evaluations["variant"] == variant]
         wanted = evaluation_id or described["evaluation_ids"][0]
         early_id = described["evaluation_ids_early"][list(described["evaluation_ids"]).index(wanted)]
-        early = (own["evaluation_id"] == early_id) & ~own["step"].isin(described["compared_steps"])
-        full = (own["evaluation_id"] == wanted) & ~own["step"].isin(own.loc[early, "step"])
-        rows: pd.DataFrame = own[early | full]
+        own = own[own["evaluation_id"].isin([wanted, early_id])]
+        due = own["evaluation_id"] == np.where(own["step"].isin(described["compared_steps"]), wanted, early_id)
+        # A step that had the other role in an earlier command is read as it is stored.
+        rows: pd.DataFrame = own[due | ~own["step"].isin(own.loc[due, "step"])]
         return rows
 
     def headline_ids(self, variant: str) -> set[str]:

@@ -139,7 +139,7 @@ def score(
         raise InputError(f"--protocol {protocol}: not a known value. {suggest(protocol, get_args(Protocol))}")
     located = Contents().locate("eval.scorer", scorer, Path.cwd())
     asked = Scoring(located, cast(Protocol, protocol.lower()), batch, device, field, reference_field, tokenizer)
-    metrics = score_file(file, reference, asked, lambda warning: say(f"Warning: {warning}", "yellow"))
+    metrics = score_file(file, reference, asked, lambda remark: say(remark, "yellow"))
     if as_json:
         print(
             json.dumps(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 DEFAULT_WORKSPACE = "runs"
 _AS_STORED = "this reads an earlier version's evaluations. `langdit sweep run` updates them, and retrains nothing."
-_AS_POSSIBLE = "some checkpoints are gone, so it keeps the earlier version's number of samples and NELBO estimator."
 
 
 def _complete_scale(incomplete: str) -> list[str]:
@@ -68,15 +67,18 @@ def parse_step(step: str | None) -> int | None:
 
 
 def open_sweeps(
-    files: Sequence[str], location: str, choices: Choices, *, reading: bool
+    files: Sequence[str], location: str, choices: Choices, *, reading: Literal["results", "progress"] | None
 ) -> tuple["Workspace", list[Sweep]]:
-    """A command that only reads results can do without a local corpus that has gone."""
-    from langdit.evaluation.upgrade import as_possible, as_stored
+    """A command that only reads can do without a local corpus that has gone, and shows what an earlier version left."""
+    from langdit.evaluation.upgrade import as_begun, as_stored
     from langdit.workspace.workspace import Workspace
 
     workspace = Workspace(location)
-    asked = load_sweeps(files, choices, workspace.remembered_contents() if reading else None)
-    opened = [(as_stored if reading else as_possible)(workspace, sweep) for sweep in asked]
-    for sweep in (sweep for sweep, own in zip(opened, asked, strict=True) if sweep is not own):
-        say(f"{sweep.name}: {_AS_STORED if reading else _AS_POSSIBLE}", "yellow")
-    return workspace, opened
+    if reading is None:
+        return workspace, load_sweeps(files, choices)
+    sweeps = []
+    for asked in load_sweeps(files, choices, workspace.remembered_contents()):
+        sweeps.append((as_stored if reading == "results" else as_begun)(workspace, asked))
+        if sweeps[-1] is not asked:
+            say(f"{asked.name}: {_AS_STORED}", "yellow")
+    return workspace, sweeps

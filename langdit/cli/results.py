@@ -35,7 +35,7 @@ def report(
     step: Step = None,
 ) -> None:
     """Write report.html, tables as Markdown and LaTeX, figures, and contrasts.csv."""
-    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=True)
+    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading="results")
     opened.require()
     from langdit.analysis.report import write_report
     from langdit.analysis.summary import summarise
@@ -60,7 +60,7 @@ def export(
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Write runs, metrics, evaluations and samples as Parquet."""
-    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=True)
+    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading="results")
     opened.require()
     from langdit.analysis.frames import build_tables, write_export
     from langdit.workspace.results import read_results

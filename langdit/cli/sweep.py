@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -25,6 +25,9 @@ from langdit.cli.output import print_line, print_summary, say
 from langdit.errors import InputError
 from langdit.spec.expand import Choices, parse_variant_names
 from langdit.spec.sweep import Sweep
+
+if TYPE_CHECKING:
+    from langdit.workspace.workspace import Workspace
 
 app = typer.Typer(no_args_is_help=True, help="Plan, run and watch sweeps.")
 data_app = typer.Typer(no_args_is_help=True, help="Token files.")
@@ -67,6 +70,14 @@ def _retrained_runs(sweeps: Sequence[Sweep], written: Sequence[str]) -> set[str]
     return {run.run_id for sweep in sweeps for run in sweep.runs if run.variant in names}
 
 
+def _runnable(workspace: "Workspace", sweep: Sweep, retrained: set[str]) -> Sweep:
+    from langdit.evaluation.upgrade import as_possible
+
+    if (possible := as_possible(workspace, sweep, retrained)) is not sweep:
+        say(f"{sweep.name}: some checkpoints are gone, so it is evaluated as the earlier version did it.", "yellow")
+    return possible
+
+
 @app.command()
 def plan(
     files: Files,
@@ -81,7 +92,7 @@ def plan(
     from langdit.cli.plan import entries, print_json, print_plan
     from langdit.orchestration.misfits import refuse_new_misfits
 
-    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=True)
+    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading="progress")
     refuse_new_misfits(sweeps, opened)
     runs = entries(opened, sweeps)
     if as_json:
@@ -112,10 +123,12 @@ def run(
         from langdit.cli.progress import ProgressView
         from langdit.orchestration.session import Session
 
-        opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=False)
+        opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=None)
         address = address or _cluster_of_this_job(opened.location)
+        retrained = _retrained_runs(sweeps, retrain or ())
+        sweeps = [_runnable(opened, sweep, retrained) for sweep in sweeps]
         with ProgressView() as view:
-            session = Session(opened, sweeps, view, address, _retrained_runs(sweeps, retrain or ()))
+            session = Session(opened, sweeps, view, address, retrained)
             failures = session.run()
         from langdit.analysis.summary import summarise
 
@@ -140,7 +153,7 @@ def status(
     """Show progress, and failures with their causes. It is safe beside a running sweep."""
     from langdit.cli.plan import entries, print_json, print_status
 
-    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=True)
+    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading="progress")
     runs = entries(opened, sweeps)
     if as_json:
         print_json(runs)
@@ -165,7 +178,7 @@ def prepare(
         from langdit.orchestration.preparation import prepare_data, sole_writer
 
         opened, sweeps = open_sweeps(
-            files or ["ladder"], workspace, Choices(scale, seeds, only, overrides or ()), reading=False
+            files or ["ladder"], workspace, Choices(scale, seeds, only, overrides or ()), reading=None
         )
         opened.create()
         with ProgressView() as view, sole_writer(opened, view):

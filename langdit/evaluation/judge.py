@@ -34,7 +34,7 @@ class Judge:
         """`scorers` gives the local folder of each evaluation's scorer."""
         self._tokenizer, self._scorers, self._sharder = tokenizer, scorers, sharder
         self._device, self._gpu_share = device, gpu_share
-        self._known: dict[tuple[str, str], dict[Passage, Reading]] = {}
+        self._known: dict[tuple[str, str, bool], dict[Passage, Reading]] = {}
 
     def _scorer(self, evaluation: Evaluation) -> "Scorer":
         from langdit.evaluation.scorer import load_scorer  # transformers takes seconds, which a restart need not wait.
@@ -42,12 +42,9 @@ class Judge:
         return load_scorer(self._scorers[evaluation.scorer])
 
     def revision(self, evaluation: Evaluation) -> str:
-        """A hub snapshot's folder is named by its commit, and a node's copy by its contents.
-
-        Formats 1 and 2 gave no scorer its BOS, so the scores of one that wants it have another name.
-        """
+        """A hub snapshot's folder is named by its commit, and a node's copy by its contents."""
         files = "" if evaluation.scorer.startswith("sha256:") else self._scorers[evaluation.scorer].name
-        return files if self._scorer(evaluation).bos is None else f"{files}+bos"
+        return f"{files}+bos" if evaluation.gives_bos and self._scorer(evaluation).bos is not None else files
 
     def _passage(self, row: Sequence[int], evaluation: Evaluation) -> Passage:
         keep_special = evaluation.protocol != "paper"
@@ -60,7 +57,7 @@ class Judge:
         scorer = self._scorer(evaluation)
 
         def work(ids: range) -> list[Reading]:
-            return scorer.read(passages[ids.start : ids.stop], evaluation.protocol)
+            return scorer.read(passages[ids.start : ids.stop], evaluation.protocol, give_bos=evaluation.gives_bos)
 
         try:
             scorer.to(self._device, self._gpu_share)
@@ -77,7 +74,7 @@ class Judge:
 
     def _readings(self, rows: Rows, evaluation: Evaluation) -> list[tuple[Passage, Reading]]:
         passages = [self._passage(row, evaluation) for row in rows]
-        known = self._known.setdefault((evaluation.scorer, evaluation.protocol), {})
+        known = self._known.setdefault((evaluation.scorer, evaluation.protocol, evaluation.gives_bos), {})
         if new := [passage for passage in passages if passage not in known]:
             known.update(zip(new, self._read(new, evaluation), strict=True))
         return [(passage, known[passage]) for passage in passages]

@@ -1,7 +1,7 @@
 """Texts as samplers write them: JSON, JSON Lines or plain text."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,27 +11,32 @@ from langdit.errors import InputError, suggest
 from langdit.spec.contents import format_of
 from langdit.spec.textfile import open_text
 
-_USUAL_FIELD = "text"
+USUAL_FIELD = "text"
 _FORMS = 'Write a JSON list of texts, or one object a line, such as {"text": "…"}.'
 
 
 class Entry(NamedTuple):
     text: str
-    record: dict[str, Any]
+    record: Mapping[str, Any] = {}
     """The whole object, if it was one."""
+    field: str | None = None
+    """The one that it was read from."""
 
 
-def _is_list_of(value: object, kind: type) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, kind) for each in value)
+def _may_list_texts(value: object) -> bool:
+    """Loosely, so that a faulty list is refused, and not passed over for some other field."""
+    return isinstance(value, list) and (
+        not value or any(isinstance(each, str | dict) or (each and _may_list_texts(each)) for each in value)
+    )
 
 
 def _field(record: dict[str, Any], asked: str | None, where: str, flag: str) -> str:
-    """The one that was asked for, else `text`, else the only one that holds text."""
-    if (found := find_column(asked or _USUAL_FIELD, record)) is not None:
+    """The one that was asked for, else `text`, else the only one that may hold text."""
+    if (found := find_column(asked or USUAL_FIELD, record)) is not None:
         return found
     if asked:
         raise InputError(f"{where}: there is no field '{asked}' ({flag}). {suggest(asked, record)}")
-    texts = [name for name, value in record.items() if isinstance(value, str)]
+    texts = [name for name, value in record.items() if isinstance(value, str) or (value and _may_list_texts(value))]
     if len(texts) > 1:
         raise InputError(f"{where}: the text could be in any of {', '.join(texts)}. Choose one with {flag}.")
     if not texts:
@@ -40,33 +45,39 @@ def _field(record: dict[str, Any], asked: str | None, where: str, flag: str) -> 
 
 
 def _entries(items: Iterable[tuple[str, Any]], field: str | None, flag: str) -> list[Entry]:
-    """From (where, text or object). The first object fixes the field for all."""
+    """From (where, text or object). The first object fixes the field for all, and that may hold a batch of texts."""
     entries = []
     for where, item in items:
-        if isinstance(item, dict):
-            field = _field(item, field, where, flag)
-            entries.append(Entry(as_text(item[field], field, where, flag), item))
-        elif isinstance(item, str):
-            entries.append(Entry(as_text(item, _USUAL_FIELD, where, flag), {}))
-        else:
+        if isinstance(item, str):
+            entries.append(Entry(as_text(item, USUAL_FIELD, where, flag)))
+        elif not isinstance(item, dict):
             raise InputError(f"{where}: this is neither a text nor an object. {_FORMS}")
+        elif _may_list_texts(item[field := _field(item, field, where, flag)]):
+            entries += [entry._replace(field=field) for entry in _from_list(item[field], None, where, flag)]
+        else:
+            entries.append(Entry(as_text(item[field], field, where, flag), item, field))
     return entries
 
 
-def _from_list(items: list[Any], field: str | None, path: Path, flag: str) -> list[Entry]:
-    return _entries(((f"{path}: item {number}", item) for number, item in enumerate(items, 1)), field, flag)
+def _from_list(items: list[Any], field: str | None, where: object, flag: str) -> list[Entry]:
+    return _entries(((f"{where}: item {number}", item) for number, item in enumerate(items, 1)), field, flag)
 
 
 def _from_object(document: dict[str, Any], field: str | None, path: Path, flag: str) -> list[Entry]:
-    """One that holds a list of texts or of objects. Any other is JSON Lines of one line."""
-    named = find_column(field or _USUAL_FIELD, document)
-    kinds = (dict,) if field and not named else (str, dict)  # Then the field is one of those objects'.
-    lists = [name for name in ([named] if named else document) if any(_is_list_of(document[name], k) for k in kinds)]
-    if len(lists) > 1:
-        raise InputError(f"{path}: the texts could be in any of the lists {', '.join(lists)}. Choose one with {flag}.")
-    if not lists:
-        return _entries([(f"{path}:1", document)], field, flag)
-    return _from_list(document[lists[0]], None if named else field, path, flag)
+    """Its one list comes before any text beside it, which is then a name or a setting."""
+    lists = [name for name, value in document.items() if _may_list_texts(value)]
+    if find_column(field or USUAL_FIELD, document) is None:
+        if field:  # It may be a field of the objects in a list.
+            holders = [each for name in lists if (each := document[name]) and isinstance(each[0], dict)]
+            if len(holders) == 1:
+                return _from_list(holders[0], field, path, flag)
+        elif len(lists) > 1:
+            raise InputError(
+                f"{path}: the texts could be in any of the lists {', '.join(lists)}. Choose one with {flag}."
+            )
+        elif lists:
+            field = lists[0]
+    return _entries([(str(path), document)], field, flag)
 
 
 def _json(text: str) -> Any:
@@ -97,7 +108,7 @@ def read_entries(path: Path, field: str | None, flag: str) -> list[Entry]:
         _refuse(content, path)
     if isinstance(document, list):
         entries = _from_list(document, field, path, flag)
-    elif isinstance(document, dict):
+    elif isinstance(document, dict) and not (is_json_lines and ".jsonl" in path.name.lower()):
         entries = _from_object(document, field, path, flag)
     elif kind == "jsonl" or is_json_lines:
         entries = _entries(json_objects(path, _FORMS), field, flag)

@@ -1,7 +1,7 @@
 """The metrics of texts from anywhere."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +11,11 @@ import numpy as np
 
 from langdit.data.tokenizer import ByteTokenizer, Tokenizer, fetch_tokenizer
 from langdit.errors import InputError
-from langdit.evaluation.distances import MOST_COMPARED, distance, stacked
+from langdit.evaluation.distances import MOST_COMPARED, TextFeatures, distance, stacked
 from langdit.evaluation.metrics import Passage, Reading, Sample, measure
 from langdit.evaluation.scorer_files import fetch_scorer
-from langdit.evaluation.textfiles import Entry, read_entries
-from langdit.spec.metrics import DISTANCES, FEW_FOR_MAUVE, FEWEST_COMPARED, MMD, REFERENCES
+from langdit.evaluation.textfiles import USUAL_FIELD, Entry, read_entries
+from langdit.spec.metrics import FEW_FOR_MAUVE, FEWEST_COMPARED, MAUVE, MMD, REFERENCES
 from langdit.spec.settings import Protocol
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _wrote(tokenizer: Tokenizer, entries: Sequence[Entry]) -> bool:
     with suppress(ValueError, OverflowError):  # A negative id.
         return all(
             any(tokenizer.decode(record["token_ids"], keep_special) == text for keep_special in (False, True))
-            for text, record in entries
+            for text, record, _ in entries
         )
     return False
 
@@ -57,60 +57,64 @@ def _own_ids(entries: Sequence[Entry], scorer_folder: Path, named: Tokenizer | N
         at_hand.append(fetch_tokenizer(str(scorer_folder)))
     tokenizer = named or next((each for each in at_hand if _wrote(each, entries)), None)
     rows = []
-    for _, record in entries:
+    for _, record, _ in entries:
         listed = set(record[PADDING_FIELD]) if _is_id_list(record.get(PADDING_FIELD)) else set()
         ids = [token for token in record["token_ids"] if token not in listed]
         rows.append(tokenizer.without_padding(ids) if tokenizer else ids)
     return rows
 
 
-def _distances(
-    scorer: "Scorer", ours: Sequence[Reading], texts: list[str], asked: Scoring, warn: Callable[[str], None]
-) -> dict[str, float]:
-    """From the whole reference. For the floor and the shuffled row, half of it stands against the other half."""
-
-    def read(texts: Sequence[str]) -> list[Reading]:
-        return scorer.read([Passage(text) for text in texts], asked.protocol, asked.batch)
-
-    source, texts = np.random.default_rng(0), [text for text in texts if text][:MOST_COMPARED]
-    one, other = np.array_split(source.permutation(len(texts)), 2)
-    readings, shuffled = read(texts), read([scorer.shuffled(texts[index], source) for index in one])
-    samples, real, real_half, shuffled_half, other_half = (
-        stacked(each.features for each in group)
-        for group in (
-            ours,
-            readings,
-            [readings[index] for index in one],
-            shuffled,
-            [readings[index] for index in other],
-        )
-    )
-    values: dict[str, float] = {}
-    for metric in DISTANCES:
-        values[metric.name] = distance(metric, samples, real)
-        for kind, half in zip(REFERENCES, (real_half, shuffled_half), strict=True):
-            values[f"{kind}_{metric.name}"] = distance(metric, half, other_half)
-    fewest = min(len(samples), len(real))
-    if fewest < FEWEST_COMPARED:
-        warn(
+def _cautions(samples: int, real: int, has_mmd: bool) -> Iterator[str]:
+    if min(samples, real) < FEWEST_COMPARED:
+        yield (
             f"MMD and MAUVE have no value, since they need {FEWEST_COMPARED} texts a side or more. "
-            f"There are {len(samples)} to score, and {len(real)} in --reference."
+            f"There are {samples} to score, and {real} in --reference."
         )
-        values = dict.fromkeys(values, math.nan)
-    elif math.isnan(values[MMD.name]):
-        warn("MMD has no value, since most texts in --reference are the same.")
-    if len(other_half) < FEWEST_COMPARED <= fewest:
-        warn(f"The floors have no value, since they need {2 * FEWEST_COMPARED} texts in --reference or more.")
-    if FEWEST_COMPARED <= fewest < FEW_FOR_MAUVE:
-        warn(f"MAUVE wants thousands of texts a side, and has {fewest:,}. Compare it only at equal numbers.")
+        return
+    if not has_mmd:
+        yield "MMD has no value, since most texts in --reference are the same."
+    if real < 2 * FEWEST_COMPARED:
+        yield f"The floors have no value, since they need {2 * FEWEST_COMPARED} texts in --reference or more."
+    elif real < 2 * samples:
+        yield f"MAUVE's floor has no value, since it needs {2 * samples:,} texts in --reference, not {real:,}."
+    if min(samples, real) < FEW_FOR_MAUVE:
+        yield f"MAUVE wants thousands of texts a side, and has {min(samples, real):,}. Compare it at equal numbers."
+
+
+def _distances(
+    scorer: "Scorer", ours: Sequence[Reading], texts: list[str], asked: Scoring, tell: Callable[[str], None]
+) -> dict[str, float]:
+    """MMD is from the whole reference. MAUVE depends on the number of texts, so each of its sides has the same."""
+
+    def features(texts: Sequence[str]) -> TextFeatures:
+        return stacked(each.features for each in scorer.read(list(map(Passage, texts)), asked.protocol, asked.batch))
+
+    source, texts = np.random.default_rng(0), [text for text in texts if text]
+    texts = [texts[index] for index in source.permutation(len(texts))[:MOST_COMPARED]]
+    samples, real = stacked(each.features for each in ours), features(texts)
+    count, half = min(len(samples), len(real)), min(len(samples), len(real) // 2)
+    values = {MMD.name: distance(MMD, samples, real), MAUVE.name: distance(MAUVE, samples[:count], real[:count])}
+    others = real[half : 2 * half], features([scorer.shuffled(text, source) for text in texts[half : 2 * half]])
+    for kind, other in zip(REFERENCES, others, strict=True):
+        values[f"{kind}_{MMD.name}"] = distance(MMD, other, real[:half])
+        values[f"{kind}_{MAUVE.name}"] = distance(MAUVE, other, real[:half]) if half == count else math.nan
+    for caution in _cautions(len(samples), len(real), not math.isnan(values[MMD.name])):
+        tell(caution)
     return values | {"compared_samples": len(samples), "compared_reference": len(real)}
 
 
-def score_file(path: Path, reference: Path | None, asked: Scoring, warn: Callable[[str], None]) -> dict[str, Any]:
+def _read(path: Path, field: str | None, flag: str, tell: Callable[[str], None]) -> list[Entry]:
+    entries = read_entries(path, field, flag)
+    if field is None and entries[0].field not in (None, USUAL_FIELD):
+        tell(f"{path}: read {len(entries):,} text(s) from the field '{entries[0].field}'.")
+    return entries
+
+
+def score_file(path: Path, reference: Path | None, asked: Scoring, tell: Callable[[str], None]) -> dict[str, Any]:
     """The texts are scored as they stand: dropping special tokens is part of decoding, which is already done."""
-    entries = read_entries(path, asked.field, "--field")
+    entries = _read(path, asked.field, "--field", tell)
     real = (
-        [entry.text for entry in read_entries(reference, asked.reference_field, "--reference-field")]
+        [entry.text for entry in _read(reference, asked.reference_field, "--reference-field", tell)]
         if reference
         else []
     )
@@ -132,4 +136,4 @@ def score_file(path: Path, reference: Path | None, asked: Scoring, warn: Callabl
         "protocol": asked.protocol,
         "scorer": asked.scorer,
     }
-    return values | (_distances(scorer, readings, real, asked, warn) if reference else {}) | described
+    return values | (_distances(scorer, readings, real, asked, tell) if reference else {}) | described

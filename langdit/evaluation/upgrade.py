@@ -4,6 +4,7 @@ Those formats had the first NELBO estimator, and fewer samples and rows at the l
 asks for other evaluations, and the two kinds never meet in a table.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from langdit.evaluation.stages import StoredStages
@@ -44,9 +45,15 @@ def _stored(workspace: Workspace, sweep: Sweep) -> int:
 
 
 def as_stored(workspace: Workspace, sweep: Sweep) -> Sweep:
-    """For reading: the former sweep, while it has more results."""
+    """For reading results: the former sweep, while it has more of them."""
     former = _former(sweep) if _has_former_runs(workspace) else None
     return former if former and _stored(workspace, former) > _stored(workspace, sweep) else sweep
+
+
+def as_begun(workspace: Workspace, sweep: Sweep) -> Sweep:
+    """For showing progress: the former sweep, until its update has a first result."""
+    stored = as_stored(workspace, sweep)
+    return stored if stored is not sweep and not _stored(workspace, sweep) else sweep
 
 
 def _steps_without_weights(workspace: Workspace, sweep: Sweep) -> set[tuple[str, int]]:
@@ -60,9 +67,10 @@ def _steps_without_weights(workspace: Workspace, sweep: Sweep) -> set[tuple[str,
     return found
 
 
-def as_possible(workspace: Workspace, sweep: Sweep) -> Sweep:
+def as_possible(workspace: Workspace, sweep: Sweep, retrained: Collection[str]) -> Sweep:
     """For running: the former sweep, if only that can do without the checkpoints that were deleted."""
     former = _former(sweep) if _has_former_runs(workspace) else None
-    if former and _steps_without_weights(workspace, sweep) - _steps_without_weights(workspace, former):
-        return former
-    return sweep
+    if former is None:
+        return sweep
+    lacking = _steps_without_weights(workspace, sweep) - _steps_without_weights(workspace, former)
+    return former if any(run_id not in retrained for run_id, _ in lacking) else sweep

@@ -40,6 +40,11 @@ class Evaluation(Settings):
         return fingerprint(flatten(self, skip_defaults=True))
 
     @property
+    def gives_bos(self) -> bool:
+        """Formats 1 and 2 gave no scorer its BOS. What joins their evaluations, under their ids, must not either."""
+        return self.nelbo_estimator > 1
+
+    @property
     def label(self) -> str:
         """A readable name that is valid in MLflow's metric keys. The last part keeps near twins apart."""
         scorer = "local" if self.scorer.startswith("sha256:") else self.scorer.rpartition("/")[2]

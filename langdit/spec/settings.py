@@ -209,7 +209,7 @@ class EvalSettings(Settings):
     nelbo_rows: Count = 1024
     """Held-out rows for the NELBO."""
     nelbo_estimator: Annotated[Count, Field(le=2)] = 2
-    """2, or 1 for the noisier estimator of workspace formats 1 and 2."""
+    """2, or 1 to evaluate as workspace formats 1 and 2 did: with a noisier estimator, and no BOS for the scorer."""
     ode_rows: Whole = 0
     """Held-out rows for LangFlow's ODE bound; 0 leaves it out. Other formulations in the sweep ignore it."""
     ode_steps: Count = 128

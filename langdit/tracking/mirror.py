@@ -146,7 +146,8 @@ class Mirror:
         for slot in slots:
             record = folder.evaluation(slot)
             # The time is in the name, so that an evaluation redone after a damaged checkpoint is sent again.
-            path = f"{EVALUATION_ARTIFACTS}/{slot[0]:09d}-{record['label']}-{record['time']:.0f}.json"
+            name = record["label"] if "settings" in record else slot[1]  # A further metric has its evaluation's label.
+            path = f"{EVALUATION_ARTIFACTS}/{slot[0]:09d}-{name}-{record['time']:.0f}.json"
             if path not in sent:
                 prefix = f"{EVALUATION_PREFIX}{record['label']}/"
                 self._client.log_batch(run_id, metrics=_metrics(record["metrics"], slot[0], record["time"], prefix))

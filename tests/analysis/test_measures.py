@@ -8,6 +8,8 @@ from scipy import stats
 
 from langdit.analysis.figures import pictures
 from langdit.analysis.summary import summarise
+from langdit.spec.expand import Choices, load_sweeps
+from langdit.workspace.workspace import Workspace
 from tests.analysis.synthetic import plant
 from tests.support import langdit_here
 
@@ -112,3 +114,18 @@ def test_only_the_steps_that_tables_read_get_all_the_samples(tmp_path):
     assert set(found.contrasts[["step", "samples", "headline"]].itertuples(index=False)) == {(20, 16, True)}
     early = summary(tmp_path, settings, lambda variant, seed, step, evaluation: seed / 10, step=10)
     assert set(early.contrasts[["step", "samples", "headline"]].itertuples(index=False)) == {(10, 4, True)}
+
+
+def test_a_step_that_is_chosen_later_is_read_with_the_samples_that_it_has(tmp_path):
+    found = summary(tmp_path, {"eval.steps": "25%,50%,100%", "eval.early_samples": 4}, lambda variant, seed, *_: seed)
+    (sweep,) = load_sweeps([str(found.sweep.path)], Choices(overrides=["report.step=20"]))
+    later = summarise(Workspace(tmp_path / "runs"), sweep)
+    assert set(later.contrasts[["step", "samples"]].itertuples(index=False)) == {(20, 4)}
+
+
+def test_each_side_is_matched_over_its_own_temperatures(tmp_path):
+    ladder = {"A": {"eval.temperature": [1, 1.2]}, "B": {"model.norm": "rms", "eval.temperature": [1.4, 1.1]}}
+    found = summary(tmp_path, {"report.metric": "gen_ppl_matched"}, colder_but_worse, ladder=ladder)
+    (row,) = found.contrasts[found.contrasts["metric"] == "gen_ppl_matched"].itertuples()
+    assert (row.estimate, row.headline) == (pytest.approx(chord(2.9, 3.2, 3.1) - chord(3, 3.2, 3.1) + 0.12), True)
+    assert table(found, "table4")["Total"][1] == table(found, "table4")["Vs rung before"][1] != "–"

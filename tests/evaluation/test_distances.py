@@ -79,11 +79,12 @@ def score(tmp_path, scorer, texts, reference):
 
 
 def test_score_gives_both_for_any_texts(tmp_path, scorer):
-    texts, real = ["a", *(text[::-1][:9] for text in documents(29, 1))], documents(40)
+    texts, real = ["a", *(text[::-1][:9] for text in documents(29, 1))], documents(70)
     result, errors = score(tmp_path, scorer, ["", *texts], real)
     ours, theirs = direct_features(scorer, texts), direct_features(scorer, real)
     assert result["mmd"] == pytest.approx(double_sum(ours[:, 0], theirs[:, 0]), rel=1e-4)
-    assert result["mauve"] == pytest.approx(mauve(ours, theirs), abs=1e-6)
+    assert result["mauve"] < result["real_mauve"]
+    assert score(tmp_path, scorer, real, real)[0]["mauve"] == pytest.approx(1)
     assert result["real_mmd"] < min(result["mmd"], result["shuffled_mmd"])
     assert (result["compared_samples"], "thousands" in errors) == (30, True)
 
@@ -94,6 +95,7 @@ def test_score_gives_both_for_any_texts(tmp_path, scorer):
         (documents(3), documents(40), ["mmd", "mauve"], "There are 3 to score, and 40"),
         (documents(40), documents(1), ["mmd", "mauve"], "and 1 in --reference"),
         (documents(40), documents(10), ["real_mmd", "real_mauve"], "floors have no value"),
+        (documents(40), documents(79), ["real_mauve", "shuffled_mauve"], "needs 80 texts in --reference"),
         (documents(40), documents(1) * 20, ["mmd"], "are the same"),
     ],
 )
@@ -115,12 +117,17 @@ def test_they_are_filled_in_for_stored_samples_or_come_from_the_one_pass(tmp_pat
     with monkeypatch.context() as patched:
         patched.delattr(Measurer, "samples")
         run_here(sweep, "--seeds", 1, "--set", "eval.metrics=mmd,mauve")
-    monkeypatch.setattr(Scorer, "read", lambda *given: (passed.extend(given[1]), read(*given))[1])
-    output, _ = run_here(sweep, "--set", "eval.metrics=mmd,mauve")
+    monkeypatch.setattr(Scorer, "read", lambda *given, **more: (passed.extend(given[1]), read(*given, **more))[1])
+    output, _ = run_here(sweep, "--set", "eval.metrics=mmd,mauve", mirror=True)
     assert len(passed) == 20
     assert all(words in output for words in ("MMD", "MAUVE wants thousands", "floor"))
 
     tables = langdit.analysis.load(workspace)
+    mirrored = langdit.analysis.load(workspace / "mlflow.db").evaluations
+    assert (
+        mirrored.set_index("seed")[["mmd", "mauve"]].to_dict()
+        == tables.evaluations.set_index("seed")[["mmd", "mauve"]].to_dict()
+    )
     first, second = (
         direct_features(scorer, [tokenizer.decode(row, False) for row in rows])
         for tokenizer, rows in (held_out(workspace, start, 20) for start in (0, 20))

@@ -12,6 +12,7 @@ from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import langdit
+from langdit.evaluation.metrics import Passage
 from langdit.evaluation.scorer import load_scorer
 from tests.support import documents, langdit_here, make_scorer, run_here, write_sweep
 
@@ -41,6 +42,8 @@ FORMS = {
     "two fields.jsonl": (lines({"prompt": "p", "Output": text} for text in TEXTS), "--field", "output"),
     "lines.json": (lines({"prompt": "p", "text": text} for text in TEXTS),),
     "lines.txt": (lines({"text": text} for text in TEXTS),),
+    "batches.jsonl": (lines({"from": "a/b", "seqs": part} for part in (TEXTS[:2], TEXTS[2:])), "--field", "seqs"),
+    "one batch.jsonl": (lines([{"seqs": TEXTS}]),),
     "plain.txt": ("\n\n".join(TEXTS),),
 }
 
@@ -74,6 +77,11 @@ def test_every_form_gives_the_same_scores(name, saved, tmp_path, scorer):
         ("a.json", '{"ids": [[1, 2]]}', [], "no field holds text"),
         ("a.json", '["x", 3]', [], "item 2: this is neither"),
         ("a.json", '[\n "x",\n "cut sho', [], "a.json:3: this is not valid JSON"),
+        ("a.json", '{"model": "m", "seqs": ["x", null]}', [], "item 2: this is neither"),
+        ("a.json", '{"model": "m", "seqs": [["x"]]}', [], "item 1: this is neither"),
+        ("a.json", '{"model": "m", "seqs": []}', [], "empty"),
+        ("a.jsonl", '{"model": "m", "seqs": ["x"]}\n' * 2, [], "any of model, seqs"),
+        ("a.jsonl", '{"out": "a b", "words": ["a", "b"]}', [], "any of out, words"),
         ("a.json", "[]", [], "empty"),
         ("a.txt", "\n \n", [], "empty"),
         ("a.txt", "some text", ["--field", "out"], "plain text, which has no fields"),
@@ -125,11 +133,19 @@ def test_a_scorer_that_wants_a_bos_gets_one(tmp_path, llama):
     assert result["gen_ppl_byte"] == pytest.approx(math.exp(total / len("".join(texts).encode())), rel=1e-5)
 
 
-def test_scores_that_were_stored_without_the_bos_are_not_served(tmp_path, llama, workspace, monkeypatch):
-    sweep, scorer = write_sweep(tmp_path, llama), load_scorer(llama)
-    with monkeypatch.context() as patched:
-        patched.setattr(scorer, "bos", None)
-        run_here(sweep, "--set", "eval.nelbo_estimator=1")
+def test_scores_that_were_stored_without_the_bos_are_not_served(tmp_path, llama, workspace):
+    sweep = write_sweep(tmp_path, llama)
+    run_here(sweep, "--set", "eval.nelbo_estimator=1")
     run_here(sweep)
     before, after = langdit.analysis.load(workspace).evaluations.sort_values("nelbo_estimator")["scored_tokens"]
     assert after == before + 6
+
+
+def test_a_long_prompt_gives_way_to_the_text(scorer):
+    """The scorer's context is 48, and each of these words is one token."""
+    loaded = load_scorer(scorer)
+    assert len(loaded.encode(" act" * 9)) == 9
+    passages = [Passage(" act" * text, " act" * prompt) for text, prompt in ((5, 100), (5, 43), (100, 100), (100, 3))]
+    scores = [reading.score for reading in loaded.read(passages, "paper")]
+    assert [score.scored_tokens for score in scores] == [5, 5, 24, 45]
+    assert scores[0] == pytest.approx(scores[1])

@@ -37,7 +37,7 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
     sweep = write_sweep(
         tmp_path,
         scorer,
-        {"resources.micro_batch": 1, "eval.metrics": "distinct"},
+        {"resources.micro_batch": 1, "eval.metrics": "distinct,mmd", "eval.samples": 8, "eval.prompt_tokens": 2},
         ladder={},
         variants={name: {"set": change} for name, change in changes.items()},
         plugins=[str(ROOT / "sweeps" / "examples" / "metric.py")],

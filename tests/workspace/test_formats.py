@@ -121,3 +121,17 @@ def test_a_workspace_of_format_2_opens_whole_and_continues(tmp_path, workspace):
         folder = run_folder(workspace, label)
         assert folder.state().attempts[-1]["resumed_from"] == 3
         assert [row["values"]["train/loss"] for row in folder.journal.read()] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_workspace_of_format_3_opens_whole_and_is_done(tmp_path, workspace):
+    for name in ("format-1", "format-3"):
+        shutil.copytree(FIXTURES / name, tmp_path / name)
+    stored = tmp_path / "format-3"
+    shutil.move(stored / "workspace", workspace)
+    ours, exported = langdit.analysis.load(workspace), langdit.analysis.load(stored / "export")
+    for name in exported.keys():  # noqa: SIM118
+        pd.testing.assert_frame_equal(ours[name][exported[name].columns], exported[name])
+    assert "Nothing to train: 1 run(s) done" in run_here(stored / "stored.yaml")[1]
+    run_here(stored / "stored.yaml", "--set", "eval.samples=9")
+    samples = langdit.analysis.load(workspace).samples.query("step == 3")
+    assert samples.groupby("sample_id")["text"].nunique().tolist() == [1] * 9

@@ -29,6 +29,10 @@ def nelbo_contrast(sweep, out):
     return (row.n, row.estimate), "first estimator" in errors
 
 
+def statuses(sweep):
+    return {run["status"] for run in json.loads(langdit_here("sweep", "status", sweep, "--json")[1])["runs"]}
+
+
 def expected(workspace, estimator):
     rows = langdit.analysis.load(workspace).evaluations.query(f"nelbo_estimator == {estimator}")
     means = rows.groupby("variant")["nelbo"].mean()
@@ -39,10 +43,9 @@ def test_a_report_has_one_estimator_at_every_stage_of_the_update(sweep, workspac
     monkeypatch.delattr(Measurer, "samples")
     before, checkpoints = langdit.analysis.load(workspace).evaluations, sorted(workspace.glob("trials/*/checkpoints/*"))
     assert nelbo_contrast(sweep, tmp_path / "report") == (expected(workspace, 1), True)
-    assert {run["status"] for run in json.loads(langdit_here("sweep", "status", sweep, "--json")[1])["runs"]} == {
-        "done"
-    }
+    assert statuses(sweep) == {"done"}
     run_here(sweep, "--only", "R1")
+    assert statuses(sweep) == {"done", "partial"}
     assert nelbo_contrast(sweep, tmp_path / "report") == (expected(workspace, 1), True)
     assert "only to evaluate" in run_here(sweep)[1]
     assert nelbo_contrast(sweep, tmp_path / "report") == (expected(workspace, 2), False)
@@ -71,6 +74,7 @@ def test_without_its_checkpoints_a_study_stays_as_it_was(sweep, workspace):
     assert ("checkpoints are gone" in errors, "Nothing to train: 6 run(s) done" in errors) == (True, True)
     run_here(sweep, "--seeds", "1,2,3")
     assert langdit.analysis.load(workspace).evaluations["nelbo_estimator"].tolist() == [1] * 9
+    assert "checkpoints are gone" not in run_here(sweep, "--retrain", "R2")[1]
 
 
 def test_the_laptop_scale_as_it_was_released_is_reported(workspace):
@@ -78,10 +82,10 @@ def test_the_laptop_scale_as_it_was_released_is_reported(workspace):
     _, planted = plant(workspace, "ladder", lambda variant, seed, *_: variant.rung + seed / 100, overrides=former)
     released = json.loads((FIXTURES / "fingerprints.json").read_text())["ladder/laptop"]["R7"][1]
     assert planted.variants[-1].evaluations[0].id == released
-    opened, (sweep,) = open_sweeps(["ladder"], str(workspace), Choices(), reading=True)
+    opened, (sweep,) = open_sweeps(["ladder"], str(workspace), Choices(), reading="results")
     found = summarise(opened, sweep)
     assert found.contrasts.query("metric == 'gen_ppl_byte'")["estimate"].tolist() == pytest.approx([1] * 6 + [6])
     assert "missing" not in [table.name for table in found.tables]
     assert len(found.study.history("R7")) == 9
-    _, (other,) = open_sweeps(["ladder"], str(workspace), Choices(overrides=["eval.samples=256"]), reading=True)
+    _, (other,) = open_sweeps(["ladder"], str(workspace), Choices(overrides=["eval.samples=256"]), reading="results")
     assert summarise(opened, other).contrasts.empty
