@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from langdit.evaluation.metrics import Passage
 from langdit.evaluation.scorer import Scorer
 from langdit.model import products
 
@@ -47,9 +48,11 @@ def test_every_layout(left_layout, right_layout, beta):
 
 
 def test_the_scorer_gives_the_same_with_either_library(scorer, monkeypatch):
-    loaded, texts = Scorer(scorer), ["the union is strong", "peace for our people and this congress"]
+    loaded, texts = Scorer(scorer), [Passage("the union is strong"), Passage("peace for our people and this congress")]
     with OnednnCalls() as calls:
-        fast = loaded.score(texts, "paper")
+        fast = loaded.read(texts, "paper")
     assert calls.count == 5  # The block's four layers, and the head.
     monkeypatch.setattr(products, "prefers_onednn", lambda: False)
-    assert_close(fast, loaded.score(texts, "paper"), rtol=1e-5, atol=0)
+    for ours, usual in zip(fast, loaded.read(texts, "paper"), strict=True):
+        assert_close(ours.score, usual.score, rtol=1e-5, atol=0)
+        assert_close(ours.features, usual.features)

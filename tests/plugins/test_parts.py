@@ -236,12 +236,14 @@ def test_a_plugin_and_its_runs_from_the_first_release_work_unchanged(tmp_path, w
         shutil.copytree(FIXTURES / name, tmp_path / name)
     stored = tmp_path / "format-1-plugin"
     shutil.move(stored / "workspace", workspace)
+    continued = json.loads((stored / "continued.json").read_text())
+    released = {label: run_folder(workspace, label).slots() for label in continued}
     assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
     run_here(stored / "stored.yaml", "--set", "train.stop_at=6")
-    for label, expected in json.loads((stored / "continued.json").read_text()).items():
+    for label, expected in continued.items():
         folder = run_folder(workspace, label)
         assert [row["values"]["train/loss"] for row in folder.journal.read()] == pytest.approx(expected, rel=1e-4)
-        recorded = [sample["token_ids"] for sample in folder.samples(*folder.slots())]
+        recorded = [sample["token_ids"] for sample in folder.samples(*released[label])]
         forget_plugins()
         assert (
             langdit.load(workspace / folder.path, step=3, plugins=[stored / "parts.py"]).sample(4).tolist() == recorded
@@ -258,10 +260,11 @@ def test_a_released_subclass_of_plaid_keeps_settings_that_are_refused_now(tmp_pa
     stored = tmp_path / "format-1-plaid-subclass"
     assert "shortcut.detach does not apply" in run_here(stored / "stored.yaml", expect=2)[1]
     shutil.move(stored / "workspace", workspace)
+    folder = run_folder(workspace, "mine")
+    (released,) = folder.slots()
     assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
     assert langdit_here("report", stored / "stored.yaml", "--out", tmp_path / "report")[0] == 0
-    folder = run_folder(workspace, "mine")
-    recorded = [sample["token_ids"] for sample in folder.samples(*folder.slots())]
+    recorded = [sample["token_ids"] for sample in folder.samples(released)]
     assert langdit.load(workspace / folder.path, plugins=[stored / "parts.py"]).sample(4).tolist() == recorded
     run_here(stored / "stored.yaml", "--set", "train.stop_at=6")
     assert folder.state().attempts[-1]["resumed_from"] == 3

@@ -36,7 +36,8 @@ def test_parameters(name):
 @pytest.mark.parametrize("plain", [True, False])
 @pytest.mark.parametrize("name", ["R1", "R4", "R5", "R7", "plaid", "autoregressive"])
 def test_training_flops(name, plain):
-    spec = tiny_spec(CASES[name], {"model.width": 64, "data.length": 32})
+    # The tuned path pads the vocabulary to a multiple of 16 rows, which is not the model's work.
+    spec = tiny_spec(CASES[name], {"model.width": 64, "data.length": 32, "model.vocab_rows": 272})
     model = build(spec, 0)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model.loss(batch_for(model), model.vocabulary(plain=plain)).value.backward()

@@ -66,12 +66,12 @@ def test_the_scorers_size_is_that_of_its_loaded_weights(scorer):
 
 
 def test_running_out_while_scoring_names_the_scorer_and_loses_nothing(tmp_path, scorer, workspace, monkeypatch):
-    def exhausted(*_):
+    def exhausted(*_, **__):
         raise torch.OutOfMemoryError
 
     sweep = write_sweep(tmp_path, scorer)
     with monkeypatch.context() as patches:
-        patches.setattr(Scorer, "score", exhausted)
+        patches.setattr(Scorer, "read", exhausted)
         said = "".join(run_here(sweep, expect=1))
     assert ("eval.scorer" in said, "micro_batch" in said) == (True, False)
     monkeypatch.setattr("langdit.training.step.Stepper.step", None)
