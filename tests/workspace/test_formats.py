@@ -103,14 +103,20 @@ def test_a_journal_rewinds_across_segments(tmp_path):
     ]
 
 
-def test_a_workspace_of_format_2_opens_whole_and_continues(tmp_path, workspace):
-    for name in ("format-1", "format-2"):
+def opened_as_exported(fixture, tmp_path, workspace):
+    """A copy of the fixture, whose workspace must hold all that its release exported."""
+    for name in ("format-1", fixture):
         shutil.copytree(FIXTURES / name, tmp_path / name)
-    stored = tmp_path / "format-2"
+    stored = tmp_path / fixture
     shutil.move(stored / "workspace", workspace)
     ours, exported = langdit.analysis.load(workspace), langdit.analysis.load(stored / "export")
     for name in exported.keys():  # noqa: SIM118
         pd.testing.assert_frame_equal(ours[name][exported[name].columns], exported[name])
+    return stored
+
+
+def test_a_workspace_of_format_2_opens_whole_and_continues(tmp_path, workspace):
+    stored = opened_as_exported("format-2", tmp_path, workspace)
     for label in ("masked", "autoregressive"):
         folder = run_folder(workspace, label)
         recorded = [sample["token_ids"] for sample in folder.samples(min(folder.slots()))]
@@ -124,13 +130,7 @@ def test_a_workspace_of_format_2_opens_whole_and_continues(tmp_path, workspace):
 
 
 def test_a_workspace_of_format_3_opens_whole_and_is_done(tmp_path, workspace):
-    for name in ("format-1", "format-3"):
-        shutil.copytree(FIXTURES / name, tmp_path / name)
-    stored = tmp_path / "format-3"
-    shutil.move(stored / "workspace", workspace)
-    ours, exported = langdit.analysis.load(workspace), langdit.analysis.load(stored / "export")
-    for name in exported.keys():  # noqa: SIM118
-        pd.testing.assert_frame_equal(ours[name][exported[name].columns], exported[name])
+    stored = opened_as_exported("format-3", tmp_path, workspace)
     assert "Nothing to train: 1 run(s) done" in run_here(stored / "stored.yaml")[1]
     run_here(stored / "stored.yaml", "--set", "eval.samples=9")
     samples = langdit.analysis.load(workspace).samples.query("step == 3")
