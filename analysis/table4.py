@@ -5,6 +5,8 @@ python analysis/table4.py export/ --sweep plaid --latex
 """
 
 import argparse
+import sys
+import warnings
 
 from langdit import InputError
 from langdit.analysis import ladder_table, load
@@ -18,7 +20,10 @@ parser.add_argument("--latex", action="store_true")
 options = parser.parse_args()
 
 try:
-    table = ladder_table(load(options.source, samples=False), options.sweep, options.scale, options.step)
+    with warnings.catch_warnings(action="ignore"):  # The table has them too, without Python's framing.
+        table = ladder_table(load(options.source, samples=False), options.sweep, options.scale, options.step)
 except InputError as error:
     parser.exit(2, f"error: {error}\n")
+for warning in table.warnings:
+    print(f"Warning: {warning}", file=sys.stderr)
 print(table.latex_tabular() if options.latex else table.to_markdown())

@@ -1,6 +1,7 @@
 """Text for people, shared by the terminal and the reports."""
 
 import math
+from collections.abc import Sequence
 
 MISSING = "–"
 
@@ -15,6 +16,12 @@ def duration(seconds: float) -> str:
         if seconds < 7200
         else f"{seconds / 3600:,.1f} h"
     )
+
+
+def listed(items: Sequence[str], most: int = 0) -> str:
+    """'a, b and c', and past `most` items 'a, b and 7 more'."""
+    shown = [*items[: most - 1], f"{len(items) - most + 1} more"] if 0 < most < len(items) else items
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
 def printable(text: str) -> str:

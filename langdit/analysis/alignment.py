@@ -8,7 +8,7 @@ import pandas as pd
 
 from langdit.analysis.matched import TARGET
 from langdit.analysis.study import Reading, Study
-from langdit.spec.metrics import ENTROPY, Metric
+from langdit.spec.metrics import ENTROPY, LIKELIHOOD, MATCHED, METRICS, Metric
 
 Sides = Mapping[str, Reading]
 PROTOCOL_COLUMNS = ("temperature", "protocol", "scorer", "samples", "eval_seed", "prompt_tokens")
@@ -20,6 +20,11 @@ _STAGE_COLUMNS = {
     "temperatures": (TARGET,),
 }
 """What must be equal too, but only for the metrics of one stage."""
+_TOKENS = ("tokenizer_pin",)
+_HELD_OUT_TEXT = (
+    *("data_pin", "data.config", "data.split", "data.revision", "data.text_column", "data.document"),
+    *("data.max_documents", "data.held_out_every", "data.held_out_last"),
+)
 _HEADLINE = None
 
 
@@ -95,12 +100,31 @@ def is_headline(study: Study, sides: Sides) -> bool:
     return all(side.setting("evaluation_id") in study.headline_ids(name) for name, side in sides.items())
 
 
-def tokenizers_forbid(study: Study, names: Iterable[str], metric: Metric) -> bool:
-    pins = pd.Series([study.variants[name].get("tokenizer_pin") for name in names])
-    return not metric.across_tokenizers and pins.nunique() > 1
+def _differ(study: Study, names: Iterable[str], columns: Iterable[str]) -> bool:
+    described = pd.DataFrame([study.variants[name] for name in names]).reindex(columns=list(columns))
+    return bool((described.nunique(dropna=False) > 1).any())
+
+
+def likelihood_for(study: Study, names: Iterable[str]) -> Metric:
+    """Per token, or per byte where the tokens are not the same."""
+    return METRICS["nelbo_byte"] if _differ(study, names, _TOKENS) else LIKELIHOOD
+
+
+def why_incomparable(study: Study, names: Collection[str], metric: Metric) -> str:
+    """Empty if the metric means the same for these variants."""
+    if not metric.across_tokenizers and _differ(study, names, _TOKENS):
+        return "the tokenizers differ"
+    if metric.stage in ("likelihood", "bounds") and _differ(study, names, _HELD_OUT_TEXT):
+        return "the held-out texts differ"
+    return ""
 
 
 def comparable(study: Study, sides: Sides, metric: Metric) -> bool:
     """Whether the metric means the same on all of these aligned sides."""
     rows = pd.concat(side.rows.reindex(columns=_STAGE_COLUMNS.get(metric.stage, [])) for side in sides.values())
-    return bool((rows.nunique() <= 1).all()) and not tokenizers_forbid(study, sides, metric)
+    return bool((rows.nunique() <= 1).all()) and not why_incomparable(study, sides, metric)
+
+
+def headline_sides(study: Study, steps: Mapping[str, int] | None, metric: Metric) -> Sides | None:
+    found = aligned(study, steps, metric in MATCHED) if steps else ()
+    return next((sides for _, sides in found if is_headline(study, sides) and comparable(study, sides, metric)), None)

@@ -22,7 +22,7 @@ def _settings(study: Study) -> dict[str, list[str]]:
 def matrix_table(study: Study) -> Table:
     varying = {key: values for key, values in _settings(study).items() if len(set(values)) > 1}
     rows = [
-        {"Variant": name} | {key: values[index] for key, values in varying.items()}
+        {"Variant": study.label(name)} | {key: values[index] for key, values in varying.items()}
         for index, name in enumerate(study.variants)
     ]
     return Table("matrix", "The settings that differ", rows if varying else [])
@@ -35,7 +35,7 @@ def cost_table(study: Study) -> Table:
         flops = reading.mean("flops")
         rows.append(
             {
-                "Variant": name,
+                "Variant": study.label(name),
                 "Parameters": f"{variant['parameters']:,}",
                 "Step": f"{reading.step:,}",
                 "Training FLOPs": MISSING if pd.isna(flops) else f"{flops:.3e}",

@@ -1,26 +1,29 @@
 """The cells and notes that several tables share."""
 
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
 from langdit.analysis import formatting
-from langdit.analysis.alignment import takes_nfe
+from langdit.analysis.alignment import takes_nfe, why_incomparable
+from langdit.analysis.contrasts import Row, shown
 from langdit.analysis.study import Reading, Study
 from langdit.spec.evaluations import own_sampler_name
-from langdit.spec.metrics import GEN_PPL, Metric
+from langdit.spec.metrics import Metric
 from langdit.spec.sweep import Comparison
+from langdit.text import MISSING
 
-VERDICTS_NOTE = (
-    "Brackets are 95% t intervals over seeds, paired by seed for differences, and not adjusted. Verdicts use Holm's "
-    "correction within the family; an unresolved one gives the seeds for 80% power at the observed effect."
+_INTERVALS = {
+    "pooled": "paired by seed, with the family's spread where that is wider than a contrast's own",
+    "paired": "paired by seed",
+}
+_CORRECTED = (
+    "* Open, though its interval alone would settle it. Of several intervals one can miss by chance, so findings are "
+    "corrected for their number, and intervals are not."
 )
 _SAMPLING_COST = (
     "Each formulation samples at its own budget. Calls are the network's, and sampling FLOPs are for one sample."
 )
-PUBLISHED_COLUMN = "Published (GenPPL/token)"
 
 
 def _protocol_line(study: Study, reading: Reading) -> str:
@@ -41,10 +44,10 @@ def _protocol_line(study: Study, reading: Reading) -> str:
 
 def protocol_notes(study: Study, readings: list[Reading]) -> list[str]:
     """One line, or where variants are evaluated differently, one for each group of them."""
-    groups: dict[str, list[str]] = {}
+    groups: dict[str, dict[str, None]] = {}
     for reading in readings:
         if line := _protocol_line(study, reading):
-            groups.setdefault(line, []).append(reading.variant)
+            groups.setdefault(line, {})[study.label(reading.variant)] = None
     return [f"{', '.join(names)}: {line}." if len(groups) > 1 else f"{line}." for line, names in groups.items()]
 
 
@@ -60,28 +63,82 @@ def sampling_cost_notes(study: Study) -> list[str]:
 
 
 def seed_count(study: Study, reading: Reading, metric: Metric | None = None) -> str:
-    have, wanted = reading.estimate(metric or study.metric).n, int((study.runs["variant"] == reading.variant).sum())
+    return seeds_of(study, [reading.variant], reading.estimate(metric or study.metric).n)
+
+
+def seeds_of(study: Study, names: Iterable[str], have: int) -> str:
+    """With the number that all of these variants are to have, if that is more."""
+    runs = study.whole.runs
+    wanted = len(set.intersection(*(set(runs.loc[runs["variant"] == name, "seed"]) for name in names)))
     return str(have) if have == wanted else f"{have} of {wanted}"
 
 
-def headline_row(
-    study: Study, contrasts: pd.DataFrame, comparison: Comparison, metric: Metric | None = None
-) -> Mapping[Any, Any] | None:
-    wanted = {"family": comparison.family, "variant": comparison.variant, "baseline": comparison.baseline}
-    found = contrasts[
-        (contrasts[list(wanted)] == pd.Series(wanted)).all(axis=1)
-        & (contrasts["metric"] == (metric or study.metric).name)
-    ]
-    return next(iter(found[found["headline"].astype(bool)].to_dict("records")), None)
+def own_seeds(have: int, stated: int) -> str:
+    """To follow a figure that rests on other seeds than its row says."""
+    return f" ({have} seed{'s' * (have > 1)})" if have and have != stated else ""
 
 
-def against_published(reading: Reading, figure: float | None, comparable: bool) -> dict[str, str]:
-    ours = reading.estimate(GEN_PPL)
-    compared = figure and comparable and ours.n
-    return {
-        PUBLISHED_COLUMN: f"{figure:.2f}" if figure else "",
-        "Ours vs published": f"{math.exp(ours.mean) / figure - 1:+.1%}" if figure and compared else "",
-    }
+def step_text(study: Study, steps: Mapping[str, int] | None) -> str:
+    """Where variants are read. A step is shown with its plan where that is not the length that all have."""
+    variants, texts = study.whole.variants, []
+    for name, step in (steps or {}).items():
+        end, grid = study.whole.end_of(name), variants[name]["grid"]
+        ends = {row["train.steps"] for other, row in variants.items() if row["grid"] == grid or other in (steps or ())}
+        texts.append(f"{step:,} of {end:,}" if step < end and len(ends) > 1 else f"{step:,}")
+    return " vs ".join(dict.fromkeys(texts)) or MISSING
+
+
+def contrast(metric: Metric, row: Row | None) -> str:
+    return formatting.change(metric, shown(row)) if row else MISSING
+
+
+def open_by_correction(row: Row) -> bool:
+    """Whether its interval, read alone, seems to settle it."""
+    result = shown(row)
+    alone = result.low > 0 or result.high < 0 or max(-result.low, result.high) < row["margin"]
+    return bool(row["finding"] == "open" and alone)
+
+
+def finding(row: Row) -> str:
+    return str(row["finding"]) + "*" * open_by_correction(row)
+
+
+def verdict(metric: Metric, row: Row | None) -> str:
+    """The finding, and for an open one how large the effect can still be."""
+    if row is None or row["finding"] != "open":
+        return finding(row) if row else MISSING
+    return f"{finding(row)} (up to {formatting.at_most(metric, shown(row))})" if row["n"] > 1 else "open (one seed)"
+
+
+def needs(row: Row | None) -> str:
+    return str(row["needs"]) if row and row["finding"] == "open" else ""
+
+
+def flag_notes(study: Study, rows: Iterable[Row | None]) -> list[str]:
+    notes = {}
+    for row in (row for row in rows if row and row["flag"]):
+        gain = " over ".join(study.label(name) for name in (row["variant"], row["baseline"]) if name)
+        notes[f"Flag: the gain of {gain} comes with {row['flag']}."] = True
+    return list(notes)
+
+
+def findings_notes(study: Study, rows: Iterable[Row | None]) -> list[str]:
+    note = (
+        f"Brackets are 95% t intervals over seeds; those of differences are {_INTERVALS[study.interval]}. Findings use "
+        f"Holm's correction within the family. Negligible means within ±{formatting.amount(study.metric, study.margin)}"
+        f" of {study.metric.label}."
+    )
+    return [*[_CORRECTED] * any(row and open_by_correction(row) for row in rows), note]
+
+
+def why_no_contrast(study: Study, comparison: Comparison, metric: Metric) -> str:
+    steps = study.steps_for(comparison)
+    if steps is None:
+        return "no common step"
+    if any(step not in study.steps_of(name) for name, step in steps.items()):
+        return "a final step is not evaluated"
+    evaluated = all(len(study.reading(name, step).rows) for name, step in steps.items())
+    return why_incomparable(study, steps, metric) or ("no common protocol or seed" if evaluated else "runs missing")
 
 
 def distinct(study: Study, column: str) -> list[str]:

@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 
 from langdit.analysis import formatting, published
-from langdit.analysis.cells import distinct
+from langdit.analysis.cells import distinct, step_text
+from langdit.analysis.comparisons import all_comparisons
 from langdit.analysis.matched import MISS
 from langdit.analysis.study import Study
 from langdit.analysis.table import Table
 from langdit.spec.metrics import FEWEST_COMPARED, REFERENCES
+from langdit.text import listed
+
+_MOST_NAMED = 6
 
 
 def missing_table(study: Study) -> Table:
@@ -23,7 +27,7 @@ def missing_table(study: Study) -> Table:
             cause = run["cause"] or (f"its step {reading.step:,} is in the tables" if usable else absent)
             rows.append(
                 {
-                    "Variant": run["variant"],
+                    "Variant": study.label(run["variant"]),
                     "Seed": str(run["seed"]),
                     "Status": run["status"],
                     "Checkpoint": f"{run['step']:,}",
@@ -44,7 +48,7 @@ def _outside_the_references(study: Study) -> Iterator[str]:
         ours = formatting.natural(study.metric, reading.estimate(study.metric).mean)
         real, shuffled = (reading.mean(f"{kind}_{study.metric.name}") for kind in REFERENCES)
         if ours < min(real, shuffled) or ours > max(real, shuffled):
-            yield name
+            yield study.label(name)
 
 
 def _unmatched(study: Study) -> Iterator[str]:
@@ -69,8 +73,35 @@ def _without_distance(study: Study) -> Iterator[str]:
             )
 
 
+def _faults(study: Study) -> Iterator[str]:
+    for status in ("diverged", "failed"):
+        runs = study.runs[study.runs["status"] == status]
+        if names := [f"{study.label(run['variant'])} seed {run['seed']}" for run in runs.to_dict("records")]:
+            yield f"{listed(names, _MOST_NAMED)} {status}. A contrast leaves out the seeds that one of its sides lacks."
+
+
+def _other_steps(study: Study) -> Iterator[str]:
+    """The comparisons that are not read where a reader would think."""
+    unmoved, unequal = [], []
+    for comparison in all_comparisons(study):
+        steps = study.steps_for(comparison) or {}
+        if study.asked_step and steps and study.asked_step not in steps.values():
+            unmoved.append(f"{study.title(comparison)} (at {step_text(study, steps)})")
+        ends = {study.end_of(name) for name in steps}
+        unequal += [study.label(name) for name, step in steps.items() if len(ends) > 1 and step < study.end_of(name)]
+    if unmoved:
+        yield f"Step {study.asked_step:,} cannot be read for {listed(unmoved, _MOST_NAMED)}."
+    if unequal:
+        yield (
+            f"Variants differ in length, so at a common step {listed(list(dict.fromkeys(unequal)), _MOST_NAMED)} has "
+            "not finished its schedule. They are also compared each at its own end."
+        )
+
+
 def warnings(study: Study) -> list[str]:
-    found = list(study.step_notes)
+    """They are the whole study's, since its findings are."""
+    study = study.whole
+    found = [*study.step_notes, *_faults(study), *_other_steps(study)]
     if study.evaluations.empty:
         found.append(
             "Nothing has been evaluated under these settings. Give the --scale and --set that the sweep ran with."
@@ -95,6 +126,8 @@ def warnings(study: Study) -> list[str]:
     shown = study.shown()
     if "scorer_revision" in shown and (shown.groupby("scorer")["scorer_revision"].nunique() > 1).any():
         found.append("The scorer's files differ between evaluations, so their GenPPLs may not be comparable.")
+    if shown["scorer"].nunique() > 1 or shown["protocol"].nunique() > 1:
+        found.append("Variants have different scorers or protocols. Their GenPPLs cannot be compared across those.")
     if started["micro_batch"].nunique() > 1 and (started["model.dropout"] > 0).any():
         found.append("Runs used different micro-batches, so they do not share their dropout masks.")
     if (started["device_name"].dropna() == "cpu").nunique() > 1:

@@ -1,14 +1,15 @@
 """Numbers as they are displayed. Nothing is rounded anywhere else."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 
-from langdit.analysis.statistics import MOST_SEEDS, Estimate
+from langdit.analysis.statistics import Estimate
 from langdit.spec.dotted import show
 from langdit.spec.metrics import Metric
+from langdit.spec.values import parse_amount
 from langdit.text import MISSING
 
 
@@ -42,25 +43,27 @@ def level(metric: Metric, result: Estimate, interval: bool = True) -> str:
     return _with_interval(shown, lambda y: number(metric, natural(metric, y)))
 
 
+def signed(metric: Metric, d: float) -> str:
+    return f"{difference(metric, d):+.1f}%" if metric.logarithmic else f"{d:+.3f}"
+
+
 def change(metric: Metric, result: Estimate) -> str:
-    return _with_interval(result, lambda d: f"{difference(metric, d):+.1f}%" if metric.logarithmic else f"{d:+.3f}")
+    return _with_interval(result, lambda d: signed(metric, d))
 
 
-def contrast(metric: Metric, row: Mapping[Any, Any] | None) -> str:
-    if row is None:
-        return MISSING
-    return change(metric, Estimate(row["n"], row["estimate"], row["ci_low"], row["ci_high"]))
+def at_most(metric: Metric, result: Estimate) -> str:
+    """How large the effect can still be, either way."""
+    return signed(metric, max(result.low, result.high, key=lambda d: abs(difference(metric, d))))[1:]
 
 
-def verdict(row: Mapping[Any, Any] | None) -> str:
-    if row is None:
-        return MISSING
-    needed = row["seeds_needed"]
-    if row["verdict"] != "not resolved" or (row["n"] > 1 and math.isnan(needed)):
-        return str(row["verdict"])
-    if row["n"] == 1:
-        return "not resolved (one seed)"
-    return f"not resolved ({f'over {MOST_SEEDS}' if math.isinf(needed) else f'about {needed:.0f}'} seeds)"
+def half_width(metric: Metric, result: Estimate) -> str:
+    return f"±{signed(metric, (result.high - result.low) / 2)[1:]}" if result.n > 1 else "none (one seed)"
+
+
+def amount(metric: Metric, written: str) -> str:
+    """A margin or a width, as a percentage or in the metric's unit."""
+    value = parse_amount(written)
+    return f"{100 * value:.10g}%" if metric.scale != "linear" else f"{value:.10g} {metric.unit}".strip()
 
 
 def calls(count: float) -> str:

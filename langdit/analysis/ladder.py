@@ -1,93 +1,93 @@
 """Table 4: the ladder, rung by rung."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+from typing import Any
 
 import pandas as pd
 
-from langdit.analysis import formatting, published
-from langdit.analysis.alignment import aligned, comparable, is_headline
-from langdit.analysis.cells import (
-    PUBLISHED_COLUMN,
-    VERDICTS_NOTE,
-    against_published,
-    headline_row,
-    protocol_notes,
-    sampling_cost,
-    sampling_cost_notes,
-    seed_count,
-)
-from langdit.analysis.contrasts import contrast_frame, paired
+from langdit.analysis import cells, doubts, formatting, published
+from langdit.analysis.alignment import headline_sides
+from langdit.analysis.contrasts import Row, contrast_frame, headline_row, paired, shown
 from langdit.analysis.frames import Tables
-from langdit.analysis.study import Reading, Study
+from langdit.analysis.statistics import Estimate
+from langdit.analysis.study import SampleReader, Study
 from langdit.analysis.table import Table
 from langdit.errors import InputError, suggest
-from langdit.spec.evaluations import own_sampler_name
-from langdit.spec.metrics import ENTROPY, MATCHED
+from langdit.spec.metrics import ENTROPY
 from langdit.spec.sweep import ladder_comparisons, pair
-from langdit.text import MISSING
 
 
-def _total(study: Study, reading: Reading, first: Reading) -> str:
-    for _, sides in aligned(study, {each.variant: each.step for each in (reading, first)}, study.metric in MATCHED):
-        if is_headline(study, sides) and comparable(study, sides, study.metric):
-            return formatting.change(study.metric, paired(pair("total", *sides).weights, sides, study.metric))
-    return MISSING
+def _total(study: Study, contrasts: pd.DataFrame, rung: str, first: str) -> Estimate:
+    """Where it is a contrast of the study, that one's interval. Otherwise the paired one."""
+    for family in ("total", "ladder"):
+        if row := headline_row(study, contrasts, pair(family, rung, first)):
+            return shown(row)
+    comparison, whole = pair("total", rung, first), study.whole
+    steps = whole.steps_for(comparison)
+    sides = headline_sides(whole, steps, study.metric) if steps and steps[rung] == study.step_of(rung) else None
+    return paired(comparison.weights, sides, study.metric) if sides else Estimate(0)
+
+
+def _rung_row(study: Study, rung: str, before: str | None, step: Row | None, total: Estimate | None) -> dict[str, str]:
+    """Its Seeds and Step are those of its contrast, where it has one."""
+    variant, metric = study.variants[rung], study.metric
+    reading = study.reading(rung, step["step"] if step else None)
+    level, steps = reading.estimate(metric), {rung: reading.step}
+    if before and step:
+        steps[before] = step["baseline_step"]
+    seeds = step["n"] if step else level.n
+    return {
+        "Rung": study.label(rung).removesuffix(f",{variant['grid']}"),
+        "Change": variant["change"],
+        "Parameters": f"{variant['parameters']:,}",
+        "Step": cells.step_text(study, steps),
+        "Seeds": cells.seeds_of(study, steps, seeds),
+        metric.label: formatting.level(metric, level) + cells.own_seeds(level.n, seeds),
+        "Vs rung before": cells.contrast(metric, step) if before else "",
+        "Verdict": cells.verdict(metric, step) if before else "",
+        "Needs": cells.needs(step),
+        "Total": formatting.change(metric, total) + cells.own_seeds(total.n, seeds) if total else "",
+        ENTROPY.label: formatting.level(ENTROPY, reading.estimate(ENTROPY), interval=False),
+        **cells.sampling_cost(study, reading),
+        **published.beside(study, reading),
+    }
 
 
 def _table_4(study: Study, contrasts: pd.DataFrame, grid: str, rungs: list[str]) -> Table:
-    at = study.steps[grid]
-    contrasts = contrasts[contrasts["step"] == at]
-    readings = [study.reading(rung, at) for rung in rungs]
-    at_paper_scale = all(published.is_paper_scale(study.variants[rung]) for rung in rungs)
-    paper_step = at if at_paper_scale and at in published.LADDER else published.TABLE_4_STEP
-    rows = []
-    for before, reading in zip([None, *rungs], readings, strict=False):
-        rung, variant = reading.variant, study.variants[reading.variant]
-        step = headline_row(study, contrasts, pair("ladder", rung, before)) if before else None
-        figure = published.LADDER[paper_step].get(published.paper_rung(variant) or 0)
-        own = set(reading.rows["sampler"]) <= {own_sampler_name(variant["formulation.name"])}
-        same_sampler = own and (variant["eval.nfe"][0], variant["eval.temperature"][0]) == (128, 1)
-        same_sampler = same_sampler and not reading.rows["prompt_tokens"].any()
-        rows.append(
-            {
-                "Rung": variant["base_variant"],
-                "Change": variant["change"],
-                "Parameters": f"{variant['parameters']:,}",
-                "Seeds": seed_count(study, reading),
-                study.metric.label: formatting.level(study.metric, reading.estimate(study.metric)),
-                "Vs rung before": formatting.contrast(study.metric, step) if before else "",
-                "Verdict": formatting.verdict(step) if before else "",
-                "Total": _total(study, reading, readings[0]) if before else "",
-                ENTROPY.label: formatting.level(ENTROPY, reading.estimate(ENTROPY), interval=False),
-                **sampling_cost(study, reading),
-                **against_published(reading, figure, at_paper_scale and same_sampler and at == paper_step),
-            }
-        )
-    notes = [*protocol_notes(study, readings), *sampling_cost_notes(study), VERDICTS_NOTE]
-    if overall := headline_row(study, contrasts, pair("total", rungs[-1], rungs[0])):
-        total = formatting.contrast(study.metric, overall)
-        notes.insert(
-            0,
-            f"{rungs[-1]} against {rungs[0]}: {total}, {formatting.verdict(overall)}.",
-        )
-    flagged = contrasts[
-        contrasts["family"].isin(["ladder", "total"]) & (contrasts["grid"] == grid) & contrasts["headline"].astype(bool)
-    ]
-    for row in flagged[(flagged["metric"] == study.metric.name) & (flagged["flag"] != "")].to_dict("records"):
-        notes.append(f"Flag: the gain of {row['variant']} over {row['baseline']} comes with {row['flag']}.")
-    if any(row[PUBLISHED_COLUMN] for row in rows):
-        caveat = "" if at_paper_scale else " It is not comparable with this scale."
-        notes.append(f"Published: the paper's 334M model at step {paper_step:,}, from one seed.{caveat}")
-    title = f"The ladder at step {at:,}" + (f", {grid}" if grid else "")
+    every = study.whole.ladders()[grid]
+    first = next((rung for rung in every if len(study.whole.reading(rung).rows)), every[0])
+    rows, judged = [], []
+    for rung in rungs:
+        before = every[every.index(rung) - 1] if rung != every[0] else None
+        judged.append(headline_row(study, contrasts, pair("ladder", rung, before)) if before else None)
+        total = _total(study, contrasts, rung, first) if every.index(rung) > every.index(first) else None
+        rows.append(_rung_row(study, rung, before, judged[-1], total))
+    notes = [f"Total is against {study.label(first)}."] * any(row["Total"] for row in rows)
+    if overall := headline_row(study, contrasts, total_pair := pair("total", every[-1], every[0])):
+        outcome = f"{cells.contrast(study.metric, overall)}, {cells.verdict(study.metric, overall)}"
+        notes.append(f"{study.title(total_pair, ' against ')}: {outcome}.")
+    for before, rung in pairwise(every):
+        if end := headline_row(study, contrasts, final := pair("final", rung, before)):
+            outcome = f"{cells.contrast(study.metric, end)}, {cells.verdict(study.metric, end)}"
+            steps = f"steps {end['step']:,} and {end['baseline_step']:,}"
+            notes.append(f"{study.title(final, ' against ')}, each at its end ({steps}): {outcome}.")
+    notes += cells.flag_notes(study, (*judged, overall))
+    notes += cells.protocol_notes(study, [study.reading(rung) for rung in rungs])
+    notes += [*cells.sampling_cost_notes(study), *cells.findings_notes(study, judged)]
+    notes += [published.NOTE] * any(published.COLUMN in row for row in rows)
+    title = f"The ladder at step {study.steps[grid]:,}" + (f", {grid}" if grid else "")
     return Table(f"table4-{grid}" if grid else "table4", title, rows, notes)
 
 
 def ladder_tables(study: Study, contrasts: pd.DataFrame) -> Iterator[Table]:
     """Table 4, for each grid value. Rungs that are there only as baselines of controls make no ladder."""
-    only_rungs = all(row["role"] == "rung" for row in study.variants.values())
-    if only_rungs or any(comparison.family == "ladder" for comparison in study.comparisons):
+    only_rungs = all(row["role"] == "rung" for row in study.whole.variants.values())
+    if only_rungs or any(comparison.family == "ladder" for comparison in study.whole.comparisons):
         for grid, rungs in study.ladders().items():
             yield _table_4(study, contrasts, grid, rungs)
 
@@ -95,7 +95,7 @@ def ladder_tables(study: Study, contrasts: pd.DataFrame) -> Iterator[Table]:
 def ladder_table(tables: Tables, sweep: str | None = None, scale: str | None = None, step: int | None = None) -> Table:
     """Table 4 of a sweep: by default the only one, or `ladder`.
 
-    The result has `to_frame()`, `to_markdown()` and `latex_tabular()`.
+    The result has `to_frame()`, `to_markdown()` and `latex_tabular()`. Its `warnings` are also raised as Python's.
     """
     runs, evaluations = tables.runs, tables.evaluations
     sweep = sweep or (str(runs["sweep"].iloc[0]) if runs["sweep"].nunique() == 1 else "ladder")
@@ -118,13 +118,33 @@ def ladder_table(tables: Tables, sweep: str | None = None, scale: str | None = N
         for each in ladder_comparisons(rungs)
         if each.family == "total" or places[each.variant] - places[each.baseline] == 1
     ]
-    study = Study(runs, evaluations, comparisons, step)
-    contrasts = contrast_frame(study)
+    study = Study(runs, evaluations, comparisons, step, _sample_reader(tables.samples))
+    contrasts, found = contrast_frame(study), [*_part_of_the_ladder(study), *doubts.warnings(study)]
     parts = {grid: _table_4(study, contrasts, grid, rungs) for grid, rungs in ladders.items()}
     rows = [{"Grid": grid, **row} for grid, part in parts.items() for row in part.rows]
-    notes = dict.fromkeys(note for part in parts.values() for note in part.notes) | study.step_notes
+    notes = [note for part in parts.values() for note in part.notes]
     steps = " and ".join(f"{step:,}" for step in dict.fromkeys(study.steps.values()))
-    return Table("table4", f"The ladder at step {steps}", rows, list(notes))
+    for warning in found:
+        warnings.warn(warning, stacklevel=2)
+    return Table("table4", f"The ladder at step {steps}", rows, list(dict.fromkeys(notes)), found)
+
+
+def _sample_reader(samples: pd.DataFrame) -> SampleReader:
+    groups = samples.groupby(["run_id", "step", "evaluation_id"]).indices
+
+    @cache
+    def read(run_id: str, step: int, evaluation_id: str, _: bool) -> list[Any]:
+        rows = samples.iloc[groups.get((run_id, step, evaluation_id), [])]
+        return rows.drop_duplicates("sample_id").sort_values("sample_id").to_dict("records")
+
+    return read
+
+
+def _part_of_the_ladder(study: Study) -> list[str]:
+    """Results know only the rungs that were run or exported."""
+    have, length = study.runs["rung"].nunique(), int(study.runs.filter(["rung", "ladder_length"]).max().max())
+    warning = f"These results hold {have} of the ladder's {length} rungs, and findings are corrected only among them."
+    return [warning] * (have < length)
 
 
 def _under_one_protocol(runs: pd.DataFrame) -> pd.DataFrame:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from langdit.analysis import formatting
-from langdit.analysis.cells import VERDICTS_NOTE, headline_row, protocol_notes, seed_count
-from langdit.analysis.contrasts import paired
+from langdit.analysis import cells, formatting
+from langdit.analysis.comparisons import all_comparisons
+from langdit.analysis.contrasts import headline_row, paired
 from langdit.analysis.matched import TARGET
 from langdit.analysis.study import Reading, Study
 from langdit.analysis.table import Table
@@ -32,7 +32,8 @@ def further_notes(study: Study, readings: list[Reading]) -> Iterator[str]:
     for metric in shown_further(study):
         unit = f", in {metric.unit}" if metric.unit else ""
         if metric not in MATCHED:
-            yield f"{metric.label}{unit}: {metric.better} is better."
+            margin = formatting.amount(metric, study.margin)
+            yield f"{metric.label}{unit}: {metric.better} is better, and within ±{margin} is negligible."
         elif targets := {f"{target:.3f}": None for each in readings if pd.notna(target := each.mean(TARGET))}:
             yield f"{metric.label} is interpolated between temperatures, at an entropy of {' or '.join(targets)}."
     if any(metric.stage == "features" for metric in study.further_metrics):
@@ -44,22 +45,26 @@ def further_notes(study: Study, readings: list[Reading]) -> Iterator[str]:
 
 def measures_table(study: Study, contrasts: pd.DataFrame) -> Table:
     """Each comparison under every further measure, with the verdicts that the other tables give the headline alone."""
-    metrics, rows = dict.fromkeys([gen_ppl_of(study), *shown_further(study)]), []
-    for comparison in sorted(study.comparisons, key=lambda each: each.family != "total") if len(metrics) > 1 else ():
+    metrics, rows, judged = dict.fromkeys([gen_ppl_of(study), *shown_further(study)]), [], []
+    comparisons = all_comparisons(study) if len(metrics) > 1 else []
+    for comparison in sorted(comparisons, key=lambda each: each.family != "total"):
         for metric in metrics:
             row = headline_row(study, contrasts, comparison, metric)
+            judged.append(row)
             rows.append(
                 {
-                    "Variant": comparison.variant,
-                    "Against": comparison.baseline,
+                    "Variant": study.label(comparison.variant),
+                    "Against": study.label(comparison.baseline),
                     "Measure": metric.label,
-                    "Seeds": str(row["n"] if row else 0),
-                    "Difference": formatting.contrast(metric, row),
-                    "Verdict": formatting.verdict(row),
+                    "Step": cells.step_text(study, study.steps_for(comparison)),
+                    "Seeds": cells.seeds_of(study, comparison.weights, row["n"] if row else 0),
+                    "Difference": cells.contrast(metric, row),
+                    "Verdict": cells.verdict(metric, row) if row else cells.why_no_contrast(study, comparison, metric),
                 }
             )
     readings = [study.reading(name) for name in study.matched]
-    notes = [*protocol_notes(study, readings), *further_notes(study, readings), VERDICTS_NOTE]
+    notes = [*cells.protocol_notes(study, readings), *further_notes(study, readings)]
+    notes += cells.findings_notes(study, judged)
     return Table("measures", "The comparisons under each measure", rows, notes)
 
 
@@ -79,7 +84,8 @@ def _against_first_sampler(study: Study, reading: Reading, readings: list[Readin
     for other in readings:
         if other.setting("sampler") == first and budget(other) == budget(reading):
             difference = paired({"this": 1, "first": -1}, {"this": reading, "first": other}, gen_ppl_of(study))
-            return formatting.change(gen_ppl_of(study), difference)
+            seeds = cells.own_seeds(difference.n, reading.estimate(gen_ppl_of(study)).n)
+            return formatting.change(gen_ppl_of(study), difference) + seeds
     return "none at equal calls"
 
 
@@ -92,11 +98,12 @@ def sampling_table(study: Study) -> Table:
         for reading in by_calls(study, name) if len(asked) > 1 else ():
             rows.append(
                 {
-                    "Variant": name,
+                    "Variant": study.label(name),
+                    "Step": cells.step_text(study, {name: reading.step}),
                     "Calls": formatting.calls(reading.mean("denoiser_calls")),
                     "Temperature": f"{reading.setting('temperature'):g}",
                     "Sampler": reading.setting("sampler"),
-                    "Seeds": seed_count(study, reading, metric),
+                    "Seeds": cells.seed_count(study, reading, metric),
                     metric.label: formatting.level(metric, reading.estimate(metric)),
                     "Vs first sampler": _against_first_sampler(study, reading, asked),
                     **{each.label: formatting.level(each, reading.estimate(each), interval=False) for each in beside},

@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import langdit
 from langdit.analysis import appendix
-from langdit.analysis.figures import STYLE, pictures
+from langdit.analysis.figures import pictures
+from langdit.analysis.figures.canvas import STYLE
+from langdit.analysis.overview import compact_latex
 from langdit.analysis.samples import samples_table
 from langdit.analysis.summary import Summary
 from langdit.analysis.table import Table, csv_text, latex_text, markdown_text
@@ -33,6 +36,8 @@ _LATEX_PREAMBLE = r"""\documentclass{article}
 \begin{document}
 """
 _LATEX_ROWS_A_PAGE = 30
+_LEADING_FIGURES = {"findings": 220, "sizes": 130}
+"""Those that come before the tables, with their dots an inch."""
 
 
 def _latex_pages(table: Table) -> Iterator[str]:
@@ -50,9 +55,13 @@ class _Writer:
         self.markdown: list[str] = []
         self.latex: list[str] = [_LATEX_PREAMBLE]
 
-    def _samples(self, run_id: str, step: int, evaluation_id: str) -> list[dict[str, Any]]:
-        folder = self._workspace.find_run(run_id)
-        return folder.samples((step, evaluation_id)) if folder else []
+    def _losses(self, summary: Summary) -> "dict[str, pd.Series[float]]":
+        folders = {run_id: self._workspace.find_run(run_id) for run_id in summary.study.runs["run_id"]}
+        return {
+            run_id: pd.Series({row["step"]: row["values"]["train/loss"] for row in folder.journal.read()}, dtype=float)
+            for run_id, folder in folders.items()
+            if folder
+        }
 
     def _stem(self, folder: str, *names: str) -> str:
         """Names that differ only in their signs have the same slug, so a number keeps them apart."""
@@ -63,54 +72,48 @@ class _Writer:
             stem = f"{base}-{number}"
         return stem
 
-    def _add_table(self, sweep: str, table: Table) -> None:
-        stem = self._stem("tables", sweep, table.name)
-        self.files |= {f"{stem}.md": table.to_markdown().encode(), f"{stem}.tex": table.latex_tabular().encode()}
+    def _add_table(self, summary: Summary, table: Table) -> None:
+        stem, alone = self._stem("tables", summary.sweep.name, table.name), replace(table, warnings=summary.warnings)
+        self.files |= {f"{stem}.md": alone.to_markdown().encode(), f"{stem}.tex": alone.latex_tabular().encode()}
         self.markdown.append(table.to_markdown())
         self.latex += [f"\\subsection*{{{latex_text(table.title)}}}\n", *_latex_pages(table)]
         self.latex += [f"{{\\footnotesize {latex_text(note)}\\par}}\n" for note in table.notes]
 
-    def _figures(self, summary: Summary) -> list[dict[str, str]]:
+    def _figures(self, summary: Summary) -> list[dict[str, Any]]:
         figures = []
         with matplotlib.rc_context(STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            for picture in pictures(summary.study, summary.contrasts):
+            for picture in pictures(summary, self._losses(summary)):
                 stem = self._stem("figures", summary.sweep.name, picture.name)
                 for kind in ("png", "pdf"):
                     content = io.BytesIO()
-                    picture.figure.savefig(content, format=kind, dpi=130)
+                    picture.figure.savefig(content, format=kind, dpi=_LEADING_FIGURES.get(picture.name, 130))
                     self.files[f"{stem}.{kind}"] = content.getvalue()
-                figures.append(
-                    {"caption": picture.caption, "png": base64.b64encode(self.files[f"{stem}.png"]).decode()}
-                )
+                png, leads = base64.b64encode(self.files[f"{stem}.png"]).decode(), picture.name in _LEADING_FIGURES
+                figures.append({"name": picture.name, "caption": picture.caption, "png": png, "leads": leads})
         return figures
 
     def add(self, summary: Summary) -> None:
         sweep, study = summary.sweep, summary.study
-        heading, remarks = (
-            f"{sweep.name}, at {sweep.scale} scale",
-            [sweep.description, summary.scale_note, *summary.warnings],
-        )
-        self.markdown += [f"## {markdown_text(heading)}\n", *(f"{markdown_text(text)}\n" for text in remarks if text)]
-        self.latex += [
-            f"\\section*{{{latex_text(heading)}}}\n",
-            *(f"{latex_text(text)}\\par\n" for text in remarks if text),
-        ]
-        candidates = (
-            samples_table(study, self._samples),
-            appendix.matrix_table(study),
-            appendix.cost_table(study),
-            appendix.provenance_table(study),
-        )
-        background = [table for table in candidates if table.rows]
-        for table in (*summary.tables, *background):
-            self._add_table(sweep.name, table)
-        done = int((study.runs["status"] == "done").sum())
+        heading = f"{sweep.name}, at {sweep.scale} scale"
+        warned = (f"Warning: {warning}" for warning in summary.warnings)
+        remarks = list(filter(None, [sweep.description, *summary.findings, *warned, summary.scale_note]))
+        self.markdown += [f"## {markdown_text(heading)}\n", *(f"{markdown_text(text)}\n" for text in remarks)]
+        self.latex += [f"\\section*{{{latex_text(heading)}}}\n", *(f"{latex_text(text)}\\par\n" for text in remarks)]
+        makers = (samples_table, appendix.matrix_table, appendix.cost_table, appendix.provenance_table)
+        background = [table for make in makers if (table := make(study)).rows]
+        results = [table for table in (summary.overview, *summary.tables) if table.rows]
+        for table in (*results, *background):
+            self._add_table(summary, table)
+        if any(each.row for each in summary.headlines):
+            compact = compact_latex(study, summary.headlines, summary.warnings)
+            self.files[f"{self._stem('tables', sweep.name, 'compact')}.tex"] = compact.encode()
         self.sections.append(
             {
                 "heading": heading,
                 "summary": summary,
-                "done": done,
+                "done": int((study.runs["status"] == "done").sum()),
+                "results": results,
                 "figures": self._figures(summary),
                 "background": background,
             }
@@ -131,6 +134,8 @@ def write_report(workspace: Workspace, summaries: Sequence[Summary], folder: Pat
         "tables.tex": "".join([*writer.latex, "\\end{document}\n"]).encode(),
         "report.html": page.encode(),
     }
+    if trends := [summary.trends for summary in summaries if len(summary.trends)]:
+        files["tables/trends.csv"] = csv_text(pd.concat(trends)).encode()
     # A table that an earlier report left here would pass for a current one. Nothing else in the folder is touched.
     with suppress(DamagedFileError):
         earlier = set((store.find_json(_WRITTEN) or {"files": []})["files"]) - files.keys()

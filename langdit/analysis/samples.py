@@ -1,32 +1,28 @@
 """The table of samples."""
 
-from collections.abc import Callable
-from typing import Any
-
 from langdit.analysis.study import Study
 from langdit.analysis.table import Table
 
 SAMPLE_IDS = (0, 1, 2)
 _SAMPLE_CHARACTERS, _PROMPT_CHARACTERS = 240, 60
 _PROMPTS = "The end of a prompt is in brackets."
-SampleReader = Callable[[str, int, str], list[dict[str, Any]]]
-"""Gives the samples of (run id, step, evaluation id)."""
 
 
-def samples_table(study: Study, read_samples: SampleReader) -> Table:
+def samples_table(study: Study) -> Table:
     """The same ids at the same seed for every variant. They are never picked."""
     rows, seed = [], study.seeds[0]
     for name in study.variants:
         reading = study.reading(name)
-        for row in reading.rows[reading.rows["seed"] == seed].to_dict("records"):
+        if seed in set(reading.rows["seed"]):
             texts = [
                 f"[{sample['prompt'][-_PROMPT_CHARACTERS:]}]{sample['text']}" if "prompt" in sample else sample["text"]
-                for sample in read_samples(row["run_id"], reading.step, row["evaluation_id"])
+                for sample in reading.samples(study.read_samples, seed)
                 if sample["sample_id"] in SAMPLE_IDS
             ]
             cut = [text[:_SAMPLE_CHARACTERS] + "..." * (len(text) > _SAMPLE_CHARACTERS) for text in texts]
             rows.append(
-                {"Variant": name} | {f"Sample {index}": text for index, text in zip(SAMPLE_IDS, cut, strict=False)}
+                {"Variant": study.label(name), "Step": f"{reading.step:,}"}
+                | {f"Sample {index}": text for index, text in zip(SAMPLE_IDS, cut, strict=False)}
             )
     prompted = bool(study.shown()["prompt_tokens"].any())
     return Table(

@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +15,19 @@ from langdit.analysis.statistics import Estimate, estimate
 from langdit.errors import InputError
 from langdit.spec.evaluations import Evaluation, own_sampler_name
 from langdit.spec.kinds import KINDS
-from langdit.spec.metrics import LIKELIHOOD, MATCHED, METRICS, Metric
+from langdit.spec.metrics import MATCHED, METRICS, Metric
+from langdit.spec.settings import ReportSettings
 from langdit.spec.sweep import Comparison
+
+SampleReader = Callable[[str, int, str, bool], list[dict[str, Any]]]
+"""Gives the samples of (run id, step, evaluation id, whether token ids are needed), or none if they are not at hand."""
 
 
 def _with_later_columns(runs: pd.DataFrame, evaluations: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Results of an earlier format lack the columns that came after it."""
-    defaults = {kind.chosen_by: kind.default for kind in KINDS.values() if kind.shapes_the_run} | {
-        "further_metrics": "[]"
-    }
+    defaults: dict[str, Any] = {kind.chosen_by: kind.default for kind in KINDS.values() if kind.shapes_the_run}
+    defaults |= {"further_metrics": "[]", "size": "", "variant_label": ""}
+    defaults |= {f"report.{name}": ReportSettings.model_fields[name].default for name in ("interval", "margin")}
     runs = runs.assign(**{key: runs[key].fillna(value) if key in runs else value for key, value in defaults.items()})
     for column, default in (
         ("evaluation_ids_early", runs["evaluation_ids"]),
@@ -59,6 +64,10 @@ class Reading:
     def estimate(self, metric: Metric) -> Estimate:
         return estimate(self.values(metric))
 
+    def samples(self, read: SampleReader, seed: int, *, token_ids: bool = False) -> list[dict[str, Any]]:
+        row = self.rows[self.rows["seed"] == seed].iloc[0]
+        return read(row["run_id"], self.step, row["evaluation_id"], token_ids)
+
     def setting(self, column: str) -> Any:
         """Of the evaluation, so the same for every seed."""
         return self.rows[column].iloc[0]
@@ -74,10 +83,14 @@ class Study:
         evaluations: pd.DataFrame,
         comparisons: Sequence[Comparison] = (),
         step: int | None = None,
+        read_samples: SampleReader = lambda *_: [],
     ) -> None:
         """`runs` and `evaluations` hold one sweep at one scale."""
         runs, evaluations = _with_later_columns(runs, evaluations)
-        self.runs, self.comparisons = runs, tuple(comparisons)
+        self.runs, self.comparisons, self.read_samples = runs, tuple(comparisons), read_samples
+        self.whole = self
+        """The study that findings come from, where this one shows only a part of it."""
+        self._histories: dict[tuple[str, str], pd.DataFrame] = {}
         described = runs.drop_duplicates("variant", keep="last").to_dict("records")
         by_name = {row["variant"]: {str(key): value for key, value in row.items()} for row in described}
         self.variants: dict[str, dict[str, Any]] = {name: by_name[name] for name in runs["variant"].unique()}
@@ -90,7 +103,10 @@ class Study:
         self.metrics = METRICS | {metric.name: metric for metric in self.further_metrics}
         self.metric = self.metrics[first["report.metric"]]
         """The headline."""
+        self.interval, self.margin = str(first["report.interval"]), str(first["report.margin"])
         self.seeds: list[int] = runs["seed"].unique().tolist()
+        by_seed = runs.sort_values("seed").drop_duplicates("variant")
+        self._first_runs: dict[str, str] = dict(zip(by_seed["variant"], by_seed["run_id"], strict=True))
         parents = set(runs["parent_variant"].dropna())
         self.extended = [
             name for name, row in self.variants.items() if name in parents or pd.notna(row["parent_variant"])
@@ -102,14 +118,46 @@ class Study:
             if name not in self.extended or name in compared or pd.notna(row["rung"])
         ]
         self.step_notes: dict[str, None] = {}
-        self._step_was_asked = step is not None
+        self.asked_step = step
         self.steps = self._choose_steps(step, None if pd.isna(first["report.step"]) else int(first["report.step"]))
         """The step that is compared, for each grid value. They differ only where the grid changes the budget."""
 
+    def showing(self, names: Collection[str]) -> "Study":
+        part = copy(self)
+        part.runs = self.runs[self.runs["variant"].isin(list(names))]
+        part.variants = {name: row for name, row in self.variants.items() if name in names}
+        part.comparisons = tuple(each for each in self.comparisons if part.shows(each))
+        part.matched = [name for name in self.matched if name in names]
+        part.extended = [name for name in self.extended if name in names]
+        return part
+
+    def shows(self, comparison: Comparison) -> bool:
+        return self.variants.keys() >= comparison.weights.keys()
+
+    def label(self, name: str) -> str:
+        """What tables and figures call a variant or a factorial term."""
+        return str(self.whole.variants.get(name, {}).get("variant_label") or name)
+
+    def title(self, comparison: Comparison, between: str = " vs ", leaving_out: str = "") -> str:
+        """The grid values that both sides have are said once, after the names."""
+        suffix = f",{comparison.grid}" if comparison.grid else ""
+        names = (self.label(name).removesuffix(suffix) for name in (comparison.variant, comparison.baseline) if name)
+        values = comparison.grid.removeprefix(leaving_out).removeprefix(",")
+        return between.join(names) + (f" ({values})" if values else "")
+
+    def trained_as(self, variant: str) -> str:
+        """Equal for variants that are aliases of the same runs: the id of the one at the lowest seed."""
+        return self._first_runs[variant]
+
     def history(self, variant: str, evaluation_id: str | None = None) -> pd.DataFrame:
         """Every step and seed of one evaluation: by default the variant's headline. Early steps have fewer samples."""
+        key = variant, evaluation_id or self.variants[variant]["evaluation_ids"][0]
+        if key not in self._histories:
+            self._histories[key] = self._history(*key)
+        return self._histories[key]
+
+    def _history(self, variant: str, wanted: str) -> pd.DataFrame:
         described, own = self.variants[variant], self.evaluations[self.evaluations["variant"] == variant]
-        wanted = evaluation_id or described["evaluation_ids"][0]
         early_id = described["evaluation_ids_early"][list(described["evaluation_ids"]).index(wanted)]
         own = own[own["evaluation_id"].isin([wanted, early_id])]
         due = own["evaluation_id"] == np.where(own["step"].isin(described["compared_steps"]), wanted, early_id)
@@ -157,16 +205,22 @@ class Study:
 
         return {grid: reached(step) for grid, step in planned.items()}
 
+    def _nearest(self, steps: Collection[int], step: int) -> int:
+        """Where to read what has no evaluation at the step."""
+        return min(steps, key=lambda other: (abs(other - step), -other)) if self.asked_step else max(steps)
+
+    def end_of(self, variant: str) -> int:
+        return int(self.variants[variant]["train.steps"])
+
     def step_of(self, variant: str) -> int:
         """The sweep's step, unless the variant's own budget differs by design."""
-        steps, described = self.steps_of(variant), self.variants[variant]
-        matched_by_flops = any(each.final_steps and each.variant == variant for each in self.comparisons)
-        if matched_by_flops and described["train.steps"] in steps:
-            return int(described["train.steps"])
-        step = self.steps[described["grid"]]
-        return (
-            step if not steps or (step in steps and (variant in self.matched or self._step_was_asked)) else max(steps)
-        )
+        steps, step = self.steps_of(variant), self.steps[self.variants[variant]["grid"]]
+        matched_by_flops = any(each.final_steps and each.variant == variant for each in self.whole.comparisons)
+        if matched_by_flops and self.end_of(variant) in steps:
+            return self.end_of(variant)
+        if not steps or (step in steps and (variant in self.matched or self.asked_step)):
+            return step
+        return self._nearest(steps, step)
 
     def reading(self, variant: str, step: int | None = None, evaluation_id: str | None = None) -> Reading:
         step = self.step_of(variant) if step is None else step
@@ -180,13 +234,19 @@ class Study:
 
     def steps_for(self, comparison: Comparison) -> dict[str, int] | None:
         """Where each side is read. None if they have no step in common."""
+        names = list(comparison.weights)
         if comparison.final_steps:
-            return {name: int(self.variants[name]["train.steps"]) for name in comparison.weights}
-        common = set.intersection(*map(self.steps_of, comparison.weights))
+            return {name: self.end_of(name) for name in names}
+        if self.asked_step:
+            # A side whose training ends before the step that was asked for is read at its end.
+            moved = {name: min(self.asked_step, self.end_of(name)) for name in names}
+            if all(step in self.steps_of(name) for name, step in moved.items()):
+                return moved
+        common = set.intersection(*map(self.steps_of, names))
         if not common:
             return None
-        step = self.steps[self.variants[next(iter(comparison.weights))]["grid"]]
-        return dict.fromkeys(comparison.weights, step if step in common else max(common))
+        step = self.steps[self.variants[names[0]]["grid"]]
+        return dict.fromkeys(names, step if step in common else self._nearest(common, step))
 
     def ladders(self) -> dict[str, list[str]]:
         """The rungs in order, for each grid value."""
@@ -195,18 +255,3 @@ class Study:
             grid: [row["variant"] for row in rungs if row["grid"] == grid]
             for grid in dict.fromkeys(row["grid"] for row in rungs)
         }
-
-    def best_by_nelbo(self) -> dict[str, str]:
-        """For each variant under a grid, its value with the lowest mean held-out NELBO. GenPPL plays no part.
-
-        A value with a failed or diverged run is out, so that diverging cannot help it. The others are compared on the
-        seeds that all of them have, and until there is one, there is no best.
-        """
-        faulty = set(self.runs.loc[self.runs["status"].isin(["failed", "diverged"]), "variant"])
-        candidates: dict[str, dict[str, pd.Series[float]]] = {}
-        for name in self.matched:
-            variant = self.variants[name]
-            if variant["grid"] and name not in faulty:
-                candidates.setdefault(variant["base_variant"], {})[name] = self.reading(name).values(LIKELIHOOD)
-        common = {base: pd.DataFrame(values).dropna() for base, values in candidates.items()}
-        return {base: str(by_seed.mean().idxmin()) for base, by_seed in common.items() if len(by_seed)}

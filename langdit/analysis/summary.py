@@ -1,18 +1,28 @@
-"""A sweep's results, read from the workspace and worked into tables."""
+"""A sweep's results, read from the workspace and worked into findings and tables."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import pandas as pd
 
-from langdit.analysis import doubts
+from langdit.analysis import doubts, narrowing
 from langdit.analysis.contrasts import contrast_frame
+from langdit.analysis.findings import findings_of
 from langdit.analysis.frames import build_tables
-from langdit.analysis.study import Study
+from langdit.analysis.overview import Headline, headlines_of, overview_table
+from langdit.analysis.study import SampleReader, Study
 from langdit.analysis.table import Table
 from langdit.analysis.tables import result_tables
+from langdit.analysis.trends import trend_frame, trend_table
 from langdit.spec.sweep import Sweep
+from langdit.text import listed
 from langdit.workspace.results import read_results
+from langdit.workspace.standing import standing
 from langdit.workspace.workspace import Workspace
+
+_EVALUATIONS_KEPT = 64
+"""A contrast's sides are read again for the next metric and the next contrast."""
 
 
 @dataclass(frozen=True)
@@ -20,17 +30,63 @@ class Summary:
     sweep: Sweep
     study: Study
     contrasts: pd.DataFrame
+    trends: pd.DataFrame
+    headlines: list[Headline]
+    findings: list[str]
+    overview: Table
     tables: list[Table]
     """The results, and last the runs that are missing."""
     warnings: list[str]
     scale_note: str
 
 
+def _sample_reader(workspace: Workspace) -> SampleReader:
+    @lru_cache(_EVALUATIONS_KEPT)
+    def read(run_id: str, step: int, evaluation_id: str, token_ids: bool) -> list[dict[str, Any]]:
+        folder = workspace.find_run(run_id)
+        return folder.samples((step, evaluation_id), token_ids=token_ids) if folder else []
+
+    return read
+
+
+def _seeds_left_out(workspace: Workspace, sweep: Sweep) -> list[str]:
+    """Seeds that are picked once their results are known can make any finding."""
+    keys, asked = {each.name: each.key for each in sweep.all_variants}, {run.address for run in sweep.whole.runs}
+    seeds = {
+        run.seed
+        for run in workspace.recorded_runs()
+        if (run.sweep, run.scale, run.variant_key) == (sweep.name, sweep.scale, keys.get(run.variant))
+        and run.address not in asked
+        and standing(run, workspace.find_run(run.run_id)).slots
+    }
+    named = listed([str(seed) for seed in sorted(seeds)]) if seeds else ""
+    return [
+        f"This leaves out results of the same sweep at seed {named}, so its findings are not the whole study's."
+    ] * bool(seeds)
+
+
 def summarise(workspace: Workspace, sweep: Sweep, step: int | None = None) -> Summary:
-    frames = build_tables(
-        read_results(workspace, run, metrics=False, samples=False) for run in workspace.runs_of(sweep)
+    """`--only` chooses what is shown. Findings come from all that the workspace holds of the sweep."""
+    runs = workspace.runs_of(sweep.whole)
+    frames = build_tables(read_results(workspace, run, metrics=False, samples=False) for run in runs)
+    whole = Study(frames.runs, frames.evaluations, sweep.all_comparisons, step, _sample_reader(workspace))
+    study = whole.showing([variant.name for variant in sweep.variants])
+    contrasts, trends = contrast_frame(study), trend_frame(study)
+    headlines = headlines_of(study, contrasts)
+    findings = findings_of(study, headlines, contrasts, trends)
+    tables = [trend_table(study, trends), *result_tables(study, contrasts)]
+    if sweep.until:
+        findings.append(narrowing.outcome(sweep, study, headlines, sweep.until))
+        tables.append(narrowing.rounds_table(sweep, study, sweep.until))
+    return Summary(
+        sweep=sweep,
+        study=study,
+        contrasts=contrasts,
+        trends=trends,
+        headlines=headlines,
+        findings=findings,
+        overview=overview_table(study, headlines),
+        tables=[table for table in (*tables, doubts.missing_table(study)) if table.rows],
+        warnings=[*doubts.warnings(study), *_seeds_left_out(workspace, sweep)],
+        scale_note=doubts.scale_note(study),
     )
-    study = Study(frames.runs, frames.evaluations, sweep.comparisons, step)
-    contrasts, missing = contrast_frame(study), doubts.missing_table(study)
-    tables = result_tables(study, contrasts) + ([missing] if missing.rows else [])
-    return Summary(sweep, study, contrasts, tables, doubts.warnings(study), doubts.scale_note(study))

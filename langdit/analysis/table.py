@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from langdit.text import printable
 
 _TEXT_COLUMNS = re.compile(
     r"Rung|Variant|Change|Verdict|Against|Term|Flag|Sample \d|Status|Cause|Continues|Item|Value|Best|Device|Sampler"
-    r"|Measure$"
+    r"|Measure$|Comparison$|Finding$|Needs$|Added$"
 )
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -39,6 +40,8 @@ class Table:
     title: str
     rows: list[dict[str, str]]
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """Those of its study, for a table that stands alone."""
 
     @property
     def columns(self) -> list[str]:
@@ -57,13 +60,16 @@ class Table:
         return [_TEXT_COLUMNS.match(column) is None for column in self.columns]
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame(self.cells, columns=self.columns)
+        frame = pd.DataFrame(self.cells, columns=self.columns)
+        frame.attrs["warnings"] = list(self.warnings)
+        return frame
 
     def to_markdown(self) -> str:
         rule = ["---:" if numeric else "---" for numeric in self.numeric]
         grid = [list(map(markdown_text, self.columns)), rule, *(map(markdown_text, row) for row in self.cells)]
         lines = "\n".join(f"| {' | '.join(row)} |" for row in grid)
-        return "\n\n".join([f"### {markdown_text(self.title)}", lines, *map(markdown_text, self.notes)]) + "\n"
+        notes = [*(f"Warning: {warning}" for warning in self.warnings), *self.notes]
+        return "\n\n".join([f"### {markdown_text(self.title)}", lines, *map(markdown_text, notes)]) + "\n"
 
     def latex_tabular(self) -> str:
         head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (self.columns, *self.cells))
@@ -71,6 +77,7 @@ class Table:
         return (
             "\n".join(
                 [
+                    *latex_comments(self.warnings),
                     rf"\begin{{tabular}}{{{alignment}}}",
                     r"\toprule",
                     head,
@@ -101,6 +108,10 @@ def _latex_character(character: str) -> str:
 
 def latex_text(text: str) -> str:
     return "".join(map(_latex_character, re.sub("-(?=-)", "-\0", printable(text)))).replace("\0", "{}")
+
+
+def latex_comments(warnings: Iterable[str]) -> list[str]:
+    return [f"% Warning: {latex_text(warning)}" for warning in warnings]
 
 
 def csv_text(frame: pd.DataFrame) -> str:

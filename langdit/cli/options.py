@@ -53,6 +53,10 @@ Overrides = Annotated[
 WorkspaceOption = Annotated[
     str, typer.Option("--workspace", envvar="LANGDIT_WORKSPACE", metavar="DIR", help="A folder or s3:// address.")
 ]
+Within = Annotated[
+    str | None,
+    typer.Option("--within", metavar="3%", help="Add samples or seeds until every headline interval is this narrow."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Step = Annotated[str | None, typer.Option("--step", metavar="N", help="The step to read.")]
 Device = Annotated[str, typer.Option("--device", help="cpu or cuda.")]
@@ -71,6 +75,7 @@ def open_sweeps(
 ) -> tuple["Workspace", list[Sweep]]:
     """A command that only reads can do without a local corpus that has gone, and shows what an earlier version left."""
     from langdit.evaluation.upgrade import as_begun, as_stored
+    from langdit.workspace.rounds import as_far_as_done, with_rounds
     from langdit.workspace.workspace import Workspace
 
     workspace = Workspace(location)
@@ -81,4 +86,5 @@ def open_sweeps(
         sweeps.append((as_stored if reading == "results" else as_begun)(workspace, asked))
         if sweeps[-1] is not asked:
             say(f"{asked.name}: {_AS_STORED}", "yellow")
-    return workspace, sweeps
+    grown = [with_rounds(workspace, sweep) for sweep in sweeps]
+    return workspace, [as_far_as_done(workspace, sweep) if reading == "results" else sweep for sweep in grown]

@@ -1,8 +1,8 @@
 """Results go to standard output and everything else to standard error. Users' text is never read as markup."""
 
+import os
 import sys
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.cells import cell_len
@@ -12,10 +12,7 @@ from rich.text import Text
 
 from langdit.text import printable
 
-if TYPE_CHECKING:
-    from langdit.analysis.summary import Summary
-
-_UNWRAPPED = 10_000
+UNWRAPPED = 10_000
 _NOTE_WIDTH = 120
 messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
@@ -24,13 +21,14 @@ def say(message: str, style: str = "") -> None:
     messages.print(Text("\n".join(map(printable, message.split("\n"))), style), soft_wrap=True)
 
 
-def _results() -> Console:
-    # A file or a pipe has no width, so its rows are never wrapped.
-    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED)
+def results_console() -> Console:
+    # A file or a pipe has no width, so its rows are not wrapped unless COLUMNS gives it one.
+    has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
+    return Console(markup=False, emoji=False, highlight=False, width=None if has_width else UNWRAPPED)
 
 
 def print_line(text: str = "", style: str = "") -> None:
-    console = _results()
+    console = results_console()
     console.print(Text(printable(text), style), width=min(console.width, _NOTE_WIDTH) if console.is_terminal else None)
 
 
@@ -45,7 +43,7 @@ def _column_groups(widths: Sequence[int], room: int) -> list[list[int]]:
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]], left: Collection[str]) -> None:
-    console, cells = _results(), [list(map(printable, row)) for row in rows]
+    console, cells = results_console(), [list(map(printable, row)) for row in rows]
     print_line(title, "bold")
     widths = [max(map(cell_len, column)) for column in zip(columns, *cells, strict=True)]
     for place, group in enumerate(_column_groups(widths, console.width)):
@@ -57,21 +55,3 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
         for row in cells:
             table.add_row(*(Text(row[index]) for index in group))
         console.print(*[""] * bool(place), table, sep="\n")
-
-
-def print_summary(summary: "Summary") -> None:
-    sweep, said = summary.sweep, set()
-    print_line(f"{sweep.name}, at {sweep.scale} scale, seeds {', '.join(map(str, sweep.seeds))}", "bold")
-    for table in summary.tables:
-        print_line()
-        left = [column for column, numeric in zip(table.columns, table.numeric, strict=True) if not numeric]
-        print_table(table.title, table.columns, table.cells, left)
-        for note in table.notes:
-            if note not in said:
-                print_line(note, "dim")
-        said.update(table.notes)
-    print_line()
-    for warning in summary.warnings:
-        print_line(f"Warning: {warning}", "yellow")
-    if summary.scale_note:
-        print_line(summary.scale_note, "dim")

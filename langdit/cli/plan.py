@@ -3,13 +3,15 @@
 import json
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from langdit.cli.output import print_line, print_table
 from langdit.spec import costs
+from langdit.spec.growth import Round, Until
 from langdit.spec.run import Run
 from langdit.spec.settings import RunSpec
-from langdit.spec.sweep import Sweep, Variant
+from langdit.spec.sweep import Sweep, Variant, distinct_runs
 from langdit.text import duration
 from langdit.workspace.standing import standing
 from langdit.workspace.workspace import Workspace
@@ -30,13 +32,18 @@ def _flops_per_second(spec: RunSpec) -> float:
     return _ASSUMED_FLOPS["narrow" if spec.model.width < _NARROW_WIDTH else "cpu"] * spec.resources.threads
 
 
+def _cost(spec: RunSpec, run: Run) -> dict[str, float]:
+    flops = (spec.train.last_step - spec.train.first_step) * run.step_flops
+    kept = len(run.kept_steps) + _ROLLING_CHECKPOINTS
+    hours = flops / _flops_per_second(spec) / 3600
+    return {"flops": flops, "disk_bytes": kept * costs.checkpoint_bytes(spec), "hours": hours}
+
+
 def _entry(workspace: Workspace, variant: Variant, run: Run) -> dict[str, Any]:
     spec = variant.spec
     folder = workspace.find_run(run.run_id) if workspace.exists else None
     now, slots = standing(run, folder), run.due
-    steps, step_flops = spec.train.last_step - spec.train.first_step, run.step_flops
-    step_hours = step_flops / _flops_per_second(spec) / 3600
-    kept = len(run.kept_steps) + _ROLLING_CHECKPOINTS
+    step_hours = run.step_flops / _flops_per_second(spec) / 3600
     progress = folder.progress() if folder and now.status != "done" else {}
     # On S3 a lock is visible only on its own node, so there a recent report of progress has to do.
     recent = "://" in workspace.location and time.time() - progress.get("time", 0) < _RECENT_SECONDS
@@ -49,9 +56,7 @@ def _entry(workspace: Workspace, variant: Variant, run: Run) -> dict[str, Any]:
         "parameters": variant.parameters,
         "status": now.status,
         "change": variant.change,
-        "flops": steps * step_flops,
-        "disk_bytes": kept * costs.checkpoint_bytes(spec),
-        "hours": steps * step_hours,
+        **_cost(spec, run),
         "hours_left": max(spec.train.last_step - max(now.step, spec.train.first_step), 0) * step_hours,
         "step": progress.get("step", now.step) if running else now.step,
         "last_step": spec.train.last_step,
@@ -67,8 +72,25 @@ def entries(workspace: Workspace, sweeps: Sequence[Sweep]) -> list[dict[str, Any
     return [_entry(workspace, variants[run.sweep, run.variant], run) for sweep in sweeps for run in sweep.runs]
 
 
-def print_json(runs: list[dict[str, Any]]) -> None:
-    print(json.dumps({"runs": runs}, indent=1))
+def _at_its_caps(sweep: Sweep, rule: Until) -> dict[str, Any]:
+    """The most that `until` can add to a sweep as it stands."""
+    names, most_seeds = [variant.name for variant in sweep.variants], max(rule.max_seeds, *sweep.seed_counts.values())
+    samples = {variant.name: max(variant.spec.eval.samples, rule.max_samples) for variant in sweep.variants}
+    last = Round(within="", widest="", half_width="", seeds=dict.fromkeys(names, most_seeds), samples=samples)
+    now, most = sweep, replace(sweep, rounds=(*sweep.rounds, last))
+    specs, begun = {variant.name: variant.spec for variant in sweep.variants}, {run.run_id for run in now.runs}
+    added = [_cost(specs[run.variant], run) for run in distinct_runs([most]) if run.run_id not in begun]
+    drawn = [
+        sum(due.evaluation.samples for run in distinct_runs([each]) for due in run.due.values() if not due.metric)
+        for each in (now, most)
+    ]
+    totals = {key: sum(cost[key] for cost in added) for key in ("flops", "disk_bytes", "hours")}
+    return {"sweep": sweep.name, **rule.model_dump(), "runs": len(added), "samples": drawn[1] - drawn[0], **totals}
+
+
+def print_json(runs: list[dict[str, Any]], sweeps: Sequence[Sweep] = ()) -> None:
+    caps = [_at_its_caps(sweep, sweep.until) for sweep in sweeps if sweep.until]
+    print(json.dumps({"runs": runs} | ({"until": caps} if caps else {}), indent=1))
 
 
 def _size(count: float) -> str:
@@ -95,11 +117,8 @@ def print_plan(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
                     ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)),
                 ]
             )
-        title = (
-            f"{sweep.name}, at {sweep.scale} scale, seeds {', '.join(map(str, sweep.seeds))}; figures are for one run"
-        )
         print_table(
-            title,
+            f"{sweep.heading}; figures are for one run",
             ["Variant", "Change", "Parameters", "FLOPs", "Disk", "Hours", "Status"],
             rows,
             ["Variant", "Change", "Status"],
@@ -115,6 +134,13 @@ def print_plan(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
         f"Training left: {duration(3600 * sum(run['hours_left'] for run in distinct))} of one {worker}. "
         f"Checkpoints: {_size(sum(run['disk_bytes'] for run in distinct))}."
     )
+    for most in (_at_its_caps(sweep, sweep.until) for sweep in sweeps if sweep.until):
+        print_line(
+            f"{most['sweep']} goes on until its intervals are within {most['within']}. At its caps of "
+            f"{most['max_seeds']} seeds and {most['max_samples']:,} samples, that adds at most {most['runs']:,} "
+            f"run(s), {duration(3600 * most['hours'])} of training, {_size(most['disk_bytes'])} of checkpoints and "
+            f"{most['samples']:,} samples."
+        )
     rate = _flops_per_second(spec)
     basis = (
         "from resources.tokens_per_s"

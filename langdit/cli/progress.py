@@ -1,7 +1,7 @@
 """One live view of a sweep on a terminal, and plain lines anywhere else."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -21,7 +21,9 @@ _EVALUATION_SHARE = 0.1
 
 
 class ProgressView:
-    def __init__(self) -> None:
+    def __init__(self, on_progress: Callable[[Collection[str]], None] = lambda left: None) -> None:
+        """`on_progress` gets the ids of the runs that are left: at the start, and whenever one has ended."""
+        self._on_progress = on_progress
         self._live = Live(console=messages, transient=True, auto_refresh=False)
         self._runs: dict[str, Run] = {}
         self._first_steps: dict[str, int] = {}
@@ -67,6 +69,7 @@ class ProgressView:
             trained = all(steps[run.run_id] >= run.final_step for run in runs)
             say(f"{len(runs)} run(s) to do, {reused} done already.{' Nothing to train, only to evaluate.' * trained}")
             self._printed = time.monotonic()
+            self._on_progress(self._runs.keys())
             self._refresh()
 
     def advanced(self, run: Run, step: int, phase: str) -> None:
@@ -82,6 +85,7 @@ class ProgressView:
                 say(f"{line}: {outcome.cause}" if outcome.cause else line, "red")
             elif not messages.is_terminal:
                 say(line)
+            self._on_progress(self._runs.keys() - self._ended.keys())
         self._refresh()
 
     def _share_done(self) -> float:

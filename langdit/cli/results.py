@@ -13,6 +13,7 @@ from langdit.cli.options import (
     Scale,
     Seeds,
     Step,
+    Within,
     WorkspaceOption,
     open_sweeps,
     parse_step,
@@ -28,6 +29,7 @@ def report(
     seeds: Seeds = None,
     only: Only = None,
     overrides: Overrides = None,
+    within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", file_okay=False, help="By default under the workspace's reports/.")
@@ -35,7 +37,9 @@ def report(
     step: Step = None,
 ) -> None:
     """Write report.html, tables as Markdown and LaTeX, figures, and contrasts.csv."""
-    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading="results")
+    opened, sweeps = open_sweeps(
+        files, workspace, Choices(scale, seeds, only, overrides or (), within), reading="results"
+    )
     opened.require()
     from langdit.analysis.report import write_report
     from langdit.analysis.summary import summarise
@@ -57,10 +61,13 @@ def export(
     seeds: Seeds = None,
     only: Only = None,
     overrides: Overrides = None,
+    within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Write runs, metrics, evaluations and samples as Parquet."""
-    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading="results")
+    opened, sweeps = open_sweeps(
+        files, workspace, Choices(scale, seeds, only, overrides or (), within), reading="results"
+    )
     opened.require()
     from langdit.analysis.frames import build_tables, write_export
     from langdit.workspace.results import read_results

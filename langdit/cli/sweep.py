@@ -18,10 +18,11 @@ from langdit.cli.options import (
     Overrides,
     Scale,
     Seeds,
+    Within,
     WorkspaceOption,
     open_sweeps,
 )
-from langdit.cli.output import print_line, print_summary, say
+from langdit.cli.output import print_line, say
 from langdit.errors import InputError
 from langdit.spec.expand import Choices, parse_variant_names
 from langdit.spec.sweep import Sweep
@@ -72,10 +73,11 @@ def _retrained_runs(sweeps: Sequence[Sweep], written: Sequence[str]) -> set[str]
 
 def _runnable(workspace: "Workspace", sweep: Sweep, retrained: set[str]) -> Sweep:
     from langdit.evaluation.upgrade import as_possible
+    from langdit.workspace.rounds import with_rounds
 
     if (possible := as_possible(workspace, sweep, retrained)) is not sweep:
         say(f"{sweep.name}: some checkpoints are gone, so it is evaluated as the earlier version did it.", "yellow")
-    return possible
+    return with_rounds(workspace, possible)
 
 
 @app.command()
@@ -85,6 +87,7 @@ def plan(
     seeds: Seeds = None,
     only: Only = None,
     overrides: Overrides = None,
+    within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     as_json: Json = False,
 ) -> None:
@@ -92,11 +95,13 @@ def plan(
     from langdit.cli.plan import entries, print_json, print_plan
     from langdit.orchestration.misfits import refuse_new_misfits
 
-    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading="progress")
+    opened, sweeps = open_sweeps(
+        files, workspace, Choices(scale, seeds, only, overrides or (), within), reading="progress"
+    )
     refuse_new_misfits(sweeps, opened)
     runs = entries(opened, sweeps)
     if as_json:
-        print_json(runs)
+        print_json(runs, sweeps)
     else:
         print_plan(sweeps, runs)
 
@@ -108,6 +113,7 @@ def run(
     seeds: Seeds = None,
     only: Only = None,
     overrides: Overrides = None,
+    within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     address: Annotated[
         str | None, typer.Option(help="A Ray cluster to join: auto or host:port. By default Ray starts embedded.")
@@ -117,24 +123,22 @@ def run(
         typer.Option(metavar="VARIANT", help="Set these runs and their descendants aside, and redo them."),
     ] = None,
 ) -> None:
-    """Prepare, train, evaluate and record whatever is missing, then print the tables."""
-    session = None
-    with _interruptible(lambda: session is not None and not session.has_yet_to_set_aside):
-        from langdit.cli.progress import ProgressView
-        from langdit.orchestration.session import Session
+    """Prepare, train, evaluate and record whatever is missing, then print the findings."""
+    campaign = None
+    with _interruptible(lambda: campaign is not None and not campaign.has_yet_to_set_aside):
+        from langdit.cli.campaign import Campaign
 
-        opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading=None)
+        choices = Choices(scale, seeds, only, overrides or (), within)
+        opened, asked = open_sweeps(files, workspace, choices, reading=None)
         address = address or _cluster_of_this_job(opened.location)
-        retrained = _retrained_runs(sweeps, retrain or ())
-        sweeps = [_runnable(opened, sweep, retrained) for sweep in sweeps]
-        with ProgressView() as view:
-            session = Session(opened, sweeps, view, address, retrained)
-            failures = session.run()
-        from langdit.analysis.summary import summarise
+        sweeps = [_runnable(opened, sweep, _retrained_runs(asked, retrain or ())) for sweep in asked]
+        campaign = Campaign(opened, sweeps, address, _retrained_runs(sweeps, retrain or ()))
+        summaries, failures = campaign.run()
+        from langdit.cli.findings import print_summary
 
-        for sweep in sweeps:
+        for summary in summaries:
             print_line()
-            print_summary(summarise(opened, sweep))
+            print_summary(summary)
     for failure in failures:
         say(f"{failure.label} {failure.status}: {failure.cause}\n  Log: {failure.log}", "red")
     raise typer.Exit(1 if failures else 0)
@@ -147,13 +151,16 @@ def status(
     seeds: Seeds = None,
     only: Only = None,
     overrides: Overrides = None,
+    within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     as_json: Json = False,
 ) -> None:
     """Show progress, and failures with their causes. It is safe beside a running sweep."""
     from langdit.cli.plan import entries, print_json, print_status
 
-    opened, sweeps = open_sweeps(files, workspace, Choices(scale, seeds, only, overrides or ()), reading="progress")
+    opened, sweeps = open_sweeps(
+        files, workspace, Choices(scale, seeds, only, overrides or (), within), reading="progress"
+    )
     runs = entries(opened, sweeps)
     if as_json:
         print_json(runs)

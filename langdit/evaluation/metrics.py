@@ -73,23 +73,23 @@ def gen_ppl_byte(samples: Sequence[Sample]) -> dict[str, float]:
     return {"gen_ppl_byte": value, "gen_ppl_byte_se": error, "scored_bytes": sum(sizes)}
 
 
-def _entropy(ids: Sequence[int]) -> float:
+def row_entropy(ids: Sequence[int]) -> float:
     return math.fsum(count / len(ids) * math.log(len(ids) / count) for count in Counter(ids).values())
 
 
-def _repeated_share(ids: Sequence[int]) -> float:
+def row_repetition(ids: Sequence[int]) -> float:
     grams = [tuple(ids[start : start + _NGRAM]) for start in range(len(ids) - _NGRAM + 1)]
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
 def entropy(samples: Sequence[Sample]) -> float:
     """The mean of each sample's own unigram entropy."""
-    return fmean(_entropy(sample.token_ids) for sample in samples)
+    return fmean(row_entropy(sample.token_ids) for sample in samples)
 
 
 def repetition(samples: Sequence[Sample]) -> float:
     """The mean of each sample's share of repeated 4-grams."""
-    return fmean(_repeated_share(sample.token_ids) for sample in samples)
+    return fmean(row_repetition(sample.token_ids) for sample in samples)
 
 
 def duplicates(samples: Sequence[Sample]) -> float:

@@ -25,13 +25,13 @@ def _former_variant(variant: Variant) -> Variant:
     }
     if "eval.nelbo_estimator" not in variant.written_at:
         changes["nelbo_estimator"] = 1
-    return replace(variant, spec=variant.spec.model_copy(update={"eval": variant.spec.eval.model_copy(update=changes)}))
+    return variant.with_eval(**changes)
 
 
 def _former(sweep: Sweep) -> Sweep | None:
     """The sweep as those formats' releases read it. None if it asks for today's estimator by name."""
-    variants = tuple(map(_former_variant, sweep.variants))
-    return replace(sweep, variants=variants) if all(each.spec.eval.nelbo_estimator == 1 for each in variants) else None
+    former = replace(sweep, all_variants=tuple(map(_former_variant, sweep.all_variants)))
+    return former if all(each.spec.eval.nelbo_estimator == 1 for each in former.variants) else None
 
 
 def _has_former_runs(workspace: Workspace) -> bool:

@@ -48,6 +48,16 @@ class Design:
         self.wanted = [
             name for name, draft in self.drafts.items() if runs_ladder or draft.role != "rung" or name in compared
         ]
+        self.labels = self._labels()
+
+    def _labels(self) -> dict[str, str]:
+        path, written = self._loaded.path, self._loaded.labels
+        labels = {self._known(name, "labels"): check_name(label, "label", path) for name, label in written.items()}
+        shown = [labels.get(name, name) for name in self.drafts]
+        for name, label in written.items():
+            if shown.count(label) > 1:
+                raise InputError(f"{where_of(name, path)}: labels: two variants would be called '{label}'. Change one.")
+        return labels
 
     def _known(self, name: str, key: str, *, rung: bool = False) -> str:
         choices = self._loaded.rungs if rung else self.drafts

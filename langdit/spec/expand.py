@@ -2,26 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, product
-from math import prod
+from itertools import chain
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from langdit.errors import InputError, suggest
 from langdit.spec import registry
 from langdit.spec.contents import Contents
 from langdit.spec.design import Design
 from langdit.spec.evaluations import inapplicable
+from langdit.spec.growth import Until
 from langdit.spec.metrics import MATCHED, Metric
 from langdit.spec.plugin_source import Plugin, activate_for_planning, grouped, read_plugin
-from langdit.spec.resolve import Layer, Setting, make_layer, parse_overrides, resolve
+from langdit.spec.points import points_of, refuse_clashes, refuse_twin_points
+from langdit.spec.resolve import describe_fault, parse_overrides, resolve
 from langdit.spec.settings import RunSpec
 from langdit.spec.sweep import Comparison, Sweep, Variant
 from langdit.spec.sweepfile import LoadedSweep, check_name, load_scale, load_sweep_file, parse_seeds
-from langdit.spec.values import as_list
+from langdit.spec.values import as_list, doubtful_ratio
 from langdit.spec.variants import VariantBuilder
 from langdit.spec.yamlfile import where_of
-
-MAX_RUNS = 5000
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Choices:
     seeds: str | None = None
     only: str | None = None
     overrides: Sequence[str] = ()
+    within: str | None = None
 
 
 def scale_spec(scale: str, overrides: Sequence[str] = ()) -> RunSpec:
@@ -59,33 +61,8 @@ def load_sweeps(
     if choices.only is None:
         return sweeps
     names = parse_variant_names(choices.only, [variant for sweep in sweeps for variant in sweep.variants], "--only")
-    selected = [_select(sweep, names) for sweep in sweeps]
+    selected = [replace(sweep, only=frozenset(sweep.with_parents(names))) for sweep in sweeps]
     return [sweep for sweep in selected if sweep.variants]
-
-
-def _grid_points(loaded: LoadedSweep, runs_per_point: int) -> list[Layer]:
-    axes = make_layer(loaded.file.grid, loaded.path.parent)
-    for key, axis in axes.items():
-        if not isinstance(axis.value, list) or not axis.value:
-            raise InputError(f"{axis.where}: grid: {key} needs a list of values, such as [1e-3, 3e-3].")
-    runs = runs_per_point * prod(len(axis.value) for axis in axes.values())
-    if runs > MAX_RUNS:
-        where = next((axis.where for axis in axes.values()), loaded.path)
-        raise InputError(f"{where}: {runs:,} runs are over the limit of {MAX_RUNS:,}. Use fewer seeds or grid values.")
-    columns = [[Setting(value, axis.where, axis.folder) for value in axis.value] for axis in axes.values()]
-    return [dict(zip(axes, point, strict=True)) for point in product(*columns)]
-
-
-def _refuse_clashes(design: Design, grid: Layer, overrides: Layer) -> None:
-    """A later layer would silently undo an earlier one for some variants and not for others."""
-    for key in overrides.keys() & grid.keys():
-        raise InputError(f"--set {key}: the grid also sets it, at {grid[key].where}. Edit the file instead.")
-    for name, draft in design.drafts.items():
-        for layer in draft.layers:
-            for key in layer.keys() & overrides.keys():
-                raise InputError(f"--set {key}: {name} also sets it, at {layer[key].where}. Edit the file instead.")
-            for key in layer.keys() & grid.keys():
-                raise InputError(f"{grid[key].where}: grid: {name} also sets {key}, at {layer[key].where}.")
 
 
 def _activate_plugins(loaded: LoadedSweep) -> tuple[Plugin, ...]:
@@ -170,6 +147,23 @@ def _at_point(comparison: Comparison, variants: Mapping[str, Variant]) -> Compar
     return replace(comparison, variant=variant, baseline=baseline, weights=weights, grid=label)
 
 
+def _until(loaded: LoadedSweep, within: str | None) -> Until | None:
+    if within is None:
+        return loaded.file.until
+    caps = loaded.file.until.model_dump() if loaded.file.until else {}
+    try:
+        return Until.model_validate(caps | {"within": within})
+    except ValidationError as error:
+        raise InputError(f"--within {within}: {describe_fault(error.errors()[0])}") from None
+
+
+def _refuse_idle_rule(until: Until, spec: RunSpec, comparisons: Sequence[Comparison], where: str) -> None:
+    if not comparisons:
+        raise InputError(f"{where}: the sweep compares nothing, so it has no interval to narrow.")
+    if spec.contrasted_metrics[spec.report.metric].logarithmic and (doubt := doubtful_ratio(until.within)):
+        raise InputError(f"{where}: {doubt}")
+
+
 def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
     name = check_name(loaded.file.name or loaded.path.stem, "sweep", loaded.path)
     scale, scale_layers = load_scale(choices.scale, Path()) if choices.scale else load_scale(*loaded.scale)
@@ -178,20 +172,20 @@ def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
     else:
         seeds = parse_seeds(tuple(as_list(choices.seeds)), "--seeds")
     design = Design(loaded)
-    points = _grid_points(loaded, len(design.wanted) * len(seeds))
+    until = _until(loaded, choices.within)
+    points = points_of(loaded, len(design.wanted) * max(len(seeds), until.max_seeds if until else 0))
     overrides = parse_overrides(choices.overrides)
-    _refuse_clashes(design, points[0], overrides)
-    plugins = _activate_plugins(loaded)
-    variants: dict[str, Variant] = {}
-    comparisons: list[Comparison] = []
-    for point in points:
-        with registry.preferring(plugin.digest for plugin in plugins):
-            built = VariantBuilder(design, [*scale_layers, loaded.common, overrides], point, contents).build_wanted()
-        for variant in built.values():
-            if variants.setdefault(variant.name, variant) is not variant:
-                where = next(iter(point.values())).where
-                raise InputError(f"{where}: grid: the value {variant.grid_label} is given twice. Remove one.")
-        comparisons += [_at_point(comparison, built) for comparison in design.comparisons]
+    for point in {point.size: point for point in points}.values():
+        refuse_clashes(design, point, overrides)
+    plugins, common = _activate_plugins(loaded), [*scale_layers, loaded.common, overrides]
+    with registry.preferring(plugin.digest for plugin in plugins):
+        built = [(point, VariantBuilder(design, common, point, contents).build_wanted()) for point in points]
+    refuse_twin_points(built)
+    variants = {variant.name: variant for _, at_point in built for variant in at_point.values()}
+    comparisons = [_at_point(each, at_point) for _, at_point in built for each in design.comparisons]
+    if until:
+        where = "--within" if choices.within else f"{loaded.path}: until"
+        _refuse_idle_rule(until, next(iter(variants.values())).spec, comparisons, where)
     _refuse_unused(list(variants.values()))
     _refuse_two_meanings(list(variants.values()))
     _refuse_one_temperature(list(variants.values()))
@@ -201,13 +195,13 @@ def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
         path=loaded.path,
         description=str(loaded.file.description or "").strip(),
         seeds=seeds,
-        variants=tuple(variants.values()),
-        comparisons=tuple(comparisons),
-        variant_keys={variant.name: variant.key for variant in variants.values()},
-        continued_at=tuple((each.parent.key, each.spec.train.first_step) for each in variants.values() if each.parent),
+        all_variants=tuple(variants.values()),
+        all_comparisons=tuple(comparisons),
         compared_steps=_compared_steps(variants, comparisons),
         plugins=plugins,
         contents=contents.found,
+        ladder_length=len(loaded.rungs),
+        until=until,
     )
 
 
@@ -223,17 +217,3 @@ def parse_variant_names(written: str, variants: Sequence[Variant], flag: str) ->
         names.add(name)
         del pieces[: name.count(",") + 1]
     return {variant.name for variant in variants if {variant.name, variant.base_name} & names}
-
-
-def _select(sweep: Sweep, names: set[str]) -> Sweep:
-    kept = set()
-    for variant in sweep.variants:
-        link = variant if variant.name in names else None
-        while link is not None:
-            kept.add(link.name)
-            link = link.parent
-    return replace(
-        sweep,
-        variants=tuple(variant for variant in sweep.variants if variant.name in kept),
-        comparisons=tuple(comparison for comparison in sweep.comparisons if kept >= comparison.weights.keys()),
-    )

@@ -32,7 +32,7 @@ STEP_SETTINGS = (
     "resources.keep",
     "report.step",
 )
-RELATIVE_SETTINGS = ("train.steps", "eval.nfe")
+RELATIVE_SETTINGS = ("train.steps", "eval.nfe", "model.width", "model.depth", "model.heads", "model.cond_width")
 """A share here is of the value that it replaces, so `train.steps: 400%` works at every scale."""
 _DEFAULTS = flatten(RunSpec())
 _DERIVED = ("model.ff_width", "model.vocab_rows")

@@ -27,7 +27,7 @@ def spec_from(settings: Mapping[str, Any], digests: Iterable[str]) -> RunSpec:
     kinds = [kind for kind in KINDS.values() if not kind.shapes_the_run]
     left_out = [setting for kind in kinds for setting in (kind.chosen_by, kind.options_at)]
     if settings["report.metric"] not in METRICS:
-        left_out.append("report.metric")
+        left_out += ["report.metric", "report.margin"]
     kept = {key: value for key, value in settings.items() if not key.startswith(tuple(left_out))}
     with registry.preferring(digests):
         return RunSpec.model_validate(nest(kept))
@@ -86,6 +86,11 @@ class Run(Settings):
     """With `call_flops`, as in a `ModelCost`."""
     compared_steps: tuple[int, ...] = ()
     """Those that the sweep's tables read. The others only draw curves."""
+    size: str = ""
+    variant_label: str = ""
+    """What tables call it, if not by its name."""
+    ladder_length: int | None = None
+    """The rungs of its ladder, whether or not the sweep runs them all."""
     fit: Fit | None = None
     others: tuple[Run, ...] = ()
     """Other variants of the command that are this same run. One attempt serves them all."""

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from langdit.spec import registry
+from langdit.spec.growth import Until
 from langdit.spec.kinds import KINDS
 from langdit.spec.settings import ContinueFrom, RunSpec
 from langdit.spec.sweepfile import MatchEntry, SweepFile, VariantEntry
@@ -71,6 +72,9 @@ def sweep_schema() -> dict[str, Any]:
         "crossing": named(_NAMES),
         "variants": named(variant),
         "grid": named({"type": ["array", "object"]}),
+        "sizes": named(_SETTINGS),
+        "until": _keys(Until, {}),
+        "labels": named(_NAME),
     }
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "langdit sweep"}
     return header | _keys(SweepFile, shapes) | {"$defs": {"settings": _settings()}}

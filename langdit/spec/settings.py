@@ -19,9 +19,10 @@ from langdit.spec import registry
 from langdit.spec.choices import chosen_formulation, with_parts
 from langdit.spec.families import FormulationSettings, LangFlowSettings, Traits
 from langdit.spec.kinds import KINDS
-from langdit.spec.metrics import GEN_PPL, MATCHED, METRICS
+from langdit.spec.metrics import GEN_PPL, MATCHED, METRICS, Metric
 from langdit.spec.registry import Part
 from langdit.spec.values import (
+    Amount,
     BelowOne,
     Count,
     Fraction,
@@ -34,6 +35,7 @@ from langdit.spec.values import (
     Word,
     as_list,
     derived,
+    doubtful_ratio,
 )
 
 BYTE_VOCABULARY = 257
@@ -266,6 +268,10 @@ class ReportSettings(Settings):
     """The headline: a built-in metric, or one of eval.metrics."""
     entropy: Maybe[Positive] = None
     """The entropy at which GenPPL is matched, in nats a token. By default real text's."""
+    interval: Word[Literal["pooled", "paired"]] = "pooled"
+    """The interval that tables and findings use: pooled or paired."""
+    margin: Amount = "2%"
+    """The largest negligible effect. For a metric that is no ratio it is in that metric's unit, where 2% is 0.02."""
 
 
 class RunSpec(Settings):
@@ -391,15 +397,20 @@ class RunSpec(Settings):
             )
         return self
 
+    @property
+    def contrasted_metrics(self) -> dict[str, Metric]:
+        further = [part.metric for part in self.chosen("metric") if part.metric]
+        return {metric.name: metric for metric in (*METRICS.values(), *MATCHED, *further) if metric.contrasted}
+
     @model_validator(mode="after")
     def _headline_is_measured(self) -> Self:
-        further = [part.metric for part in self.chosen("metric") if part.metric]
-        known = [metric.name for metric in (*METRICS.values(), *MATCHED, *further) if metric.contrasted]
-        if (name := self.report.metric) not in known:
+        if (name := self.report.metric) not in (known := self.contrasted_metrics):
             fix = (
                 "List it in eval.metrics."
                 if name in registry.names("metric") and name not in METRICS
                 else suggest(name, known)
             )
             raise SettingError(f"report.metric: '{name}': not a known value. {fix}", "report.metric")
+        if known[name].logarithmic and (doubt := doubtful_ratio(self.report.margin)):
+            raise SettingError(f"report.margin: {doubt}", "report.margin")
         return self

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from operator import itemgetter
@@ -17,6 +17,7 @@ from langdit.errors import InputError
 from langdit.spec import costs
 from langdit.spec.dotted import flatten, show
 from langdit.spec.evaluations import Evaluation, evaluations_of, further_metrics
+from langdit.spec.growth import Round, Until
 from langdit.spec.identity import data_key, training_identity
 from langdit.spec.metrics import Metric
 from langdit.spec.plugin_source import Plugin
@@ -24,8 +25,10 @@ from langdit.spec.run import Fit, Run
 from langdit.spec.settings import RunSpec
 from langdit.spec.values import fingerprint
 
-Family = Literal["ladder", "total", "removal", "factorial", "control", "tuned"]
+Family = Literal["ladder", "total", "removal", "factorial", "control", "tuned", "final"]
 Role = Literal["rung", "removal", "cell", "variant"]
+SIZE = "size"
+"""A size stands among a variant's grid values, under this key."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Variant:
     pins: Mapping[str, str]
     base_name: str = ""
     """The name without its grid values."""
+    label: str = ""
+    """What tables call it, if not by its name."""
     role: Role = "variant"
     rung: int | None = None
     """Its place on the ladder, from 1."""
@@ -99,12 +104,21 @@ class Variant:
         return costs.parameters(self.spec)
 
     @property
+    def experiment(self) -> tuple[Any, ...]:
+        """Equal for two variants that are trained and evaluated alike."""
+        spec = self.spec
+        return self.key, self.evaluations, self.metrics, spec.eval.steps, spec.eval.every, spec.train.last_step
+
+    @property
     def data_key(self) -> str:
         return data_key(self.identity)
 
     @property
     def grid_label(self) -> str:
         return grid_label(self.grid)
+
+    def with_eval(self, **changes: Any) -> Variant:
+        return replace(self, spec=self.spec.model_copy(update={"eval": self.spec.eval.model_copy(update=changes)}))
 
     def run_id(self, seed: int) -> str:
         return fingerprint(self.identity | {"seed": seed})
@@ -157,17 +171,71 @@ class Sweep:
     path: Path
     description: str
     seeds: tuple[int, ...]
-    variants: tuple[Variant, ...]
-    comparisons: tuple[Comparison, ...]
-    variant_keys: Mapping[str, str]
-    """The key of every variant, whether or not `--only` selected it."""
-    continued_at: tuple[tuple[str, int], ...] = ()
-    """The variant keys and steps that others continue from, whether or not `--only` selected those."""
+    """Those that were asked for. Rounds add others."""
+    all_variants: tuple[Variant, ...]
+    all_comparisons: tuple[Comparison, ...]
+    """Both as the file gives them, whatever `--only` selects and the rounds add."""
+    only: frozenset[str] | None = None
     compared_steps: tuple[int, ...] = ()
     """Those that tables read, of any variant."""
+    ladder_length: int = 0
     plugins: tuple[Plugin, ...] = ()
     contents: Mapping[str, str] = field(default_factory=dict)
     """The pins of local files by path, which let results be read once the files are gone."""
+    until: Until | None = None
+    rounds: tuple[Round, ...] = ()
+
+    @property
+    def whole(self) -> Sweep:
+        return self if self.only is None else replace(self, only=None)
+
+    @cached_property
+    def variants(self) -> tuple[Variant, ...]:
+        samples = {name: count for each in self.rounds for name, count in each.samples.items()}
+
+        def grown(variant: Variant) -> Variant:
+            if variant.name not in samples:
+                return variant
+            asked = variant.spec.eval
+            # Steps that only draw curves keep the samples that they had.
+            early = min(asked.early_samples or asked.samples, asked.samples)
+            return variant.with_eval(samples=samples[variant.name], early_samples=early)
+
+        return tuple(grown(each) for each in self.all_variants if self.only is None or each.name in self.only)
+
+    @property
+    def comparisons(self) -> tuple[Comparison, ...]:
+        return tuple(each for each in self.all_comparisons if self.only is None or self.only >= each.weights.keys())
+
+    @cached_property
+    def seed_counts(self) -> dict[str, int]:
+        """Each variant has the first so many of `all_seeds`."""
+        asked = {variant.name: len(self.seeds) for variant in self.all_variants}
+        return asked | {name: count for each in self.rounds for name, count in each.seeds.items()}
+
+    @cached_property
+    def all_seeds(self) -> tuple[int, ...]:
+        """Added seeds count on from the highest, so that no result can have a part in choosing them."""
+        added, highest = max(self.seed_counts.values()) - len(self.seeds), max(self.seeds)
+        return (*self.seeds, *range(highest + 1, highest + 1 + added))
+
+    @property
+    def heading(self) -> str:
+        return f"{self.name}, at {self.scale} scale, seeds {', '.join(map(str, self.all_seeds))}"
+
+    def with_parents(self, names: Collection[str]) -> set[str]:
+        """These variants, and those that they continue from."""
+        found = set()
+        for variant in self.all_variants:
+            link = variant if variant.name in names else None
+            while link is not None:
+                found.add(link.name)
+                link = link.parent
+        return found
+
+    @cached_property
+    def _continued_at(self) -> list[tuple[str, int]]:
+        return [(each.parent.key, each.spec.train.first_step) for each in self.all_variants if each.parent]
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -182,8 +250,9 @@ class Sweep:
                 fit=fit,
                 **fields,
             )
-            for seed in self.seeds
+            for place, seed in enumerate(self.all_seeds)
             for variant, fields in described
+            if place < self.seed_counts[variant.name]
         ]
 
     def _fit(self) -> Fit:
@@ -202,6 +271,9 @@ class Sweep:
             "variant_key": variant.key,
             "base_variant": variant.base_name,
             "grid": variant.grid_label,
+            "size": variant.grid.get(SIZE, ""),
+            "variant_label": variant.label,
+            "ladder_length": self.ladder_length,
             "role": variant.role,
             "rung": variant.rung,
             "change": variant.change,
@@ -215,7 +287,7 @@ class Sweep:
             "metrics": variant.metrics,
             "identity": variant.identity,
             "plugin_ids": spec.plugin_ids,
-            "continued_at": [step for key, step in self.continued_at if key == variant.key],
+            "continued_at": [step for key, step in self._continued_at if key == variant.key],
             "compared_steps": self.compared_steps,
             "uses_nfe": spec.traits.uses_nfe,
             "step_flops": costs.training_flops_per_step(spec),
@@ -226,7 +298,9 @@ class Sweep:
 
 def distinct_runs(sweeps: Sequence[Sweep]) -> list[Run]:
     """One for each identity, with all that is wanted of it. Seed by seed, so that a whole table exists early."""
-    ordered = sorted(((sweep.seeds.index(run.seed), run) for sweep in sweeps for run in sweep.runs), key=itemgetter(0))
+    ordered = sorted(
+        ((sweep.all_seeds.index(run.seed), run) for sweep in sweeps for run in sweep.runs), key=itemgetter(0)
+    )
     alike = defaultdict(list)
     for _, run in ordered:
         alike[run.run_id].append(run)

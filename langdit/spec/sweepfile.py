@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
 
 from langdit.errors import InputError, suggest
+from langdit.spec.growth import Until
 from langdit.spec.resolve import Layer, describe_fault, make_layer
 from langdit.spec.values import Settings, as_list, parse_whole
 from langdit.spec.yamlfile import Text, read_yaml, where_of
@@ -91,6 +92,12 @@ class SweepFile(Settings):
     """Variants written out by name."""
     grid: Written = {}  # noqa: RUF012
     """Settings, each with a list of values at which every variant runs."""
+    sizes: Written = {}  # noqa: RUF012
+    """Named sizes, each with its settings, at which every variant runs."""
+    until: Until | None = None
+    """Add samples or seeds until every headline interval is this narrow."""
+    labels: Annotated[dict[Name, Name], BeforeValidator(_mapping)] = {}  # noqa: RUF012
+    """What tables and figures call a variant."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,7 @@ class LoadedSweep:
     rungs: dict[str, Layer]
     full: str | None
     plugins: tuple[tuple[str, Path], ...]
+    labels: dict[str, str]
 
 
 def shipped(name: str) -> Path:
@@ -172,7 +180,8 @@ def _validated(path: Path) -> SweepFile:
             where, node = where_of(next(key for key in node if key == part), where), node[part]
     if fault["type"] != "extra_forbidden":
         raise InputError(f"{where}: {'.'.join(keys)}: {describe_fault(fault)}")
-    model: type[Settings] = SweepFile if len(keys) == 1 else MatchEntry if "match" in keys[2:-1] else VariantEntry
+    inner: type[Settings] = Until if keys[0] == "until" else MatchEntry if "match" in keys[2:-1] else VariantEntry
+    model = SweepFile if len(keys) == 1 else inner
     known = [field.alias or name for name, field in model.model_fields.items()]
     is_setting = "." in keys[-1] or keys[-1] in ("model", "train", "data", "eval", "resources")
     fix = "Settings belong under 'set:'." if is_setting else suggest(keys[-1], known)
@@ -199,7 +208,7 @@ def load_sweep_file(reference: str, folder: Path, chain: tuple[Path, ...] = ()) 
         base = load_sweep_file(file.ladder, path.parent, chain)
     else:
         rungs = _add_rungs({}, file.ladder, path)
-        base = LoadedSweep(path, file, ("laptop", path.parent), ("42",), {}, rungs, None, ())
+        base = LoadedSweep(path, file, ("laptop", path.parent), ("42",), {}, rungs, None, (), {})
     return LoadedSweep(
         path=path,
         file=file,
@@ -209,6 +218,7 @@ def load_sweep_file(reference: str, folder: Path, chain: tuple[Path, ...] = ()) 
         rungs=_add_rungs(base.rungs, file.rungs, path),
         full=file.full or base.full,
         plugins=(*base.plugins, *((plugin, path.parent) for plugin in file.plugins)),
+        labels={name: label for name, label in base.labels.items() if name in base.rungs} | file.labels,
     )
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar
 
@@ -57,6 +59,26 @@ def parse_share(value: Any) -> Decimal | None:
     return Decimal(match[1]) / 100 if match else None
 
 
+def parse_amount(text: str) -> float:
+    """0.02 for `2%` and for `0.02`."""
+    return float(text if (share := parse_share(text)) is None else share)
+
+
+def _amount(value: Any) -> str:
+    text = str(value).strip()
+    with suppress(ValueError):
+        if 0 < parse_amount(text) < math.inf:
+            return text
+    raise ValueError("expected a percentage or a number above 0, such as 2% or 0.02")
+
+
+def doubtful_ratio(text: str) -> str:
+    """Why an amount cannot stand for a ratio as it is written. Empty if it can."""
+    if parse_share(text) is None and float(text) >= 1:
+        return f"{text} would be {float(text):.0%}. For {text} in a hundred, write {text}%."
+    return ""
+
+
 def as_list(value: Any) -> list[Any]:
     """A list as it is, `8,32` split at its commas, and anything else as the only item."""
     if isinstance(value, list | tuple):
@@ -88,6 +110,8 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(parse_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Amount = Annotated[str, BeforeValidator(_amount)]
+"""Kept as it was written, since `2%` and `2` must be told apart."""
 Word = Annotated[T, BeforeValidator(fold_case)]
 Maybe = Annotated[T | None, BeforeValidator(_none_word)]
 Several = Annotated[tuple[T, ...], BeforeValidator(as_list), AfterValidator(_distinct)]

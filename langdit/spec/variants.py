@@ -1,4 +1,4 @@
-"""Resolving a design's drafts into variants at one grid point."""
+"""Resolving a design's drafts into variants at one size and grid value."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,21 +11,10 @@ from langdit.spec.design import Design, Draft
 from langdit.spec.dotted import flatten, show
 from langdit.spec.evaluations import inapplicable
 from langdit.spec.matching import solve
+from langdit.spec.points import Point
 from langdit.spec.resolve import Layer, Setting, resolve
-from langdit.spec.sweep import Match, Variant, grid_label
+from langdit.spec.sweep import SIZE, Match, Variant, grid_label
 from langdit.spec.yamlfile import where_of
-
-
-def _experiment(variant: Variant) -> tuple[Any, ...]:
-    """Equal for two variants that are trained and evaluated alike."""
-    return (
-        variant.key,
-        variant.evaluations,
-        variant.metrics,
-        variant.spec.eval.steps,
-        variant.spec.eval.every,
-        variant.spec.train.last_step,
-    )
 
 
 def _budget(variant: Variant, quantity: str) -> float:
@@ -33,9 +22,9 @@ def _budget(variant: Variant, quantity: str) -> float:
 
 
 class VariantBuilder:
-    def __init__(self, design: Design, common: list[Layer], point: Layer, contents: Contents) -> None:
+    def __init__(self, design: Design, common: list[Layer], point: Point, contents: Contents) -> None:
         self._design = design
-        self._common = [*common, point]
+        self._common = [*common, point.size_layer, point.grid]
         self._point = point
         self._contents = contents
         self._built: dict[str, Variant] = {}
@@ -78,10 +67,14 @@ class VariantBuilder:
     def _resolve(self, name: str, layers: list[Layer], chain: tuple[str, ...]) -> Variant:
         spec, pins = resolve([*self._common, *layers], self._contents, f"in {name}, ")
         flat = flatten(spec)
-        grid = {key: flat.get(key) for key in self._point}
-        full_name = f"{name},{grid_label(grid)}" if grid else str(name)
+        size = {SIZE: self._point.size} if self._point.size else {}
+        grid = size | {key: flat.get(key) for key in self._point.grid}
+        suffix = f",{grid_label(grid)}" if grid else ""
+        label = self._design.labels[name] + suffix if name in self._design.labels else ""
         written_at = {key: setting.where for layer in (*self._common, *layers) for key, setting in layer.items()}
-        variant = Variant(full_name, spec, pins, base_name=str(name), grid=grid, written_at=written_at)
+        variant = Variant(
+            f"{name}{suffix}", spec, pins, base_name=str(name), label=label, grid=grid, written_at=written_at
+        )
         return replace(variant, parent=self._parent(variant, chain)) if spec.train.continue_from else variant
 
     def _parent(self, child: Variant, chain: tuple[str, ...]) -> Variant:
@@ -149,12 +142,12 @@ class VariantBuilder:
                 raise InputError(f"{own[key].where}: in {variant.base_name}, {reason}")
 
     def _refuse_idle(self, variant: Variant, draft: Draft, start: Variant | None) -> None:
-        if draft.role == "rung" and start is not None and _experiment(variant) == _experiment(start):
+        if draft.role == "rung" and start is not None and variant.experiment == start.experiment:
             raise InputError(
                 f"{draft.where}: rung {variant.base_name} changes nothing: it is the same as {draft.start}. "
                 "Give it a setting that differs, or remove it."
             )
-        if draft.undone and _experiment(variant) == _experiment(self._build(self._design.full, ())):
+        if draft.undone and variant.experiment == self._build(self._design.full, ()).experiment:
             raise InputError(
                 f"{draft.where}: undoing {', '.join(draft.undone)} changes nothing in {self._design.full}, "
                 "because a later rung sets the same. Undo that rung instead."
@@ -165,7 +158,7 @@ class VariantBuilder:
         seen: dict[tuple[Any, ...], str] = {}
         for name, draft in self._design.drafts.items():
             if name in wanted and draft.role in ("rung", "variant") and not draft.match:
-                twin = seen.setdefault(_experiment(self._built[name]), name)
+                twin = seen.setdefault(self._built[name].experiment, name)
                 if twin != name:
                     raise InputError(
                         f"{draft.where}: {name} has the same training and evaluation settings as {twin}. "

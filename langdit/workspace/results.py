@@ -17,13 +17,19 @@ Rows = dict[str, list[Row]]
 """By table."""
 RUN_KEYS = ["sweep", "variant", "seed", "run_id"]
 EVALUATION_KEYS = ["step", "nfe", "temperature", "protocol", "scorer", "evaluation_id"]
-_DESCRIBED = ("scale", "base_variant", "grid", "role", "rung", "change", "parent_variant", "parent_run_id", "last_step")
+_DESCRIBED = (
+    *("scale", "base_variant", "grid", "role", "rung", "change", "parent_variant", "parent_run_id", "last_step"),
+    *("size", "variant_label", "ladder_length"),
+)
 _OTHER_COLUMNS = (
     *("scale", "label", "eval_seed", "held_out_rows", "scored_tokens", "scored_bytes", "denoiser_calls", "flops"),
     *("sampling_flops", "train_seconds", "eval_seconds", "torch_version", "device_name", "scorer_revision"),
 )
 _TAKEN_PREFIXES = (*(f"{kind}_" for kind in (*REFERENCES, LIKELIHOOD.name)), "curve_", "code_")
-_HEADINGS = ("Variant", "Step", "Seeds", "Rung", "Change", "Parameters", "Verdict", "Total", "Against", "Flag", "Calls")
+_HEADINGS = (
+    *("Variant", "Step", "Seeds", "Rung", "Change", "Parameters", "Verdict", "Total", "Against", "Flag", "Calls"),
+    *("Comparison", "Finding", "Needs"),
+)
 
 
 def refuse_taken_column(metric: Metric) -> None:

@@ -121,18 +121,19 @@ class RunFolder:
     def write_stage(self, step: int, name: str, stage: Mapping[str, Any]) -> None:
         self.store.write_json(self._slot_path("stages", (step, name)), stage)
 
-    def samples(self, slot: Slot) -> list[dict[str, Any]]:
+    def _stage_rows(self, step: int, name: str) -> list[dict[str, Any]]:
+        return list(self.store.read_json(self._slot_path("stages", (step, name)))["rows"])
+
+    def samples(self, slot: Slot, *, token_ids: bool = True) -> list[dict[str, Any]]:
         """An evaluation's samples with their scores. A further metric's slot has none."""
         record = self.evaluation(slot)
         if "settings" not in record:
             return []
         if "stages" not in record:  # Format 1 keeps each evaluation's samples apart.
             return list(self.store.read_json(self._slot_path("samples", slot))["samples"])
-        drawn, scored = (
-            self.store.read_json(self._slot_path("stages", (slot[0], record["stages"][stage])))["rows"]
-            for stage in ("samples", "scores")
-        )
+        scored = self._stage_rows(slot[0], record["stages"]["scores"])
+        drawn = self._stage_rows(slot[0], record["stages"]["samples"]) if token_ids else []
         return [
-            {"sample_id": index, "token_ids": drawn[index]["token_ids"], **scored[index]}
+            {"sample_id": index, **({"token_ids": drawn[index]["token_ids"]} if drawn else {}), **scored[index]}
             for index in range(record["settings"]["samples"])
         ]

@@ -138,7 +138,7 @@ class Workspace:
             name=sweep.name,
             scale=sweep.scale,
             time=time.time(),
-            variant_keys=dict(sweep.variant_keys),
+            variant_keys={variant.name: variant.key for variant in sweep.all_variants},
             contents=dict(sweep.contents),
             trials=tuple(sweep.runs),
         ).model_dump(mode="json")

@@ -1,0 +1,101 @@
+"""How each contrast changes with size: its slope on ln(parameters of its baseline), fitted per seed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from langdit.analysis import formatting
+from langdit.analysis.alignment import headline_sides, likelihood_for
+from langdit.analysis.contrasts import Row, by_seed
+from langdit.analysis.statistics import Estimate, estimate, holm, verdict
+from langdit.analysis.study import Study
+from langdit.analysis.table import Table
+from langdit.spec.metrics import Metric
+from langdit.spec.sweep import SIZE, Comparison
+
+COLUMNS = [
+    *("sweep", "family", "comparison", "metric", "sizes", "fewest_parameters", "most_parameters"),
+    *("n", "slope", "ci_low", "ci_high", "p", "p_holm", "finding"),
+]
+
+
+@dataclass(frozen=True)
+class Series:
+    """One comparison at every size, from the smallest up."""
+
+    title: str
+    comparisons: list[Comparison]
+    parameters: list[int]
+
+
+def _baseline_parameters(study: Study, comparison: Comparison) -> int:
+    """A factorial term's baseline is its first cell, with every factor off."""
+    return int(study.variants[comparison.baseline or next(iter(comparison.weights))]["parameters"])
+
+
+def series_of(study: Study) -> Iterator[Series]:
+    whole, groups = study.whole, dict[tuple[str, str], list[Comparison]]()
+    for comparison in whole.comparisons:
+        if size := whole.variants[next(iter(comparison.weights))]["size"]:
+            title = whole.title(comparison, leaving_out=f"{SIZE}={size}")
+            groups.setdefault((comparison.family, title), []).append(comparison)
+    for (_, title), members in groups.items():
+        members.sort(key=lambda each: _baseline_parameters(whole, each))
+        parameters = [_baseline_parameters(whole, each) for each in members]
+        if parameters[0] < parameters[-1]:
+            yield Series(title, members, parameters)
+
+
+def _slopes(study: Study, series: Series, metric: Metric) -> "pd.Series[float]":
+    """For the seeds that have every size."""
+    columns = []
+    for comparison in series.comparisons:
+        sides = headline_sides(study, study.steps_for(comparison), metric)
+        columns.append(by_seed(comparison.weights, sides, metric) if sides else pd.Series(dtype=float))
+    x = np.log(series.parameters) - np.log(series.parameters).mean()
+    slopes: pd.Series[float] = pd.concat(columns, axis=1).dropna() @ (x / (x @ x))
+    return slopes
+
+
+def trend_frame(study: Study) -> pd.DataFrame:
+    """A row for each comparison and metric, with the paired interval. Holm's correction is within family and metric."""
+    whole, rows = study.whole, []
+    for series in series_of(study):
+        for metric in whole.metrics.values():
+            if metric.contrasted and (result := estimate(_slopes(whole, series, metric))).n:
+                described = (whole.name, series.comparisons[0].family, series.title, metric.name)
+                sizes = (len(series.parameters), series.parameters[0], series.parameters[-1])
+                shown = all(map(study.shows, series.comparisons))
+                rows.append(dict(zip(COLUMNS, (*described, *sizes, *result[:5]), strict=False)) | {"shown": shown})
+    frame = pd.DataFrame(rows, columns=[*COLUMNS, "shown"])
+    frame["p_holm"] = frame.groupby(["family", "metric"])["p"].transform(lambda p: holm(p.tolist()))
+    words = map(verdict, frame["slope"], frame["p_holm"])
+    frame["finding"] = [{"lower": "falls", "higher": "rises"}.get(word, "open") for word in words]
+    return frame.loc[frame["shown"].astype(bool), COLUMNS]
+
+
+def doubling(row: Row) -> Estimate:
+    """The slope for each doubling of the parameters."""
+    return Estimate(row["n"], *(row[column] * math.log(2) for column in ("slope", "ci_low", "ci_high")))
+
+
+def trend_table(study: Study, trends: pd.DataFrame) -> Table:
+    rows = [
+        {
+            "Comparison": row["comparison"],
+            "Measure": metric.label,
+            "Seeds": str(row["n"]),
+            "For each doubling": formatting.change(metric, doubling(row)),
+            "Finding": row["finding"],
+        }
+        for metric in dict.fromkeys([study.metric, likelihood_for(study, study.variants)])
+        for row in trends[trends["metric"] == metric.name].to_dict("records")
+    ]
+    note = (
+        "The change in a difference for each doubling of its baseline's parameters, fitted per seed, with the paired "
+        "95% interval. Findings use Holm's correction within the family. It says nothing outside these sizes."
+    )
+    return Table("trends", "The trend with size", rows, [note])
