@@ -126,7 +126,7 @@ def findings_notes(study: Study, rows: Iterable[Row | None]) -> list[str]:
     note = (
         f"Brackets are 95% t intervals over seeds; those of differences are {_INTERVALS[study.interval]}. Findings use "
         f"Holm's correction within the family. Negligible means within ±{formatting.amount(study.metric, study.margin)}"
-        f" of {study.metric.label}."
+        f" of {study.metric.label}, and open that the seeds do not settle it."
     )
     return [*[_CORRECTED] * any(row and open_by_correction(row) for row in rows), note]
 

@@ -63,8 +63,8 @@ class _Teller:
             text = f"{subject} is open: {self._difference(row)} on average, but could be from {self._range(row)}."
             return " ".join([text, *self._correction([(comparison, row)]), *self._advice([(comparison, row)])])
         quality = "better" if row["finding"] == self._metric.better else "worse"
-        cost = f" It comes with {row['flag']}." if row["flag"] else ""
-        return f"{subject}: {self._difference(row)}, which is {quality} ({self._range(row)}).{cost}"
+        remark = f"but with {row['flag']}" if row["flag"] else f"which is {quality}"
+        return f"{subject}: {self._difference(row)} ({self._range(row)}), {remark}."
 
     def _names(self, found: Sequence[Found]) -> str:
         return listed([self._name(comparison) for comparison, _ in found], _MOST_NAMED)
@@ -97,6 +97,17 @@ class _Teller:
         )
         return " ".join([text, *self._correction(found), *self._advice(found)])
 
+    def _negligible(self, found: Sequence[Found], subject: str) -> str:
+        margin = formatting.amount(self._metric, self._study.margin)
+        return f"{subject} are negligible, within ±{margin}: {self._names(found)}."
+
+    def _one_seed(self, found: Sequence[Found], subject: str) -> str:
+        ends = [formatting.signed(self._metric, end(row["estimate"] for _, row in found)) for end in (min, max)]
+        return (
+            f"{subject} have one seed, which gives no interval. Their differences in {self._metric.label} are from "
+            f"{ends[0]} to {ends[1]}. They need more seeds."
+        )
+
     def family(self, members: Sequence[Headline], size: str) -> Iterator[str]:
         found = [(each.comparison, each.row) for each in members if each.row]
         kind = f"{len(members)} {_MEMBERS[members[0].comparison.family]}" + f" at size {size}" * bool(size)
@@ -113,18 +124,9 @@ class _Teller:
         negligible = [each for each in found if each[1]["finding"] == "negligible"]
         still_open = [each for each in found if each[1]["finding"] == "open" and each[1]["n"] > 1]
         single = [each for each in found if each[1]["n"] == 1]
-        yield from (self.one(*group[0]) for group in (negligible, still_open, single) if len(group) == 1)
-        if len(negligible) > 1:
-            margin = formatting.amount(self._metric, self._study.margin)
-            yield f"{some(negligible)} are negligible, within ±{margin}: {self._names(negligible)}."
-        if len(still_open) > 1:
-            yield self._open(still_open, some(still_open))
-        if len(single) > 1:
-            ends = [formatting.signed(self._metric, end(row["estimate"] for _, row in single)) for end in (min, max)]
-            yield (
-                f"{some(single)} have one seed, which gives no interval. Their differences in "
-                f"{self._metric.label} are from {ends[0]} to {ends[1]}. They need more seeds."
-            )
+        for group, together in ((negligible, self._negligible), (still_open, self._open), (single, self._one_seed)):
+            if group:
+                yield together(group, some(group)) if len(group) > 1 else self.one(*group[0])
 
     def other_measures(self, contrasts: pd.DataFrame, comparison: Comparison) -> Iterator[str]:
         said = []

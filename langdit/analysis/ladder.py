@@ -67,7 +67,8 @@ def _table_4(study: Study, contrasts: pd.DataFrame, grid: str, rungs: list[str])
         judged.append(headline_row(study, contrasts, pair("ladder", rung, before)) if before else None)
         total = _total(study, contrasts, rung, first) if every.index(rung) > every.index(first) else None
         rows.append(_rung_row(study, rung, before, judged[-1], total))
-    notes = [f"Total is against {study.label(first)}."] * any(row["Total"] for row in rows)
+    against = f"Total is against {study.label(first)}. Its interval is the paired one, except where it has a finding."
+    notes = [against] * any(row["Total"] for row in rows)
     if overall := headline_row(study, contrasts, total_pair := pair("total", every[-1], every[0])):
         outcome = f"{cells.contrast(study.metric, overall)}, {cells.verdict(study.metric, overall)}"
         notes.append(f"{study.title(total_pair, ' against ')}: {outcome}.")

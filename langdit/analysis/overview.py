@@ -1,16 +1,15 @@
-"""Every comparison under the headline metric alone: the terminal's main table, and a paper's."""
+"""Every comparison under the headline metric alone: the main table."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
-from langdit.analysis import cells, formatting
+from langdit.analysis import cells
 from langdit.analysis.comparisons import all_comparisons
-from langdit.analysis.contrasts import Row, headline_row, shown
+from langdit.analysis.contrasts import Row, headline_row
 from langdit.analysis.study import Study
-from langdit.analysis.table import Table, latex_comments, latex_text
+from langdit.analysis.table import Table
 from langdit.spec.sweep import Comparison
 
 
@@ -56,42 +55,3 @@ def overview_table(study: Study, headlines: Sequence[Headline]) -> Table:
     title = f"Differences in {study.metric.label} ({study.metric.better} is better)"
     judged = [each.row for each in headlines]
     return Table("overview", title, rows, [*cells.flag_notes(study, judged), *cells.findings_notes(study, judged)])
-
-
-def _breakable(text: str) -> str:
-    """A name may break after its signs, so that a long one cannot widen the table."""
-    return r"\allowbreak{}".join(map(latex_text, re.findall(r"[^-_=,./]{1,16}[-_=,./]*|[-_=,./]+", text)))
-
-
-def compact_latex(study: Study, headlines: Sequence[Headline], warnings: Sequence[str]) -> str:
-    """As wide as one column of a paper, and never scaled. It needs booktabs alone."""
-    metric, found = study.metric, [(each.comparison, each.row) for each in headlines if each.row]
-    steps = [cells.step_text(study, study.steps_for(comparison)) for comparison, _ in found]
-    lines = []
-    for (comparison, row), step in zip(found, steps, strict=True):
-        name = title_of(study, comparison) + (f", step {step}" if len(set(steps)) > 1 else "")
-        effect, _, interval = formatting.change(metric, shown(row)).replace("%", "").partition(" ")
-        numbers = (f"${text}$" if text else "" for text in (effect, interval))
-        lines.append([rf"\raggedright {_breakable(name)}", str(row["n"]), *numbers, latex_text(cells.finding(row))])
-    margin = formatting.amount(metric, study.margin)
-    note = (
-        f"Change in {metric.label}{f' at step {steps[0]}' * (len(set(steps)) == 1)}; {metric.better} is better. "
-        f"{study.interval.capitalize()} t intervals over n seeds. Findings are Holm-corrected; negligible is within "
-        f"±{margin}." + " *Open only after that correction." * any(cells.open_by_correction(row) for _, row in found)
-    )
-    unit = r" (\%)" * metric.logarithmic
-    return "\n".join(
-        [
-            *latex_comments(warnings),
-            r"\begingroup\footnotesize\setlength{\tabcolsep}{2pt}\noindent",
-            r"\begin{tabular*}{\columnwidth}{@{\extracolsep{\fill}}p{\dimexpr\columnwidth-19em}rrrl@{}}",
-            r"\toprule",
-            rf"Comparison & $n$ & $\Delta${unit} & 95\% interval & Finding \\",
-            r"\midrule",
-            *(" & ".join(line) + r" \\" for line in lines),
-            r"\bottomrule",
-            rf"\multicolumn{{5}}{{@{{}}p{{\columnwidth}}@{{}}}}{{\scriptsize\raggedright {latex_text(note)}}}",
-            r"\end{tabular*}\endgroup",
-            "",
-        ]
-    )

@@ -15,9 +15,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import langdit
 from langdit.analysis import appendix
+from langdit.analysis.compact import compact_latex
 from langdit.analysis.figures import pictures
 from langdit.analysis.figures.canvas import STYLE
-from langdit.analysis.overview import compact_latex
 from langdit.analysis.samples import samples_table
 from langdit.analysis.summary import Summary
 from langdit.analysis.table import Table, csv_text, latex_text, markdown_text

@@ -18,6 +18,7 @@ from langdit.analysis.trends import trend_frame, trend_table
 from langdit.spec.sweep import Sweep
 from langdit.text import listed
 from langdit.workspace.results import read_results
+from langdit.workspace.rounds import recorded_rule
 from langdit.workspace.standing import standing
 from langdit.workspace.workspace import Workspace
 
@@ -75,9 +76,9 @@ def summarise(workspace: Workspace, sweep: Sweep, step: int | None = None) -> Su
     headlines = headlines_of(study, contrasts)
     findings = findings_of(study, headlines, contrasts, trends)
     tables = [trend_table(study, trends), *result_tables(study, contrasts)]
-    if sweep.until:
-        findings.append(narrowing.outcome(sweep, study, headlines, sweep.until))
-        tables.append(narrowing.rounds_table(sweep, study, sweep.until))
+    if rule := recorded_rule(workspace, sweep) or sweep.until:
+        findings.append(narrowing.outcome(sweep, study, headlines, rule))
+        tables.append(narrowing.rounds_table(sweep, study, rule))
     return Summary(
         sweep=sweep,
         study=study,

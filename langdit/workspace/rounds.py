@@ -26,8 +26,6 @@ def with_rounds(workspace: Workspace, sweep: Sweep) -> Sweep:
 
 def as_far_as_done(workspace: Workspace, sweep: Sweep) -> Sweep:
     """For reading results. Until every run has a round's samples, the sides of a contrast are alike only without it."""
-    stored = workspace.store.find_json(f"{_folder(sweep)}/rule.json") if workspace.exists else None
-    sweep = replace(sweep, until=sweep.until or (Until.model_validate(stored) if stored else None))
     if not sweep.rounds or not sweep.rounds[-1].samples:
         return sweep
     before = replace(sweep, rounds=sweep.rounds[:-1])
@@ -40,6 +38,12 @@ def as_far_as_done(workspace: Workspace, sweep: Sweep) -> Sweep:
 
 def record_rule(workspace: Workspace, sweep: Sweep, rule: Until) -> None:
     workspace.store.write_json(f"{_folder(sweep)}/rule.json", rule.model_dump())
+
+
+def recorded_rule(workspace: Workspace, sweep: Sweep) -> Until | None:
+    """The one that the sweep last ran under."""
+    stored = workspace.store.find_json(f"{_folder(sweep)}/rule.json")
+    return Until.model_validate(stored) if stored else None
 
 
 def add_round(workspace: Workspace, sweep: Sweep, added: Round) -> Sweep:

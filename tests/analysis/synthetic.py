@@ -2,13 +2,30 @@
 
 import math
 
+import numpy as np
+
 from langdit.spec.expand import Choices, load_sweeps
 from langdit.workspace.workspace import Workspace
 
 
+def noise(*key, scale=0.002):
+    return scale * np.random.default_rng(list(str(key).encode())).normal()
+
+
+def table_of(summary, name):
+    return next(table for table in summary.tables if table.name == name)
+
+
 def plant(location, reference, truth, text="some text", **choices):
-    """`truth(variant, seed, step, evaluation)` gives ln GenPPL, a dict of metrics, or None for a missing evaluation."""
+    """`truth(variant, seed, step, evaluation)` gives ln GenPPL, a dict of metrics, or None for a missing evaluation.
+
+    In a dict, "rows" gives each sample's scores and token ids.
+    """
     workspace, (sweep,) = Workspace(location), load_sweeps([str(reference)], Choices(**choices))
+    return fill(workspace, sweep, truth, text)
+
+
+def fill(workspace, sweep, truth, text="some text"):
     workspace.create()
     workspace.record_sweep(sweep)
     variants = {variant.name: variant for variant in sweep.variants}
@@ -21,6 +38,8 @@ def plant(location, reference, truth, text="some text", **choices):
                     continue
                 planted = planted if isinstance(planted, dict) else {"y": planted}
                 ppl = math.exp(planted.pop("y"))
+                alike = {"token_ids": [1], "text": text, "nll_sum": 1.0, "scored_tokens": 1, "scored_bytes": 1}
+                rows = [alike | row for row in planted.pop("rows", [{}] * evaluation.samples)]
                 metrics = {
                     "gen_ppl": ppl,
                     "gen_ppl_byte": ppl,
@@ -45,13 +64,11 @@ def plant(location, reference, truth, text="some text", **choices):
                         "eval_seconds": 1,
                     },
                     "curves": {name: [0.0, 1.0] for name in ("t", "gamma", "shortcut", "feedback")},
-                    "provenance": {"code_digest": planted.get("code_digest", "a"), "device_name": "cpu"},
+                    "provenance": {"code_digest": planted.get("code_digest", "a"), "device_name": "cpu"}
+                    | {"scorer_revision": planted.get("scorer_revision", "a")},
                     "time": 0,
                 }
-                folder.write_evaluation(
-                    (step, evaluation.id), record | {"stages": {"samples": "ids", "scores": "texts"}}
-                )
-            folder.write_stage(step, "ids", {"rows": [{"token_ids": [1]}] * evaluation.samples})
-            scored = {"text": text, "nll_sum": 1.0, "scored_tokens": 1}
-            folder.write_stage(step, "texts", {"rows": [scored] * evaluation.samples})
+                folder.write_stage(step, evaluation.id, {"rows": rows})
+                stages = dict.fromkeys(("samples", "scores"), evaluation.id)
+                folder.write_evaluation((step, evaluation.id), record | {"stages": stages})
     return workspace, sweep

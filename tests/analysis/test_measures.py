@@ -100,7 +100,7 @@ def test_samplers_stand_side_by_side_at_equal_calls(tmp_path):
         ["8", "euler", ""],
         ["8", "heun", gain],
     ]
-    (figure,) = [each.figure for each in pictures(found.study, found.contrasts) if each.name == "samplers"]
+    (figure,) = [each.figure for each in pictures(found, {}) if each.name == "samplers"]
     heun = figure.axes[0].lines[1].get_xydata()
     assert heun.flatten().tolist() == pytest.approx([4, math.exp(5.15), 8, math.exp(5.025)])
 
@@ -111,7 +111,8 @@ def test_only_the_steps_that_tables_read_get_all_the_samples(tmp_path):
     found = summary(tmp_path, settings, lambda variant, seed, step, evaluation: seed / 10, variants=longer)
     counts = {name: found.study.history(name).groupby("step")["samples"].max().to_dict() for name in ("A", "longer")}
     assert counts == {"A": {4: 4, 10: 4, 20: 16, 40: 16}, "longer": {8: 4, 20: 16, 40: 16, 80: 16}}
-    assert set(found.contrasts[["step", "samples", "headline"]].itertuples(index=False)) == {(20, 16, True)}
+    read = set(found.contrasts[["family", "step", "samples", "headline"]].itertuples(index=False))
+    assert read == {("ladder", 20, 16, True), ("control", 20, 16, True), ("final", 80, 16, True)}
     early = summary(tmp_path, settings, lambda variant, seed, step, evaluation: seed / 10, step=10)
     assert set(early.contrasts[["step", "samples", "headline"]].itertuples(index=False)) == {(10, 4, True)}
 

@@ -69,7 +69,7 @@ def test_names_and_samples_stay_text_in_html_and_markdown(awkward):
     for page in (html, markdown):
         assert {*NAMES, "<script>x</script> | $5_%\\n\\x1b[2J"} <= set(page.texts)
         assert not page.tags & {"script", "a", "em"}
-    assert len(html.sources) == 6
+    assert len(html.sources) == 7
     assert all(source.startswith("data:image/png") for source in html.sources)
 
 
@@ -92,7 +92,7 @@ def test_latex_compiles_and_figures_show_names_as_typed(awkward):
     subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "tables.tex"], cwd=awkward, check=True)
     assert NAMES[1] in pdf_text(awkward / "tables.pdf")
     figures = sorted(awkward.glob("figures/*.pdf"))
-    assert [path.with_suffix(".png").exists() for path in figures] == [True] * 6
+    assert [path.with_suffix(".png").exists() for path in figures] == [True] * 7
     assert NAMES[2] in pdf_text(next(path for path in figures if path.stem.endswith("steps")))
 
 

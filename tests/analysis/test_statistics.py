@@ -8,19 +8,11 @@ from langdit.analysis import ladder_table, load
 from langdit.analysis.statistics import estimate, holm, seeds_to_resolve
 from langdit.analysis.summary import summarise
 from langdit.errors import InputError
-from tests.analysis.synthetic import plant
-
-
-def noise(*key, scale=0.002):
-    return scale * np.random.default_rng(list(str(key).encode())).normal()
+from tests.analysis.synthetic import noise, plant, table_of
 
 
 def rows_of(summary, metric="gen_ppl_byte"):
     return summary.contrasts[summary.contrasts["metric"] == metric]
-
-
-def table_of(summary, name):
-    return next(table for table in summary.tables if table.name == name)
 
 
 def test_with_no_effect_intervals_cover_zero_95_percent_of_the_time():
@@ -172,13 +164,13 @@ def test_table_4_never_takes_a_figure_from_another_protocol(tmp_path):
 
 
 def test_table_3_puts_published_figures_beside_the_papers_own_runs(tmp_path):
-    summary = summarise(*plant(tmp_path, "extended", lambda *_: 3, seeds="1", overrides=["eval.temperature=1,0.9"]))
+    planted = plant(tmp_path, "extended", lambda *_: 3, scale="paper", seeds="1", overrides=["eval.temperature=1,0.9"])
     shown = [
         (row["Variant"][0], row["NFE"], figure)
-        for row in table_of(summary, "table3").rows
+        for row in table_of(summarise(*planted), "table3").rows
         if (figure := row.get("Published (GenPPL/token)"))
     ]
-    assert shown == [("l", "32", "44.72"), ("l", "256", "21.72"), ("p", "32", "27.51"), ("p", "256", "11.33")]
+    assert shown == [("l", "128", "44.72"), ("l", "1,024", "21.72"), ("p", "128", "27.51"), ("p", "1,024", "11.33")]
 
 
 def test_flags_and_warnings(tmp_path):
@@ -197,17 +189,21 @@ def test_flags_and_warnings(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("choices", "compared"),
+    ("choices", "where"),
     [
-        ({"scale": "smoke"}, ""),
-        ({"scale": "paper"}, "+10.0%"),
-        ({"scale": "paper", "overrides": ["train.batch=8"]}, ""),
+        ({"scale": "paper"}, ["table4"]),
+        ({"scale": "paper", "overrides": ["train.batch=8"]}, ["published"]),
+        ({"scale": "paper", "overrides": ["eval.temperature=0.9"]}, ["published"]),
+        ({"scale": "smoke"}, []),
     ],
 )
-def test_published_figures_are_compared_only_at_paper_scale(choices, compared, tmp_path):
+def test_published_figures_stand_beside_ours_or_apart_or_nowhere(choices, where, tmp_path):
     def truth(variant, seed, step, _):
-        return math.log(1.1 * 87.48) if step <= 50_000 else None
+        return math.log(1.1 * 87.48) if step in (40, 50_000) else None
 
-    rows = table_of(summarise(*plant(tmp_path, "ladder", truth, seeds="42", **choices)), "table4").rows
-    assert [row["Published (GenPPL/token)"] for row in rows] == ["87.48", "84.41", "", "80.74", "", "74.03", "61.73"]
-    assert rows[0]["Ours vs published"] == compared
+    summary = summarise(*plant(tmp_path, "ladder", truth, seeds="42", **choices))
+    assert [table.name for table in summary.tables if "87.48" in table.to_markdown()] == where
+    if where == ["table4"]:
+        frame = table_of(summary, "table4").to_frame()
+        assert frame["Published (GenPPL/token)"].tolist() == ["87.48", "84.41", "", "80.74", "", "74.03", "61.73"]
+        assert frame["Ours vs published"][0] == "+10.0%"

@@ -17,7 +17,10 @@ _CAPTIONS = {
     "sizes": "Each difference against the model's size, with 95% intervals over seeds.",
     "contrasts": f"The differences under each measure. {_FOREST}",
     "interactions": "Means over the other factors and the seeds. Parallel lines mean no interaction.",
-    "loss": f"The training loss, as a running mean over a twentieth of the run. {_SPREAD}",
+    "loss": (
+        f"The training loss, as a running mean over a twentieth of the run. {_SPREAD} A learned noise schedule moves "
+        "this loss too, so compare variants by their NELBO."
+    ),
     "steps": f"Against training steps. {_SPREAD}",
     "flops": f"Against training FLOPs. {_SPREAD}",
     "frontier": "GenPPL against entropy. Small dots are seeds; lines join a variant's denoising steps or temperatures.",

@@ -1,15 +1,17 @@
 """The figures of how training went."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from langdit.analysis import formatting
 from langdit.analysis.figures.canvas import Canvas, panels_of
 from langdit.analysis.study import Reading
 
-_SMOOTHED_SHARE = 0.05
+_SMOOTHED_SHARE, _START_SHARE = 0.05, 0.1
 
 
 def over(canvas: Canvas, column: str, label: str) -> Figure | None:
@@ -45,6 +47,14 @@ def over(canvas: Canvas, column: str, label: str) -> Figure | None:
     return figure
 
 
+def _leave_out_the_start(axes: Axes, curves: Iterable[pd.DataFrame]) -> None:
+    """The first losses are so high that they would flatten the rest."""
+    later = pd.concat([by_step.iloc[int(_START_SHARE * len(by_step)) :].mean(axis=1) for by_step in curves])
+    low, high = later.min(), later.max()
+    if 0 < high - low < math.inf:
+        axes.set_ylim(low - (high - low) / 10, high + (high - low) / 2)
+
+
 def losses(canvas: Canvas, logged: Mapping[str, "pd.Series[float]"]) -> Figure | None:
     """`logged` has each run's loss by step. Objectives and tokenizers get a panel each, since their losses differ."""
     study, groups = canvas.study, dict[tuple[str, str], dict[str, pd.DataFrame]]()
@@ -62,6 +72,7 @@ def losses(canvas: Canvas, logged: Mapping[str, "pd.Series[float]"]) -> Figure |
             smooth, colour = smooth.where(by_step.notna()), canvas.styles[name]["color"]
             axes.plot(smooth.index, smooth.mean(axis=1), **canvas.styles[name], linewidth=1.2, markevery=[-1])
             axes.fill_between(smooth.index, smooth.min(axis=1), smooth.max(axis=1), color=colour, alpha=0.12, lw=0)
+        _leave_out_the_start(axes, members.values())
         several = len({each for _, each in groups}) > 1
         axes.set(xlabel="Training step", ylabel="Training loss", title=formulation + f", {tokenizer[-30:]}" * several)
     canvas.legend(figure, [name for members in groups.values() for name in members])
