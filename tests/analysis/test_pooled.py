@@ -17,7 +17,7 @@ TRIALS = 3000
 SPREADS = {
     "equal": lambda draw, shape: draw.normal(size=shape),
     "random walk": lambda draw, shape: draw.normal(size=shape).cumsum(axis=1),
-    "one noisy variant": lambda draw, shape: draw.normal(size=shape) * np.array([1, 1, 1, 3, 1, 1, 1])[:, None],
+    "one noisy variant": lambda draw, shape: draw.normal(size=shape) * np.array([3, 1, 1, 1, 1, 1, 1])[:, None],
     "rare slow seeds": lambda draw, shape: draw.normal(size=shape) + 6 * (draw.random(shape) < 0.05),
 }
 
@@ -52,6 +52,13 @@ def test_family_wise_error_and_coverage(family, spread):
         assert worst > least_coverage
     if spread == "one noisy variant":
         assert worst < 0.92  # The weak case that the manual states.
+
+
+def test_a_noisy_rung_in_the_middle_raises_the_family_wise_error_a_little():
+    y = np.random.default_rng(0).normal(size=(4 * TRIALS, 7, 3))
+    y[:, 3] *= 3
+    errors = [any(found.finding != "open" for found in judge(both_intervals(LADDER, each)[1], 0)) for each in y]
+    assert np.mean(errors) == pytest.approx(0.062, abs=0.006)
 
 
 def test_an_effect_at_the_margin_is_rarely_called_negligible():
