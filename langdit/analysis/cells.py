@@ -100,7 +100,7 @@ def open_by_correction(row: Row) -> bool:
 
 
 def finding(row: Row) -> str:
-    return str(row["finding"]) + "*" * open_by_correction(row)
+    return "open*" if open_by_correction(row) else str(row["finding"])
 
 
 def verdict(metric: Metric, row: Row | None) -> str:
@@ -128,7 +128,7 @@ def findings_notes(study: Study, rows: Iterable[Row | None]) -> list[str]:
         f"Holm's correction within the family. Negligible means within ±{formatting.amount(study.metric, study.margin)}"
         f" of {study.metric.label}, and open that the seeds do not settle it."
     )
-    return [*[_CORRECTED] * any(row and open_by_correction(row) for row in rows), note]
+    return [_CORRECTED, note] if any(row and open_by_correction(row) for row in rows) else [note]
 
 
 def why_no_contrast(study: Study, comparison: Comparison, metric: Metric) -> str:

@@ -9,13 +9,14 @@ from langdit.spec.sweep import Comparison, pair
 
 
 def _tuned(study: Study) -> list[Comparison]:
-    """Every pair again, with each side at its own best grid value."""
+    """Every pair again, with each side at its own best grid value, and at its own end where the lengths differ."""
     best = {name: each.best for each in choices(study) for name in each.candidates if each.best}
     found = {}
     for comparison in study.comparisons:
         if not comparison.factors and all(name in best for name in comparison.weights):
             sides = best[comparison.variant], best[comparison.baseline]
-            found[sides] = pair("tuned", *sides, final_steps=comparison.final_steps)
+            unequal = len({study.end_of(name) for name in sides}) > 1
+            found[sides] = pair("tuned", *sides, final_steps=comparison.final_steps or unequal)
     return list(found.values())
 
 

@@ -138,17 +138,21 @@ def _judge(study: Study, family: Sequence[_Contrast]) -> None:
     tests, judged = sum(pd.notna(each.p) for each in own), judge(chosen, margin)
     p_holm, pooled_p_holm = (holm([each.p for each in results]) for results in (own, borrowed))
     for index, contrast in enumerate(family):
-        result, wider, word = own[index], borrowed[index], verdict(own[index].mean, p_holm[index])
+        result, word = own[index], verdict(own[index].mean, p_holm[index])
         error = contrast.sampling_error(study) if metric.rewards_repetition else math.nan
         contrast.row |= {
-            **dict(zip(("n", "estimate", "ci_low", "ci_high", "p"), result, strict=False)),
+            "n": result.n,
+            "estimate": result.mean,
+            "ci_low": result.low,
+            "ci_high": result.high,
+            "p": result.p,
             "p_holm": p_holm[index],
             "verdict": word,
             "seeds_needed": seeds_to_resolve(result, tests) if word == "not resolved" else math.nan,
-            "pooled_ci_low": wider.low,
-            "pooled_ci_high": wider.high,
-            "pooled_df": wider.df,
-            "pooled_p": wider.p,
+            "pooled_ci_low": borrowed[index].low,
+            "pooled_ci_high": borrowed[index].high,
+            "pooled_df": borrowed[index].df,
+            "pooled_p": borrowed[index].p,
             "pooled_p_holm": pooled_p_holm[index],
             "finding": judged[index].finding,
             "sampling_se": error,
@@ -160,13 +164,14 @@ def _judge(study: Study, family: Sequence[_Contrast]) -> None:
 
 
 def _loses_diversity(study: Study, contrast: _Contrast) -> bool:
-    """By more than its noise: that of the seeds, or with one seed that of the samples."""
+    """By more than its noise: that of the samples, and that of the seeds if there are several."""
     row = contrast.row
     if not contrast.metric.diversity_loss or (row["estimate"] > 0) == (contrast.metric.better == "higher"):
         return False
-    if row["n"] == 1:
-        return bool(abs(row["estimate"]) > _NORMAL_QUANTILE * contrast.sampling_error(study))
-    return bool(row["pooled_p" if study.interval == "pooled" else "p"] < ALPHA)
+    if row["n"] > 1 and not row["pooled_p" if study.interval == "pooled" else "p"] < ALPHA:
+        return False
+    noise = _NORMAL_QUANTILE * contrast.sampling_error(study) / math.sqrt(row["n"])
+    return bool(row["n"] > 1 if math.isnan(noise) else abs(row["estimate"]) > noise)
 
 
 def _flag(study: Study, contrast: _Contrast) -> str:

@@ -6,6 +6,7 @@ from langdit.analysis import formatting, published
 from langdit.analysis.cells import distinct, step_text
 from langdit.analysis.comparisons import all_comparisons
 from langdit.analysis.matched import MISS
+from langdit.analysis.overview import title_of
 from langdit.analysis.study import Study
 from langdit.analysis.table import Table
 from langdit.spec.metrics import FEWEST_COMPARED, REFERENCES
@@ -86,15 +87,15 @@ def _other_steps(study: Study) -> Iterator[str]:
     for comparison in all_comparisons(study):
         steps = study.steps_for(comparison) or {}
         if study.asked_step and steps and study.asked_step not in steps.values():
-            unmoved.append(f"{study.title(comparison)} (at {step_text(study, steps)})")
+            unmoved.append(f"{title_of(study, comparison)} (at {step_text(study, steps)})")
         ends = {study.end_of(name) for name in steps}
         unequal += [study.label(name) for name, step in steps.items() if len(ends) > 1 and step < study.end_of(name)]
     if unmoved:
         yield f"Step {study.asked_step:,} cannot be read for {listed(unmoved, _MOST_NAMED)}."
-    if unequal:
+    if names := list(dict.fromkeys(unequal)):
         yield (
-            f"Variants differ in length, so at a common step {listed(list(dict.fromkeys(unequal)), _MOST_NAMED)} has "
-            "not finished its schedule. They are also compared each at its own end."
+            f"Variants differ in length, so at a common step {listed(names, _MOST_NAMED)} "
+            f"{'has' if len(names) == 1 else 'have'} not finished training. They are also compared each at its own end."
         )
 
 

@@ -11,11 +11,11 @@ from langdit.analysis.contrasts import Row, headline_row, shown
 from langdit.analysis.measures import shown_further
 from langdit.analysis.overview import Headline, change_of, title_of
 from langdit.analysis.study import Study
-from langdit.analysis.trends import doubling
+from langdit.analysis.trends import trend_findings
 from langdit.spec.sweep import Comparison
 from langdit.text import listed
 
-_MOST_NAMED = 4
+_MOST_NAMED, _MANY_FAMILIES = 4, 4
 _MEMBERS = {
     "ladder": "rungs",
     "total": "whole ladders",
@@ -43,7 +43,7 @@ class _Teller:
         change = change_of(self._study, comparison)
         steps = self._study.steps_for(comparison) or {}
         unusual = len({self._study.end_of(name) for name in steps}) > 1 or row["step"] != row["baseline_step"]
-        details = filter(None, [change, f"step {cells.step_text(self._study, steps)}" * unusual])
+        details = filter(None, [change, f"step {cells.step_text(self._study, steps)}" if unusual else ""])
         return self._name(comparison) + "".join(f" ({detail})" for detail in details)
 
     def _difference(self, row: Row) -> str:
@@ -87,7 +87,8 @@ class _Teller:
 
     def _open(self, found: Sequence[Found], subject: str) -> str:
         def reach(each: Found) -> float:
-            return max(abs(formatting.difference(self._metric, end)) for end in shown(each[1])[2:4])
+            result = shown(each[1])
+            return max(abs(formatting.difference(self._metric, end)) for end in (result.low, result.high))
 
         *others, widest = sorted(found, key=reach)
         bounds = [formatting.at_most(self._metric, shown(row)) for _, row in (widest, others[-1])]
@@ -108,16 +109,19 @@ class _Teller:
             f"{ends[0]} to {ends[1]}. They need more seeds."
         )
 
-    def family(self, members: Sequence[Headline], size: str) -> Iterator[str]:
+    def family(self, members: Sequence[Headline], size: str, most_told: int) -> Iterator[str]:
         found = [(each.comparison, each.row) for each in members if each.row]
-        kind = f"{len(members)} {_MEMBERS[members[0].comparison.family]}" + f" at size {size}" * bool(size)
+        noun = _MEMBERS[members[0].comparison.family] + (f" at size {size}" if size else "")
+        kind = f"{len(members)} {noun}"
 
         def some(group: Sequence[Found]) -> str:
-            return f"All {kind}" if len(group) == len(members) else f"{len(group)} of the {kind}"
+            if len(group) < len(members):
+                return f"{len(group)} of the {kind}"
+            return f"Both {noun}" if len(group) == 2 else f"All {kind}"
 
         resolved = [each for each in found if each[1]["finding"] in ("lower", "higher")]
         resolved.sort(key=lambda each: -abs(each[1]["estimate"]))
-        told = _MOST_NAMED + (len(resolved) == _MOST_NAMED + 1)
+        told = most_told + 1 if len(resolved) == most_told + 1 else most_told  # "1 more" is no shorter than telling it.
         yield from (self.one(*each) for each in resolved[:told])
         if counts := Counter(row["finding"] for _, row in resolved[told:]):
             yield f"Of the {kind}, {listed([f'{n} more {_is_or_are(n)} {word}' for word, n in counts.items()])}."
@@ -137,22 +141,6 @@ class _Teller:
         if said:
             yield f"By other measures, {listed(said)}."
 
-    def trends(self, trends: pd.DataFrame) -> Iterator[str]:
-        rows = trends[(trends["metric"] == self._metric.name) & (trends["n"] > 1)].to_dict("records")
-        told = [row for row in rows if row["finding"] != "open" or len(rows) == 1][:_MOST_NAMED]
-        for row in told:
-            how = (
-                "has no trend with size that these seeds resolve"
-                if row["finding"] == "open"
-                else f"{row['finding']} with size"
-            )
-            yield (
-                f"The difference of {row['comparison']} {how}: {formatting.change(self._metric, doubling(row))} for "
-                f"each doubling from {row['fewest_parameters']:,} to {row['most_parameters']:,} parameters."
-            )
-        if count := sum(row["finding"] == "open" for row in rows if row not in told):
-            yield f"{count} of the {len(rows)} trends with size {_is_or_are(count)} open."
-
 
 def findings_of(
     study: Study, headlines: Sequence[Headline], contrasts: pd.DataFrame, trends: pd.DataFrame
@@ -161,11 +149,12 @@ def findings_of(
     for each in headlines:
         size = study.variants[next(iter(each.comparison.weights))]["size"]
         families.setdefault((each.comparison.family, size), []).append(each)
+    most_told = _MOST_NAMED if len(families) <= _MANY_FAMILIES else 1
     for (_, size), members in families.items():
-        sentences = list(teller.family(members, size))
+        sentences = list(teller.family(members, size, most_told))
         if len(members) == 1 and sentences:
             sentences = [" ".join([*sentences, *teller.other_measures(contrasts, members[0].comparison)])]
         found += sentences
     lacking = Counter(cells.why_no_contrast(study, each.comparison, study.metric) for each in headlines if not each.row)
     missing = [f"No result for {n} of the {len(headlines)} comparisons: {why}." for why, n in lacking.items()]
-    return [*found, *teller.trends(trends), *missing]
+    return [*found, *trend_findings(study, trends), *missing]

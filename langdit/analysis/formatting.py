@@ -44,6 +44,8 @@ def level(metric: Metric, result: Estimate, interval: bool = True) -> str:
 
 
 def signed(metric: Metric, d: float) -> str:
+    if metric.scale == "share":
+        return f"{100 * d:+.2f} pp"
     return f"{difference(metric, d):+.1f}%" if metric.logarithmic else f"{d:+.3f}"
 
 
@@ -57,13 +59,15 @@ def at_most(metric: Metric, result: Estimate) -> str:
 
 
 def half_width(metric: Metric, result: Estimate) -> str:
-    return f"±{signed(metric, (result.high - result.low) / 2)[1:]}" if result.n > 1 else "none (one seed)"
+    return f"±{signed(metric, (result.high - result.low) / 2)[1:]}" if result.n > 1 else "unbounded with one seed"
 
 
 def amount(metric: Metric, written: str) -> str:
-    """A margin or a width, as a percentage or in the metric's unit."""
+    """A margin or a width, as a percentage, in percentage points or in the metric's unit."""
     value = parse_amount(written)
-    return f"{100 * value:.10g}%" if metric.scale != "linear" else f"{value:.10g} {metric.unit}".strip()
+    if metric.scale == "share":
+        return f"{100 * value:.10g} pp"
+    return f"{100 * value:.10g}%" if metric.logarithmic else f"{value:.10g} {metric.unit}".strip()
 
 
 def calls(count: float) -> str:

@@ -59,9 +59,10 @@ def next_round(sweep: Sweep, study: Study, headlines: Sequence[Headline], rule: 
     wide = _too_wide(study, headlines, rule)
     samples = _more_samples(sweep, study, rule) if any(row["needs"] == "samples" for _, row in wide) else {}
     seeds: dict[str, int] = {}
-    for key in dict.fromkeys(_family_of(study, comparison) for comparison, _ in wide) if not samples else ():
-        family = [each.comparison for each in headlines if each.row and _family_of(study, each.comparison) == key]
-        seeds |= _more_seeds(sweep, study, family, rule)
+    if not samples:
+        for key in dict.fromkeys(_family_of(study, comparison) for comparison, _ in wide):
+            family = [each.comparison for each in headlines if each.row and _family_of(study, each.comparison) == key]
+            seeds |= _more_seeds(sweep, study, family, rule)
     if not samples and not seeds:
         return None
     comparison, row = wide[0]
@@ -117,15 +118,22 @@ def announcement(sweep: Sweep, study: Study) -> str:
 def outcome(sweep: Sweep, study: Study, headlines: Sequence[Headline], rule: Until) -> str:
     wide, target = _too_wide(study, headlines, rule), f"±{formatting.amount(study.metric, rule.within)}"
     measured, rounds = sum(each.row is not None for each in headlines), f"{len(sweep.rounds)} round(s)"
+    goes_on, which = f"`sweep run` with --within {rule.within} goes on.", "" if sweep.only is None else " shown here"
+    if not headlines:
+        return f"These variants leave nothing to compare, so no interval was held to {target}."
+    if study.step_notes:
+        return f"The intervals are held to {target} at a step that no run has reached. {goes_on}"
     if not wide and measured == len(headlines):
-        return f"Every headline interval is within {target}, after {rounds} of adding seeds or samples."
-    reached = f"{measured - len(wide)} of {len(headlines)} headline intervals are within {target} after {rounds}."
+        return f"Every headline interval{which} is within {target}, after {rounds} of adding seeds or samples."
+    reached = (
+        f"{measured - len(wide)} of {len(headlines)} headline intervals{which} are within {target} after {rounds}."
+    )
     if not wide:
         return f"{reached} The others have no result."
     widest = f"The widest is {formatting.half_width(study.metric, shown(wide[0][1]))} ({title_of(study, wide[0][0])})."
     unfinished = study.runs["status"].isin(["new", "partial", "failed"]).any()
     if unfinished or next_round(sweep, study, headlines, rule):
-        return f"{reached} {widest} `sweep run` with --within {rule.within} goes on."
+        return f"{reached} {widest} {goes_on}"
     return f"{reached} {widest} The cap of {rule.max_seeds} seeds is reached: raise max_seeds under 'until:' to go on."
 
 

@@ -18,7 +18,7 @@ from langdit.analysis.trends import trend_frame, trend_table
 from langdit.spec.sweep import Sweep
 from langdit.text import listed
 from langdit.workspace.results import read_results
-from langdit.workspace.rounds import recorded_rule
+from langdit.workspace.rounds import rule_of
 from langdit.workspace.standing import standing
 from langdit.workspace.workspace import Workspace
 
@@ -60,10 +60,13 @@ def _seeds_left_out(workspace: Workspace, sweep: Sweep) -> list[str]:
         and run.address not in asked
         and standing(run, workspace.find_run(run.run_id)).slots
     }
-    named = listed([str(seed) for seed in sorted(seeds)]) if seeds else ""
+    if not seeds:
+        return []
+    every = ",".join(map(str, sorted({*seeds, *sweep.all_seeds})))
     return [
-        f"This leaves out results of the same sweep at seed {named}, so its findings are not the whole study's."
-    ] * bool(seeds)
+        f"This leaves out results of the same sweep at seed {listed([str(seed) for seed in sorted(seeds)])}, so its "
+        f"findings are not the whole study's. --seeds {every} takes them in."
+    ]
 
 
 def summarise(workspace: Workspace, sweep: Sweep, step: int | None = None) -> Summary:
@@ -76,7 +79,7 @@ def summarise(workspace: Workspace, sweep: Sweep, step: int | None = None) -> Su
     headlines = headlines_of(study, contrasts)
     findings = findings_of(study, headlines, contrasts, trends)
     tables = [trend_table(study, trends), *result_tables(study, contrasts)]
-    if rule := recorded_rule(workspace, sweep) or sweep.until:
+    if rule := rule_of(workspace, sweep):
         findings.append(narrowing.outcome(sweep, study, headlines, rule))
         tables.append(narrowing.rounds_table(sweep, study, rule))
     return Summary(

@@ -201,7 +201,8 @@ def extended_table(study: Study) -> Table:
             )
     references = [{k: v for k, v in row.items() if k not in left_out} for row in _reference_rows(study, headlines)]
     notes = ["These runs differ in length and schedule, so they are not matched comparisons. Calls are the denoiser's."]
-    notes += [published.NOTE] * any(published.COLUMN in row for row in rows)
+    if any(published.COLUMN in row for row in rows):
+        notes.append(published.NOTE)
     return Table(
         "table3",
         "Extended runs",

@@ -1,13 +1,14 @@
 """How each contrast changes with size: its slope on ln(parameters of its baseline), fitted per seed."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from langdit.analysis import formatting
+from langdit.analysis import cells, formatting
 from langdit.analysis.alignment import headline_sides, likelihood_for
 from langdit.analysis.contrasts import Row, by_seed
 from langdit.analysis.statistics import Estimate, estimate, holm, verdict
@@ -17,9 +18,12 @@ from langdit.spec.metrics import Metric
 from langdit.spec.sweep import SIZE, Comparison
 
 COLUMNS = [
-    *("sweep", "family", "comparison", "metric", "sizes", "fewest_parameters", "most_parameters"),
+    *("sweep", "family", "comparison", "metric", "sizes", "fewest_parameters", "most_parameters", "steps"),
     *("n", "slope", "ci_low", "ci_high", "p", "p_holm", "finding"),
 ]
+_SEPARATOR = "; "
+_DIRECTIONS = {"lower": "falls", "higher": "rises"}
+_MOST_TOLD = 4
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,9 @@ class Series:
     title: str
     comparisons: list[Comparison]
     parameters: list[int]
+
+    def is_shown_in(self, study: Study) -> bool:
+        return all(map(study.shows, self.comparisons))
 
 
 def _baseline_parameters(study: Study, comparison: Comparison) -> int:
@@ -60,20 +67,32 @@ def _slopes(study: Study, series: Series, metric: Metric) -> "pd.Series[float]":
     return slopes
 
 
+def _step_of(study: Study, comparison: Comparison) -> str:
+    return cells.step_text(study, study.steps_for(comparison))
+
+
 def trend_frame(study: Study) -> pd.DataFrame:
     """A row for each comparison and metric, with the paired interval. Holm's correction is within family and metric."""
     whole, rows = study.whole, []
     for series in series_of(study):
+        described = {
+            "sweep": whole.name,
+            "family": series.comparisons[0].family,
+            "comparison": series.title,
+            "sizes": len(series.parameters),
+            "fewest_parameters": series.parameters[0],
+            "most_parameters": series.parameters[-1],
+            "steps": _SEPARATOR.join(dict.fromkeys(_step_of(whole, each) for each in series.comparisons)),
+            "shown": series.is_shown_in(study),
+        }
         for metric in whole.metrics.values():
             if metric.contrasted and (result := estimate(_slopes(whole, series, metric))).n:
-                described = (whole.name, series.comparisons[0].family, series.title, metric.name)
-                sizes = (len(series.parameters), series.parameters[0], series.parameters[-1])
-                shown = all(map(study.shows, series.comparisons))
-                rows.append(dict(zip(COLUMNS, (*described, *sizes, *result[:5]), strict=False)) | {"shown": shown})
+                fitted = {"n": result.n, "slope": result.mean, "ci_low": result.low, "ci_high": result.high}
+                rows.append(described | fitted | {"metric": metric.name, "p": result.p})
     frame = pd.DataFrame(rows, columns=[*COLUMNS, "shown"])
     frame["p_holm"] = frame.groupby(["family", "metric"])["p"].transform(lambda p: holm(p.tolist()))
     words = map(verdict, frame["slope"], frame["p_holm"])
-    frame["finding"] = [{"lower": "falls", "higher": "rises"}.get(word, "open") for word in words]
+    frame["finding"] = [_DIRECTIONS.get(word, "open") for word in words]
     return frame.loc[frame["shown"].astype(bool), COLUMNS]
 
 
@@ -82,11 +101,40 @@ def doubling(row: Row) -> Estimate:
     return Estimate(row["n"], *(row[column] * math.log(2) for column in ("slope", "ci_low", "ci_high")))
 
 
+def _sentence(metric: Metric, row: Row) -> str:
+    if row["finding"] == "open":
+        how = "has no trend with size that these seeds resolve"
+    else:
+        way = "lower" if row["slope"] < 0 else "higher"
+        how = f"gets {'better' if way == metric.better else 'worse'} with size"
+    text = (
+        f"{row['comparison']} {how}: its difference in {metric.label} moves by "
+        f"{formatting.change(metric, doubling(row))} for each doubling from {row['fewest_parameters']:,} to "
+        f"{row['most_parameters']:,} parameters."
+    )
+    if _SEPARATOR in row["steps"]:
+        text += f" The sizes are read at different steps ({row['steps']}), so this is no effect of size alone."
+    return text
+
+
+def trend_findings(study: Study, trends: pd.DataFrame) -> Iterator[str]:
+    wanted = sum(series.is_shown_in(study) for series in series_of(study))
+    rows = trends[(trends["metric"] == study.metric.name) & (trends["n"] > 1)].to_dict("records")
+    told = [row for row in rows if row["finding"] != "open" or wanted == 1][:_MOST_TOLD]
+    yield from (_sentence(study.metric, row) for row in told)
+    if counts := Counter(row["finding"] for row in rows if row not in told):
+        others = ", ".join(f"{word}: {count}" for word, count in counts.items())
+        yield f"The {'other ' if told else ''}trends with size, by finding: {others}."
+    if lacking := wanted - len(rows):
+        yield f"No interval for {lacking} of the {wanted} trend(s) with size: that needs two seeds with every size."
+
+
 def trend_table(study: Study, trends: pd.DataFrame) -> Table:
     rows = [
         {
             "Comparison": row["comparison"],
             "Measure": metric.label,
+            "Step": row["steps"],
             "Seeds": str(row["n"]),
             "For each doubling": formatting.change(metric, doubling(row)),
             "Finding": row["finding"],
@@ -96,6 +144,7 @@ def trend_table(study: Study, trends: pd.DataFrame) -> Table:
     ]
     note = (
         "The change in a difference for each doubling of its baseline's parameters, fitted per seed, with the paired "
-        "95% interval. Findings use Holm's correction within the family. It says nothing outside these sizes."
+        "95% interval. Falls means that it moves down, as from −2% to −5%. Findings use Holm's correction within "
+        "the family. They say nothing outside these sizes."
     )
     return Table("trends", "The trend with size", rows, [note])

@@ -25,21 +25,24 @@ from langdit.text import printable
 
 _WIDTH, _PLOT_WIDTH = 80, 38
 _IN_THE_MAIN_TABLE = ("table4", "removals", "effects", "controls", "tuned", "final")
+_WRAPPED = ("Comparison", "Step", "Finding", "Variant", "Best value", "Measure")
+_NEVER_SPLIT = ("best", "trends")
+"""Their first column alone does not tell their rows apart."""
 
 
 def _forest_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     """(label, plot) for each contrast, and last the axis."""
     study, found = summary.study, [(each.comparison, each.row) for each in summary.headlines if each.row]
-    spans = [shown(row)[1:4] if row["n"] > 1 else (row["estimate"],) * 3 for _, row in found]
-    low, high = min(0, *(span[1] for span in spans)), max(0, *(span[2] for span in spans))
+    spans = [(shown(row).low, shown(row).high) if row["n"] > 1 else (row["estimate"],) * 2 for _, row in found]
+    low, high = min(0, *(start for start, _ in spans)), max(0, *(end for _, end in spans))
 
     def column(value: float) -> int:
         return round((value - low) / (high - low or 1) * (_PLOT_WIDTH - 1))
 
-    for (comparison, row), (middle, start, end) in zip(found, spans, strict=True):
+    for (comparison, row), (start, end) in zip(found, spans, strict=True):
         plot = ["-" if column(start) <= place <= column(end) else " " for place in range(_PLOT_WIDTH)]
         plot[column(0)] = "|"
-        plot[column(middle)] = "o" if row["finding"] == "open" else "#"
+        plot[column(row["estimate"])] = "o" if row["finding"] == "open" else "#"
         yield f"{title_of(study, comparison)}  {change_of(study, comparison)}", "".join(plot)
     left, right = (formatting.signed(study.metric, end) for end in (low, high))
     yield "(o open, # settled, | no difference)", left + right.rjust(_PLOT_WIDTH - len(left))
@@ -54,11 +57,11 @@ def _print_forest(console: Console, summary: Summary) -> None:
     console.print(grid, width=min(console.width, _WIDTH))
 
 
-def _print_main_table(console: Console, table: Table, title: str) -> None:
+def _print_narrow(console: Console, table: Table, title: str) -> None:
     """Names and reasons wrap, and numbers never do."""
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for column, numeric in zip(table.columns, table.numeric, strict=True):
-        whole = column not in ("Comparison", "Step", "Finding")
+        whole = column not in _WRAPPED
         grid.add_column(Text(printable(column)), justify="right" if numeric else "left", overflow="fold", no_wrap=whole)
     for row in table.cells:
         grid.add_row(*map(Text, row))
@@ -67,7 +70,7 @@ def _print_main_table(console: Console, table: Table, title: str) -> None:
 
 def print_provisional(summary: Summary) -> None:
     title = f"Provisional, while other seeds run. {summary.sweep.name}: {summary.overview.title}"
-    _print_main_table(messages, summary.overview, title)
+    _print_narrow(messages, summary.overview, title)
 
 
 def _each_variant(study: Study, quality: Table) -> Table:
@@ -107,13 +110,16 @@ def print_summary(summary: Summary) -> None:
         _print_forest(console, summary)
     if summary.overview.rows:
         print_line()
-        _print_main_table(console, summary.overview, summary.overview.title)
+        _print_narrow(console, summary.overview, summary.overview.title)
         for note in summary.overview.notes:
             print_line(note, "dim")
     for table in _further_tables(summary):
         print_line()
-        left = [column for column, numeric in zip(table.columns, table.numeric, strict=True) if not numeric]
-        print_table(table.title, table.columns, table.cells, left)
+        if table.name in _NEVER_SPLIT:
+            _print_narrow(console, table, table.title)
+        else:
+            left = [column for column, numeric in zip(table.columns, table.numeric, strict=True) if not numeric]
+            print_table(table.title, table.columns, table.cells, left)
         for note in table.notes:
             if note not in said:
                 print_line(note, "dim")

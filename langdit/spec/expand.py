@@ -202,6 +202,7 @@ def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
         contents=contents.found,
         ladder_length=len(loaded.rungs),
         until=until,
+        within_is_a_flag=choices.within is not None,
     )
 
 

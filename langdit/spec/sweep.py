@@ -183,6 +183,7 @@ class Sweep:
     contents: Mapping[str, str] = field(default_factory=dict)
     """The pins of local files by path, which let results be read once the files are gone."""
     until: Until | None = None
+    within_is_a_flag: bool = False
     rounds: tuple[Round, ...] = ()
 
     @property

@@ -1,6 +1,7 @@
 """The rule of `until` and its rounds, as stored. Every command that opens the same sweep finds them."""
 
 from dataclasses import replace
+from typing import Any
 
 from langdit.spec.growth import Round, Until
 from langdit.spec.sweep import Sweep
@@ -9,19 +10,50 @@ from langdit.workspace.standing import standing
 from langdit.workspace.store import encode_json
 from langdit.workspace.workspace import Workspace, slug
 
+Start = dict[str, list[Any]]
+"""What rounds add to: each variant's key and samples, by its name."""
+
+
+def _start(sweep: Sweep) -> Start:
+    return {variant.name: [variant.key, variant.spec.eval.samples] for variant in sweep.all_variants}
+
+
+def _prefix(sweep: Sweep) -> str:
+    asked = fingerprint({"name": sweep.name, "scale": sweep.scale, "seeds": sweep.seeds})
+    return f"{slug(sweep.name)}-{slug(sweep.scale)}-{asked}-"
+
 
 def _folder(sweep: Sweep) -> str:
-    """Named by what the rounds add to. The width is no part of it, so a narrower one goes on from the last."""
-    start = {variant.name: [variant.key, variant.spec.eval.samples] for variant in sweep.all_variants}
-    key = fingerprint({"name": sweep.name, "scale": sweep.scale, "seeds": sweep.seeds, "start": start})
-    return f"rounds/{slug(sweep.name)}-{slug(sweep.scale)}-{key}"
+    """The width is no part of its name, so a narrower one goes on from the last."""
+    return f"rounds/{_prefix(sweep)}{fingerprint(_start(sweep))}"
+
+
+def _related(workspace: Workspace, sweep: Sweep) -> dict[str, Start]:
+    """By folder, the sweep's own record first, and then those from when it had other variants beside these."""
+    store, ours, found = workspace.store, _start(sweep), {}
+    for name in store.children("rounds") if workspace.exists else ():
+        record = store.find_json(f"rounds/{name}/start.json") if name.startswith(_prefix(sweep)) else None
+        theirs = record["variants"] if record else {}
+        if (shared := ours.keys() & theirs.keys()) and all(ours[each] == theirs[each] for each in shared):
+            found[f"rounds/{name}"] = theirs
+    return dict(sorted(found.items(), key=lambda item: item[0] != _folder(sweep)))
+
+
+def _adapted(added: Round, theirs: Start, ours: Start) -> Round:
+    """Without the variants that have gone. A new one gets its peers' samples, as a contrast's sides must be alike."""
+    grown = {theirs[name][1]: count for name, count in added.samples.items()}
+    samples = {name: grown[count] for name, (_, count) in ours.items() if count in grown}
+    seeds = {name: count for name, count in added.seeds.items() if name in ours}
+    return added.model_copy(update={"seeds": seeds, "samples": samples})
 
 
 def with_rounds(workspace: Workspace, sweep: Sweep) -> Sweep:
-    folder, store = _folder(sweep), workspace.store
-    names = [name for name in store.files(folder) if name.startswith("round-")] if workspace.exists else []
-    rounds = tuple(Round.model_validate(store.read_json(f"{folder}/{name}")) for name in names)
-    return replace(sweep, rounds=rounds)
+    store, ours, histories = workspace.store, _start(sweep), []
+    for folder, theirs in _related(workspace, sweep).items():
+        stored = (store.read_json(f"{folder}/{name}") for name in store.files(folder) if name.startswith("round-"))
+        rounds = (_adapted(Round.model_validate(each), theirs, ours) for each in stored)
+        histories.append(tuple(each for each in rounds if each.seeds or each.samples))
+    return replace(sweep, rounds=max(histories, key=len, default=()))
 
 
 def as_far_as_done(workspace: Workspace, sweep: Sweep) -> Sweep:
@@ -36,18 +68,27 @@ def as_far_as_done(workspace: Workspace, sweep: Sweep) -> Sweep:
     return before if done(before) > done(sweep) else sweep
 
 
+def _make_folder(workspace: Workspace, sweep: Sweep) -> str:
+    workspace.store.create(f"{_folder(sweep)}/start.json", encode_json({"variants": _start(sweep)}))
+    return _folder(sweep)
+
+
 def record_rule(workspace: Workspace, sweep: Sweep, rule: Until) -> None:
-    workspace.store.write_json(f"{_folder(sweep)}/rule.json", rule.model_dump())
+    workspace.store.write_json(f"{_make_folder(workspace, sweep)}/rule.json", rule.model_dump())
 
 
-def recorded_rule(workspace: Workspace, sweep: Sweep) -> Until | None:
-    """The one that the sweep last ran under."""
-    stored = workspace.store.find_json(f"{_folder(sweep)}/rule.json")
-    return Until.model_validate(stored) if stored else None
+def rule_of(workspace: Workspace, sweep: Sweep) -> Until | None:
+    """The width is that of --within, or else the one that the sweep last ran under. The caps are its file's."""
+    stored = (workspace.store.find_json(f"{folder}/rule.json") for folder in _related(workspace, sweep))
+    last = next(filter(None, stored), None)
+    if last is None or sweep.within_is_a_flag:
+        return sweep.until
+    return sweep.until.model_copy(update={"within": last["within"]}) if sweep.until else Until.model_validate(last)
 
 
 def add_round(workspace: Workspace, sweep: Sweep, added: Round) -> Sweep:
-    """Of two commands at once, the first decides the round for both."""
-    path = f"{_folder(sweep)}/round-{len(sweep.rounds) + 1:04d}.json"
-    workspace.store.create(path, encode_json(added.model_dump(), indent=1))
+    """Of two commands at once, the first decides the round for both. Rounds that were taken over are copied."""
+    folder = _make_folder(workspace, sweep)
+    for number, each in enumerate((*sweep.rounds, added), 1):
+        workspace.store.create(f"{folder}/round-{number:04d}.json", encode_json(each.model_dump(), indent=1))
     return with_rounds(workspace, sweep)

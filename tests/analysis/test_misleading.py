@@ -58,7 +58,8 @@ def test_total_says_what_it_is_against(tmp_path):
 def test_picked_seeds_and_a_part_of_an_export_get_a_warning(tmp_path, workspace):
     opened, _ = plant(workspace, "ladder", a_modest_r4, scale="smoke")
     assert not any("leaves out" in each for each in shown_only(opened, "R3,R4").warnings)
-    assert "leaves out results of the same sweep at seed 44" in shown_only(opened, None, seeds="42,43").warnings[-1]
+    warning = shown_only(opened, None, seeds="42,43").warnings[-1]
+    assert ("leaves out results of the same sweep at seed 44" in warning, "--seeds 42,43,44" in warning) == (True, True)
     assert langdit_here("export", "ladder", "--scale", "smoke", "--only", "R1,R2", "--out", tmp_path / "out")[0] == 0
     with pytest.warns(UserWarning, match="2 of the ladder's 7 rungs"):
         ladder_table(load(tmp_path / "out"))
@@ -92,6 +93,15 @@ def test_a_longer_rung_shows_its_step_and_its_end(tmp_path):
     for table in (table_of(summarise(workspace, sweep), "table4"), from_frames):
         assert [row["Step"] for row in table.rows] == ["40", "40 of 80 vs 40"]
         assert any("steps 80 and 40): -7.9%" in note for note in table.notes)
+
+
+def test_best_values_of_different_lengths_are_read_where_they_were_chosen(tmp_path):
+    def truth(variant, seed, step, _):
+        return {"y": 3 - step / 400, "nelbo": step * (1 if variant.base_name == "A" else -1)}
+
+    text = LONGER.partition("ladder")[0] + "ladder: {A: {}, B: {model.norm: rms}}\ngrid: {train.steps: [40, 80]}"
+    (row,) = table_of(summarise(*planted(tmp_path, text, truth)), "tuned").rows
+    assert (row["Step"], row["GenPPL/byte"][:5]) == ("80 vs 40", "-9.5%")
 
 
 def test_the_best_tokenizer_goes_by_the_byte(tmp_path, scorer):

@@ -165,13 +165,13 @@ def test_the_sampling_error_pairs_samples_by_id(tmp_path):
     assert row["sampling_se"] == pytest.approx(math.sqrt(np.mean(np.square(errors))))
 
 
-@pytest.mark.parametrize("seeds", ["1,2,3", "1"])
+@pytest.mark.parametrize(("seeds", "spread"), [("1,2,3", 0.01), ("1,2,3", 1e-6), ("1", 0)])
 @pytest.mark.parametrize("collapsed", [False, True])
-def test_a_loss_of_diversity_is_flagged_only_above_its_noise(collapsed, seeds, tmp_path):
+def test_a_loss_of_diversity_is_flagged_only_above_its_noise(collapsed, seeds, spread, tmp_path):
     def truth(variant, seed, *_):
         gains, draw = variant.name == "R2", np.random.default_rng([variant.rung, seed])
         rows = [{"token_ids": draw.integers(2 if gains and collapsed else 8, size=32).tolist()} for _ in range(16)]
-        entropy = 2 - gains * (1.2 if collapsed else 0.00027) + variant.rung * {1: 0, 2: 0.01, 3: -0.01}[seed]
+        entropy = 2 - gains * (1.2 if collapsed else 0.00027) + variant.rung * {1: 0, 2: spread, 3: -spread}[seed]
         return {"y": 3 - gains, "entropy": entropy, "rows": rows}
 
     summary = summarise(*plant(tmp_path, "ladder", truth, scale="smoke", only="R1,R2", seeds=seeds))

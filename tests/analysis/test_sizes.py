@@ -53,7 +53,8 @@ def test_contrasts_stay_within_a_size_and_the_trend_is_fitted_per_seed(tmp_path,
     assert trends["finding"].tolist() == ["falls", *["open"] * 5]
     low = math.expm1(math.log(2) * test.confidence_interval().low)
     assert any(
-        "R2 vs R1 falls with size" in text and f"[{low:+.1%}" in text for text in summarise(opened, sweep).findings
+        "R2 vs R1 gets better with size" in text and f"[{low:+.1%}" in text
+        for text in summarise(opened, sweep).findings
     )
     assert (out / "figures" / "sweep-sizes.png").exists()
 
@@ -63,6 +64,20 @@ def test_a_seed_that_lacks_a_size_has_no_trend(tmp_path):
         return None if (variant.name, seed) == ("R7,size=large", 43) else y(variant, seed)
 
     assert set(summarise(*plant(tmp_path, "sizes", truth, scale="smoke")).trends["n"]) == {2}
+
+
+def test_every_trend_is_accounted_for_and_says_where_it_is_read(tmp_path):
+    def truth(variant, seed, *_):
+        lost = variant.name == "R7,size=l" and seed > 42
+        return None if lost else 0.05 * variant.rung * math.log(variant.spec.model.width) + noise(variant.name, seed)
+
+    longer = SIZES.replace("model.depth", "train.steps")
+    (tmp_path / "sweep.yaml").write_text(f"ladder: ladder\nscale: smoke\n{longer}")
+    *_, told, others, lacking = summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth)).findings
+    assert "gets worse with size" in told
+    assert "The sizes are read at different steps (40; 80)" in told
+    assert others == "The other trends with size, by finding: rises: 1."
+    assert lacking.startswith("No interval for 2 of the 7 trend(s)")
 
 
 def test_a_size_is_never_a_best_value(tmp_path):

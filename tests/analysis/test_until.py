@@ -10,9 +10,9 @@ import pytest
 from langdit.analysis.narrowing import next_round
 from langdit.analysis.statistics import estimate, judge, pooled
 from langdit.analysis.summary import summarise
-from langdit.spec.expand import load_sweeps
+from langdit.spec.expand import Choices, load_sweeps
 from langdit.spec.growth import Round
-from langdit.workspace.rounds import add_round
+from langdit.workspace.rounds import add_round, record_rule, with_rounds
 from langdit.workspace.workspace import Workspace
 from tests.analysis.synthetic import fill, noise, plant
 from tests.support import InProcessScheduler, langdit_here, run_here, write_sweep
@@ -77,6 +77,45 @@ def test_a_diverged_seed_counts_toward_the_cap_and_a_parent_gets_its_seed(tmp_pa
     )
     assert summary.sweep.seed_counts == {"A": 3, "B": 5, "C": 3, "base": 5, "child": 5}
     assert summary.overview.rows[-1]["Seeds"] == "4 of 5"
+
+
+def reopened(folder, text, **choices):
+    (folder / "sweep.yaml").write_text(text)
+    (sweep,) = load_sweeps([str(folder / "sweep.yaml")], Choices(**choices))
+    return with_rounds(Workspace(folder / "runs"), sweep)
+
+
+def test_rounds_outlive_an_added_or_removed_variant_but_not_a_changed_one(tmp_path):
+    workspace, sweep = Workspace(tmp_path / "runs"), reopened(tmp_path, LADDER)
+    workspace.create()
+    for added in ({"seeds": dict.fromkeys("ABC", 4)}, {"samples": dict.fromkeys("ABC", 32)}):
+        sweep = add_round(workspace, sweep, Round(within="", widest="", half_width="", **added))
+    edited = LADDER.replace("C: {model.depth: 4}", "D: {model.depth: 5}")
+    sweep = reopened(tmp_path, edited)
+    assert sweep.seed_counts == {"A": 4, "B": 4, "D": 3}
+    assert [each.spec.eval.samples for each in sweep.variants] == [32] * 3
+    add_round(workspace, sweep, Round(within="", widest="", half_width="", seeds={"D": 4}))
+    assert reopened(tmp_path, edited).seed_counts == {"A": 4, "B": 4, "D": 4}
+    assert reopened(tmp_path, LADDER).seed_counts == {"A": 4, "B": 4, "C": 4}
+    assert not reopened(tmp_path, LADDER.replace("depth: 3", "depth: 6")).rounds
+
+
+def test_the_outcome_claims_no_more_than_was_measured(tmp_path):
+    def outcome(text, **choices):
+        return summarise(workspace, reopened(tmp_path, LADDER + text, **choices)).findings[-1]
+
+    workspace, rule = Workspace(tmp_path / "runs"), "until: {within: 0.001%, max_seeds: 3}"
+    _, sweep = fill(workspace, reopened(tmp_path, LADDER + rule, within="0.002%"), lambda v, s, *_: noise(v.name, s))
+    record_rule(workspace, sweep, sweep.until)
+    assert "are within ±0.002%" in outcome(rule)
+    assert "The cap of 3 seeds is reached" in outcome("")
+    assert outcome(rule.replace("3", "4")).endswith("--within 0.002% goes on.")
+    assert outcome(rule, within="9%").startswith("Every headline interval is within ±9%")
+    assert outcome(rule, within="9%", only="A,B").startswith("Every headline interval shown here is within")
+    assert "nothing to compare" in outcome(rule, within="9%", only="A")
+    text, workspace = "set: {eval.steps: [50%, 100%]}", Workspace(tmp_path / "early")
+    fill(workspace, reopened(tmp_path, LADDER + text), lambda v, s, step, _: noise(v.name, s) if step == 20 else None)
+    assert "at a step that no run has reached" in outcome(text, within="9%")
 
 
 def test_stopping_on_width_keeps_the_family_wise_error_and_stopping_on_a_finding_does_not():

@@ -169,7 +169,7 @@ def test_the_manuals_ladder_with_an_attention_and_muon(tmp_path, scorer, workspa
     assert (tmp_path / "alibi.py").read_text() == (ROOT / "sweeps" / "examples" / "attention.py").read_text()
     options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1", "--only", "R7,R8,R9"]
     output, _ = run_here(tmp_path / "mine.yaml", *options)
-    assert re.search(r"R8 +model.attention: alibi, .*%.*\nR9 +train.optimizer: muon .*%", output)
+    assert re.search(r"R8 vs R7 .*%.*\nR9 vs R8 .*%", output)
     assert (
         "network.blocks.0.attention.qkv.weight/momentum_buffer" in final_state(run_folder(workspace, "R9"))["optimizer"]
     )

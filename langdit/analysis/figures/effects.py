@@ -28,7 +28,8 @@ def _colour(metric: Metric, row: Row) -> str:
 
 def _points(metric: Metric, row: Row) -> list[float]:
     """The estimate, and its interval's ends."""
-    return [formatting.difference(metric, value) for value in shown(row)[1:4]]
+    result = shown(row)
+    return [formatting.difference(metric, value) for value in (result.mean, result.low, result.high)]
 
 
 def _axis_label(metric: Metric) -> str:
