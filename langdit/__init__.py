@@ -1,7 +1,7 @@
 """An ablation platform for continuous diffusion language models.
 
-The public interface is `langdit.load`, `langdit.InputError`, `langdit.analysis.load`, `langdit.plugins` and the
-command line. Every other module is internal and may change.
+The public interface is `langdit.run`, `langdit.load`, `langdit.InputError`, `langdit.analysis.load`, `langdit.plugins`
+and the command line. Every other module is internal and may change.
 """
 
 from __future__ import annotations
@@ -13,16 +13,19 @@ from langdit.errors import InputError
 
 if TYPE_CHECKING:
     from langdit import analysis as analysis
+    from langdit.interface.running import run
     from langdit.pretrained import load
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "__version__", "load"]
+__all__ = ["InputError", "__version__", "load", "run"]
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `langdit --help` imports neither torch nor pandas.
     if name == "load":
         return import_module("langdit.pretrained").load
+    if name == "run":
+        return import_module("langdit.interface.running").run
     if name == "analysis":
         return import_module("langdit.analysis")
     raise AttributeError(f"module 'langdit' has no attribute {name!r}")

@@ -18,6 +18,10 @@ def duration(seconds: float) -> str:
     )
 
 
+def file_size(count: float) -> str:
+    return f"{count / 1e6:,.1f} MB" if count < 1e9 else f"{count / 1e9:,.1f} GB"
+
+
 def listed(items: Sequence[str], most: int = 0) -> str:
     """'a, b and c', and past `most` items 'a, b and 7 more'."""
     shown = [*items[: most - 1], f"{len(items) - most + 1} more"] if 0 < most < len(items) else items

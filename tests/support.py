@@ -16,17 +16,14 @@ import yaml
 from langdit.formulations.building import build
 from langdit.formulations.language_model import Batch
 from langdit.model.randomness import Draws
+from langdit.orchestration import in_process
 from langdit.orchestration.failures import outcome_of
-from langdit.orchestration.messages import Event, Setup
-from langdit.orchestration.run_queue import RunQueue
-from langdit.orchestration.worker import attempt
 from langdit.spec import plugin_source
 from langdit.spec.dotted import nest
 from langdit.spec.settings import RunSpec
 from langdit.training.checkpoint import Checkpoint
 from langdit.workspace.run import RunFolder
 from langdit.workspace.store import LocalStore
-from langdit.workspace.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -180,16 +177,8 @@ def langdit_here(*arguments):
     return ended.value.code, output.getvalue(), errors.getvalue()
 
 
-class InProcessScheduler:
-    """Stands in for Ray alone: the real queue and the real worker take the runs one after another, here."""
-
-    log_url = "no log"
-
-    def __init__(self, workspace, address, demands, bfloat16):
-        self._setup = Setup(
-            workspace=workspace.location, address=None, token="test", scratch="", demands=demands, bfloat16=bfloat16
-        )
-        self._events = []
+class InProcessScheduler(in_process.InProcessScheduler):
+    """Stands in for Ray alone, so it tries again where Ray's scheduler would."""
 
     def __enter__(self):
         return self
@@ -197,20 +186,8 @@ class InProcessScheduler:
     def __exit__(self, *exception):
         return None
 
-    def send(self, plan):
-        self._queue = RunQueue(Workspace(self._setup.workspace), plan, self._events.append)
-
-    def attempt(self, plan):
-        return attempt(self._setup, plan, 0, 1, lambda: False)
-
-    def next_event(self, timeout):
-        if not self._events and (plan := self._queue.take()):
-            try:
-                outcome = self.attempt(plan)
-            except Exception as error:
-                outcome = outcome_of(error, plan)
-            self._queue.hand_back(plan, outcome)
-        return self._events.pop(0) if self._events else Event(kind="closed") if self._queue.is_empty else None
+    def failed(self, error, plan):
+        return outcome_of(error, plan)
 
 
 def run_here(*arguments, expect=0, mirror=False, scheduler=InProcessScheduler):

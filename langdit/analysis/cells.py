@@ -8,9 +8,9 @@ from langdit.analysis import formatting
 from langdit.analysis.alignment import takes_nfe, why_incomparable
 from langdit.analysis.contrasts import Row, shown
 from langdit.analysis.study import Reading, Study
+from langdit.spec.comparison import Comparison
 from langdit.spec.evaluations import own_sampler_name
 from langdit.spec.metrics import Metric
-from langdit.spec.sweep import Comparison
 from langdit.text import MISSING
 
 _INTERVALS = {

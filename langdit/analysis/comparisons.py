@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from langdit.analysis.best import choices
 from langdit.analysis.study import Study
-from langdit.spec.sweep import Comparison, pair
+from langdit.spec.comparison import Comparison, pair
 
 
 def _tuned(study: Study) -> list[Comparison]:

@@ -14,8 +14,8 @@ from langdit.analysis.matched import TARGET
 from langdit.analysis.sampling_error import sampling_error
 from langdit.analysis.statistics import ALPHA, Estimate, estimate, holm, judge, pooled, seeds_to_resolve, verdict
 from langdit.analysis.study import Reading, Study
+from langdit.spec.comparison import Comparison
 from langdit.spec.metrics import Metric
-from langdit.spec.sweep import Comparison
 from langdit.spec.values import parse_amount
 
 COLUMNS = [

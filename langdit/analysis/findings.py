@@ -12,7 +12,7 @@ from langdit.analysis.measures import shown_further
 from langdit.analysis.overview import Headline, change_of, title_of
 from langdit.analysis.study import Study
 from langdit.analysis.trends import trend_findings
-from langdit.spec.sweep import Comparison
+from langdit.spec.comparison import Comparison
 from langdit.text import listed
 
 _MOST_NAMED, _MANY_FAMILIES = 4, 4

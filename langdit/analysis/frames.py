@@ -1,6 +1,7 @@
 """The four tables, from a workspace, an export or MLflow."""
 
 import json
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -15,7 +16,9 @@ from langdit.errors import InputError, first_line
 from langdit.spec.contents import user_path
 from langdit.spec.metrics import METRICS
 from langdit.workspace.results import EVALUATION_KEYS, RUN_KEYS, Rows, read_results
+from langdit.workspace.rounds import as_far_as_done
 from langdit.workspace.store import FORMAT, LocalStore, check_format
+from langdit.workspace.studies import find_study, studies_of
 from langdit.workspace.workspace import Workspace
 
 _ALWAYS_MEASURED = [name for name, metric in METRICS.items() if metric.stage != "bounds"]
@@ -93,12 +96,24 @@ def _read_exported(file: Path) -> pd.DataFrame:
     return frame
 
 
-def load(path: str | Path, *, samples: bool = True) -> Tables:
+def _load_study(location: str, name: str, samples: bool) -> Tables:
+    workspace = None if "://" in location and not location.startswith("s3://") else Workspace(location)
+    if workspace is None or not workspace.exists:
+        raise InputError(f"{location} is not a workspace, and only a workspace has studies.")
+    layouts = [as_far_as_done(workspace, each) for each in find_study(workspace, name).grown(workspace)]
+    runs = (run for layout in layouts for run in workspace.runs_of(layout))
+    return build_tables(read_results(workspace, run, samples=samples) for run in runs)
+
+
+def load(path: str | Path, study: str | None = None, *, samples: bool = True) -> Tables:
     """The runs, metrics, evaluations and samples of a workspace, an export or an MLflow address.
 
-    A workspace or an address gives every sweep, as it was last run. `samples=False` spares a workspace's samples.
+    A workspace or an address gives every sweep as it was last run, with a warning if that leaves runs out. `study`
+    chooses one of a workspace's studies instead. `samples=False` spares a workspace's samples.
     """
     location = str(path)
+    if study is not None:
+        return _load_study(location, study, samples)
     if location.endswith(".db") and "://" not in location:
         location = f"sqlite:///{Path(location).resolve()}"
     if "://" in location and not location.startswith("s3://"):
@@ -111,5 +126,13 @@ def load(path: str | Path, *, samples: bool = True) -> Tables:
     workspace = Workspace(location)
     if not workspace.exists:
         raise InputError(f"{location} is not a workspace, an export or an MLflow address.")
-    runs = (run for run in workspace.recorded_runs() if run.current)
+    recorded = workspace.recorded_runs()
+    runs = [run for run in recorded if run.current]
+    if left_out := {run.run_id for run in recorded} - {run.run_id for run in runs}:
+        names = [each.name for each in studies_of(workspace) if each.has_any(left_out)]
+        warnings.warn(
+            f"{len(left_out)} run(s) are left out, since a later command ran their sweep with other settings. "
+            f"To read them, give study= one of: {', '.join(names)}.",
+            stacklevel=2,
+        )
     return build_tables(read_results(workspace, run, samples=samples) for run in runs)

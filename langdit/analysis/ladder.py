@@ -18,8 +18,8 @@ from langdit.analysis.statistics import Estimate
 from langdit.analysis.study import SampleReader, Study
 from langdit.analysis.table import Table
 from langdit.errors import InputError, suggest
+from langdit.spec.comparison import ladder_comparisons, pair
 from langdit.spec.metrics import ENTROPY
-from langdit.spec.sweep import ladder_comparisons, pair
 
 
 def _total(study: Study, contrasts: pd.DataFrame, rung: str, first: str) -> Estimate:

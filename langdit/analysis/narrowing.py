@@ -12,8 +12,9 @@ from langdit.analysis.contrasts import Row, in_own_scale, shown
 from langdit.analysis.overview import Headline, title_of
 from langdit.analysis.study import Study
 from langdit.analysis.table import Table
+from langdit.spec.comparison import Comparison
 from langdit.spec.growth import Round, Until
-from langdit.spec.sweep import Comparison, Sweep
+from langdit.spec.layout import Layout
 from langdit.text import duration, listed
 
 _MOST_NAMED = 8
@@ -30,12 +31,12 @@ def _too_wide(study: Study, headlines: Sequence[Headline], rule: Until) -> list[
     return sorted(found, key=lambda each: -_half_width(each[1]))
 
 
-def _more_samples(sweep: Sweep, study: Study, rule: Until) -> dict[str, int]:
+def _more_samples(sweep: Layout, study: Study, rule: Until) -> dict[str, int]:
     """For every variant, since the sides of a contrast must be alike. So not while `--only` hides one with results."""
     whole = study.whole
     if any(len(whole.history(name)) for name in whole.variants if name not in study.variants):
         return {}
-    counts = {variant.name: variant.spec.eval.samples for variant in sweep.whole.variants}
+    counts = sweep.sample_counts
     return {name: min(2 * count, rule.max_samples) for name, count in counts.items() if count < rule.max_samples}
 
 
@@ -43,7 +44,7 @@ def _family_of(study: Study, comparison: Comparison) -> tuple[str, str]:
     return comparison.family, study.variants[next(iter(comparison.weights))]["size"]
 
 
-def _more_seeds(sweep: Sweep, study: Study, family: Sequence[Comparison], rule: Until) -> dict[str, int]:
+def _more_seeds(sweep: Layout, study: Study, family: Sequence[Comparison], rule: Until) -> dict[str, int]:
     """The first seed that the family does not yet have in full."""
     names = {name for comparison in family for name in comparison.weights}
     if family[0].family == "tuned":  # The best is chosen on the seeds that all values have.
@@ -54,7 +55,7 @@ def _more_seeds(sweep: Sweep, study: Study, family: Sequence[Comparison], rule: 
     return dict.fromkeys(lacking, count) if count <= rule.max_seeds else {}
 
 
-def next_round(sweep: Sweep, study: Study, headlines: Sequence[Headline], rule: Until) -> Round | None:
+def next_round(sweep: Layout, study: Study, headlines: Sequence[Headline], rule: Until) -> Round | None:
     """None once every interval is narrow enough, or the caps allow nothing that would narrow one."""
     wide = _too_wide(study, headlines, rule)
     samples = _more_samples(sweep, study, rule) if any(row["needs"] == "samples" for _, row in wide) else {}
@@ -75,21 +76,21 @@ def next_round(sweep: Sweep, study: Study, headlines: Sequence[Headline], rule: 
     )
 
 
-def _addition(sweep: Sweep, study: Study, added: Round) -> str:
+def _addition(sweep: Layout, study: Study, added: Round) -> str:
     """`sweep` includes the round."""
     by_count: dict[int, list[str]] = {}
     for name, count in (added.seeds or added.samples).items():
         by_count.setdefault(count, []).append(study.label(name))
     parts = []
     for count, names in by_count.items():
-        whom = "every variant" if len(names) == len(sweep.all_variants) else listed(names, _MOST_NAMED)
+        whom = "every variant" if len(names) == len(sweep.described) else listed(names, _MOST_NAMED)
         parts.append(
             f"seed {sweep.all_seeds[count - 1]} for {whom}" if added.seeds else f"{count:,} samples for {whom}"
         )
     return "; ".join(parts)
 
 
-def announcement(sweep: Sweep, study: Study) -> str:
+def announcement(sweep: Layout, study: Study) -> str:
     """Of the sweep's last round, from the study as it was before. Times are from the runs so far."""
     added, seconds, evaluations = sweep.rounds[-1], 0.0, study.shown()
     for name in (added.seeds or added.samples).keys() & study.variants.keys():
@@ -101,10 +102,8 @@ def announcement(sweep: Sweep, study: Study) -> str:
             compared = own[own["step"].isin(study.variants[name]["compared_steps"])]
             seconds += float((compared["eval_seconds"] * added.samples[name] / compared["samples"]).sum())
     if added.seeds:
-        grown = {each.key: each for each in sweep.variants if each.name in added.seeds}.values()
-        flops = sum(
-            each.flops_at(each.spec.train.last_step) - each.flops_at(each.spec.train.first_step) for each in grown
-        )
+        grown = {run.variant_key: run for run in sweep.runs if run.variant in added.seeds}.values()
+        flops = sum((run.last_step - run.first_step) * run.step_flops for run in grown)
         work = f"{len(grown)} run(s) and {flops:.2e} training FLOPs"
     else:
         work = f"no training, and new samples for {len({run.run_id for run in sweep.runs})} run(s)"
@@ -115,7 +114,7 @@ def announcement(sweep: Sweep, study: Study) -> str:
     )
 
 
-def outcome(sweep: Sweep, study: Study, headlines: Sequence[Headline], rule: Until) -> str:
+def outcome(sweep: Layout, study: Study, headlines: Sequence[Headline], rule: Until) -> str:
     wide, target = _too_wide(study, headlines, rule), f"±{formatting.amount(study.metric, rule.within)}"
     measured, rounds = sum(each.row is not None for each in headlines), f"{len(sweep.rounds)} round(s)"
     goes_on, which = f"`sweep run` with --within {rule.within} goes on.", "" if sweep.only is None else " shown here"
@@ -137,7 +136,7 @@ def outcome(sweep: Sweep, study: Study, headlines: Sequence[Headline], rule: Unt
     return f"{reached} {widest} The cap of {rule.max_seeds} seeds is reached: raise max_seeds under 'until:' to go on."
 
 
-def rounds_table(sweep: Sweep, study: Study, rule: Until) -> Table:
+def rounds_table(sweep: Layout, study: Study, rule: Until) -> Table:
     rows = [
         {
             "Round": str(number),

@@ -10,7 +10,7 @@ from langdit.analysis.comparisons import all_comparisons
 from langdit.analysis.contrasts import Row, headline_row
 from langdit.analysis.study import Study
 from langdit.analysis.table import Table
-from langdit.spec.sweep import Comparison
+from langdit.spec.comparison import Comparison
 
 
 @dataclass(frozen=True)

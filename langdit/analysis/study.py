@@ -13,11 +13,11 @@ import pandas as pd
 from langdit.analysis.matched import with_matched
 from langdit.analysis.statistics import Estimate, estimate
 from langdit.errors import InputError
+from langdit.spec.comparison import Comparison
 from langdit.spec.evaluations import Evaluation, own_sampler_name
 from langdit.spec.kinds import KINDS
 from langdit.spec.metrics import MATCHED, METRICS, Metric
 from langdit.spec.settings import ReportSettings
-from langdit.spec.sweep import Comparison
 
 SampleReader = Callable[[str, int, str, bool], list[dict[str, Any]]]
 """Gives the samples of (run id, step, evaluation id, whether token ids are needed), or none if they are not at hand."""

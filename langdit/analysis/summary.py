@@ -15,7 +15,7 @@ from langdit.analysis.study import SampleReader, Study
 from langdit.analysis.table import Table
 from langdit.analysis.tables import result_tables
 from langdit.analysis.trends import trend_frame, trend_table
-from langdit.spec.sweep import Sweep
+from langdit.spec.layout import Layout
 from langdit.text import listed
 from langdit.workspace.results import read_results
 from langdit.workspace.rounds import rule_of
@@ -28,7 +28,7 @@ _EVALUATIONS_KEPT = 64
 
 @dataclass(frozen=True)
 class Summary:
-    sweep: Sweep
+    sweep: Layout
     study: Study
     contrasts: pd.DataFrame
     trends: pd.DataFrame
@@ -40,6 +40,12 @@ class Summary:
     warnings: list[str]
     scale_note: str
 
+    @property
+    def is_empty(self) -> bool:
+        """Without a result, and without a failure to explain."""
+        failed = self.study.runs["status"].isin(["failed", "diverged"]).any()
+        return not failed and not any(len(self.study.history(name)) for name in self.study.variants)
+
 
 def _sample_reader(workspace: Workspace) -> SampleReader:
     @lru_cache(_EVALUATIONS_KEPT)
@@ -50,9 +56,12 @@ def _sample_reader(workspace: Workspace) -> SampleReader:
     return read
 
 
-def _seeds_left_out(workspace: Workspace, sweep: Sweep) -> list[str]:
+def _seeds_left_out(workspace: Workspace, sweep: Layout) -> list[str]:
     """Seeds that are picked once their results are known can make any finding."""
-    keys, asked = {each.name: each.key for each in sweep.all_variants}, {run.address for run in sweep.whole.runs}
+    keys, asked = (
+        {name: run.variant_key for name, run in sweep.described.items()},
+        {run.address for run in sweep.whole.runs},
+    )
     seeds = {
         run.seed
         for run in workspace.recorded_runs()
@@ -69,12 +78,12 @@ def _seeds_left_out(workspace: Workspace, sweep: Sweep) -> list[str]:
     ]
 
 
-def summarise(workspace: Workspace, sweep: Sweep, step: int | None = None) -> Summary:
+def summarise(workspace: Workspace, sweep: Layout, step: int | None = None) -> Summary:
     """`--only` chooses what is shown. Findings come from all that the workspace holds of the sweep."""
     runs = workspace.runs_of(sweep.whole)
     frames = build_tables(read_results(workspace, run, metrics=False, samples=False) for run in runs)
     whole = Study(frames.runs, frames.evaluations, sweep.all_comparisons, step, _sample_reader(workspace))
-    study = whole.showing([variant.name for variant in sweep.variants])
+    study = whole.showing({run.variant for run in sweep.runs})
     contrasts, trends = contrast_frame(study), trend_frame(study)
     headlines = headlines_of(study, contrasts)
     findings = findings_of(study, headlines, contrasts, trends)

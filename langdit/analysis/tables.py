@@ -15,8 +15,8 @@ from langdit.analysis.ladder import ladder_tables
 from langdit.analysis.measures import further_notes, gen_ppl_of, measures_table, sampling_table, shown_further
 from langdit.analysis.study import Reading, Study
 from langdit.analysis.table import Table
+from langdit.spec.comparison import Comparison
 from langdit.spec.metrics import ENTROPY, LIKELIHOOD, METRICS, REFERENCES
-from langdit.spec.sweep import Comparison
 from langdit.text import MISSING, listed
 
 _FAMILY_TABLES = {

@@ -14,8 +14,9 @@ from langdit.analysis.contrasts import Row, by_seed
 from langdit.analysis.statistics import Estimate, estimate, holm, verdict
 from langdit.analysis.study import Study
 from langdit.analysis.table import Table
+from langdit.spec.comparison import Comparison
 from langdit.spec.metrics import Metric
-from langdit.spec.sweep import SIZE, Comparison
+from langdit.spec.sweep import SIZE
 
 COLUMNS = [
     *("sweep", "family", "comparison", "metric", "sizes", "fewest_parameters", "most_parameters", "steps"),

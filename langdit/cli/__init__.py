@@ -8,18 +8,24 @@ from typing import Annotated
 import typer
 
 import langdit
-from langdit.cli import models, project, results, sweep
-from langdit.cli.output import say
+from langdit.cli import models, project, results, studies, sweep
 from langdit.errors import InputError, StoreError, first_line, is_disk_full
 from langdit.spec.plugin_source import blame, line_in_plugin
+from langdit.terminal.output import say
+from langdit.workspace.locations import WORKSPACE_VARIABLE
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(sweep.app, name="sweep")
 app.add_typer(sweep.data_app, name="data")
+app.command("list")(studies.list_studies)
 for _command in (
+    sweep.status,
+    results.show,
     results.report,
     results.export,
     results.ui,
+    studies.rm,
+    studies.prune,
     models.sample,
     models.score,
     project.doctor,
@@ -48,7 +54,7 @@ def _global_options(
     Exit codes: 0 all done; 1 a run failed or diverged; 2 bad input, nothing started; 130 interrupted.
     """
     if workspace is not None:
-        os.environ["LANGDIT_WORKSPACE"] = workspace
+        os.environ[WORKSPACE_VARIABLE] = workspace
 
 
 def main() -> None:

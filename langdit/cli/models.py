@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
 
-from langdit.cli.options import DEFAULT_WORKSPACE, Device, Json, Step, WorkspaceOption, parse_step
-from langdit.cli.output import print_line, say
+from langdit.cli.options import Device, Json, Step, WorkspaceOption, parse_step
 from langdit.errors import InputError, suggest
 from langdit.spec.contents import Contents
 from langdit.spec.settings import EvalSettings, Protocol
+from langdit.terminal.output import print_line, say
 from langdit.text import MISSING, printable
+from langdit.workspace.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
     from langdit.pretrained import Model

@@ -1,23 +1,17 @@
 """The options that several commands share."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from langdit.cli.output import say
 from langdit.errors import InputError
-from langdit.spec.expand import Choices, load_sweeps
-from langdit.spec.sweep import Sweep
 from langdit.spec.sweepfile import SCALES, shipped
 from langdit.spec.values import parse_whole
+from langdit.workspace.locations import WORKSPACE_VARIABLE
 
 if TYPE_CHECKING:
     from langdit.workspace.workspace import Workspace
-
-DEFAULT_WORKSPACE = "runs"
-_AS_STORED = "this reads an earlier version's evaluations. `langdit sweep run` updates them, and retrains nothing."
 
 
 def _complete_scale(incomplete: str) -> list[str]:
@@ -37,7 +31,9 @@ def _complete_sweep(incomplete: str) -> list[str]:
 Files = Annotated[
     list[str],
     typer.Argument(
-        metavar="FILE...", help="Sweep files, or the names of shipped sweeps.", autocompletion=_complete_sweep
+        metavar="FILE...",
+        help="Sweep files, shipped sweeps, or a study from `langdit list`.",
+        autocompletion=_complete_sweep,
     ),
 ]
 Scale = Annotated[
@@ -51,7 +47,7 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="A setting for every variant. Repeat it for more."),
 ]
 WorkspaceOption = Annotated[
-    str, typer.Option("--workspace", envvar="LANGDIT_WORKSPACE", metavar="DIR", help="A folder or s3:// address.")
+    str, typer.Option("--workspace", envvar=WORKSPACE_VARIABLE, metavar="DIR", help="A folder or s3:// address.")
 ]
 Within = Annotated[
     str | None,
@@ -70,21 +66,9 @@ def parse_step(step: str | None) -> int | None:
     return parsed
 
 
-def open_sweeps(
-    files: Sequence[str], location: str, choices: Choices, *, reading: Literal["results", "progress"] | None
-) -> tuple["Workspace", list[Sweep]]:
-    """A command that only reads can do without a local corpus that has gone, and shows what an earlier version left."""
-    from langdit.evaluation.upgrade import as_begun, as_stored
-    from langdit.workspace.rounds import as_far_as_done, with_rounds
+def existing_workspace(location: str) -> "Workspace":
     from langdit.workspace.workspace import Workspace
 
     workspace = Workspace(location)
-    if reading is None:
-        return workspace, load_sweeps(files, choices)
-    sweeps = []
-    for asked in load_sweeps(files, choices, workspace.remembered_contents()):
-        sweeps.append((as_stored if reading == "results" else as_begun)(workspace, asked))
-        if sweeps[-1] is not asked:
-            say(f"{asked.name}: {_AS_STORED}", "yellow")
-    grown = [with_rounds(workspace, sweep) for sweep in sweeps]
-    return workspace, [as_far_as_done(workspace, sweep) if reading == "results" else sweep for sweep in grown]
+    workspace.require()
+    return workspace

@@ -8,9 +8,9 @@ import typer
 
 import langdit
 from langdit.cli.options import Json, Overrides, Scale
-from langdit.cli.output import print_line, say
 from langdit.spec.schema import sweep_schema
 from langdit.spec.sweepfile import shipped
+from langdit.terminal.output import print_line, say
 from langdit.workspace.store import LocalStore
 
 _SCHEMA_FILE = "sweep.schema.json"

@@ -1,12 +1,12 @@
-"""`langdit report`, `export` and `ui`."""
+"""`langdit show`, `report`, `export` and `ui`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from langdit.cli.options import (
-    DEFAULT_WORKSPACE,
     Files,
     Only,
     Overrides,
@@ -15,12 +15,62 @@ from langdit.cli.options import (
     Step,
     Within,
     WorkspaceOption,
-    open_sweeps,
+    existing_workspace,
     parse_step,
 )
-from langdit.cli.output import print_line, say
 from langdit.errors import InputError, first_line
 from langdit.spec.expand import Choices
+from langdit.terminal.output import print_line, say
+from langdit.workspace.locations import DEFAULT_WORKSPACE
+
+if TYPE_CHECKING:
+    from langdit.analysis.summary import Summary
+    from langdit.spec.layout import Layout
+    from langdit.workspace.workspace import Workspace
+
+
+def _opened(files: Sequence[str], choices: Choices, location: str) -> tuple["Workspace", Sequence["Layout"]]:
+    from langdit.interface.opening import open_for_reading
+    from langdit.workspace.workspace import Workspace
+
+    workspace = Workspace(location)
+    sweeps = open_for_reading(workspace, files, choices, "results")
+    workspace.require()
+    return workspace, sweeps
+
+
+def _summaries(
+    files: Sequence[str], choices: Choices, location: str, step: str | None
+) -> tuple["Workspace", list["Summary"]]:
+    workspace, sweeps = _opened(files, choices, location)
+    from langdit.analysis.summary import summarise
+
+    summaries = [summarise(workspace, sweep, parse_step(step)) for sweep in sweeps]
+    if all(summary.is_empty for summary in summaries):
+        raise InputError(
+            f"nothing of {' or '.join(files)} has been evaluated under these settings. "
+            "`langdit list` shows the studies that there are; give one's name."
+        )
+    return workspace, summaries
+
+
+def show(
+    files: Files,
+    scale: Scale = None,
+    seeds: Seeds = None,
+    only: Only = None,
+    overrides: Overrides = None,
+    within: Within = None,
+    workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    step: Step = None,
+) -> None:
+    """Print the findings and tables. It starts nothing."""
+    _, summaries = _summaries(files, Choices(scale, seeds, only, overrides or (), within), workspace, step)
+    from langdit.terminal.findings import print_summary
+
+    for summary in summaries:
+        print_summary(summary)
+        print_line()
 
 
 def report(
@@ -37,20 +87,18 @@ def report(
     step: Step = None,
 ) -> None:
     """Write report.html, tables as Markdown and LaTeX, figures, and contrasts.csv."""
-    opened, sweeps = open_sweeps(
-        files, workspace, Choices(scale, seeds, only, overrides or (), within), reading="results"
-    )
-    opened.require()
+    opened, summaries = _summaries(files, Choices(scale, seeds, only, overrides or (), within), workspace, step)
     from langdit.analysis.report import write_report
-    from langdit.analysis.summary import summarise
+    from langdit.interface.opening import named_study
     from langdit.workspace.workspace import slug
 
-    summaries = [summarise(opened, sweep, parse_step(step)) for sweep in sweeps]
     for summary in summaries:
         for warning in summary.warnings:
             say(f"Warning: {summary.sweep.name}: {warning}", "yellow")
     reports = Path("reports") if "://" in opened.location else opened.local_folder / "reports"
-    name = slug("-".join([*(sweep.name for sweep in sweeps), sweeps[0].scale]))
+    of_sweeps = [*(summary.sweep.name for summary in summaries), summaries[0].sweep.scale]
+    study = named_study(opened, files)
+    name = f"studies/{slug(study.name)}" if study else slug("-".join(of_sweeps))
     print(write_report(opened, summaries, out or reports / name))
 
 
@@ -65,10 +113,7 @@ def export(
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Write runs, metrics, evaluations and samples as Parquet."""
-    opened, sweeps = open_sweeps(
-        files, workspace, Choices(scale, seeds, only, overrides or (), within), reading="results"
-    )
-    opened.require()
+    opened, sweeps = _opened(files, Choices(scale, seeds, only, overrides or (), within), workspace)
     from langdit.analysis.frames import build_tables, write_export
     from langdit.workspace.results import read_results
 
@@ -88,12 +133,10 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
 ) -> None:
     """Bring MLflow up to date from the run folders, and serve its UI on loopback."""
-    from langdit.workspace.workspace import Workspace
-
-    opened = Workspace(workspace)
-    opened.require()
+    opened = existing_workspace(workspace)
     from langdit.tracking import server
     from langdit.tracking.client import tracking_uri
+    from langdit.tracking.links import study_links
     from langdit.tracking.mirror import Mirror
 
     address = tracking_uri(opened)
@@ -102,7 +145,9 @@ def ui(
         server.check_port(port)
     say("Bringing MLflow up to date.")
     try:
-        Mirror(opened).sync(opened.recorded_runs())
+        mirror = Mirror(opened)
+        mirror.sync(opened.recorded_runs())
+        links = list(study_links(opened, mirror))
     except InputError:
         raise
     except Exception as error:  # MLflow, its HTTP client and its database each raise their own.
@@ -112,6 +157,9 @@ def ui(
             else "If the database is damaged, delete it: it is rebuilt from the runs."
         )
         raise InputError(f"cannot update MLflow at {address}: {first_line(error)[:300]}\n{fix}") from None
-    print(address if served_elsewhere else f"http://{server.HOST}:{port}", flush=True)
+    home = address if served_elsewhere else f"http://{server.HOST}:{port}"
+    for title, link in links:
+        say(f"{title}: {home.rstrip('/')}/{link}")
+    print(home, flush=True)
     if not served_elsewhere:
         server.serve(opened, port)

@@ -1,17 +1,15 @@
 """`langdit sweep …` and `langdit data prepare`."""
 
-import os
 import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from langdit.cli.options import (
-    DEFAULT_WORKSPACE,
     Files,
     Json,
     Only,
@@ -20,15 +18,10 @@ from langdit.cli.options import (
     Seeds,
     Within,
     WorkspaceOption,
-    open_sweeps,
 )
-from langdit.cli.output import print_line, say
-from langdit.errors import InputError
-from langdit.spec.expand import Choices, parse_variant_names
-from langdit.spec.sweep import Sweep
-
-if TYPE_CHECKING:
-    from langdit.workspace.workspace import Workspace
+from langdit.spec.expand import Choices, load_sweeps
+from langdit.terminal.output import print_line, say
+from langdit.workspace.locations import DEFAULT_WORKSPACE
 
 app = typer.Typer(no_args_is_help=True, help="Plan, run and watch sweeps.")
 data_app = typer.Typer(no_args_is_help=True, help="Token files.")
@@ -53,33 +46,6 @@ def _interruptible(retrain_is_spent: Callable[[], bool] = lambda: False) -> Iter
         raise typer.Exit(INTERRUPTED) from None
 
 
-def _cluster_of_this_job(workspace: str) -> str | None:
-    """The cluster's address if `ray job submit` started this command. RAY_ADDRESS alone never redirects a sweep."""
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
-        return None
-    if "/runtime_resources/" in workspace:
-        raise InputError(
-            "the workspace is inside the job's working folder, which Ray deletes. "
-            "Give --workspace an s3:// address or a shared mount."
-        )
-    return os.environ.get("RAY_ADDRESS", "auto")
-
-
-def _retrained_runs(sweeps: Sequence[Sweep], written: Sequence[str]) -> set[str]:
-    variants = [variant for sweep in sweeps for variant in sweep.variants]
-    names = {name for each in written for name in parse_variant_names(each, variants, "--retrain")}
-    return {run.run_id for sweep in sweeps for run in sweep.runs if run.variant in names}
-
-
-def _runnable(workspace: "Workspace", sweep: Sweep, retrained: set[str]) -> Sweep:
-    from langdit.evaluation.upgrade import as_possible
-    from langdit.workspace.rounds import with_rounds
-
-    if (possible := as_possible(workspace, sweep, retrained)) is not sweep:
-        say(f"{sweep.name}: some checkpoints are gone, so it is evaluated as the earlier version did it.", "yellow")
-    return with_rounds(workspace, possible)
-
-
 @app.command()
 def plan(
     files: Files,
@@ -92,12 +58,14 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show each variant's change, size, cost and status. It starts nothing."""
-    from langdit.cli.plan import entries, print_json, print_plan
+    from langdit.interface.opening import named_study, request_of, sweeps_for_reading
     from langdit.orchestration.misfits import refuse_new_misfits
+    from langdit.terminal.plan import entries, print_json, print_plan
+    from langdit.workspace.workspace import Workspace
 
-    opened, sweeps = open_sweeps(
-        files, workspace, Choices(scale, seeds, only, overrides or (), within), reading="progress"
-    )
+    opened = Workspace(workspace)
+    request = request_of(named_study(opened, files), files, Choices(scale, seeds, only, overrides or (), within))
+    sweeps = sweeps_for_reading(opened, request, "progress")
     refuse_new_misfits(sweeps, opened)
     runs = entries(opened, sweeps)
     if as_json:
@@ -122,26 +90,29 @@ def run(
         list[str] | None,
         typer.Option(metavar="VARIANT", help="Set these runs and their descendants aside, and redo them."),
     ] = None,
+    name: Annotated[str | None, typer.Option(help="The study's name. By default a short one is made.")] = None,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Run in this process, without Ray, so that prints and pdb work.")
+    ] = False,
 ) -> None:
     """Prepare, train, evaluate and record whatever is missing, then print the findings."""
     campaign = None
     with _interruptible(lambda: campaign is not None and not campaign.has_yet_to_set_aside):
-        from langdit.cli.campaign import Campaign
+        from langdit.interface.running import campaign_for
 
         choices = Choices(scale, seeds, only, overrides or (), within)
-        opened, asked = open_sweeps(files, workspace, choices, reading=None)
-        address = address or _cluster_of_this_job(opened.location)
-        sweeps = [_runnable(opened, sweep, _retrained_runs(asked, retrain or ())) for sweep in asked]
-        campaign = Campaign(opened, sweeps, address, _retrained_runs(sweeps, retrain or ()))
-        summaries, failures = campaign.run()
-        from langdit.cli.findings import print_summary
+        campaign = campaign_for(
+            files, choices, workspace, name=name, address=address, retrain=retrain or (), debug=debug
+        )
+        result = campaign.run()
+        from langdit.terminal.findings import print_summary
 
-        for summary in summaries:
+        for summary in result.summaries:
             print_line()
             print_summary(summary)
-    for failure in failures:
+    for failure in result.failed_runs:
         say(f"{failure.label} {failure.status}: {failure.cause}\n  Log: {failure.log}", "red")
-    raise typer.Exit(1 if failures else 0)
+    raise typer.Exit(1 if result.failures else 0)
 
 
 @app.command()
@@ -156,11 +127,12 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show progress, and failures with their causes. It is safe beside a running sweep."""
-    from langdit.cli.plan import entries, print_json, print_status
+    from langdit.interface.opening import open_for_reading
+    from langdit.terminal.plan import entries, print_json, print_status
+    from langdit.workspace.workspace import Workspace
 
-    opened, sweeps = open_sweeps(
-        files, workspace, Choices(scale, seeds, only, overrides or (), within), reading="progress"
-    )
+    opened = Workspace(workspace)
+    sweeps = open_for_reading(opened, files, Choices(scale, seeds, only, overrides or (), within), "progress")
     runs = entries(opened, sweeps)
     if as_json:
         print_json(runs)
@@ -181,14 +153,16 @@ def prepare(
 ) -> None:
     """Tokenise a sweep's corpus ahead of time."""
     with _interruptible():
-        from langdit.cli.progress import ProgressView
-        from langdit.orchestration.preparation import prepare_data, sole_writer
+        from langdit.orchestration.preparation import STARTING, prepare_data, sole_writer
+        from langdit.terminal.progress import ProgressView
+        from langdit.workspace.workspace import Workspace
 
-        opened, sweeps = open_sweeps(
-            files or ["ladder"], workspace, Choices(scale, seeds, only, overrides or ()), reading=None
+        opened, sweeps = (
+            Workspace(workspace),
+            load_sweeps(files or ["ladder"], Choices(scale, seeds, only, overrides or ())),
         )
         opened.create()
-        with ProgressView() as view, sole_writer(opened, view):
+        with ProgressView() as view, sole_writer(opened, view), opened.present(STARTING):
             manifests = prepare_data(opened, [variant for sweep in sweeps for variant in sweep.variants], view)
     for key, manifest in manifests.items():
         tokens, checksum = manifest["tokens"], manifest["files"]["train.bin"][:16]

@@ -56,16 +56,20 @@ def runs_at_once(groups: Sequence[NodeGroup], demand: ResourceSettings, where: s
     )
 
 
+def allowed_cores() -> int:
+    """`taskset` and Slurm may allow fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def check_this_machine(demands: Iterable[ResourceSettings]) -> None:
     """An answer before any data is prepared. The scheduler asks Ray again, which also knows a container's limits."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for demand in demands:
         gpus = 0
         if demand.device == "cuda":
             import torch
 
             gpus = torch.cuda.device_count()
-        runs_at_once([NodeGroup({"CPU": cores, "GPU": gpus}, 1)], demand, "this machine")
+        runs_at_once([NodeGroup({"CPU": allowed_cores(), "GPU": gpus}, 1)], demand, "this machine")
 
 
 def check_this_device(demand: ResourceSettings, bfloat16: bool) -> None:

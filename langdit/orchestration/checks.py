@@ -47,12 +47,15 @@ def check_checkpoints(run: Run, now: Standing, find: FindFolder) -> None:
                 require_checkpoint(folder, due.step, "eval.steps")
     if parent is not None and not kept and max(parent.checkpoint_steps(), default=0) > run.first_step:
         require_checkpoint(parent, run.first_step, "train.continue_from")
+    if parent is not None and not kept and run.first_step in parent.checkpoint_steps():
+        with suppress(DamagedFileError):
+            Checkpoint.of(parent, run.first_step).require_optimizer()
 
 
-def check_machine(variants: Sequence[Variant]) -> None:
+def check_machine(variants: Sequence[Variant], one_worker: bool) -> None:
     for demand, variant in {variant.spec.resources: variant for variant in variants}.items():
         with variant.blamed("resources.workers", "resources.device"):
-            check_this_machine([demand])
+            check_this_machine([demand.model_copy(update={"workers": 1}) if one_worker else demand])
     for demand, bfloat16 in dict.fromkeys((each.spec.resources, uses_bfloat16(each)) for each in variants):
         check_this_device(demand, bfloat16)
 

@@ -1,5 +1,6 @@
 """What an error in a worker means for its run."""
 
+import re
 import traceback
 
 from langdit.errors import InputError, first_line, is_disk_full
@@ -10,6 +11,18 @@ from langdit.spec.plugin_source import blame, line_in_plugin
 from langdit.spec.registry import Part
 from langdit.spec.values import as_list
 from langdit.workspace.store import DamagedFileError
+
+_MISTAKES = (
+    *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError),
+    *(NotImplementedError, RecursionError, SyntaxError, TypeError, ValueError),
+)
+"""The same code would raise them again."""
+_DEVICES_AND_NETWORKS = re.compile(r"cuda|cudnn|cublas|nccl|gloo|connection|timed? ?out", re.IGNORECASE)
+
+
+def _is_of_the_machine(error: Exception) -> bool:
+    """torch raises RuntimeError for a lost peer and for a wrong shape alike, so only the message tells."""
+    return isinstance(error, OSError) or bool(_DEVICES_AND_NETWORKS.search(f"{type(error).__name__} {error}"))
 
 
 def _plugin_parts(plan: Plan) -> list[Part]:
@@ -39,4 +52,5 @@ def outcome_of(error: Exception, plan: Plan) -> Outcome:
     if is_out_of_memory(error):
         cause = "it ran out of memory. Lower resources.micro_batch, which leaves the experiment as it is."
         return Outcome(status="failed", cause=cause, trace=trace)
-    return Outcome(status="failed", cause=_cause(error, plan), trace=trace, retry=True)
+    retry, may_be_a_bug = not isinstance(error, _MISTAKES), not _is_of_the_machine(error)
+    return Outcome(status="failed", cause=_cause(error, plan), trace=trace, retry=retry, may_be_a_bug=may_be_a_bug)

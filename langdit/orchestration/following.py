@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from langdit.orchestration.launcher import SchedulerProcess
-from langdit.orchestration.messages import Event, Outcome
+from langdit.orchestration.messages import Event, Outcome, Scheduler
 from langdit.orchestration.observer import Observer
 from langdit.spec.run import Run
 from langdit.workspace.standing import standing
@@ -24,7 +23,7 @@ class Follower:
         self._warnings_shown = {run_id: len(now.state.warnings) for run_id, now in found.items()}
         observer.planned(pending, {run.run_id: max(found[run.run_id].step, run.first_step) for run in pending}, reused)
 
-    def follow(self, scheduler: SchedulerProcess, check_lease: Callable[[], None]) -> None:
+    def follow(self, scheduler: Scheduler, check_lease: Callable[[], None]) -> None:
         """Until the scheduler ends."""
         polled = 0.0
         try:

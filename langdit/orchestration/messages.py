@@ -1,7 +1,7 @@
 """What the sweep's process, the scheduler and the workers tell each other."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 from langdit.spec.plugin_source import Plugin
 from langdit.spec.run import Run
@@ -56,6 +56,8 @@ class Outcome(Settings):
     trace: str = ""
     retry: bool = False
     """Whether another attempt may do better: after a crash, or when another process held the run."""
+    may_be_a_bug: bool = False
+    """For an error that a passing fault and a mistake can both raise. Twice the same is taken as a mistake."""
 
 
 class Event(Settings):
@@ -64,3 +66,10 @@ class Event(Settings):
     message: str = ""
     outcome: Outcome | None = None
     """None after an attempt from which the run goes back into the queue."""
+
+
+class Scheduler(Protocol):
+    log_url: str
+
+    def send(self, plan: Plan, /) -> None: ...
+    def next_event(self, timeout: float) -> Event | None: ...

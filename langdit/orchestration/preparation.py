@@ -12,6 +12,9 @@ from langdit.spec.sweep import Variant
 from langdit.workspace.store import LocalStore
 from langdit.workspace.workspace import Workspace
 
+STARTING = "starting"
+"""A command is present under this name until its study says which runs and token files it needs."""
+
 
 @contextmanager
 def sole_writer(workspace: Workspace, observer: Observer) -> Iterator[Callable[[], bool]]:

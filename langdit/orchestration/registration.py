@@ -12,6 +12,7 @@ from langdit.spec.run import Run
 from langdit.spec.sweep import Sweep
 from langdit.workspace.plugin_copies import plugin_files
 from langdit.workspace.run import RunFolder
+from langdit.workspace.studies import StudyRecord, record_studies
 from langdit.workspace.workspace import Workspace
 
 _LOCK_SECONDS = 1.0
@@ -42,9 +43,15 @@ def _keep_source(folder: RunFolder, run: Run, plugins: Sequence[Plugin]) -> None
 
 
 def register(
-    workspace: Workspace, sweeps: Sequence[Sweep], runs: Sequence[Run], retrained: Collection[str], observer: Observer
+    workspace: Workspace,
+    sweeps: Sequence[Sweep],
+    studies: Sequence[StudyRecord],
+    runs: Sequence[Run],
+    retrained: Collection[str],
+    observer: Observer,
 ) -> None:
-    """Makes the runs' folders and the sweeps' records."""
+    """Makes the runs' folders and the records. The last of `studies` is this command's own."""
+    record_studies(workspace, studies)
     old = {run_id: folder for run_id in retrained if (folder := workspace.find_run(run_id))}
     # Other sweeps may evaluate or continue a retrained run at the steps that the old one kept.
     kept_before = {run_id: folder.protected_steps() for run_id, folder in old.items()}
@@ -55,4 +62,4 @@ def register(
         folder.protect(run.kept_steps | kept_before.get(run.run_id, set()))
         _keep_source(folder, run, plugins)
     for sweep in sweeps:
-        workspace.record_sweep(sweep)
+        workspace.record_sweep(sweep, studies[-1].id)

@@ -27,6 +27,7 @@ class RunQueue:
         self._running: dict[str, int] = {}
         """For each running run, the step of its latest checkpoint when it started."""
         self._crashes: dict[str, int] = {}
+        self._causes: dict[str, str] = {}
         self._busy_until: dict[str, float] = {}
 
     @property
@@ -92,7 +93,9 @@ class RunQueue:
         elif outcome.retry:
             # Only crashes without progress count: a week on spot machines may see many that do no harm.
             crashes = self._crashes[run.run_id] = 1 + (0 if now.step > started_at else self._crashes.get(run.run_id, 0))
-            if crashes > run.resources.retries:
+            repeats = crashes > 1 and outcome.may_be_a_bug and outcome.cause == self._causes[run.run_id]
+            self._causes[run.run_id] = outcome.cause
+            if repeats or crashes > run.resources.retries:
                 self._finish(run, outcome.model_copy(update={"retry": False}))
             else:
                 self._record(run, outcome)

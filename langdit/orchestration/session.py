@@ -8,17 +8,20 @@ from langdit.data.assets import check_preparable, publish_model
 from langdit.errors import InputError
 from langdit.orchestration import checks
 from langdit.orchestration.following import POLL_SECONDS, Follower
+from langdit.orchestration.in_process import InProcessScheduler
 from langdit.orchestration.launcher import SchedulerProcess
-from langdit.orchestration.messages import Outcome, Plan
+from langdit.orchestration.messages import Outcome, Plan, Scheduler
 from langdit.orchestration.misfits import refuse_new_misfits
 from langdit.orchestration.observer import Observer
-from langdit.orchestration.preparation import prepare_data, sole_writer
+from langdit.orchestration.preparation import STARTING, prepare_data, sole_writer
 from langdit.orchestration.registration import register
+from langdit.spec.layout import distinct_runs
 from langdit.spec.run import Run
-from langdit.spec.sweep import Sweep, Variant, distinct_runs
+from langdit.spec.sweep import Sweep, Variant
 from langdit.tracking.background import BackgroundMirror
 from langdit.workspace.run import RunFolder
 from langdit.workspace.standing import standing
+from langdit.workspace.studies import StudyRecord
 from langdit.workspace.workspace import Workspace
 
 
@@ -30,17 +33,28 @@ class Failure:
     log: str
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where the runs go. By default Ray starts embedded."""
+
+    address: str | None = None
+    in_process: bool = False
+
+
 class Session:
     def __init__(
         self,
         workspace: Workspace,
         sweeps: Sequence[Sweep],
+        studies: Sequence[StudyRecord],
         observer: Observer,
-        address: str | None,
+        placement: Placement,
         retrain: Collection[str],
     ) -> None:
-        """`retrain` holds the ids of runs to redo."""
-        self._workspace, self._sweeps, self._observer, self._address = workspace, sweeps, observer, address
+        """`retrain` holds the ids of runs to redo. The last of `studies` is this command's own."""
+        self._workspace, self._sweeps, self._studies, self._observer = workspace, sweeps, studies, observer
+        self._address, self._in_process = placement.address, placement.in_process
+        self._starting = ExitStack()
         self._runs = distinct_runs(sweeps)
         self._retrained = workspace.descendants(set(retrain)) if retrain else set()
         self._outcomes: dict[str, Outcome] = {}
@@ -59,13 +73,13 @@ class Session:
             variants, demands = self._variants(pending), list(dict.fromkeys(run.resources for run in pending))
             bfloat16 = any(map(checks.uses_bfloat16, variants))
             if self._address is None:
-                checks.check_machine(variants)
+                checks.check_machine(variants, self._in_process)
             scorers = checks.fetch_scorers(variants)
             if not workspace.exists:
                 workspace.create()
                 self._take_lease(stack)
             with ExitStack() as ray:
-                scheduler = None
+                scheduler: Scheduler | None = None
                 if pending and self._address is not None:
                     # Quick checks come before a GPU node is started, and the cluster's before hours of tokenising.
                     for variant in {variant.data_key: variant for variant in variants}.values():
@@ -75,12 +89,15 @@ class Session:
                     self._await_cluster(scheduler)
                 prepare_data(workspace, variants, observer)
                 self._check_lease()
-                register(workspace, self._sweeps, self._runs, self._retrained, observer)
+                register(workspace, self._sweeps, self._studies, self._runs, self._retrained, observer)
+                self._starting.close()
                 self._retrained = set()
                 follower = Follower(workspace, pending, len(self._runs) - len(pending) - len(self._outcomes), observer)
                 stack.enter_context(BackgroundMirror(workspace, lambda: list(follower.active), observer.warn))
                 stack.callback(follower.active.clear)
                 if pending:
+                    if self._in_process:
+                        scheduler = InProcessScheduler(workspace, None, demands, bfloat16)
                     scheduler = scheduler or ray.enter_context(SchedulerProcess(workspace, None, demands, bfloat16))
                     scheduler.send(self._plan(pending, scorers))
                     follower.follow(scheduler, self._check_lease)
@@ -96,6 +113,8 @@ class Session:
 
     def _take_lease(self, stack: ExitStack) -> None:
         self._lease_lost = stack.enter_context(sole_writer(self._workspace, self._observer))
+        stack.enter_context(self._starting).enter_context(self._workspace.present(STARTING))
+        stack.enter_context(self._workspace.present(self._studies[-1].id))
 
     def _check_lease(self) -> None:
         if self._lease_lost():
@@ -121,7 +140,7 @@ class Session:
         keys = {run.variant_key for run in runs}
         return [variant for sweep in self._sweeps for variant in sweep.variants if variant.key in keys]
 
-    def _await_cluster(self, scheduler: SchedulerProcess) -> None:
+    def _await_cluster(self, scheduler: Scheduler) -> None:
         while (event := scheduler.next_event(POLL_SECONDS)) is None or event.kind != "ready":
             if event is not None and event.kind == "closed":
                 raise InputError(f"could not join the cluster at {self._address}. Ray's log is {scheduler.log_url}")

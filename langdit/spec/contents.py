@@ -96,7 +96,9 @@ def file_digest(path: Path) -> str:
 class Contents:
     """Pins local things by their contents, and remembers earlier pins for those that are gone."""
 
-    def __init__(self, remembered: Mapping[str, str] | None = None) -> None:
+    def __init__(self, remembered: Mapping[str, str] | None = None, folder: Path = Path()) -> None:
+        """`folder` is where the command was given."""
+        self._folder = folder
         self._remembered = remembered or {}
         self._sizes: dict[str, int] = dict(_TOKENIZER_SIZES)
         self.found: dict[str, str] = {}
@@ -107,7 +109,7 @@ class Contents:
             return value.lower()
         candidates = [user_path(value, folder)]
         with suppress(FileNotFoundError):  # A sweep may outlive the folder that it was started from.
-            candidates.append(user_path(value))
+            candidates.append(user_path(value, self._folder))
         for path in candidates:
             if path.exists() or f"{key}:{path}" in self._remembered or (key == "data.source" and _matches(path)):
                 return str(path)

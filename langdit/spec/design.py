@@ -5,8 +5,9 @@ from itertools import combinations, product
 from math import prod
 
 from langdit.errors import InputError, suggest
+from langdit.spec.comparison import Comparison, ladder_comparisons, pair
 from langdit.spec.resolve import Layer, make_layer
-from langdit.spec.sweep import Comparison, Role, ladder_comparisons, pair
+from langdit.spec.sweep import Role
 from langdit.spec.sweepfile import LoadedSweep, MatchEntry, check_name
 from langdit.spec.yamlfile import where_of
 

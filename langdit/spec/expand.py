@@ -9,16 +9,20 @@ from pydantic import ValidationError
 
 from langdit.errors import InputError, suggest
 from langdit.spec import registry
+from langdit.spec.comparison import Comparison
 from langdit.spec.contents import Contents
 from langdit.spec.design import Design
 from langdit.spec.evaluations import inapplicable
 from langdit.spec.growth import Until
+from langdit.spec.layout import L
 from langdit.spec.metrics import MATCHED, Metric
-from langdit.spec.plugin_source import Plugin, activate_for_planning, grouped, read_plugin
+from langdit.spec.plugin_source import Plugin, activate_for_planning, grouped
 from langdit.spec.points import points_of, refuse_clashes, refuse_twin_points
 from langdit.spec.resolve import describe_fault, parse_overrides, resolve
+from langdit.spec.run import Run
 from langdit.spec.settings import RunSpec
-from langdit.spec.sweep import Comparison, Sweep, Variant
+from langdit.spec.sources import Sources
+from langdit.spec.sweep import Sweep, Variant
 from langdit.spec.sweepfile import LoadedSweep, check_name, load_scale, load_sweep_file, parse_seeds
 from langdit.spec.values import as_list, doubtful_ratio
 from langdit.spec.variants import VariantBuilder
@@ -35,41 +39,55 @@ class Choices:
     overrides: Sequence[str] = ()
     within: str | None = None
 
+    @property
+    def change_the_runs(self) -> bool:
+        return self.scale is not None or self.seeds is not None or bool(self.overrides)
+
+    def under(self, later: "Choices") -> "Choices":
+        given = {name: value for name, value in vars(later).items() if value is not None}
+        return replace(replace(self, **given), overrides=(*self.overrides, *later.overrides))
+
 
 def scale_spec(scale: str, overrides: Sequence[str] = ()) -> RunSpec:
     """The spec of a scale's first rung, outside any sweep."""
-    return resolve([*load_scale(scale, Path())[1], parse_overrides(overrides)], Contents())[0]
+    return resolve([*load_scale(scale, Path(), Sources())[1], parse_overrides(overrides)], Contents())[0]
 
 
 def load_sweeps(
-    references: Sequence[str], choices: Choices | None = None, remembered: Mapping[str, str] | None = None
+    references: Sequence[str],
+    choices: Choices | None = None,
+    remembered: Mapping[str, str] | None = None,
+    sources: Sources | None = None,
 ) -> list[Sweep]:
-    """`remembered` holds earlier pins of local files. Only commands that just read results pass it."""
-    choices = choices or Choices()
-    contents = Contents(remembered)
+    """`remembered` holds earlier pins of local files, which stand in for those that are gone."""
+    choices, sources = choices or Choices(), sources or Sources()
+    contents = Contents(remembered, sources.folder)
     loaded = {}
     for reference in references:
-        file = load_sweep_file(reference, Path())
+        file = load_sweep_file(reference, Path(), sources)
         loaded[file.path.resolve()] = file
-    sweeps = [_expand(file, choices, contents) for file in loaded.values()]
+    sweeps = [_expand(file, choices, contents, sources) for file in loaded.values()]
     _refuse_namesakes([plugin for sweep in sweeps for plugin in sweep.plugins])
     first_with_name: dict[str, Sweep] = {}
     for sweep in sweeps:
         other = first_with_name.setdefault(sweep.name, sweep)
         if other is not sweep:
             raise InputError(f"{sweep.path}: name: '{sweep.name}' is also the name of {other.path}. Rename one.")
-    if choices.only is None:
-        return sweeps
-    names = parse_variant_names(choices.only, [variant for sweep in sweeps for variant in sweep.variants], "--only")
-    selected = [replace(sweep, only=frozenset(sweep.with_parents(names))) for sweep in sweeps]
-    return [sweep for sweep in selected if sweep.variants]
+    return selected(sweeps, choices.only)
 
 
-def _activate_plugins(loaded: LoadedSweep) -> tuple[Plugin, ...]:
+def selected(sweeps: Sequence[L], only: str | None) -> list[L]:
+    if only is None:
+        return list(sweeps)
+    names = parse_variant_names(only, [run for sweep in sweeps for run in sweep.described.values()], "--only")
+    return [replace(sweep, only=frozenset(kept)) for sweep in sweeps if (kept := sweep.with_parents(names))]
+
+
+def _activate_plugins(loaded: LoadedSweep, sources: Sources) -> tuple[Plugin, ...]:
     listed = []
     for reference, folder in loaded.plugins:
         try:
-            listed.append(read_plugin(str(reference), folder))
+            listed.append(sources.plugin(str(reference), folder))
         except InputError as error:
             raise InputError(f"{where_of(reference, loaded.path)}: plugins: {error}") from None
     plugins = grouped(listed)
@@ -147,10 +165,10 @@ def _at_point(comparison: Comparison, variants: Mapping[str, Variant]) -> Compar
     return replace(comparison, variant=variant, baseline=baseline, weights=weights, grid=label)
 
 
-def _until(loaded: LoadedSweep, within: str | None) -> Until | None:
+def rule_with(until: Until | None, within: str | None) -> Until | None:
     if within is None:
-        return loaded.file.until
-    caps = loaded.file.until.model_dump() if loaded.file.until else {}
+        return until
+    caps = until.model_dump() if until else {}
     try:
         return Until.model_validate(caps | {"within": within})
     except ValidationError as error:
@@ -164,20 +182,20 @@ def _refuse_idle_rule(until: Until, spec: RunSpec, comparisons: Sequence[Compari
         raise InputError(f"{where}: {doubt}")
 
 
-def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
+def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents, sources: Sources) -> Sweep:
     name = check_name(loaded.file.name or loaded.path.stem, "sweep", loaded.path)
-    scale, scale_layers = load_scale(choices.scale, Path()) if choices.scale else load_scale(*loaded.scale)
+    scale, scale_layers = load_scale(*((choices.scale, Path()) if choices.scale else loaded.scale), sources)
     if choices.seeds is None:
         seeds = parse_seeds(loaded.seeds, loaded.path)
     else:
         seeds = parse_seeds(tuple(as_list(choices.seeds)), "--seeds")
     design = Design(loaded)
-    until = _until(loaded, choices.within)
+    until = rule_with(loaded.file.until, choices.within)
     points = points_of(loaded, len(design.wanted) * max(len(seeds), until.max_seeds if until else 0))
-    overrides = parse_overrides(choices.overrides)
+    overrides = parse_overrides(choices.overrides, sources.folder)
     for point in {point.size: point for point in points}.values():
         refuse_clashes(design, point, overrides)
-    plugins, common = _activate_plugins(loaded), [*scale_layers, loaded.common, overrides]
+    plugins, common = _activate_plugins(loaded, sources), [*scale_layers, loaded.common, overrides]
     with registry.preferring(plugin.digest for plugin in plugins):
         built = [(point, VariantBuilder(design, common, point, contents).build_wanted()) for point in points]
     refuse_twin_points(built)
@@ -206,9 +224,9 @@ def _expand(loaded: LoadedSweep, choices: Choices, contents: Contents) -> Sweep:
     )
 
 
-def parse_variant_names(written: str, variants: Sequence[Variant], flag: str) -> set[str]:
+def parse_variant_names(written: str, runs: Sequence[Run], flag: str) -> set[str]:
     """Names may hold commas themselves, so the longest run of pieces that names a variant wins."""
-    known = dict.fromkeys(name for variant in variants for name in (variant.name, variant.base_name))
+    known = dict.fromkeys(name for run in runs for name in (run.variant, run.base_variant))
     pieces, names = written.split(","), set()
     while pieces:
         joined = (",".join(pieces[:count]).strip() for count in range(len(pieces), 0, -1))
@@ -217,4 +235,4 @@ def parse_variant_names(written: str, variants: Sequence[Variant], flag: str) ->
             raise InputError(f"{flag}: there is no variant '{pieces[0]}'. {suggest(pieces[0], known)}")
         names.add(name)
         del pieces[: name.count(",") + 1]
-    return {variant.name for variant in variants if {variant.name, variant.base_name} & names}
+    return {run.variant for run in runs if {run.variant, run.base_variant} & names}

@@ -73,7 +73,7 @@ def make_layer(written: Mapping[str, Any] | None, folder: Path) -> Layer:
     return layer
 
 
-def parse_overrides(assignments: Iterable[str]) -> Layer:
+def parse_overrides(assignments: Iterable[str], folder: Path | None = None) -> Layer:
     """The layer that `--set key=value` gives. The last of two for one key wins."""
     layer: Layer = {}
     for assignment in assignments:
@@ -82,7 +82,7 @@ def parse_overrides(assignments: Iterable[str]) -> Layer:
             raise InputError(f"--set {assignment}: write it as key=value, such as --set train.lr=1e-3.")
         # Only lists, mappings and quotes go through YAML, so that a glob or a '#' in a path stays text.
         structured = text in ("", "null", "~") or text[0] in "[{'\""
-        layer |= make_layer({key: parse_yaml(text, lambda _: "--set") if structured else text}, Path.cwd())
+        layer |= make_layer({key: parse_yaml(text, lambda _: "--set") if structured else text}, folder or Path.cwd())
     return layer
 
 

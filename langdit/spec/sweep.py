@@ -1,15 +1,12 @@
-"""An expanded sweep: its variants, the runs that they stand for, and what is compared."""
+"""An expanded sweep: its variants, and the runs that they stand for."""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,15 +14,14 @@ from langdit.errors import InputError
 from langdit.spec import costs
 from langdit.spec.dotted import flatten, show
 from langdit.spec.evaluations import Evaluation, evaluations_of, further_metrics
-from langdit.spec.growth import Round, Until
 from langdit.spec.identity import data_key, training_identity
+from langdit.spec.layout import Layout
 from langdit.spec.metrics import Metric
 from langdit.spec.plugin_source import Plugin
 from langdit.spec.run import Fit, Run
 from langdit.spec.settings import RunSpec
 from langdit.spec.values import fingerprint
 
-Family = Literal["ladder", "total", "removal", "factorial", "control", "tuned", "final"]
 Role = Literal["rung", "removal", "cell", "variant"]
 SIZE = "size"
 """A size stands among a variant's grid values, under this key."""
@@ -137,112 +133,27 @@ def grid_label(grid: Mapping[str, Any]) -> str:
     return ",".join(f"{name}={show(value)}" for name, value in zip(names, grid.values(), strict=True))
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """A weighted sum of variants, taken per seed."""
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Layout):
+    """A layout with all that it takes to run it."""
 
-    family: Family
-    variant: str
-    """For a factorial term, its factors joined by ' × '."""
-    baseline: str
-    """Empty for a factorial term."""
-    weights: Mapping[str, float]
-    grid: str = ""
-    final_steps: bool = False
-    """Each side is read at the end of its own plan, as a FLOP-matched pair is."""
-    factors: tuple[str, ...] = ()
-
-
-def pair(family: Family, variant: str, baseline: str, *, final_steps: bool = False) -> Comparison:
-    variant, baseline = str(variant), str(baseline)
-    return Comparison(family, variant, baseline, {variant: 1.0, baseline: -1.0}, final_steps=final_steps)
-
-
-def ladder_comparisons(rungs: Sequence[str]) -> list[Comparison]:
-    """Each rung against the one before, and the last against the first."""
-    adjacent = [pair("ladder", upper, lower) for lower, upper in pairwise(rungs)]
-    return [*adjacent, pair("total", rungs[-1], rungs[0])] if len(rungs) > 2 else adjacent
-
-
-@dataclass(frozen=True)
-class Sweep:
-    name: str
-    scale: str
     path: Path
-    description: str
-    seeds: tuple[int, ...]
-    """Those that were asked for. Rounds add others."""
     all_variants: tuple[Variant, ...]
-    all_comparisons: tuple[Comparison, ...]
-    """Both as the file gives them, whatever `--only` selects and the rounds add."""
-    only: frozenset[str] | None = None
     compared_steps: tuple[int, ...] = ()
     """Those that tables read, of any variant."""
     ladder_length: int = 0
     plugins: tuple[Plugin, ...] = ()
     contents: Mapping[str, str] = field(default_factory=dict)
     """The pins of local files by path, which let results be read once the files are gone."""
-    until: Until | None = None
-    within_is_a_flag: bool = False
-    rounds: tuple[Round, ...] = ()
 
     @property
-    def whole(self) -> Sweep:
-        return self if self.only is None else replace(self, only=None)
-
-    @cached_property
     def variants(self) -> tuple[Variant, ...]:
-        samples = {name: count for each in self.rounds for name, count in each.samples.items()}
-
-        def grown(variant: Variant) -> Variant:
-            if variant.name not in samples:
-                return variant
-            asked = variant.spec.eval
-            # Steps that only draw curves keep the samples that they had.
-            early = min(asked.early_samples or asked.samples, asked.samples)
-            return variant.with_eval(samples=samples[variant.name], early_samples=early)
-
-        return tuple(grown(each) for each in self.all_variants if self.only is None or each.name in self.only)
-
-    @property
-    def comparisons(self) -> tuple[Comparison, ...]:
-        return tuple(each for each in self.all_comparisons if self.only is None or self.only >= each.weights.keys())
+        return tuple(variant for variant in self.all_variants if self.selects(variant.name))
 
     @cached_property
-    def seed_counts(self) -> dict[str, int]:
-        """Each variant has the first so many of `all_seeds`."""
-        asked = {variant.name: len(self.seeds) for variant in self.all_variants}
-        return asked | {name: count for each in self.rounds for name, count in each.seeds.items()}
-
-    @cached_property
-    def all_seeds(self) -> tuple[int, ...]:
-        """Added seeds count on from the highest, so that no result can have a part in choosing them."""
-        added, highest = max(self.seed_counts.values()) - len(self.seeds), max(self.seeds)
-        return (*self.seeds, *range(highest + 1, highest + 1 + added))
-
-    @property
-    def heading(self) -> str:
-        return f"{self.name}, at {self.scale} scale, seeds {', '.join(map(str, self.all_seeds))}"
-
-    def with_parents(self, names: Collection[str]) -> set[str]:
-        """These variants, and those that they continue from."""
-        found = set()
-        for variant in self.all_variants:
-            link = variant if variant.name in names else None
-            while link is not None:
-                found.add(link.name)
-                link = link.parent
-        return found
-
-    @cached_property
-    def _continued_at(self) -> list[tuple[str, int]]:
-        return [(each.parent.key, each.spec.train.first_step) for each in self.all_variants if each.parent]
-
-    @cached_property
-    def runs(self) -> list[Run]:
-        """Seed by seed, so that a whole ladder exists early."""
+    def planned(self) -> list[Run]:
         fit = self._fit()
-        described = [(variant, self._described(variant)) for variant in self.variants]
+        described = [(variant, self._described(variant)) for variant in self.all_variants]
         return [
             Run(
                 seed=seed,
@@ -251,16 +162,21 @@ class Sweep:
                 fit=fit,
                 **fields,
             )
-            for place, seed in enumerate(self.all_seeds)
+            for seed in self.seeds
             for variant, fields in described
-            if place < self.seed_counts[variant.name]
         ]
 
+    @cached_property
+    def _continued_at(self) -> list[tuple[str, int]]:
+        return [(each.parent.key, each.spec.train.first_step) for each in self.all_variants if each.parent]
+
     def _fit(self) -> Fit:
-        row_bytes = max(costs.activation_bytes_per_row(variant.spec) for variant in self.variants)
-        resources = self.variants[0].spec.resources
+        """Of every variant, so that `--only` cannot change the micro-batch and with it the dropout masks."""
+        variants = self.all_variants
+        row_bytes = max(costs.activation_bytes_per_row(variant.spec) for variant in variants)
+        resources = variants[0].spec.resources
         name = fingerprint({"for": [self.name, self.scale, row_bytes, resources.device, resources.gpu_share]})
-        return Fit(name=name, row_bytes=row_bytes, parameters=max(variant.parameters for variant in self.variants))
+        return Fit(name=name, row_bytes=row_bytes, parameters=max(variant.parameters for variant in variants))
 
     def _described(self, variant: Variant) -> dict[str, Any]:
         """What a variant's runs have in common."""
@@ -295,14 +211,3 @@ class Sweep:
             "call_flops": costs.model_cost(spec).call_flops,
             "choice_flops": costs.model_cost(spec).choice_flops,
         }
-
-
-def distinct_runs(sweeps: Sequence[Sweep]) -> list[Run]:
-    """One for each identity, with all that is wanted of it. Seed by seed, so that a whole table exists early."""
-    ordered = sorted(
-        ((sweep.all_seeds.index(run.seed), run) for sweep in sweeps for run in sweep.runs), key=itemgetter(0)
-    )
-    alike = defaultdict(list)
-    for _, run in ordered:
-        alike[run.run_id].append(run)
-    return [first.model_copy(update={"others": tuple(others)}) for first, *others in alike.values()]

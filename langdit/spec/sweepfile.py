@@ -12,8 +12,9 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
 from langdit.errors import InputError, suggest
 from langdit.spec.growth import Until
 from langdit.spec.resolve import Layer, describe_fault, make_layer
+from langdit.spec.sources import Sources
 from langdit.spec.values import Settings, as_list, parse_whole
-from langdit.spec.yamlfile import Text, read_yaml, where_of
+from langdit.spec.yamlfile import Text, where_of
 
 SCALES = Path(__file__).parent / "scales"
 MAX_NAME_LENGTH = 200
@@ -167,8 +168,7 @@ def _follow(path: Path, chain: tuple[Path, ...], reference: str) -> tuple[Path, 
     return (*chain, path)
 
 
-def _validated(path: Path) -> SweepFile:
-    document = read_yaml(path)
+def _validated(document: dict[str, Any], path: Path) -> SweepFile:
     try:
         return SweepFile.model_validate(document)
     except ValidationError as error:
@@ -200,12 +200,12 @@ def _add_rungs(rungs: dict[str, Layer], written: dict[str, Any], path: Path) -> 
     return added
 
 
-def load_sweep_file(reference: str, folder: Path, chain: tuple[Path, ...] = ()) -> LoadedSweep:
-    path = find_sweep(reference, folder)
+def load_sweep_file(reference: str, folder: Path, sources: Sources, chain: tuple[Path, ...] = ()) -> LoadedSweep:
+    path = sources.find("sweep", reference, folder, find_sweep)
     chain = _follow(path, chain, reference)
-    file = _validated(path)
+    file = _validated(sources.document(path), path)
     if isinstance(file.ladder, str):
-        base = load_sweep_file(file.ladder, path.parent, chain)
+        base = load_sweep_file(file.ladder, path.parent, sources, chain)
     else:
         rungs = _add_rungs({}, file.ladder, path)
         base = LoadedSweep(path, file, ("laptop", path.parent), ("42",), {}, rungs, None, (), {})
@@ -222,17 +222,22 @@ def load_sweep_file(reference: str, folder: Path, chain: tuple[Path, ...] = ()) 
     )
 
 
-def load_scale(reference: str, folder: Path, chain: tuple[Path, ...] = ()) -> tuple[str, list[Layer]]:
-    """A scale's name and its layers. A scale file holds settings, and may start from another with `base:`."""
+def _find_scale(reference: str, folder: Path) -> Path:
     bundled = {file.stem: file for file in sorted(SCALES.glob("*.yaml"))}
     path = bundled.get(reference.lower()) or folder / os.path.expanduser(reference)  # noqa: PTH111
     if not path.is_file():
         where = where_of(reference, "--scale")
         raise InputError(f"{where}: scale: '{reference}' is no scale and no file. {suggest(reference, bundled)}")
+    return path
+
+
+def load_scale(reference: str, folder: Path, sources: Sources, chain: tuple[Path, ...] = ()) -> tuple[str, list[Layer]]:
+    """A scale's name and its layers. A scale file holds settings, and may start from another with `base:`."""
+    path = sources.find("scale", reference, folder, _find_scale)
     chain = _follow(path, chain, reference)
-    document = read_yaml(path)
+    document = sources.document(path)
     base = document.pop("base", None)
     if base is not None and not isinstance(base, str):
         raise InputError(f"{path}: base: expected the name or path of one scale.")
-    inherited = load_scale(base, path.parent, chain)[1] if base else []
+    inherited = load_scale(base, path.parent, sources, chain)[1] if base else []
     return path.stem, [*inherited, make_layer(document, path.parent)]

@@ -101,11 +101,15 @@ def parse_yaml(source: str, locate: Callable[[int], str]) -> Any:
     return None if node is None else _Converter(locate).convert(node)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_source(path: Path) -> str:
     with open_text(path) as file:
         source = file.read(MAX_FILE_BYTES + 1)
     if len(source) > MAX_FILE_BYTES:
         raise InputError(f"{path}: the file is over the limit of {MAX_FILE_BYTES // 1024} KiB. Is it the right one?")
+    return source
+
+
+def parse_document(source: str, path: Path) -> dict[str, Any]:
     document = parse_yaml(source, lambda line: f"{path}:{line}")
     if not isinstance(document, dict):
         found = "is empty" if document is None else "does not hold 'key: value' lines"

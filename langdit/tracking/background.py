@@ -33,7 +33,7 @@ class BackgroundMirror:
                     trials = self._workspace.recorded_runs()
                     mirror.sync(trials, active)
                 else:
-                    mirror.sync([trial for trial in trials if trial.run_id in watched | active], active)
+                    mirror.sync_few([trial for trial in trials if trial.run_id in watched | active], active)
             except Exception as error:  # Whatever is wrong with the mirror, the runs must go on.
                 if not self._behind:
                     self._warn(

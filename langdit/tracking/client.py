@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from langdit.workspace.workspace import Workspace
 RUN_ARTIFACT = "run.json"
 EVALUATION_ARTIFACTS = "evaluations"
 EVALUATION_PREFIX = "eval/"
-CURRENT_TAG = "langdit.current"
+CURRENT_TAG, HEADLINE_KEYS_TAG = "langdit.current", "langdit.headline_keys"
 
 
 def team_server() -> str | None:
@@ -25,6 +25,10 @@ def team_server() -> str | None:
 
 def tracking_uri(workspace: Workspace) -> str:
     return team_server() or f"sqlite:///{workspace.local_folder / 'mlflow.db'}"
+
+
+def has_database(workspace: Workspace) -> bool:
+    return team_server() is not None or (workspace.local_folder / "mlflow.db").exists()
 
 
 def artifact_root(workspace: Workspace) -> str | None:
@@ -55,10 +59,10 @@ def connect(workspace: Workspace) -> MlflowClient:
     return MlflowClient(tracking_uri(workspace))
 
 
-def search_runs(client: MlflowClient, experiment_ids: list[str], tag: str, value: str) -> Iterator[Run]:
-    token = None
+def search_runs(client: MlflowClient, experiment_ids: list[str], tags: Mapping[str, str]) -> Iterator[Run]:
+    token, wanted = None, " and ".join(f"tags.`{tag}` = '{value}'" for tag, value in tags.items())
     while experiment_ids:
-        page = client.search_runs(experiment_ids, f"tags.`{tag}` = '{value}'", page_token=token)
+        page = client.search_runs(experiment_ids, wanted, page_token=token)
         yield from page
         if not (token := page.token):
             return

@@ -2,12 +2,14 @@
 
 import json
 import math
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Run as MlflowRun
 
 from langdit.spec.dotted import show
 from langdit.spec.identity import is_training_setting
@@ -17,28 +19,40 @@ from langdit.tracking.client import (
     CURRENT_TAG,
     EVALUATION_ARTIFACTS,
     EVALUATION_PREFIX,
+    HEADLINE_KEYS_TAG,
     RUN_ARTIFACT,
     artifact_root,
     connect,
+    has_database,
     search_runs,
 )
 from langdit.workspace.journal import Row
 from langdit.workspace.results import run_row
-from langdit.workspace.run import RunFolder
+from langdit.workspace.run import MANIFEST, RunFolder
 from langdit.workspace.standing import shown_slots, standing
 from langdit.workspace.store import encode_json
 from langdit.workspace.workspace import Workspace
 
 _WORKSPACE_TAG, _TRIAL_TAG, _FOLDER_TAG = "langdit.workspace", "langdit.trial", "langdit.folder_created"
-_CURSOR_TAG, _MIRRORED_TAG = "langdit.journal_cursor", "langdit.mirrored"
+_CURSOR_TAG, _MIRRORED_TAG, _HEADLINE_TAG = "langdit.journal_cursor", "langdit.mirrored", "langdit.headline"
 _STATUSES = {"new": "SCHEDULED", "partial": "KILLED", "done": "FINISHED", "failed": "FAILED", "diverged": "FAILED"}
 _TAG_LENGTH = 4000
+_LAYOUT = 2
+"""Raised when more is mirrored of a run, so that the finished ones are sent again."""
 
 
-def _metrics(values: Mapping[str, float], step: int, time: float, prefix: str = "") -> list[Metric]:
+def _experiment_name(trial: Run) -> str:
+    return f"{trial.sweep}/{trial.scale}"
+
+
+def _address(trial: Run) -> str:
+    return fingerprint({"address": trial.address})
+
+
+def _metrics(values: Mapping[str, float], step: int, seconds: float, prefix: str = "") -> list[Metric]:
     # MLflow would hand infinity back as a large number that looks real.
     return [
-        Metric(prefix + name, value if math.isfinite(value) else math.nan, int(time * 1000), step)
+        Metric(prefix + name, value if math.isfinite(value) else math.nan, int(seconds * 1000), step)
         for name, value in values.items()
     ]
 
@@ -64,14 +78,42 @@ class Mirror:
         """`active` holds the ids of runs that are known to be training now."""
         experiments = defaultdict(list)
         for trial in trials:
-            experiments[f"{trial.sweep}/{trial.scale}"].append(trial)
+            experiments[_experiment_name(trial)].append(trial)
         with self._workspace.lock("mlflow"):
             for name, members in experiments.items():
                 experiment = self._experiment(name)
-                runs = search_runs(self._client, [experiment], _WORKSPACE_TAG, self._workspace.id)
-                known = {run.data.tags[_TRIAL_TAG]: (run.info.run_id, run.data.tags) for run in runs}
+                runs = search_runs(self._client, [experiment], {_WORKSPACE_TAG: self._workspace.id})
+                known = {run.data.tags[_TRIAL_TAG]: run for run in runs}
                 for trial in members:
-                    self._sync_trial(experiment, trial, known, active)
+                    self._sync_trial(experiment, trial, known.get(_address(trial)), active)
+
+    def sync_few(self, trials: Iterable[Run], active: Collection[str]) -> None:
+        """Its cost does not grow with the other runs of their experiments."""
+        with self._workspace.lock("mlflow"):
+            for trial in trials:
+                experiment = self._experiment(_experiment_name(trial))
+                self._sync_trial(experiment, trial, self._find(experiment, trial), active)
+
+    def forget(self, trials: Iterable[Run]) -> None:
+        """MLflow keeps them among its deleted runs."""
+        with self._workspace.lock("mlflow"):
+            for trial in trials if has_database(self._workspace) else ():
+                experiment = self._client.get_experiment_by_name(_experiment_name(trial))
+                if run := experiment and self._find(experiment.experiment_id, trial):
+                    self._client.delete_run(run.info.run_id)
+
+    def mark(self, trials: Sequence[Run], tag: str) -> str:
+        """Tags the mirrored runs of one sweep, so that a filter can choose them. Gives their experiment's id."""
+        with self._workspace.lock("mlflow"):
+            experiment, wanted = self._experiment(_experiment_name(trials[0])), set(map(_address, trials))
+            for run in list(search_runs(self._client, [experiment], {_WORKSPACE_TAG: self._workspace.id})):
+                if run.data.tags[_TRIAL_TAG] in wanted and tag not in run.data.tags:
+                    self._client.set_tag(run.info.run_id, tag, "true")
+        return experiment
+
+    def _find(self, experiment: str, trial: Run) -> MlflowRun | None:
+        tags = {_TRIAL_TAG: _address(trial), _WORKSPACE_TAG: self._workspace.id}
+        return next(search_runs(self._client, [experiment], tags), None)
 
     def _experiment(self, name: str) -> str:
         found = self._client.get_experiment_by_name(name)
@@ -82,38 +124,44 @@ class Mirror:
             self._client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)
 
-    def _run_for(
-        self, experiment: str, trial: Run, created: str, known: Mapping[str, tuple[str, dict[str, str]]]
-    ) -> tuple[str, dict[str, str]]:
-        address = fingerprint({"address": trial.address})
-        if address in known:
-            if known[address][1][_FOLDER_TAG] == created:
-                return known[address]
-            self._client.delete_run(known[address][0])  # Set aside by --retrain. MLflow keeps it among the deleted.
-        tags = {_WORKSPACE_TAG: self._workspace.id, _TRIAL_TAG: address, _FOLDER_TAG: created}
-        run = self._client.create_run(experiment, tags=tags, run_name=f"{trial.variant}-seed{trial.seed}")
-        return run.info.run_id, tags
+    def _run_for(self, experiment: str, trial: Run, created: str, known: MlflowRun | None) -> MlflowRun:
+        if known is not None:
+            if known.data.tags[_FOLDER_TAG] == created:
+                return known
+            self._client.delete_run(known.info.run_id)  # Set aside by --retrain. MLflow keeps it among the deleted.
+        tags = {_WORKSPACE_TAG: self._workspace.id, _TRIAL_TAG: _address(trial), _FOLDER_TAG: created}
+        return self._client.create_run(experiment, tags=tags, run_name=f"{trial.variant}-seed{trial.seed}")
 
-    def _sync_trial(
-        self,
-        experiment: str,
-        trial: Run,
-        known: Mapping[str, tuple[str, dict[str, str]]],
-        active: Collection[str],
-    ) -> None:
+    def _seconds_worked(self, trial: Run, folder: RunFolder, slots: list[Slot]) -> float:
+        """Training and evaluating, without the time in the queue, between attempts, or of a run that it continues."""
+
+        def trained(of: RunFolder | None, step: int | None) -> float:
+            manifest = of.store.find_json(f"{of.checkpoint_path(step)}/{MANIFEST}") if of and step else None
+            return float((manifest or {}).get("train_seconds", 0))
+
+        costs = [record["cost"] for record in map(folder.evaluation, slots) if "cost" in record]
+        latest = trained(folder, max(folder.checkpoint_steps(), default=None))
+        total = max([latest, *(cost["train_seconds"] for cost in costs)])
+        parent = self._workspace.find_run(trial.parent_run_id) if trial.parent_run_id else None
+        return float(max(total - trained(parent, trial.first_step), 0) + sum(cost["eval_seconds"] for cost in costs))
+
+    def _sync_trial(self, experiment: str, trial: Run, known: MlflowRun | None, active: Collection[str]) -> None:
         folder = self._workspace.find_run(trial.run_id)
         now = standing(trial, folder)
         row, slots = run_row(trial, folder, now), shown_slots(trial, now)
         running = now.status != "done" and (trial.run_id in active or self._workspace.is_locked(trial.run_id))
         status = "RUNNING" if running else _STATUSES[now.status]
-        run_id, tags = self._run_for(experiment, trial, folder.about()["created"] if folder else "", known)
+        run = self._run_for(experiment, trial, folder.about()["created"] if folder else "", known)
+        run_id, tags = run.info.run_id, run.data.tags
         cursor = tuple(json.loads(tags.get(_CURSOR_TAG, "[0, 0]")))
         fresh = (
             [entry for entry in folder.journal.read() if (entry["attempt"], entry["step"]) > cursor] if folder else []
         )
         if fresh:
             self._send_journal(run_id, fresh)
-        mirrored = fingerprint({"row": row, "slots": slots, "status": status, "current": trial.current})
+        mirrored = fingerprint(
+            {"row": row, "slots": slots, "status": status, "current": trial.current, "layout": _LAYOUT}
+        )
         if tags.get(_MIRRORED_TAG) == mirrored:
             return
         params = _identity_params(trial)
@@ -122,12 +170,14 @@ class Mirror:
             self._client.log_batch(run_id, params=[Param(k, show(v)) for k, v in params.items() if k not in logged])
         if folder is not None:
             self._send_evaluations(run_id, folder, slots)
+            self._send_headline(run, trial, folder, slots)
         self._client.log_text(run_id, encode_json(row, indent=1).decode(), RUN_ARTIFACT)
         if status in ("SCHEDULED", "RUNNING"):
             self._client.update_run(run_id, status)
         else:
-            ended = folder.progress().get("time") if folder else None
-            self._client.set_terminated(run_id, status, int(ended * 1000) if ended else None)
+            # MLflow shows the end minus the start, and a start cannot be moved.
+            worked = self._seconds_worked(trial, folder, slots) if folder else 0
+            self._client.set_terminated(run_id, status, run.info.start_time + round(worked * 1000))
         described = {key: value for key, value in row.items() if key == "seed" or key not in params}
         described |= {"data.location": trial.settings["data.source"], CURRENT_TAG: trial.current}
         self._client.log_batch(
@@ -140,6 +190,29 @@ class Mirror:
         metrics = [metric for row in rows for metric in _metrics(row["values"], row["step"], row["time"])]
         self._client.log_batch(run_id, metrics=metrics)
         self._client.set_tag(run_id, _CURSOR_TAG, json.dumps(max((row["attempt"], row["step"]) for row in rows)))
+
+    def _send_headline(self, run: MlflowRun, trial: Run, folder: RunFolder, slots: list[Slot]) -> None:
+        """The sweep's first evaluation again, under keys that fit a column and a chart's title."""
+        ids = (trial.evaluations[0].id, trial.early_evaluations[0].id)
+        own = [slot for slot in slots if slot in trial.due and slot[1].partition(".")[0] in ids]
+        # MLflow shows a step's latest value, and ignores a row that it has. So the stamp moves with the headline alone.
+        label, _, stamp = run.data.tags.get(_HEADLINE_TAG, "").partition(" ")
+        stamp = stamp if label == ids[0] else str(time.time())
+        logged = {
+            name for row in folder.journal.read()[-1:] for name in row["values"]
+        }  # A plugin's names stay its own.
+        metrics = []
+        for slot in own:
+            record = folder.evaluation(slot)
+            values = {name: value for name, value in record["metrics"].items() if name not in logged}
+            metrics += _metrics(values, slot[0], max(record["time"], float(stamp)))
+        keys = sorted({*json.loads(run.data.tags.get(HEADLINE_KEYS_TAG, "[]")), *(metric.key for metric in metrics)})
+        tags = [
+            RunTag("headline", trial.evaluations[0].label),
+            RunTag(_HEADLINE_TAG, f"{ids[0]} {stamp}"),
+            RunTag(HEADLINE_KEYS_TAG, json.dumps(keys)),
+        ]
+        self._client.log_batch(run.info.run_id, metrics=metrics, tags=tags)
 
     def _send_evaluations(self, run_id: str, folder: RunFolder, slots: list[Slot]) -> None:
         sent = {entry.path for entry in self._client.list_artifacts(run_id, EVALUATION_ARTIFACTS)} if slots else set()

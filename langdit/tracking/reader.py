@@ -1,5 +1,6 @@
 """Results read back from MLflow."""
 
+import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +10,22 @@ from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from langdit.errors import InputError, first_line
-from langdit.tracking.client import CURRENT_TAG, EVALUATION_ARTIFACTS, EVALUATION_PREFIX, RUN_ARTIFACT, search_runs
+from langdit.tracking.client import (
+    CURRENT_TAG,
+    EVALUATION_ARTIFACTS,
+    EVALUATION_PREFIX,
+    HEADLINE_KEYS_TAG,
+    RUN_ARTIFACT,
+    search_runs,
+)
 from langdit.workspace.results import Rows, result_rows
 from langdit.workspace.store import LocalStore
 
 
 def _history(client: MlflowClient, run: Run) -> Iterator[tuple[int, str, float]]:
+    repeated = json.loads(run.data.tags.get(HEADLINE_KEYS_TAG, "[]"))
     for name in run.data.metrics:
-        if not name.startswith(EVALUATION_PREFIX):
+        if name not in repeated and not name.startswith(EVALUATION_PREFIX):
             # After a resume the history holds both attempts. The later one is the run's.
             points = sorted(client.get_metric_history(run.info.run_id, name), key=lambda point: point.timestamp)
             yield from ((step, name, value) for step, value in {point.step: point.value for point in points}.items())
@@ -37,7 +46,7 @@ def read_mlflow(address: str) -> list[Rows]:
     try:
         client = MlflowClient(address)
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-        runs = sorted(search_runs(client, experiments, CURRENT_TAG, "true"), key=lambda run: run.info.start_time)
+        runs = sorted(search_runs(client, experiments, {CURRENT_TAG: "true"}), key=lambda run: run.info.start_time)
         # Two workspaces may have mirrored the same trial. It counts once: the later, finished if one is.
         runs.sort(key=lambda run: run.info.status == "FINISHED")
         chosen = {

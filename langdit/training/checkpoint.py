@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from langdit.errors import InputError
 from langdit.spec.contents import file_digest
-from langdit.workspace.run import MANIFEST, RunFolder
+from langdit.workspace.run import MANIFEST, OPTIMIZER_FILE, RunFolder
 from langdit.workspace.store import FORMAT, DamagedFileError, Store, decode_json, encode_json
 
 if TYPE_CHECKING:
@@ -91,7 +91,15 @@ class Checkpoint:
 
         return dict(self._verified(f"{part}.safetensors", load_file))
 
+    def require_optimizer(self) -> None:
+        if OPTIMIZER_FILE not in self.manifest()["files"]:
+            raise InputError(
+                f"training cannot go on from {self.url}, since `langdit prune --optimizer-state` removed its "
+                "optimiser state. Train that run again with --retrain."
+            )
+
     def state(self) -> Snapshot:
+        self.require_optimizer()
         return {part: self.tensors(part) for part in _PARTS}
 
     def read(self, name: str) -> bytes:

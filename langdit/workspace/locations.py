@@ -6,6 +6,8 @@ from langdit.errors import InputError
 from langdit.spec.contents import user_path
 from langdit.workspace.store import LocalStore, Store
 
+DEFAULT_WORKSPACE, WORKSPACE_VARIABLE = "runs", "LANGDIT_WORKSPACE"
+
 
 def open_store(location: str | Path) -> Store:
     text = str(location)

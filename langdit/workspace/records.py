@@ -15,6 +15,8 @@ class SweepRecord(Settings):
     variant_keys: dict[str, str]
     contents: dict[str, str]
     trials: tuple[Run, ...]
+    study_id: str | None = None
+    """None for a record from before there were studies."""
 
 
 def with_history(runs: Iterable[Run], records: Sequence[SweepRecord]) -> list[Run]:

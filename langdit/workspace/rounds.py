@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from langdit.spec.growth import Round, Until
-from langdit.spec.sweep import Sweep
+from langdit.spec.layout import L, Layout
 from langdit.spec.values import fingerprint
 from langdit.workspace.standing import standing
 from langdit.workspace.store import encode_json
@@ -14,21 +14,21 @@ Start = dict[str, list[Any]]
 """What rounds add to: each variant's key and samples, by its name."""
 
 
-def _start(sweep: Sweep) -> Start:
-    return {variant.name: [variant.key, variant.spec.eval.samples] for variant in sweep.all_variants}
+def _start(sweep: Layout) -> Start:
+    return {name: [run.variant_key, run.settings["eval.samples"]] for name, run in sweep.described.items()}
 
 
-def _prefix(sweep: Sweep) -> str:
+def _prefix(sweep: Layout) -> str:
     asked = fingerprint({"name": sweep.name, "scale": sweep.scale, "seeds": sweep.seeds})
     return f"{slug(sweep.name)}-{slug(sweep.scale)}-{asked}-"
 
 
-def _folder(sweep: Sweep) -> str:
+def _folder(sweep: Layout) -> str:
     """The width is no part of its name, so a narrower one goes on from the last."""
     return f"rounds/{_prefix(sweep)}{fingerprint(_start(sweep))}"
 
 
-def _related(workspace: Workspace, sweep: Sweep) -> dict[str, Start]:
+def _related(workspace: Workspace, sweep: Layout) -> dict[str, Start]:
     """By folder, the sweep's own record first, and then those from when it had other variants beside these."""
     store, ours, found = workspace.store, _start(sweep), {}
     for name in store.children("rounds") if workspace.exists else ():
@@ -39,6 +39,10 @@ def _related(workspace: Workspace, sweep: Sweep) -> dict[str, Start]:
     return dict(sorted(found.items(), key=lambda item: item[0] != _folder(sweep)))
 
 
+def round_folders(workspace: Workspace, sweep: Layout) -> list[str]:
+    return list(_related(workspace, sweep))
+
+
 def _adapted(added: Round, theirs: Start, ours: Start) -> Round:
     """Without the variants that have gone. A new one gets its peers' samples, as a contrast's sides must be alike."""
     grown = {theirs[name][1]: count for name, count in added.samples.items()}
@@ -47,7 +51,7 @@ def _adapted(added: Round, theirs: Start, ours: Start) -> Round:
     return added.model_copy(update={"seeds": seeds, "samples": samples})
 
 
-def with_rounds(workspace: Workspace, sweep: Sweep) -> Sweep:
+def with_rounds(workspace: Workspace, sweep: L) -> L:
     store, ours, histories = workspace.store, _start(sweep), []
     for folder, theirs in _related(workspace, sweep).items():
         stored = (store.read_json(f"{folder}/{name}") for name in store.files(folder) if name.startswith("round-"))
@@ -56,28 +60,28 @@ def with_rounds(workspace: Workspace, sweep: Sweep) -> Sweep:
     return replace(sweep, rounds=max(histories, key=len, default=()))
 
 
-def as_far_as_done(workspace: Workspace, sweep: Sweep) -> Sweep:
+def as_far_as_done(workspace: Workspace, sweep: L) -> L:
     """For reading results. Until every run has a round's samples, the sides of a contrast are alike only without it."""
     if not sweep.rounds or not sweep.rounds[-1].samples:
         return sweep
     before = replace(sweep, rounds=sweep.rounds[:-1])
 
-    def done(version: Sweep) -> int:
+    def done(version: Layout) -> int:
         return sum(standing(run, workspace.find_run(run.run_id)).status == "done" for run in version.whole.runs)
 
     return before if done(before) > done(sweep) else sweep
 
 
-def _make_folder(workspace: Workspace, sweep: Sweep) -> str:
+def _make_folder(workspace: Workspace, sweep: Layout) -> str:
     workspace.store.create(f"{_folder(sweep)}/start.json", encode_json({"variants": _start(sweep)}))
     return _folder(sweep)
 
 
-def record_rule(workspace: Workspace, sweep: Sweep, rule: Until) -> None:
+def record_rule(workspace: Workspace, sweep: Layout, rule: Until) -> None:
     workspace.store.write_json(f"{_make_folder(workspace, sweep)}/rule.json", rule.model_dump())
 
 
-def rule_of(workspace: Workspace, sweep: Sweep) -> Until | None:
+def rule_of(workspace: Workspace, sweep: Layout) -> Until | None:
     """The width is that of --within, or else the one that the sweep last ran under. The caps are its file's."""
     stored = (workspace.store.find_json(f"{folder}/rule.json") for folder in _related(workspace, sweep))
     last = next(filter(None, stored), None)
@@ -86,7 +90,7 @@ def rule_of(workspace: Workspace, sweep: Sweep) -> Until | None:
     return sweep.until.model_copy(update={"within": last["within"]}) if sweep.until else Until.model_validate(last)
 
 
-def add_round(workspace: Workspace, sweep: Sweep, added: Round) -> Sweep:
+def add_round(workspace: Workspace, sweep: L, added: Round) -> L:
     """Of two commands at once, the first decides the round for both. Rounds that were taken over are copied."""
     folder = _make_folder(workspace, sweep)
     for number, each in enumerate((*sweep.rounds, added), 1):

@@ -10,7 +10,7 @@ from langdit.spec.values import Settings
 from langdit.workspace.journal import Journal
 from langdit.workspace.store import DamagedFileError, Store
 
-MANIFEST = "manifest.json"
+MANIFEST, OPTIMIZER_FILE = "manifest.json", "optimizer.safetensors"
 State = Literal["new", "partial", "done", "failed", "diverged"]
 """How far a run has come. An attempt ends in one of these too."""
 

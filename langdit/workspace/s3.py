@@ -12,7 +12,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from langdit.errors import InputError, StoreError, first_line
-from langdit.workspace.store import Store
+from langdit.workspace.store import VOUCHERS, Store
 
 _MISSING = ("NoSuchKey", "404")
 _LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
@@ -97,24 +97,26 @@ class S3Store(Store):
             self.download(path, Path(folder, "file"))
             yield Path(folder, "file")
 
-    def _list(self, path: str, **options: str) -> list[str]:
-        prefix, names = f"{self._key(path)}/".lstrip("/"), []
+    def _list(self, path: str, **options: str) -> dict[str, int]:
+        prefix, sizes = f"{self._key(path)}/".lstrip("/"), dict[str, int]()
         with self._request(path):
             paginator = self._client.get_paginator("list_objects_v2")
             for page in paginator.paginate(Bucket=self._bucket, Prefix=prefix, **options):
-                names += [entry["Key"] for entry in page.get("Contents", [])]
-                names += [entry["Prefix"].rstrip("/") for entry in page.get("CommonPrefixes", [])]
-        return sorted(name.removeprefix(prefix) for name in names if name != prefix)
+                sizes |= {entry["Key"]: entry["Size"] for entry in page.get("Contents", [])}
+                sizes |= {entry["Prefix"].rstrip("/"): 0 for entry in page.get("CommonPrefixes", [])}
+        return {name.removeprefix(prefix): sizes[name] for name in sorted(sizes) if name != prefix}
 
     def children(self, path: str) -> list[str]:
-        return self._list(path, Delimiter="/")
+        return list(self._list(path, Delimiter="/"))
 
     def files(self, path: str) -> list[str]:
+        return list(self._list(path))
+
+    def sizes(self, path: str) -> dict[str, int]:
         return self._list(path)
 
     def delete(self, path: str) -> None:
-        # What vouches for a tree goes first, so that a kill in between leaves no half that passes for the whole.
-        inside = sorted(self.files(path), key=lambda file: file not in ("run.json", "manifest.json"))
+        inside = sorted(self.files(path), key=lambda file: file not in VOUCHERS)
         for name in [path, *(f"{path}/{file}" for file in inside)]:
             with self._request(name) as named:
                 self._client.delete_object(**named)

@@ -6,7 +6,7 @@ import shutil
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from langdit.errors import InputError
 FORMAT = 3
 """The version of everything stored. Raise it with a migration, and keep reading the older ones."""
 PARTIAL_SUFFIX = ".partial"
+VOUCHERS = ("run.json", "manifest.json")
+"""What vouches for a tree is deleted first, so that a kill leaves no half that passes for the whole."""
 
 
 class DamagedFileError(InputError):
@@ -85,6 +87,10 @@ class Store(ABC):
     @abstractmethod
     def files(self, path: str) -> list[str]:
         """Every file below a folder, sorted and relative to it."""
+
+    @abstractmethod
+    def sizes(self, path: str) -> dict[str, int]:
+        """The bytes of every file below a folder, by its name relative to it."""
 
     @abstractmethod
     def delete(self, path: str) -> None:
@@ -179,9 +185,18 @@ class LocalStore(Store):
         found = (Path(folder, name) for folder, _, names in os.walk(top) for name in names if name[0] != ".")
         return sorted(file.relative_to(top).as_posix() for file in found)
 
+    def sizes(self, path: str) -> dict[str, int]:
+        found = {}
+        for name in self.files(path):
+            with suppress(FileNotFoundError):  # A running sweep has pruned it meanwhile.
+                found[name] = (self.folder / path / name).lstat().st_size
+        return found
+
     def delete(self, path: str) -> None:
         target = self.folder / path
-        if target.is_dir():
+        if target.is_dir() and not target.is_symlink():
+            for name in VOUCHERS:
+                (target / name).unlink(missing_ok=True)
             shutil.rmtree(target)
         else:
             target.unlink(missing_ok=True)

@@ -4,13 +4,15 @@ import re
 import time
 import unicodedata
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from langdit.errors import InputError
+from langdit.spec.layout import Layout
 from langdit.spec.run import Run
 from langdit.spec.sweep import Sweep
 from langdit.spec.values import fingerprint
@@ -26,6 +28,10 @@ def slug(name: str) -> str:
     """A name as a folder's label. Nothing is ever found by it."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.sub(r"[^\w.,=-]+", "_", plain).strip("._=-")[:80] or "unnamed"
+
+
+def folder_ending(run: Run) -> str:
+    return f"-seed{run.seed}-{run.run_id[:8]}"
 
 
 class Workspace:
@@ -71,6 +77,25 @@ class Workspace:
         except Timeout:
             return True
 
+    @contextmanager
+    def present(self, kind: str) -> Iterator[None]:
+        """A lock that several commands can hold at once."""
+        lock = self.lock(f"{kind}-{uuid.uuid4().hex}")
+        with self.without_newcomers():
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+            Path(lock.lock_file).unlink(missing_ok=True)
+
+    def without_newcomers(self) -> BaseFileLock:
+        """While it is held, no command can become present."""
+        return self.lock("door")
+
+    def anyone_present(self, kind: str) -> bool:
+        return any(self.is_locked(path.stem) for path in (self.local_folder / "locks").glob(f"{kind}-*.lock"))
+
     @property
     def id(self) -> str:
         """Tells this workspace's runs from a colleague's on a shared tracking server."""
@@ -81,6 +106,12 @@ class Workspace:
             self._index_runs()
         names = (name for name, found in self._run_ids.items() if found == run_id)
         return next((RunFolder(self.store, f"trials/{name}") for name in names), None)
+
+    def run_folders(self) -> dict[str, RunFolder]:
+        """Every run that the workspace holds now, by its id."""
+        self._run_ids = {}
+        self._index_runs()
+        return {run_id: RunFolder(self.store, f"trials/{name}") for name, run_id in reversed(self._run_ids.items())}
 
     def _index_runs(self) -> None:
         names = self.store.children("trials")
@@ -96,7 +127,7 @@ class Workspace:
         with self.lock("trials"):
             if found := self.find_run(run.run_id):
                 return found
-            name = f"{slug(run.variant)}-seed{run.seed}-{run.run_id[:8]}"
+            name = slug(run.variant) + folder_ending(run)
             if self.store.files(f"trials/{name}"):
                 # Without run.json nothing vouches for these files, so they must not be taken for this run's.
                 self.store.move(f"trials/{name}", f"set-aside/{timestamp()}/{name}")
@@ -132,7 +163,7 @@ class Workspace:
         self.store.create(path, encode_json(choice))
         return self.store.read_json(path)
 
-    def record_sweep(self, sweep: Sweep) -> None:
+    def record_sweep(self, sweep: Sweep, study_id: str | None = None) -> None:
         # One file for each distinct request, so that two commands at once need no lock.
         record = SweepRecord(
             name=sweep.name,
@@ -141,15 +172,21 @@ class Workspace:
             variant_keys={variant.name: variant.key for variant in sweep.all_variants},
             contents=dict(sweep.contents),
             trials=tuple(sweep.runs),
+            study_id=study_id,
         ).model_dump(mode="json")
         request = fingerprint(record | {"time": None})[:8]
         self.store.write_json(f"sweeps/{slug(sweep.name)}-{slug(sweep.scale)}-{request}.json", record)
 
-    def sweep_records(self) -> list[SweepRecord]:
-        records = (
-            SweepRecord.model_validate(self.store.read_json(f"sweeps/{name}")) for name in self.store.files("sweeps")
+    def sweep_record_files(self) -> dict[str, SweepRecord]:
+        """By path, oldest first."""
+        found = (
+            (path, self.store.find_json(path)) for path in (f"sweeps/{name}" for name in self.store.files("sweeps"))
         )
-        return sorted(records, key=lambda record: record.time)
+        records = [(path, SweepRecord.model_validate(stored)) for path, stored in found if stored is not None]
+        return dict(sorted(records, key=lambda entry: entry[1].time))
+
+    def sweep_records(self) -> list[SweepRecord]:
+        return list(self.sweep_record_files().values())
 
     def remembered_contents(self) -> dict[str, str]:
         return {path: pin for record in self.sweep_records() for path, pin in record.contents.items()}
@@ -157,5 +194,5 @@ class Workspace:
     def recorded_runs(self) -> list[Run]:
         return merged_runs(self.sweep_records())
 
-    def runs_of(self, sweep: Sweep) -> list[Run]:
+    def runs_of(self, sweep: Layout) -> list[Run]:
         return with_history(sweep.runs, self.sweep_records())

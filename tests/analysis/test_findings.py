@@ -8,7 +8,7 @@ import pytest
 
 from langdit.analysis import load, report
 from langdit.analysis.summary import summarise
-from langdit.cli.findings import print_summary
+from langdit.terminal.findings import print_summary
 from tests.analysis.synthetic import noise, plant
 from tests.support import langdit_here, run_here, write_sweep
 

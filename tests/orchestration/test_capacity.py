@@ -4,8 +4,8 @@ import yaml
 from langdit.errors import InputError
 from langdit.orchestration.capacity import NodeGroup, configured_groups, runs_at_once
 from langdit.spec.expand import load_sweeps
+from langdit.spec.layout import distinct_runs
 from langdit.spec.settings import ResourceSettings
-from langdit.spec.sweep import distinct_runs
 from tests.support import ROOT
 
 CLUSTER = [NodeGroup({"CPU": 0}, 1), NodeGroup({"CPU": 32, "GPU": 4}, 3)]

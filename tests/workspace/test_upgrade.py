@@ -8,9 +8,10 @@ import pytest
 
 import langdit
 from langdit.analysis.summary import summarise
-from langdit.cli.options import open_sweeps
 from langdit.evaluation.measure import Measurer
+from langdit.interface.opening import open_for_reading
 from langdit.spec.expand import Choices
+from langdit.workspace.workspace import Workspace
 from tests.analysis.synthetic import plant
 from tests.support import FIXTURES, langdit_here, run_here
 
@@ -82,10 +83,11 @@ def test_the_laptop_scale_as_it_was_released_is_reported(workspace):
     _, planted = plant(workspace, "ladder", lambda variant, seed, *_: variant.rung + seed / 100, overrides=former)
     released = json.loads((FIXTURES / "fingerprints.json").read_text())["ladder/laptop"]["R7"][1]
     assert planted.variants[-1].evaluations[0].id == released
-    opened, (sweep,) = open_sweeps(["ladder"], str(workspace), Choices(), reading="results")
+    opened = Workspace(workspace)
+    (sweep,) = open_for_reading(opened, ["ladder"], Choices(), "results")
     found = summarise(opened, sweep)
     assert found.contrasts.query("metric == 'gen_ppl_byte'")["estimate"].tolist() == pytest.approx([1] * 6 + [6])
     assert "missing" not in [table.name for table in found.tables]
     assert len(found.study.history("R7")) == 9
-    _, (other,) = open_sweeps(["ladder"], str(workspace), Choices(overrides=["eval.samples=256"]), reading="results")
+    (other,) = open_for_reading(opened, ["ladder"], Choices(overrides=["eval.samples=256"]), "results")
     assert summarise(opened, other).contrasts.empty

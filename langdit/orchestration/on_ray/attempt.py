@@ -5,6 +5,8 @@ from typing import Any
 from langdit.orchestration.failures import outcome_of
 from langdit.orchestration.messages import Plan, Setup
 from langdit.orchestration.on_ray.board import Board
+from langdit.orchestration.plugin_output import without_terminal
+from langdit.workspace.workspace import Workspace
 
 _served: set[tuple[str, ...]] = set()
 """The plugins of the attempts that this process has made."""
@@ -33,7 +35,8 @@ def work(config: dict[str, Any], rank: int = 0, size: int = 1) -> None:
         raise RuntimeError("Ray reused a process that has served other plugins.")
     board = Board(setup.token)
     try:
-        with board.watching_for_stop() as should_stop:
+        log = Workspace(setup.workspace).find_run(plan.runs[0].run_id) if plan.plugins and rank == 0 else None
+        with board.watching_for_stop() as should_stop, without_terminal(log):
             outcome = attempt(setup, plan, rank, size, should_stop)
     except Exception as error:
         board.post(ticket, outcome_of(error, plan))

@@ -11,13 +11,20 @@ from unittest.mock import patch
 import psutil
 import ray
 import yaml
-from ray._private import node, state
+from ray._private import node, state, utils
 from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from langdit.errors import InputError, first_line
-from langdit.orchestration.capacity import NodeGroup, check_this_device, configured_groups, worker_bundle, workers_on
+from langdit.orchestration.capacity import (
+    NodeGroup,
+    allowed_cores,
+    check_this_device,
+    configured_groups,
+    worker_bundle,
+    workers_on,
+)
 from langdit.orchestration.messages import Setup
 from langdit.spec.settings import ResourceSettings
 
@@ -42,6 +49,7 @@ def start_embedded(scratch: Path) -> None:
     with patch.object(node.Node, "start_api_server", start_quietly):
         ray.init(
             address="local",
+            num_cpus=min(allowed_cores(), int(utils.get_num_cpus())),  # Ray knows only a container's limit.
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             _node_ip_address="127.0.0.1",

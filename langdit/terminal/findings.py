@@ -19,8 +19,8 @@ from langdit.analysis.study import Study
 from langdit.analysis.summary import Summary
 from langdit.analysis.table import Table
 from langdit.analysis.tables import ERRORS_NOTE
-from langdit.cli.output import UNWRAPPED, messages, print_line, print_table, results_console
 from langdit.spec.metrics import ENTROPY
+from langdit.terminal.output import UNWRAPPED, messages, print_line, print_table, results_console
 from langdit.text import printable
 
 _WIDTH, _PLOT_WIDTH = 80, 38

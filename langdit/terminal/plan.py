@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from langdit.cli.output import print_line, print_table
 from langdit.spec import costs
 from langdit.spec.growth import Round, Until
+from langdit.spec.layout import Layout, distinct_runs
 from langdit.spec.run import Run
 from langdit.spec.settings import RunSpec
-from langdit.spec.sweep import Sweep, Variant, distinct_runs
-from langdit.text import duration
+from langdit.spec.sweep import Sweep
+from langdit.terminal.output import print_line, print_table
+from langdit.text import duration, file_size
 from langdit.workspace.standing import standing
 from langdit.workspace.workspace import Workspace
 
@@ -39,27 +40,26 @@ def _cost(spec: RunSpec, run: Run) -> dict[str, float]:
     return {"flops": flops, "disk_bytes": kept * costs.checkpoint_bytes(spec), "hours": hours}
 
 
-def _entry(workspace: Workspace, variant: Variant, run: Run) -> dict[str, Any]:
-    spec = variant.spec
+def _entry(workspace: Workspace, run: Run, spec: RunSpec | None) -> dict[str, Any]:
+    """A study that is read as it was recorded has no specs, and so no costs."""
     folder = workspace.find_run(run.run_id) if workspace.exists else None
     now, slots = standing(run, folder), run.due
-    step_hours = run.step_flops / _flops_per_second(spec) / 3600
     progress = folder.progress() if folder and now.status != "done" else {}
     # On S3 a lock is visible only on its own node, so there a recent report of progress has to do.
     recent = "://" in workspace.location and time.time() - progress.get("time", 0) < _RECENT_SECONDS
     running = now.status == "partial" and (recent or workspace.is_locked(run.run_id))
+    flops_left = max(run.last_step - max(now.step, run.first_step), 0) * run.step_flops
     return {
         "sweep": run.sweep,
-        "variant": variant.name,
+        "variant": run.variant,
         "seed": run.seed,
         "run_id": run.run_id,
-        "parameters": variant.parameters,
+        "parameters": run.parameters,
         "status": now.status,
-        "change": variant.change,
-        **_cost(spec, run),
-        "hours_left": max(spec.train.last_step - max(now.step, spec.train.first_step), 0) * step_hours,
+        "change": run.change,
+        **(_cost(spec, run) | {"hours_left": flops_left / _flops_per_second(spec) / 3600} if spec else {}),
         "step": progress.get("step", now.step) if running else now.step,
-        "last_step": spec.train.last_step,
+        "last_step": run.last_step,
         "evaluations": f"{len(now.slots.intersection(slots))}/{len(slots)}",
         "activity": progress.get("phase", "starting") if running else "",
         "cause": now.cause,
@@ -67,15 +67,18 @@ def _entry(workspace: Workspace, variant: Variant, run: Run) -> dict[str, Any]:
     }
 
 
-def entries(workspace: Workspace, sweeps: Sequence[Sweep]) -> list[dict[str, Any]]:
-    variants = {(sweep.name, variant.name): variant for sweep in sweeps for variant in sweep.variants}
-    return [_entry(workspace, variants[run.sweep, run.variant], run) for sweep in sweeps for run in sweep.runs]
+def entries(workspace: Workspace, sweeps: Sequence[Layout]) -> list[dict[str, Any]]:
+    found = []
+    for sweep in sweeps:
+        specs = {variant.name: variant.spec for variant in sweep.variants} if isinstance(sweep, Sweep) else {}
+        found += [_entry(workspace, run, specs.get(run.variant)) for run in sweep.runs]
+    return found
 
 
 def _at_its_caps(sweep: Sweep, rule: Until) -> dict[str, Any]:
     """The most that `until` can add to a sweep as it stands."""
     names, most_seeds = [variant.name for variant in sweep.variants], max(rule.max_seeds, *sweep.seed_counts.values())
-    samples = {variant.name: max(variant.spec.eval.samples, rule.max_samples) for variant in sweep.variants}
+    samples = {name: max(sweep.sample_counts[name], rule.max_samples) for name in names}
     last = Round(within="", widest="", half_width="", seeds=dict.fromkeys(names, most_seeds), samples=samples)
     now, most = sweep, replace(sweep, rounds=(*sweep.rounds, last))
     specs, begun = {variant.name: variant.spec for variant in sweep.variants}, {run.run_id for run in now.runs}
@@ -93,10 +96,6 @@ def print_json(runs: list[dict[str, Any]], sweeps: Sequence[Sweep] = ()) -> None
     print(json.dumps({"runs": runs} | ({"until": caps} if caps else {}), indent=1))
 
 
-def _size(count: float) -> str:
-    return f"{count / 1e6:,.1f} MB" if count < 1e9 else f"{count / 1e9:,.1f} GB"
-
-
 def print_plan(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
     first_named: dict[str, tuple[str, str]] = {}
     for sweep in sweeps:
@@ -112,7 +111,7 @@ def print_plan(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
                     variant.change + alias,
                     f"{variant.parameters:,}",
                     f"{own[0]['flops']:.2e}",
-                    _size(own[0]["disk_bytes"]),
+                    file_size(own[0]["disk_bytes"]),
                     f"{own[0]['hours']:,.3g}" if own[0]["hours"] < 100 else f"{own[0]['hours']:,.0f}",
                     ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)),
                 ]
@@ -132,13 +131,13 @@ def print_plan(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
     print_line(
         f"{len(distinct)} distinct run(s), {sum(run['status'] == 'done' for run in distinct)} done. "
         f"Training left: {duration(3600 * sum(run['hours_left'] for run in distinct))} of one {worker}. "
-        f"Checkpoints: {_size(sum(run['disk_bytes'] for run in distinct))}."
+        f"Checkpoints: {file_size(sum(run['disk_bytes'] for run in distinct))}."
     )
     for most in (_at_its_caps(sweep, sweep.until) for sweep in sweeps if sweep.until):
         print_line(
             f"{most['sweep']} goes on until its intervals are within {most['within']}. At its caps of "
             f"{most['max_seeds']} seeds and {most['max_samples']:,} samples, that adds at most {most['runs']:,} "
-            f"run(s), {duration(3600 * most['hours'])} of training, {_size(most['disk_bytes'])} of checkpoints and "
+            f"run(s), {duration(3600 * most['hours'])} of training, {file_size(most['disk_bytes'])} of checkpoints and "
             f"{most['samples']:,} samples."
         )
     rate = _flops_per_second(spec)
@@ -150,7 +149,7 @@ def print_plan(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
     print_line(f"Hours leave out evaluation, and rest on {rate / 1e9:,.0f} GFLOP/s a worker ({basis}).", "dim")
 
 
-def print_status(sweeps: Sequence[Sweep], runs: list[dict[str, Any]]) -> None:
+def print_status(sweeps: Sequence[Layout], runs: list[dict[str, Any]]) -> None:
     for sweep in sweeps:
         own = [run for run in runs if run["sweep"] == sweep.name]
         rows = [

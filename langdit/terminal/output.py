@@ -14,7 +14,7 @@ from langdit.text import printable
 
 UNWRAPPED = 10_000
 _NOTE_WIDTH = 120
-messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
+messages = Console(stderr=True, force_jupyter=False, markup=False, emoji=False, highlight=False)
 
 
 def say(message: str, style: str = "") -> None:

@@ -9,9 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from langdit.cli.output import messages, say
 from langdit.orchestration.messages import Outcome
 from langdit.spec.run import Run
+from langdit.terminal.output import messages, say
 from langdit.text import duration, printable
 
 _PLAIN_LINE_SECONDS = 30.0
@@ -21,9 +21,9 @@ _EVALUATION_SHARE = 0.1
 
 
 class ProgressView:
-    def __init__(self, on_progress: Callable[[Collection[str]], None] = lambda left: None) -> None:
+    def __init__(self, on_progress: Callable[[Collection[str]], None] = lambda left: None, live: bool = True) -> None:
         """`on_progress` gets the ids of the runs that are left: at the start, and whenever one has ended."""
-        self._on_progress = on_progress
+        self._on_progress, self._is_live = on_progress, live and messages.is_terminal
         self._live = Live(console=messages, transient=True, auto_refresh=False)
         self._runs: dict[str, Run] = {}
         self._first_steps: dict[str, int] = {}
@@ -34,7 +34,7 @@ class ProgressView:
         self._first_work: tuple[float, float] | None = None
 
     def __enter__(self) -> "ProgressView":
-        if messages.is_terminal:
+        if self._is_live:
             self._live.start()
         return self
 
@@ -48,7 +48,7 @@ class ProgressView:
         say(f"Warning: {message}", "yellow")
 
     def _show(self, view: RenderableType, line: str) -> None:
-        if messages.is_terminal:
+        if self._is_live:
             self._live.update(view, refresh=True)
         elif time.monotonic() - self._printed > _PLAIN_LINE_SECONDS:
             self._printed = time.monotonic()
@@ -83,7 +83,7 @@ class ProgressView:
             line = f"[{len(self._ended)}/{len(self._runs)}] {run.label}: {outcome.status}"
             if outcome.status != "done":
                 say(f"{line}: {outcome.cause}" if outcome.cause else line, "red")
-            elif not messages.is_terminal:
+            elif not self._is_live:
                 say(line)
             self._on_progress(self._runs.keys() - self._ended.keys())
         self._refresh()

@@ -4,24 +4,32 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from langdit.cli.output import say
-from langdit.cli.progress import ProgressView
 from langdit.errors import InputError
-from langdit.orchestration.session import Failure, Session
+from langdit.orchestration.session import Failure, Placement, Session
 from langdit.spec.sweep import Sweep
+from langdit.terminal.output import say
+from langdit.terminal.progress import ProgressView
 from langdit.workspace.rounds import add_round, record_rule
+from langdit.workspace.studies import StudyRecord
 from langdit.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
     from langdit.analysis.summary import Summary
+    from langdit.interface.result import Result
 
 
 class Campaign:
     def __init__(
-        self, workspace: Workspace, sweeps: Sequence[Sweep], address: str | None, retrain: Collection[str]
+        self,
+        workspace: Workspace,
+        sweeps: Sequence[Sweep],
+        studies: Sequence[StudyRecord],
+        placement: Placement,
+        retrain: Collection[str],
     ) -> None:
-        self._workspace, self._sweeps, self._address = workspace, list(sweeps), address
-        self._retrain = retrain
+        """The last of `studies` is this command's own."""
+        self._workspace, self._sweeps, self._studies = workspace, list(sweeps), studies
+        self._placement, self._retrain = placement, retrain
         self._session: Session | None = None
         self._shown_early: set[str] = set()
 
@@ -29,10 +37,25 @@ class Campaign:
     def has_yet_to_set_aside(self) -> bool:
         return bool(self._retrain) and (self._session is None or self._session.has_yet_to_set_aside)
 
-    def run(self) -> tuple[list["Summary"], list[Failure]]:
+    def run(self) -> "Result":
+        *renamed, study = self._studies
+        say(f"Study: {study.name}", "bold")
+        for earlier in renamed:
+            say(f"Its files have changed, so what it gave before is now the study {earlier.name}.")
+        if self._placement.in_process and any(run.resources.workers > 1 for s in self._sweeps for run in s.runs):
+            say("--debug trains with one worker, so the weights equal a normal run's only up to rounding.", "yellow")
+        summaries, failures = self._until_narrow()
+        from langdit.interface.result import Result
+
+        return Result(self._workspace, study.name, summaries, failures)
+
+    def _until_narrow(self) -> tuple[list["Summary"], list[Failure]]:
         while True:
-            with ProgressView(self._show_provisional) as view:
-                self._session = Session(self._workspace, self._sweeps, view, self._address, self._retrain)
+            # A live view would draw over a debugger's prompt.
+            with ProgressView(self._show_provisional, live=not self._placement.in_process) as view:
+                self._session = Session(
+                    self._workspace, self._sweeps, self._studies, view, self._placement, self._retrain
+                )
                 failures = self._session.run()
             self._retrain, self._shown_early = (), {sweep.name for sweep in self._sweeps}
             for sweep in self._sweeps:
@@ -42,7 +65,7 @@ class Campaign:
             # A failure can be mended, so nothing is decided without its run. A divergence is a result.
             if any(failure.status != "diverged" for failure in failures):
                 return summaries, failures
-            grown = list(map(self._after_next_round, summaries))
+            grown = list(map(self._after_next_round, self._sweeps, summaries))
             if not any(grown):
                 return summaries, failures
             self._sweeps = [new or old for new, old in zip(grown, self._sweeps, strict=True)]
@@ -52,10 +75,9 @@ class Campaign:
 
         return summarise(self._workspace, sweep)
 
-    def _after_next_round(self, summary: "Summary") -> Sweep | None:
+    def _after_next_round(self, sweep: Sweep, summary: "Summary") -> Sweep | None:
         from langdit.analysis.narrowing import announcement, next_round
 
-        sweep = summary.sweep
         added = next_round(sweep, summary.study, summary.headlines, sweep.until) if sweep.until else None
         if added is None:
             return None
@@ -68,7 +90,7 @@ class Campaign:
         for sweep in self._sweeps:
             seeds = {run.seed for run in sweep.runs if run.run_id in left}
             if seeds and sweep.seeds[0] not in seeds and sweep.comparisons and sweep.name not in self._shown_early:
-                from langdit.cli.findings import print_provisional
+                from langdit.terminal.findings import print_provisional
 
                 self._shown_early.add(sweep.name)
                 with suppress(OSError, InputError):  # The runs matter more. The final summary will name the cause.

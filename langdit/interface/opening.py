@@ -1,0 +1,114 @@
+"""From the words of a command to its sweeps: files, shipped sweeps, or the name of a study."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from langdit.errors import InputError
+from langdit.evaluation.upgrade import as_begun, as_stored
+from langdit.spec.expand import Choices, load_sweeps, rule_with, selected
+from langdit.spec.layout import L, Layout
+from langdit.spec.sources import Sources
+from langdit.spec.sweep import Sweep
+from langdit.terminal.output import say
+from langdit.workspace.earlier_studies import LACKS_COMPARISONS, lacks_comparisons
+from langdit.workspace.rounds import as_far_as_done, with_rounds
+from langdit.workspace.standing import standing
+from langdit.workspace.studies import Request, StudyRecord, studies_of
+from langdit.workspace.workspace import Workspace
+
+Reading = Literal["results", "progress"]
+_AS_STORED = "this reads an earlier version's evaluations. `langdit sweep run` updates them, and retrains nothing."
+
+
+def named_study(workspace: Workspace, references: Sequence[str]) -> StudyRecord | None:
+    """A file outranks a study of the same name."""
+    names = [each for each in references if not Path(each).is_file()]
+    found = next((study for study in studies_of(workspace) if study.name in names), None) if names else None
+    if found and len(references) > 1:
+        raise InputError(f"{found.name} is a study, so give it alone.")
+    return found
+
+
+def request_of(study: StudyRecord | None, references: Sequence[str], choices: Choices) -> Request:
+    """Options that are given with a study's name go on top of its own."""
+    if study is None:
+        return Request(references=tuple(references), choices=choices, sources=Sources())
+    if study.request is None:
+        raise InputError(
+            f"an earlier version recorded {study.name} without its files. Give its command in place of its name: "
+            f"{study.command}"
+        )
+    return study.request.model_copy(update={"choices": study.request.choices.under(choices)}, deep=True)
+
+
+def sweeps_for_reading(workspace: Workspace, request: Request, reading: Reading) -> list[Sweep]:
+    """They can do without a local corpus that has gone, and show what an earlier version left."""
+    sweeps = []
+    for asked in load_sweeps(request.references, request.choices, workspace.remembered_contents(), request.sources):
+        sweeps.append((as_stored if reading == "results" else as_begun)(workspace, asked))
+        if sweeps[-1] is not asked:
+            say(f"{asked.name}: {_AS_STORED}", "yellow")
+    return _grown(workspace, sweeps, reading)
+
+
+def _grown(workspace: Workspace, sweeps: Sequence[L], reading: Reading) -> list[L]:
+    grown = [with_rounds(workspace, sweep) for sweep in sweeps]
+    return [as_far_as_done(workspace, sweep) for sweep in grown] if reading == "results" else grown
+
+
+def _as_recorded(workspace: Workspace, study: StudyRecord, choices: Choices, reading: Reading) -> Sequence[Layout]:
+    layouts = selected(study.layouts, choices.only)
+    if choices.within:
+        layouts = [
+            replace(each, until=rule_with(each.until, choices.within), within_is_a_flag=True) for each in layouts
+        ]
+    if reading == "results" and study.request is None and any(map(lacks_comparisons, layouts)):
+        say(f"Warning: {LACKS_COMPARISONS}", "yellow")
+    return _grown(workspace, layouts, reading)
+
+
+def _has_results(workspace: Workspace, sweep: Layout) -> bool:
+    """Of its own: a run that it merely shares with another sweep does not count."""
+    recorded = {run.address for run in workspace.recorded_runs()}
+    own = (run for run in sweep.runs if run.address in recorded)
+    return any(standing(run, workspace.find_run(run.run_id)).slots & run.due.keys() for run in own)
+
+
+def _only_study_of(workspace: Workspace, name: str) -> StudyRecord | None:
+    found = [study for study in studies_of(workspace) if any(each.name == name for each in study.layouts)]
+    if len(found) > 1:
+        lines = "".join(f"\n  {study.name}: {study.command}" for study in found)
+        raise InputError(f"{name} has no results without options, and several studies with them. Name one:{lines}")
+    if not found:
+        return None
+    say(f"Reading the study {found[0].name}: {found[0].command}")
+    return found[0].model_copy(update={"layouts": tuple(each for each in found[0].layouts if each.name == name)})
+
+
+def _bare(workspace: Workspace, reference: str, reading: Reading) -> Sequence[Layout]:
+    """The sweep without options if that has results, or else its only study."""
+    try:
+        (sweep,) = sweeps_for_reading(workspace, request_of(None, [reference], Choices()), reading)
+    except InputError:
+        study = None if Path(reference).is_file() else _only_study_of(workspace, Path(reference).stem)
+        if study is None:
+            raise
+        return _as_recorded(workspace, study, Choices(), reading)
+    if _has_results(workspace, sweep) or any(each.is_of([sweep]) for each in studies_of(workspace)):
+        return [sweep]
+    study = _only_study_of(workspace, sweep.name)
+    return _as_recorded(workspace, study, Choices(), reading) if study else [sweep]
+
+
+def open_for_reading(
+    workspace: Workspace, references: Sequence[str], choices: Choices, reading: Reading
+) -> Sequence[Layout]:
+    """A study is read as it was recorded, so none of its files or plugins is opened."""
+    study = named_study(workspace, references)
+    if study and not choices.change_the_runs:
+        return _as_recorded(workspace, study, choices, reading)
+    if study is None and workspace.exists and len(references) == 1 and choices == Choices():
+        return _bare(workspace, references[0], reading)
+    return sweeps_for_reading(workspace, request_of(study, references, choices), reading)

@@ -1,0 +1,59 @@
+"""Layouts for the commands that were recorded before there were studies. Those records hold runs alone."""
+
+from collections.abc import Sequence
+
+from langdit.spec.comparison import Comparison, ladder_comparisons, pair
+from langdit.spec.layout import StoredLayout
+from langdit.spec.run import Run
+from langdit.workspace.records import SweepRecord
+
+LACKS_COMPARISONS = (
+    "An earlier version recorded this study, without the comparisons of its controls and crossings. "
+    "For those, give its sweep file and options in place of its name."
+)
+
+
+def _comparisons(variants: Sequence[Run]) -> list[Comparison]:
+    """The families that follow from the runs in full. A part of a family would give other findings."""
+    found = []
+    for grid in dict.fromkeys(run.grid for run in variants):
+        own = {run.base_variant: run for run in variants if run.grid == grid}
+        rungs = {run.rung: run.variant for run in own.values() if run.rung}
+        for each in ladder_comparisons([rungs[place] for place in sorted(rungs)]) if 1 in rungs else ():
+            if sorted(rungs) == list(range(1, len(rungs) + 1)):
+                found.append(Comparison(each.family, each.variant, each.baseline, each.weights, grid))
+        for run in (run for run in own.values() if run.role == "removal"):
+            for full in (full for name, full in own.items() if run.change.startswith(f"{name} without ")):
+                weights = pair("removal", run.variant, full.variant).weights
+                found.append(Comparison("removal", run.variant, full.variant, weights, grid))
+    return found
+
+
+def lacks_comparisons(layout: StoredLayout) -> bool:
+    return any(run.role in ("variant", "cell") for run in layout.planned)
+
+
+def rebuilt_layout(record: SweepRecord, records: Sequence[SweepRecord]) -> StoredLayout:
+    """Variants that `--only` left out come from the other records, since findings are the whole sweep's."""
+    seeds, own = tuple(dict.fromkeys(run.seed for run in record.trials)), {run.variant for run in record.trials}
+    evaluations = {run.evaluations for run in record.trials}
+    others = {
+        run.address: run
+        for other in records
+        for run in other.trials
+        if (run.sweep, run.scale, run.variant_key) == (record.name, record.scale, record.variant_keys.get(run.variant))
+        and run.variant not in own
+        and run.seed in seeds
+        and run.evaluations in evaluations
+    }
+    places = {name: place for place, name in enumerate(record.variant_keys)}
+    trials = sorted([*record.trials, *others.values()], key=lambda run: (seeds.index(run.seed), places[run.variant]))
+    return StoredLayout(
+        name=record.name,
+        scale=record.scale,
+        description="",
+        seeds=seeds,
+        all_comparisons=tuple(_comparisons(list({run.variant: run for run in trials}.values()))),
+        only=frozenset(own) if own != record.variant_keys.keys() else None,
+        trials=tuple(trials),
+    )

@@ -1,0 +1,193 @@
+"""Studies: each `sweep run`, under a name, with all that it takes to read it and to run it again."""
+
+import shlex
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from langdit.errors import InputError, suggest
+from langdit.spec.expand import Choices
+from langdit.spec.layout import Layout, StoredLayout
+from langdit.spec.sources import DICTIONARY, Sources
+from langdit.spec.sweep import Sweep
+from langdit.spec.values import Settings, fingerprint
+from langdit.workspace.earlier_studies import rebuilt_layout
+from langdit.workspace.rounds import with_rounds
+from langdit.workspace.workspace import Workspace, slug
+
+
+class Request(Settings):
+    """What a command asked for."""
+
+    references: tuple[str, ...]
+    choices: Choices
+    sources: Sources
+
+    @property
+    def command(self) -> str:
+        flags = {f"--{name}": getattr(self.choices, name) for name in ("scale", "seeds", "only", "within")}
+        given = [
+            *((flag, value) for flag, value in flags.items() if value),
+            *(("--set", each) for each in self.choices.overrides),
+        ]
+        return shlex.join(["langdit", "sweep", "run", *self.references, *(word for pair in given for word in pair)])
+
+
+class StudyRecord(Settings):
+    id: str
+    name: str
+    time: float
+    command: str
+    layouts: tuple[StoredLayout, ...]
+    request: Request | None = None
+    """None for a study from before requests were stored."""
+    is_named: bool = False
+    """Whether its user chose the name."""
+
+    @property
+    def path(self) -> str:
+        return f"studies/{self.id}.json"
+
+    def is_of(self, sweeps: Sequence[Layout]) -> bool:
+        return experiment_of(self.layouts) == experiment_of(sweeps)
+
+    def has_any(self, run_ids: Collection[str]) -> bool:
+        return any(run.run_id in run_ids for layout in self.layouts for run in layout.runs)
+
+    def grown(self, workspace: Workspace) -> list[StoredLayout]:
+        return [with_rounds(workspace, layout) for layout in self.layouts]
+
+
+def run_ids_of(layouts: Sequence[Layout]) -> set[tuple[str, str]]:
+    return {(layout.name, run.run_id) for layout in layouts for run in layout.planned if layout.selects(run.variant)}
+
+
+def experiment_of(layouts: Sequence[Layout]) -> str:
+    """Equal for two commands that differ only in their resources, or in how they were written."""
+    runs = [
+        [
+            run.address,
+            sorted(run.due),
+            run.last_step,
+            {k: v for k, v in run.settings.items() if k.startswith("report.")},
+        ]
+        for layout in layouts
+        for run in layout.planned
+        if layout.selects(run.variant)
+    ]
+    return fingerprint({"runs": sorted(runs, key=lambda run: run[0])})
+
+
+def _made_name(layouts: Sequence[Layout], study_id: str) -> str:
+    """Never a sweep's own name, which means its file."""
+    return f"{slug(layouts[0].name)[:30]}-{study_id[:5]}"
+
+
+def _earlier_studies(workspace: Workspace) -> list[StudyRecord]:
+    """Each command that an earlier version recorded."""
+    records, found = workspace.sweep_record_files(), []
+    for path, record in records.items():
+        if record.study_id is None:
+            layout, study_id = rebuilt_layout(record, list(records.values())), earlier_id(path)
+            only = ",".join(name for name in layout.described if layout.selects(name)) if layout.only else None
+            choices = Choices(layout.scale, ",".join(map(str, layout.seeds)), only)
+            command = Request(references=(layout.name,), choices=choices, sources=Sources()).command
+            name, note = _made_name([layout], study_id), "  # Any --set was not recorded."
+            found.append(
+                StudyRecord(id=study_id, name=name, time=record.time, command=command + note, layouts=(layout,))
+            )
+    return found
+
+
+def earlier_id(record_path: str) -> str:
+    return fingerprint({"record": record_path})
+
+
+def _stored_studies(workspace: Workspace) -> list[StudyRecord]:
+    stored = (workspace.store.find_json(f"studies/{name}") for name in workspace.store.files("studies"))
+    return [StudyRecord.model_validate(each) for each in stored if each is not None]
+
+
+def studies_of(workspace: Workspace) -> list[StudyRecord]:
+    """Oldest first."""
+    found = [*_earlier_studies(workspace), *_stored_studies(workspace)] if workspace.exists else []
+    return sorted(found, key=lambda study: study.time)
+
+
+def find_study(workspace: Workspace, name: str) -> StudyRecord:
+    studies = {study.name: study for study in studies_of(workspace)}
+    if name not in studies:
+        raise InputError(f"there is no study '{name}' in {workspace.location}. {suggest(name, studies)}")
+    return studies[name]
+
+
+def _same_options(study: StudyRecord, request: Request, sweeps: Sequence[Sweep]) -> bool:
+    def options(each: Request) -> Choices:
+        return replace(each.choices, overrides=tuple(each.choices.overrides), within=None)
+
+    same_sweeps = [each.name for each in study.layouts] == [each.name for each in sweeps]
+    return same_sweeps and study.request is not None and options(study.request) == options(request)
+
+
+def _continues(study: StudyRecord, request: Request, sweeps: Sequence[Sweep]) -> bool:
+    """The same experiment, or the same command on a file that has only gained runs."""
+    gained = _same_options(study, request, sweeps) and run_ids_of(study.layouts) <= run_ids_of(sweeps)
+    return gained or study.is_of(sweeps)
+
+
+def _command(request: Request, name: str, is_named: bool) -> str:
+    if DICTIONARY in request.references:
+        return f"langdit sweep run {shlex.quote(name)}  # From a dictionary in Python."
+    return f"{request.command} --name {shlex.quote(name)}" if is_named else request.command
+
+
+def _displaced(holder: StudyRecord, request: Request, sweeps: Sequence[Sweep]) -> StudyRecord:
+    """The same command on edited files keeps the name. What they gave before stays, under a name of its own."""
+    if holder.request is None or not _same_options(holder, request, sweeps):
+        raise InputError(
+            f"--name {holder.name}: that is the study of `{holder.command}`. Choose another name, or free this one "
+            f"with `langdit rm {shlex.quote(holder.name)}`."
+        )
+    name = _made_name(holder.layouts, holder.id)
+    return holder.model_copy(update={"name": name, "is_named": False, "command": _command(holder.request, name, False)})
+
+
+def plan_study(
+    workspace: Workspace, request: Request, sweeps: Sequence[Sweep], name: str | None, resumed: StudyRecord | None
+) -> list[StudyRecord]:
+    """The records to write: any study that gives up its name, and last this command's own."""
+    studies = studies_of(workspace)
+    holder = next((study for study in studies if study.name == name), None) if name else resumed
+    if holder and holder.request and run_ids_of(holder.layouts) <= run_ids_of(sweeps) and name:
+        own: StudyRecord | None = holder
+    else:
+        # A name that a user chose is never taken from its study by a second one.
+        free = [study for study in filter(None, (holder, *studies)) if study.request and not (name and study.is_named)]
+        own = next((study for study in free if _continues(study, request, sweeps)), None)
+    displaced = [_displaced(holder, request, sweeps)] if name and holder and own is not holder else []
+    study_id = own.id if own else _new_id(sweeps, name, studies)
+    is_named = bool(name or (own and own.is_named))
+    name = name or (own.name if own else _made_name(sweeps, study_id))
+    record = StudyRecord(
+        id=study_id,
+        name=name,
+        is_named=is_named,
+        time=own.time if own else time.time(),
+        command=_command(request, name, is_named),
+        layouts=tuple(sweep.stored() for sweep in sweeps),
+        request=request,
+    )
+    return [*displaced, record]
+
+
+def _new_id(sweeps: Sequence[Sweep], name: str | None, studies: Sequence[StudyRecord]) -> str:
+    """From the experiment, so that one command that is given twice at once is one study."""
+    study_id = fingerprint({"of": experiment_of(sweeps), "name": name})
+    while any(study.id[:5] == study_id[:5] for study in studies):
+        study_id = fingerprint({"after": study_id})
+    return study_id
+
+
+def record_studies(workspace: Workspace, records: Sequence[StudyRecord]) -> None:
+    for record in records:
+        workspace.store.write_json(record.path, record.model_dump(mode="json"))

@@ -1,0 +1,110 @@
+"""A study is read and run again by its name alone."""
+
+import json
+import shlex
+import shutil
+import subprocess
+
+import pandas as pd
+import pytest
+
+from langdit.analysis import load
+from tests.support import ROOT, langdit_here, run_here, write_corpus, write_sweep
+
+TWO_RUNGS = {"ladder": {"R1": {}, "R2": {"model.norm": "rms"}}, "seeds": [1, 2]}
+PLUGIN = """
+from pathlib import Path
+import torch
+from langdit import plugins
+
+Path({mark!r}).touch()
+
+@plugins.norm("idle")
+class Idle(torch.nn.Identity):
+    pass
+"""
+
+
+def studies(*options):
+    code, output, errors = langdit_here("list", "--json", *options)
+    assert code == 0, errors
+    return json.loads(output)["studies"]
+
+
+def test_a_study_needs_no_flag_file_or_corpus(tmp_path, scorer, workspace):
+    folder, mark = tmp_path / "project", tmp_path / "loaded"
+    ladder = {"R1": {}, "R2": {"model.norm": "idle"}}
+    path = write_sweep(folder, scorer, ladder=ladder, seeds=[1, 2], plugins=["idle.py"])
+    (folder / "idle.py").write_text(PLUGIN.format(mark=str(mark)))
+    printed, errors = run_here(path, "--set", "train.lr=0.02", "--name", "[b]my $study")
+    assert "Study: [b]my $study" in errors
+    shutil.rmtree(folder)
+    mark.unlink()
+    (study,) = studies()
+    assert shlex.split(study.pop("command"))[3:] == [str(path), "--set", "train.lr=0.02", "--name", "[b]my $study"]
+    stored = sum(file.stat().st_size for file in (workspace / "trials").rglob("*") if file.is_file())
+    assert study == {"name": "[b]my $study", "sweep": "tiny", "scale": "mini", "runs": 4, "done": 4, "bytes": stored}
+    assert langdit_here("show", study["name"])[1].strip() == printed.strip()
+    assert "4 of 4 done" in langdit_here("status", study["name"])[1]
+    assert langdit_here("report", study["name"], "--out", tmp_path / "report")[0] == 0
+    assert set(pd.read_csv(tmp_path / "report" / "contrasts.csv")["n"]) == {2}
+    assert langdit_here("export", study["name"], "--only", "R2", "--out", tmp_path / "export")[0] == 0
+    assert load(tmp_path / "export").runs[["variant", "train.lr"]].values.tolist() == [["R2", 0.02]] * 2
+    assert not mark.exists()
+    assert "Nothing to train: 4 run(s)" in run_here(study["name"])[1]
+    assert "2 run(s) to do, 4 done already" in run_here(study["name"], "--seeds", "1,2,3")[1]
+    assert [(each["name"] == study["name"], each["done"]) for each in studies()] == [(True, 4), (False, 6)]
+
+
+def test_a_bare_name_means_its_own_results_or_else_its_only_study(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer, **TWO_RUNGS)
+    run_here(path, "--set", "train.lr=0.02", "--seeds", "1")
+    (first,) = studies()
+    assert all(f"Reading the study {first['name']}" in langdit_here("show", each)[2] for each in (path, "tiny"))
+    code, _, errors = langdit_here("report", path, "--set", "train.lr=0.03")
+    assert (code, "nothing of" in errors, (workspace / "reports").exists()) == (2, True, False)
+    run_here(path, "--set", "train.lr=0.03", "--seeds", "1", "--only", "R2")
+    code, _, errors = langdit_here("report", path)
+    assert code == 2
+    assert all(f"{each['name']}: {each['command']}" in errors for each in studies())
+    with pytest.warns(UserWarning, match=rf"2 run\(s\) are left out.* one of: {first['name']}\."):
+        assert len(load(workspace).runs) == 1
+    assert load(workspace, study=first["name"]).runs["train.lr"].tolist() == [0.02, 0.02]
+    run_here(path)
+    run_here(path, "--set", "resources.log_every=3")
+    code, output, errors = langdit_here("show", path)
+    assert (code, "seeds 1, 2" in output, errors, len(studies())) == (0, True, "", 3)
+
+
+def test_an_edited_file_never_changes_what_a_study_shows(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer, {"train.lr": 0.02})
+    run_here(path, "--name", "mine")
+    assert "that is the study of" in run_here(path, "--name", "mine", "--seeds", "5", expect=2)[1]
+    assert "a sweep's own name" in run_here(path, "--name", "ladder", expect=2)[1]
+    write_sweep(tmp_path, scorer, {"train.lr": 0.03})
+    errors = run_here("mine")[1]
+    assert (f"{path} has changed" in errors, "Nothing to train" in errors) == (True, True)
+    errors = run_here(path, "--name", "mine")[1]
+    before, _ = studies()
+    assert f"now the study {before['name']}" in errors
+    assert [load(workspace, each).runs["train.lr"][0] for each in (before["name"], "mine")] == [0.02, 0.03]
+    write_corpus(tmp_path / "corpus.txt")
+    with (tmp_path / "corpus.txt").open("a") as corpus:
+        corpus.write("One more line.\n")
+    assert "its corpus or tokenizer has changed" in run_here("mine", expect=2)[1]
+
+
+@pytest.mark.parametrize("fixture", ["format-1", "format-2", "format-3"])
+def test_a_released_workspace_lists_its_studies(fixture, tmp_path):
+    (source,) = [each.parent for each in (ROOT / "tests" / "fixtures" / fixture).rglob("workspace.json")]
+    subprocess.run(["cp", "-r", source, tmp_path / "runs"], check=True)
+    options = ["--workspace", tmp_path / "runs"]
+    found = studies(*options)
+    assert any(study["done"] for study in found)
+    for study in found:
+        assert langdit_here("show", study["name"], *options)[0] == 0
+        assert load(tmp_path / "runs", study["name"]).runs["run_id"].nunique() == study["runs"]
+    assert "nothing to remove" in langdit_here("prune", "--yes", *options)[1]
+    for study in found:
+        assert langdit_here("rm", study["name"], "--yes", *options)[0] == 0
+    assert (studies(*options), list((tmp_path / "runs" / "trials").iterdir())) == ([], [])
