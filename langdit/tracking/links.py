@@ -1,23 +1,26 @@
 """Links into MLflow's UI: for each study, its runs side by side under the headline metrics."""
 
+import json
 from collections.abc import Iterator
-from urllib.parse import quote, urlencode
 
 from langdit.spec.metrics import ENTROPY, LIKELIHOOD
 from langdit.spec.run import Run
+from langdit.tracking.client import EVALUATION_PREFIX
 from langdit.tracking.mirror import Mirror
 from langdit.workspace.studies import studies_of
 from langdit.workspace.workspace import Workspace
 
 
 def _view(run: Run, tag: str) -> str:
-    metrics = dict.fromkeys([run.settings["report.metric"], LIKELIHOOD.name, ENTROPY.name])
+    """As the UI's own Share button stores one. An address alone cannot choose columns."""
+    metrics = dict.fromkeys([run.settings["report.metric"], "gen_ppl_byte", LIKELIHOOD.name, ENTROPY.name])
     view = {
         "searchFilter": f"tags.`{tag}` = 'true'",
-        "selectedColumns": ",".join(f"metrics.`{name}`" for name in metrics),
-        "workflowType": "machine_learning",
+        "selectedColumns": [f"metrics.`{name}`" for name in metrics],
+        "runsHiddenMode": "SHOW_ALL",
+        "chartsSearchFilter": f"^(?!{EVALUATION_PREFIX})",
     }
-    return urlencode(view, quote_via=quote)
+    return json.dumps(view)
 
 
 def study_links(workspace: Workspace, mirror: Mirror) -> Iterator[tuple[str, str]]:
@@ -26,4 +29,6 @@ def study_links(workspace: Workspace, mirror: Mirror) -> Iterator[tuple[str, str
         tag = f"langdit.study.{study.id}"
         for layout in study.grown(workspace):
             title = study.name if len(study.layouts) == 1 else f"{study.name}, {layout.name}"
-            yield title, f"#/experiments/{mirror.mark(layout.runs, tag)}/runs?{_view(layout.runs[0], tag)}"
+            view = {f"mlflow.sharedViewState.{study.id}": _view(layout.runs[0], tag)}
+            experiment = mirror.mark(layout.runs, tag, view)
+            yield title, f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={study.id}"

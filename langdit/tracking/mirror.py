@@ -102,13 +102,15 @@ class Mirror:
                 if run := experiment and self._find(experiment.experiment_id, trial):
                     self._client.delete_run(run.info.run_id)
 
-    def mark(self, trials: Sequence[Run], tag: str) -> str:
+    def mark(self, trials: Sequence[Run], tag: str, experiment_tags: Mapping[str, str]) -> str:
         """Tags the mirrored runs of one sweep, so that a filter can choose them. Gives their experiment's id."""
         with self._workspace.lock("mlflow"):
             experiment, wanted = self._experiment(_experiment_name(trials[0])), set(map(_address, trials))
             for run in list(search_runs(self._client, [experiment], {_WORKSPACE_TAG: self._workspace.id})):
                 if run.data.tags[_TRIAL_TAG] in wanted and tag not in run.data.tags:
                     self._client.set_tag(run.info.run_id, tag, "true")
+            for key, value in experiment_tags.items():
+                self._client.set_experiment_tag(experiment, key, value)
         return experiment
 
     def _find(self, experiment: str, trial: Run) -> MlflowRun | None:
@@ -198,9 +200,8 @@ class Mirror:
         # MLflow shows a step's latest value, and ignores a row that it has. So the stamp moves with the headline alone.
         label, _, stamp = run.data.tags.get(_HEADLINE_TAG, "").partition(" ")
         stamp = stamp if label == ids[0] else str(time.time())
-        logged = {
-            name for row in folder.journal.read()[-1:] for name in row["values"]
-        }  # A plugin's names stay its own.
+        # A name that a plugin logs in training stays its own.
+        logged = {name for row in folder.journal.read()[-1:] for name in row["values"]}
         metrics = []
         for slot in own:
             record = folder.evaluation(slot)

@@ -30,6 +30,7 @@ def serve(workspace: Workspace, port: int) -> NoReturn:
     options = {
         "--backend-store-uri": tracking_uri(workspace),
         "--artifacts-destination": str(workspace.local_folder / "mlflow-artifacts"),
+        "--app-name": "langdit",
         "--host": HOST,
         "--port": str(port),
         "--workers": "1",
