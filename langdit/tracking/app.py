@@ -6,7 +6,7 @@ from typing import Any
 
 
 def create() -> Any:
-    # MLflow tries to import its optional sign-in for each request. Two requests at once find it half imported, and fail.
+    # Each request tries to import MLflow's optional sign-in. Of two at once, one finds it half imported, and fails.
     sys.modules["mlflow.server.auth"] = None  # type: ignore[assignment]
     warnings.filterwarnings("ignore", message="starlette.middleware.wsgi is deprecated")
     from mlflow.server.fastapi_app import app

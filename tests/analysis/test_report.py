@@ -1,16 +1,12 @@
 import csv
-import os
 import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
-from pathlib import Path
 
-import nbformat
 import pytest
 import yaml
 from markdown_it import MarkdownIt
-from nbclient import NotebookClient
 
 from tests.analysis.synthetic import plant
 from tests.support import FIXTURES, ROOT, langdit_here, run_here, write_sweep
@@ -129,7 +125,7 @@ def test_table_3_gives_steps_plan_and_calls(tmp_path, scorer, workspace):
     assert "no common step" in output
 
 
-def test_the_script_and_the_notebook_run_over_an_export(tmp_path, workspace):
+def test_the_script_runs_over_an_export(tmp_path, workspace):
     plant(workspace, "ladder", lambda variant, seed, *_: 3 - 0.1 * variant.rung * (1 + seed % 2 / 100), scale="smoke")
     assert langdit_here("export", "ladder", "--scale", "smoke", "--out", tmp_path / "export")[0] == 0
     script = subprocess.run(
@@ -143,13 +139,3 @@ def test_the_script_and_the_notebook_run_over_an_export(tmp_path, workspace):
         script.stdout.strip()
         == (workspace / "reports" / "ladder-smoke" / "tables" / "ladder-table4.md").read_text().strip()
     )
-
-    notebook = nbformat.read(ROOT / "analysis" / "explore.ipynb", 4)
-    environment = os.environ | {
-        "LANGDIT_EXPORT": str(FIXTURE_EXPORT),
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    }
-    NotebookClient(notebook, timeout=300).execute(env=environment)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert any("image/png" in output.get("data", ()) for output in outputs)
-    assert any("R2" in output.get("data", {}).get("text/plain", "") for output in outputs)

@@ -1,3 +1,5 @@
+import json
+import re
 import shutil
 
 import pandas as pd
@@ -5,6 +7,7 @@ import pytest
 
 import langdit
 from langdit.tracking.client import connect
+from langdit.tracking.links import study_links
 from langdit.tracking.mirror import Mirror
 from langdit.training.step import Stepper
 from langdit.workspace.workspace import Workspace
@@ -114,3 +117,56 @@ def test_a_missing_database_is_rebuilt_and_a_broken_one_stops_nothing(tmp_path, 
     again = Workspace(shutil.move(tmp_path / "moved", tmp_path / "moved again"))
     Mirror(again).sync(again.recorded_runs())
     assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(again.local_folder / "mlflow.db"))
+
+
+def test_short_keys_follow_the_headline_evaluation(tmp_path, scorer, workspace, client):
+    sweep = write_sweep(tmp_path, scorer)
+    for budgets, headline in (("2,3", 2), ("3,2", 3), ("2", 2)):
+        run_here(sweep, "--set", f"eval.nfe={budgets}", mirror=True)
+        evaluations = langdit.analysis.load(workspace).evaluations.set_index("nfe")
+        assert evaluations["gen_ppl"].nunique() == 2
+        run = runs_of(client, "tiny/mini")["R1-seed1"]
+        assert run.data.metrics["gen_ppl"] == evaluations.loc[headline, "gen_ppl"]
+        assert f"_nfe{headline}_" in run.data.tags["headline"]
+    assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(workspace / "mlflow.db"))
+
+
+def test_a_duration_is_the_time_worked_on_a_copy_too(tmp_path, scorer, workspace, client):
+    run_here(write_sweep(tmp_path, scorer), mirror=True)
+    folder = run_folder(workspace, "R1")
+    (cost,) = [folder.evaluation(slot)["cost"] for slot in folder.slots()]
+    copy = Workspace(shutil.copytree(workspace, tmp_path / "copy", ignore=shutil.ignore_patterns("mlflow*")))
+    Mirror(copy).sync(copy.recorded_runs())
+    for each in (client, connect(copy)):
+        info = runs_of(each, "tiny/mini")["R1-seed1"].info
+        worked = cost["train_seconds"] + cost["eval_seconds"]
+        assert (info.end_time - info.start_time) / 1000 == pytest.approx(worked, abs=0.001)
+
+
+def test_each_link_chooses_the_runs_of_its_study(tmp_path, scorer, workspace, client):
+    sweep = write_sweep(tmp_path, scorer, ladder=LADDER)
+    run_here(sweep, "--name", "both", mirror=True)
+    run_here(sweep, "--name", "it's `slow`", "--only", "R2", "--set", "train.lr=1e-4", mirror=True)
+    opened, chosen = Workspace(workspace), {}
+    for title, link in study_links(opened, Mirror(opened)):
+        experiment, key = re.fullmatch(r"#/experiments/(\d+)/runs\?.*viewStateShareKey=(\w+)", link).groups()
+        view = json.loads(client.get_experiment(experiment).tags[f"mlflow.sharedViewState.{key}"])
+        runs = client.search_runs([experiment], view["searchFilter"])
+        assert set(view["selectedColumns"]) <= {f"metrics.`{name}`" for name in runs[0].data.metrics}
+        chosen[title] = sorted((run.info.run_name, run.data.params["train.lr"]) for run in runs)
+    assert chosen == {"both": [("R1-seed1", "0.003"), ("R2-seed1", "0.003")], "it's `slow`": [("R2-seed1", "0.0001")]}
+
+
+def test_following_an_active_run_fetches_no_other(tmp_path, scorer, workspace, client, monkeypatch):
+    run_here(write_sweep(tmp_path, scorer, ladder=LADDER, seeds=[1, 2]), mirror=True)
+    opened, search, fetched = Workspace(workspace), type(client).search_runs, []
+
+    def counting(*arguments, **options):
+        page = search(*arguments, **options)
+        fetched.extend(run.info.run_name for run in page)
+        return page
+
+    monkeypatch.setattr(type(client), "search_runs", counting)
+    (active,) = [run for run in opened.recorded_runs() if (run.variant, run.seed) == ("R2", 1)]
+    Mirror(opened).sync_few([active], {active.run_id})
+    assert fetched == ["R2-seed1"]

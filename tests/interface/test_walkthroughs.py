@@ -1,0 +1,69 @@
+"""The tutorial's commands and the notebook's cells, as they are written, but at a tiny scale."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import langdit
+from tests.support import FIXTURES, ROOT, langdit_here, run_here, write_sweep
+
+needs_latex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+
+
+@needs_latex
+def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, scorer, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_sweep(tmp_path, scorer)
+    (tmp_path / "brief.yaml").write_text("base: mini.yaml\ntrain.steps: 4\n")
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    page = page.replace("scale: laptop", "scale: mini.yaml").replace("--scale smoke", "--scale brief.yaml")
+    for name, text in re.findall(r"Save this as\s`([\w.]+)`.*?```\w+\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text)
+    said = {}
+    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:3] == ["langdit", "sweep", "run"]:
+            output, _ = run_here(*words[3:])
+        elif words[0] == "langdit":
+            code, output, errors = langdit_here(*words[1:])
+            assert code == 0, errors
+        else:
+            output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+        said[shlex.join(words)] = output
+
+    assert re.findall(r"^(\S+): (\d+) of 9 runs", said["langdit list"], re.MULTILINE) == [("relu", "9")]
+    assert "Squared ReLU vs GELU" in said["langdit show relu"]
+    runs = langdit.analysis.load("runs", "relu").runs
+    assert (runs["variant"].nunique(), runs["parameters"].nunique()) == (3, 1)
+    assert "Overfull" not in said["pdflatex -interaction=nonstopmode paper.tex"]
+    paper = subprocess.run(["pdftotext", "-layout", "paper.pdf", "-"], capture_output=True, text=True, check=True)
+    assert re.search(r"Squared ReLU.*GELU.*\d\.\d", paper.stdout)
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_its_study_and_reads_an_export(tmp_path, scorer, workspace):
+    notebook = nbformat.read(ROOT / "analysis" / "explore.ipynb", 4)
+    (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
+    scale = write_sweep(tmp_path, scorer).with_name("mini.yaml")
+    parameters.source = f"scale, workspace = {str(scale)!r}, {str(workspace)!r}"
+
+    def shown(**variables):
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        NotebookClient(notebook, timeout=600).execute(env=os.environ | variables | {"PATH": path})
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+        assert any("image/png" in output.get("data", ()) for output in outputs)
+        return "".join(str(text) for each in outputs for text in (each.get("text", ""), *each.get("data", {}).values()))
+
+    first = shown()
+    assert all(text in first for text in ("9 run(s) to do", "<td>constant vs R6</td>", "R7 against R6: "))
+    study = re.search(r"langdit report (\S+)", first)[1]
+    assert "constant vs R7" in langdit_here("show", study)[1]
+    assert "R2 against R1: " in shown(LANGDIT_EXPORT=str(FIXTURES / "format-1" / "export"))
