@@ -9,11 +9,10 @@ import yaml
 from markdown_it import MarkdownIt
 
 from tests.analysis.synthetic import plant
-from tests.support import FIXTURES, ROOT, langdit_here, run_here, write_sweep
+from tests.support import ROOT, langdit_here, run_here, write_sweep
 
 NAMES = ["=cmd|x", "<script>alert(1)</script>", "_50%_$a^$ & {b} #~\\", "[red]*é和*[x](y)--"]
 SAMPLE = "<script>x</script> | $5_%\n\x1b[2J"
-FIXTURE_EXPORT = FIXTURES / "format-1" / "export"
 
 
 class Page(HTMLParser):

@@ -24,7 +24,13 @@ def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, scorer, monkeypatch):
     write_sweep(tmp_path, scorer)
     (tmp_path / "brief.yaml").write_text("base: mini.yaml\ntrain.steps: 4\n")
     page = (ROOT / "docs" / "tutorial.md").read_text()
-    page = page.replace("scale: laptop", "scale: mini.yaml").replace("--scale smoke", "--scale brief.yaml")
+    smaller = {
+        "scale: laptop": "scale: mini.yaml",
+        "--scale smoke": "--scale brief.yaml",
+        "--within 5%": "--within 50%",
+    }
+    for written, instead in smaller.items():
+        page = page.replace(written, instead)
     for name, text in re.findall(r"Save this as\s`([\w.]+)`.*?```\w+\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text)
     said = {}

@@ -101,7 +101,8 @@ def test_retrained_and_superseded_runs_are_not_served(tmp_path, scorer, workspac
     assert sorted(runs_of(client, "tiny/mini")) == ["R1-seed1", "R1-seed2"]
     run_here(sweep, "--set", "train.lr=1e-4", mirror=True)
     for source in (workspace, workspace / "mlflow.db"):
-        assert langdit.analysis.load(source).runs["train.lr"].tolist() == [1e-4]
+        with pytest.warns(UserWarning, match=r"2 run\(s\) are left out"):
+            assert langdit.analysis.load(source).runs["train.lr"].tolist() == [1e-4]
 
 
 def test_a_missing_database_is_rebuilt_and_a_broken_one_stops_nothing(tmp_path, scorer, workspace):
