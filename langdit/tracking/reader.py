@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,6 +53,13 @@ def read_mlflow(address: str) -> list[Rows]:
         chosen = {
             tuple(run.data.tags[key] for key in ("sweep", "scale", "variant", "seed", "run_id")): run for run in runs
         }
+        superseded = {run.data.tags["run_id"] for run in search_runs(client, experiments, {CURRENT_TAG: "false"})}
+        if left_out := superseded - {run.data.tags["run_id"] for run in runs}:
+            warnings.warn(
+                f"{len(left_out)} run(s) are left out, since a later command ran their sweep with other settings. "
+                "To read them, give their workspace and study=.",
+                stacklevel=3,
+            )
         return [_results(client, run) for run in sorted(chosen.values(), key=lambda run: run.info.start_time)]
     except (MlflowException, FileNotFoundError) as error:
         raise InputError(f"cannot read MLflow at {address}: {first_line(error)[:300]}") from None
