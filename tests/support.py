@@ -147,6 +147,7 @@ def write_sweep(folder, scorer, settings=None, name="tiny", **keys):
 def forget_plugins():
     while plugin_source._ACTIVE:
         plugin_source._deactivate(plugin_source._ACTIVE.popitem()[1])
+    plugin_source._EVER_RUN.clear()
 
 
 def command(*arguments):
@@ -185,6 +186,9 @@ class InProcessScheduler(in_process.InProcessScheduler):
 
     def __exit__(self, *exception):
         return None
+
+    def needs_another_process(self, plan):
+        return False
 
     def failed(self, error, plan):
         return outcome_of(error, plan)

@@ -100,8 +100,8 @@ def _load_study(location: str, name: str, samples: bool) -> Tables:
     workspace = None if "://" in location and not location.startswith("s3://") else Workspace(location)
     if workspace is None or not workspace.exists:
         raise InputError(f"{location} is not a workspace, and only a workspace has studies.")
-    layouts = [as_far_as_done(workspace, each) for each in find_study(workspace, name).grown(workspace)]
-    runs = (run for layout in layouts for run in workspace.runs_of(layout))
+    layouts = [as_far_as_done(workspace, each) for each in find_study(workspace, name).layouts]
+    runs = (run for layout in layouts for run in layout.runs)
     return build_tables(read_results(workspace, run, samples=samples) for run in runs)
 
 

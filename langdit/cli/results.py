@@ -1,6 +1,7 @@
 """`langdit show`, `report`, `export` and `ui`."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,16 +21,16 @@ from langdit.cli.options import (
 )
 from langdit.errors import InputError, first_line
 from langdit.spec.expand import Choices
+from langdit.spec.layout import Layout, StoredLayout
 from langdit.terminal.output import print_line, say
 from langdit.workspace.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
     from langdit.analysis.summary import Summary
-    from langdit.spec.layout import Layout
     from langdit.workspace.workspace import Workspace
 
 
-def _opened(files: Sequence[str], choices: Choices, location: str) -> tuple["Workspace", Sequence["Layout"]]:
+def _opened(files: Sequence[str], choices: Choices, location: str) -> tuple["Workspace", Sequence[Layout]]:
     from langdit.interface.opening import open_for_reading
     from langdit.workspace.workspace import Workspace
 
@@ -87,7 +88,8 @@ def report(
     step: Step = None,
 ) -> None:
     """Write report.html, tables as Markdown and LaTeX, figures, and contrasts.csv."""
-    opened, summaries = _summaries(files, Choices(scale, seeds, only, overrides or (), within), workspace, step)
+    choices = Choices(scale, seeds, only, overrides or (), within)
+    opened, summaries = _summaries(files, choices, workspace, step)
     from langdit.analysis.report import write_report
     from langdit.interface.opening import named_study
     from langdit.workspace.workspace import slug
@@ -97,7 +99,7 @@ def report(
             say(f"Warning: {summary.sweep.name}: {warning}", "yellow")
     reports = Path("reports") if "://" in opened.location else opened.local_folder / "reports"
     of_sweeps = [*(summary.sweep.name for summary in summaries), summaries[0].sweep.scale]
-    study = named_study(opened, files)
+    study = None if choices.change_the_runs else named_study(opened, files)
     name = f"studies/{slug(study.name)}" if study else slug("-".join(of_sweeps))
     print(write_report(opened, summaries, out or reports / name))
 
@@ -117,8 +119,12 @@ def export(
     from langdit.analysis.frames import build_tables, write_export
     from langdit.workspace.results import read_results
 
-    tables = build_tables(read_results(opened, run) for sweep in sweeps for run in opened.runs_of(sweep))
+    # A study is its own evaluations. A sweep's file gives all that its variants ever had.
+    runs = (sweep.runs if isinstance(sweep, StoredLayout) else opened.runs_of(sweep) for sweep in sweeps)
+    tables = build_tables(read_results(opened, run) for run in chain.from_iterable(runs))
     write_export(tables, out)
+    if tables.evaluations.empty:
+        say("Warning: nothing has been evaluated under these settings. `langdit list` shows the studies.", "yellow")
     if unfinished := int((tables.runs["status"] != "done").sum()):
         say(
             f"Warning: {unfinished} of {len(tables.runs)} runs are not done; runs.parquet says which.",

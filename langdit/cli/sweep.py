@@ -153,14 +153,14 @@ def prepare(
 ) -> None:
     """Tokenise a sweep's corpus ahead of time."""
     with _interruptible():
+        from langdit.interface.opening import named_study, request_of
         from langdit.orchestration.preparation import STARTING, prepare_data, sole_writer
         from langdit.terminal.progress import ProgressView
         from langdit.workspace.workspace import Workspace
 
-        opened, sweeps = (
-            Workspace(workspace),
-            load_sweeps(files or ["ladder"], Choices(scale, seeds, only, overrides or ())),
-        )
+        opened, references = Workspace(workspace), files or ["ladder"]
+        request = request_of(named_study(opened, references), references, Choices(scale, seeds, only, overrides or ()))
+        sweeps = load_sweeps(request.references, request.choices, sources=request.sources)
         opened.create()
         with ProgressView() as view, sole_writer(opened, view), opened.present(STARTING):
             manifests = prepare_data(opened, [variant for sweep in sweeps for variant in sweep.variants], view)

@@ -43,7 +43,7 @@ class Campaign:
         for earlier in renamed:
             say(f"Its files have changed, so what it gave before is now the study {earlier.name}.")
         if self._placement.in_process and any(run.resources.workers > 1 for s in self._sweeps for run in s.runs):
-            say("--debug trains with one worker, so the weights equal a normal run's only up to rounding.", "yellow")
+            say("--debug trains with one worker, so rounding and dropout masks may differ from a normal run.", "yellow")
         summaries, failures = self._until_narrow()
         from langdit.interface.result import Result
 
@@ -69,6 +69,7 @@ class Campaign:
             if not any(grown):
                 return summaries, failures
             self._sweeps = [new or old for new, old in zip(grown, self._sweeps, strict=True)]
+            self._studies = [self._studies[-1].with_sweeps(self._workspace, self._sweeps)]
 
     def _summary(self, sweep: Sweep) -> "Summary":
         from langdit.analysis.summary import summarise  # pandas takes a second, which the start need not wait.

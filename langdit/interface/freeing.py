@@ -8,7 +8,7 @@ from langdit.orchestration.preparation import STARTING, sole_writer
 from langdit.terminal.output import say
 from langdit.terminal.progress import ProgressView
 from langdit.workspace.disk import Disk, Removal, remove
-from langdit.workspace.studies import find_study
+from langdit.workspace.studies import find_study, store_earlier_studies
 from langdit.workspace.workspace import Workspace
 
 Choose = Callable[[], list[Removal]]
@@ -39,6 +39,7 @@ def free(workspace: Workspace, choose: Choose, agreed: Collection[Removal]) -> S
             )
         paths, before = {each.path for each in agreed}, workspace.recorded_runs()
         removals = [each for each in choose() if each.path in paths]
+        store_earlier_studies(workspace, [each.path for each in removals])
         for removal in removals:
             remove(workspace, removal)
         left = {run.address for run in workspace.recorded_runs()}

@@ -7,8 +7,10 @@ from typing import Literal
 
 from langdit.errors import InputError
 from langdit.evaluation.upgrade import as_begun, as_stored
+from langdit.spec.contents import LOCATED_SETTINGS, Contents, user_path
 from langdit.spec.expand import Choices, load_sweeps, rule_with, selected
 from langdit.spec.layout import L, Layout
+from langdit.spec.resolve import parse_overrides
 from langdit.spec.sources import Sources
 from langdit.spec.sweep import Sweep
 from langdit.terminal.output import say
@@ -31,6 +33,18 @@ def named_study(workspace: Workspace, references: Sequence[str]) -> StudyRecord 
     return found
 
 
+def _anchored(choices: Choices) -> Choices:
+    """A study's own paths start from the folder of its first command. Those that are given now start from here."""
+    given = parse_overrides(choices.overrides)
+    located = [
+        f"{key}={Contents().locate(key, given[key].value, Path())}"
+        for key in LOCATED_SETTINGS
+        if key in given and isinstance(given[key].value, str)
+    ]
+    scale = str(user_path(choices.scale)) if choices.scale and Path(choices.scale).is_file() else choices.scale
+    return replace(choices, scale=scale, overrides=(*choices.overrides, *located))
+
+
 def request_of(study: StudyRecord | None, references: Sequence[str], choices: Choices) -> Request:
     """Options that are given with a study's name go on top of its own."""
     if study is None:
@@ -40,7 +54,8 @@ def request_of(study: StudyRecord | None, references: Sequence[str], choices: Ch
             f"an earlier version recorded {study.name} without its files. Give its command in place of its name: "
             f"{study.command}"
         )
-    return study.request.model_copy(update={"choices": study.request.choices.under(choices)}, deep=True)
+    later = choices if study.request.sources.folder == Path.cwd() else _anchored(choices)
+    return study.request.model_copy(update={"choices": study.request.choices.under(later)}, deep=True)
 
 
 def sweeps_for_reading(workspace: Workspace, request: Request, reading: Reading) -> list[Sweep]:
@@ -50,23 +65,20 @@ def sweeps_for_reading(workspace: Workspace, request: Request, reading: Reading)
         sweeps.append((as_stored if reading == "results" else as_begun)(workspace, asked))
         if sweeps[-1] is not asked:
             say(f"{asked.name}: {_AS_STORED}", "yellow")
-    return _grown(workspace, sweeps, reading)
+    return _for(reading, workspace, [with_rounds(workspace, sweep) for sweep in sweeps])
 
 
-def _grown(workspace: Workspace, sweeps: Sequence[L], reading: Reading) -> list[L]:
-    grown = [with_rounds(workspace, sweep) for sweep in sweeps]
-    return [as_far_as_done(workspace, sweep) for sweep in grown] if reading == "results" else grown
+def _for(reading: Reading, workspace: Workspace, sweeps: Sequence[L]) -> list[L]:
+    return [as_far_as_done(workspace, sweep) if reading == "results" else sweep for sweep in sweeps]
 
 
 def _as_recorded(workspace: Workspace, study: StudyRecord, choices: Choices, reading: Reading) -> Sequence[Layout]:
     layouts = selected(study.layouts, choices.only)
     if choices.within:
-        layouts = [
-            replace(each, until=rule_with(each.until, choices.within), within_is_a_flag=True) for each in layouts
-        ]
+        layouts = [replace(each, until=rule_with(each.until, choices.within)) for each in layouts]
     if reading == "results" and study.request is None and any(map(lacks_comparisons, layouts)):
         say(f"Warning: {LACKS_COMPARISONS}", "yellow")
-    return _grown(workspace, layouts, reading)
+    return _for(reading, workspace, layouts)
 
 
 def _has_results(workspace: Workspace, sweep: Layout) -> bool:

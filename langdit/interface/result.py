@@ -40,8 +40,8 @@ class Result:
 
     @cached_property
     def tables(self) -> Tables:
-        """As from `langdit.analysis.load`. They are read when first asked for."""
-        runs = (run for summary in self.summaries for run in self._workspace.runs_of(summary.sweep))
+        """As from `langdit.analysis.load` with its study. They are read when first asked for."""
+        runs = (run for summary in self.summaries for run in summary.sweep.runs)
         return build_tables(read_results(self._workspace, run) for run in runs)
 
     def __repr__(self) -> str:

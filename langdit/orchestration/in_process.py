@@ -1,18 +1,28 @@
 """`--debug`: the real queue and the real worker take the runs one after another, in this process and without Ray."""
 
 import bdb
+import os
 import signal
+import subprocess
+import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from time import sleep
 
 from langdit.orchestration.failures import outcome_of
 from langdit.orchestration.messages import Event, Outcome, Plan, Setup
 from langdit.orchestration.run_queue import RunQueue
+from langdit.processes import python_command
+from langdit.spec.plugin_source import has_run_others_than
 from langdit.spec.settings import ResourceSettings
 from langdit.workspace.workspace import Workspace
+
+_INTERRUPTED = 130
+_POLL_SECONDS = 0.1
 
 
 @contextmanager
@@ -36,6 +46,60 @@ def _stopping_at_a_checkpoint() -> Iterator[Callable[[], bool]]:
         raise KeyboardInterrupt
 
 
+def _attempt_here(setup: Setup, plan: Plan, told_to_stop: Callable[[], bool] = lambda: False) -> Outcome:
+    import torch
+
+    from langdit.orchestration.worker import attempt
+
+    threads = torch.get_num_threads()
+    try:
+        with _stopping_at_a_checkpoint() as signalled:
+            return attempt(setup, plan, 0, 1, lambda: signalled() or told_to_stop())
+    except bdb.BdbQuit:
+        raise KeyboardInterrupt from None
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _shown_failure(error: Exception, plan: Plan) -> Outcome:
+    traceback.print_exception(error)
+    return outcome_of(error, plan).model_copy(update={"retry": False})
+
+
+def _attempt_apart(setup: Setup, plan: Plan) -> Outcome:
+    """In a new Python on the same terminal. It is stopped by a file, since Ctrl-C may or may not have reached it."""
+    with tempfile.TemporaryDirectory(prefix="langdit-") as name, _stopping_at_a_checkpoint() as signalled:
+        folder = Path(name)
+        (folder / "setup").write_text(setup.model_dump_json(), "utf-8")
+        (folder / "plan").write_text(plan.model_dump_json(), "utf-8")
+        child = subprocess.Popen([*python_command(__name__), name, str(os.getpid())])
+        try:
+            while child.poll() is None:
+                if signalled():
+                    (folder / "stop").touch()
+                sleep(_POLL_SECONDS)
+        finally:
+            child.kill()
+        if child.returncode == _INTERRUPTED:
+            raise KeyboardInterrupt
+        if child.returncode:
+            return Outcome(status="failed", cause=f"its process ended with code {child.returncode}.")
+        return Outcome.model_validate_json((folder / "outcome").read_bytes())
+
+
+def main() -> None:
+    folder, parent = Path(sys.argv[1]), int(sys.argv[2])
+    setup = Setup.model_validate_json((folder / "setup").read_bytes())
+    plan = Plan.model_validate_json((folder / "plan").read_bytes())
+    try:
+        outcome = _attempt_here(setup, plan, lambda: (folder / "stop").exists() or os.getppid() != parent)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except Exception as error:
+        outcome = _shown_failure(error, plan)
+    (folder / "outcome").write_text(outcome.model_dump_json(), "utf-8")
+
+
 class InProcessScheduler:
     log_url = ""
 
@@ -50,23 +114,15 @@ class InProcessScheduler:
     def send(self, plan: Plan) -> None:
         self._queue = RunQueue(Workspace(self._setup.workspace), plan, self._events.append)
 
+    def needs_another_process(self, plan: Plan) -> bool:
+        """Planning loaded all of the sweep's plugins. What they patched must not reach a run that lacks them."""
+        return has_run_others_than(plan.plugins)
+
     def attempt(self, plan: Plan) -> Outcome:
-        import torch
-
-        from langdit.orchestration.worker import attempt
-
-        threads = torch.get_num_threads()
-        try:
-            with _stopping_at_a_checkpoint() as should_stop:
-                return attempt(self._setup, plan, 0, 1, should_stop)
-        except bdb.BdbQuit:
-            raise KeyboardInterrupt from None
-        finally:
-            torch.set_num_threads(threads)
+        return (_attempt_apart if self.needs_another_process(plan) else _attempt_here)(self._setup, plan)
 
     def failed(self, error: Exception, plan: Plan) -> Outcome:
-        traceback.print_exception(error)
-        return outcome_of(error, plan).model_copy(update={"retry": False})
+        return _shown_failure(error, plan)
 
     def next_event(self, timeout: float) -> Event | None:
         if not self._events and (plan := self._queue.take()):

@@ -110,8 +110,7 @@ class Layout(ABC):
         ]
 
     def stored(self) -> "StoredLayout":
-        """Without its rounds, which are stored apart."""
-        shared = {field.name: getattr(self, field.name) for field in fields(Layout) if field.name != "rounds"}
+        shared = {field.name: getattr(self, field.name) for field in fields(Layout)}
         return StoredLayout(**shared, trials=tuple(self.planned))
 
 

@@ -28,6 +28,8 @@ from langdit.spec.values import Settings, fingerprint
 loading: ContextVar["Plugin | None"] = ContextVar("loading", default=None)
 """The plugin whose code is running, so that its parts know their owner."""
 _ACTIVE: dict[str, "Plugin"] = {}
+_EVER_RUN: set[str] = set()
+"""Whatever a plugin patched outlives it."""
 
 
 class Plugin(Settings):
@@ -165,6 +167,7 @@ def _activate_alone(plugin: Plugin) -> None:
     was_active, _ACTIVE[plugin.label] = plugin.label in _ACTIVE, plugin
     if was_active and plugin.module in sys.modules:
         return
+    _EVER_RUN.add(plugin.id)
     copy = _private_copy(plugin)
     sys.path.insert(0, str(copy))
     token = loading.set(plugin)
@@ -189,6 +192,10 @@ def activate_for_planning(plugins: Sequence[Plugin]) -> None:
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)
+
+
+def has_run_others_than(plugins: Sequence[Plugin]) -> bool:
+    return not _EVER_RUN.issubset(member.id for plugin in plugins for member in plugin.group or (plugin,))
 
 
 def active_plugins(ids: Iterable[str]) -> list[Plugin]:

@@ -64,9 +64,3 @@ class Sources(BaseModel):
             self.plugin_places[key] = reference, user_path(folder)
             self.plugins[key] = read_plugin(reference, folder)
         return self.plugins[key]
-
-    def add_sweep(self, name: str, text: str) -> str:
-        """A sweep that has no file, as if it were one in the folder. Gives the reference to it."""
-        path = self.folder / name
-        self.paths[self._key("sweep", name, Path())], self.texts[path] = path, text
-        return name

@@ -27,7 +27,7 @@ def study_links(workspace: Workspace, mirror: Mirror) -> Iterator[tuple[str, str
     """(title, what follows the server's address) for each sweep of each study."""
     for study in studies_of(workspace):
         tag = f"langdit.study.{study.id}"
-        for layout in study.grown(workspace):
+        for layout in study.layouts:
             title = study.name if len(study.layouts) == 1 else f"{study.name}, {layout.name}"
             view = {f"mlflow.sharedViewState.{study.id}": _view(layout.runs[0], tag)}
             experiment = mirror.mark(layout.runs, tag, view)

@@ -35,7 +35,6 @@ class Disk:
         self._workspace, self.studies = workspace, studies_of(workspace)
         self._folders = workspace.run_folders()
         self._about = {run_id: folder.about() for run_id, folder in self._folders.items()}
-        self._layouts = {study.id: study.grown(workspace) for study in self.studies}
         self._sizes: dict[str, int] = defaultdict(int)
         """Of every file and every folder."""
         for top in ("trials", "data", "set-aside"):
@@ -48,7 +47,7 @@ class Disk:
         return [Removal(kind, path, self._sizes.get(path, 0)) for path in paths]
 
     def runs_of(self, study: StudyRecord) -> list[Run]:
-        return [run for layout in self._layouts[study.id] for run in layout.runs]
+        return [run for layout in study.layouts for run in layout.runs]
 
     def done_of(self, study: StudyRecord) -> set[str]:
         runs = self.runs_of(study)
@@ -61,7 +60,7 @@ class Disk:
         return sum(self._sizes[self._folders[run_id].path] for run_id in held)
 
     def _needs(self, studies: Iterable[StudyRecord]) -> list[Run]:
-        return [run for study in studies for layout in self._layouts[study.id] for run in _needed_runs(layout)]
+        return [run for study in studies for layout in study.layouts for run in _needed_runs(layout)]
 
     def _with_ancestors(self, run_ids: Iterable[str]) -> set[str]:
         found = list(run_ids)
@@ -95,12 +94,14 @@ class Disk:
         own_tokens = {f"data/{data_key(self._about[each]['identity'])}" for each in own if each in self._about}
         own_tokens |= {f"data/{run.data_key}" for run in own.values() if run.identity}
         tokens = [path for path in self._unused_tokens(kept, others) if path in own_tokens]
-        shared = {path for each in others for layout in each.layouts for path in round_folders(workspace, layout)}
+        grown = (layout for each in others for layout in each.layouts if layout.rounds or layout.until)
+        shared = {path for layout in grown for path in round_folders(workspace, layout)}
+        stored = [study.path] if workspace.store.find_json(study.path) else []
         rounds = {path for layout in study.layouts for path in round_folders(workspace, layout)} - shared
         return [
             *self._removals("runs", folders),
             *self._removals("token files", tokens),
-            *self._removals("records", [*sorted(rounds), *records, *([study.path] if study.request else [])]),
+            *self._removals("records", [*sorted(rounds), *records, *stored]),
         ]
 
     def _finished(self, busy: Collection[str]) -> Iterator[tuple[RunFolder, Sequence[Run]]]:

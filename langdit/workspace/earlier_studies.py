@@ -1,6 +1,7 @@
 """Layouts for the commands that were recorded before there were studies. Those records hold runs alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from langdit.spec.comparison import Comparison, ladder_comparisons, pair
 from langdit.spec.layout import StoredLayout
@@ -13,15 +14,31 @@ LACKS_COMPARISONS = (
 )
 
 
-def _comparisons(variants: Sequence[Run]) -> list[Comparison]:
-    """The families that follow from the runs in full. A part of a family would give other findings."""
+def _ladder(names: Sequence[str], known: Mapping[str, Run]) -> list[Comparison]:
+    """A sweep that ran its ladder lists every rung first. Of its variants `names`, `--only` left just the `known`."""
+    rungs = [run for run in known.values() if run.rung]
+    if not rungs:
+        return []
+    length = rungs[0].ladder_length or max(run.rung or 0 for run in rungs)
+    places = {name: place for place, name in enumerate(names[:length], 1)}
+    if length > len(names) or any(run.rung != places.get(name) for name, run in known.items()):
+        return []
+    # The first format did not record the length, so a variant that never ran may be a higher rung.
+    top_is_sure = rungs[0].ladder_length or all(name in known for name in names[length : length + 1])
+    return [
+        each
+        for each in ladder_comparisons(names[:length])
+        if known.keys() >= each.weights.keys() and (top_is_sure or each.family != "total")
+    ]
+
+
+def _comparisons(names: Sequence[str], variants: Sequence[Run]) -> list[Comparison]:
+    """The families that follow from the runs."""
     found = []
     for grid in dict.fromkeys(run.grid for run in variants):
         own = {run.base_variant: run for run in variants if run.grid == grid}
-        rungs = {run.rung: run.variant for run in own.values() if run.rung}
-        for each in ladder_comparisons([rungs[place] for place in sorted(rungs)]) if 1 in rungs else ():
-            if sorted(rungs) == list(range(1, len(rungs) + 1)):
-                found.append(Comparison(each.family, each.variant, each.baseline, each.weights, grid))
+        at_point = [name for name in names if not grid or name.endswith(f",{grid}")]
+        found += [replace(each, grid=grid) for each in _ladder(at_point, {run.variant: run for run in own.values()})]
         for run in (run for run in own.values() if run.role == "removal"):
             for full in (full for name, full in own.items() if run.change.startswith(f"{name} without ")):
                 weights = pair("removal", run.variant, full.variant).weights
@@ -53,7 +70,7 @@ def rebuilt_layout(record: SweepRecord, records: Sequence[SweepRecord]) -> Store
         scale=record.scale,
         description="",
         seeds=seeds,
-        all_comparisons=tuple(_comparisons(list({run.variant: run for run in trials}.values()))),
+        all_comparisons=tuple(_comparisons(list(places), list({run.variant: run for run in trials}.values()))),
         only=frozenset(own) if own != record.variant_keys.keys() else None,
         trials=tuple(trials),
     )

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from langdit.spec.growth import Round, Until
-from langdit.spec.layout import L, Layout
+from langdit.spec.layout import L, Layout, StoredLayout
 from langdit.spec.values import fingerprint
 from langdit.workspace.standing import standing
 from langdit.workspace.store import encode_json
@@ -83,6 +83,8 @@ def record_rule(workspace: Workspace, sweep: Layout, rule: Until) -> None:
 
 def rule_of(workspace: Workspace, sweep: Layout) -> Until | None:
     """The width is that of --within, or else the one that the sweep last ran under. The caps are its file's."""
+    if isinstance(sweep, StoredLayout):
+        return sweep.until  # A study has its own.
     stored = (workspace.store.find_json(f"{folder}/rule.json") for folder in _related(workspace, sweep))
     last = next(filter(None, stored), None)
     if last is None or sweep.within_is_a_flag:

@@ -12,7 +12,7 @@ from langdit.spec.sources import DICTIONARY, Sources
 from langdit.spec.sweep import Sweep
 from langdit.spec.values import Settings, fingerprint
 from langdit.workspace.earlier_studies import rebuilt_layout
-from langdit.workspace.rounds import with_rounds
+from langdit.workspace.rounds import rule_of
 from langdit.workspace.workspace import Workspace, slug
 
 
@@ -54,28 +54,34 @@ class StudyRecord(Settings):
     def has_any(self, run_ids: Collection[str]) -> bool:
         return any(run.run_id in run_ids for layout in self.layouts for run in layout.runs)
 
-    def grown(self, workspace: Workspace) -> list[StoredLayout]:
-        return [with_rounds(workspace, layout) for layout in self.layouts]
+    def with_sweeps(self, workspace: Workspace, sweeps: Sequence[Sweep]) -> "StudyRecord":
+        return self.model_copy(update={"layouts": _as_stored(workspace, sweeps)})
 
 
-def run_ids_of(layouts: Sequence[Layout]) -> set[tuple[str, str]]:
-    return {(layout.name, run.run_id) for layout in layouts for run in layout.planned if layout.selects(run.variant)}
+def _as_stored(workspace: Workspace, sweeps: Sequence[Sweep]) -> tuple[StoredLayout, ...]:
+    """With their rounds and rule as they are now, so that another study's later rounds never change this one."""
+    return tuple(replace(sweep.stored(), until=sweep.until or rule_of(workspace, sweep)) for sweep in sweeps)
+
+
+def _asked_of(layouts: Sequence[Layout]) -> set[str]:
+    """For each run, all that decides what a table shows of it."""
+    return {
+        fingerprint(
+            {
+                "run": [run.address, run.last_step],
+                "evaluations": [run.evaluations[0].id, sorted(run.due)],
+                "report": {key: value for key, value in run.settings.items() if key.startswith("report.")},
+            }
+        )
+        for layout in layouts
+        for run in layout.planned
+        if layout.selects(run.variant)
+    }
 
 
 def experiment_of(layouts: Sequence[Layout]) -> str:
     """Equal for two commands that differ only in their resources, or in how they were written."""
-    runs = [
-        [
-            run.address,
-            sorted(run.due),
-            run.last_step,
-            {k: v for k, v in run.settings.items() if k.startswith("report.")},
-        ]
-        for layout in layouts
-        for run in layout.planned
-        if layout.selects(run.variant)
-    ]
-    return fingerprint({"runs": sorted(runs, key=lambda run: run[0])})
+    return fingerprint({"runs": sorted(_asked_of(layouts))})
 
 
 def _made_name(layouts: Sequence[Layout], study_id: str) -> str:
@@ -111,7 +117,15 @@ def _stored_studies(workspace: Workspace) -> list[StudyRecord]:
 def studies_of(workspace: Workspace) -> list[StudyRecord]:
     """Oldest first."""
     found = [*_earlier_studies(workspace), *_stored_studies(workspace)] if workspace.exists else []
-    return sorted(found, key=lambda study: study.time)
+    return sorted({study.id: study for study in found}.values(), key=lambda study: study.time)
+
+
+def store_earlier_studies(workspace: Workspace, going: Collection[str]) -> None:
+    """They are rebuilt from each other's records, so they are stored before any of the paths `going` is removed."""
+    if removed := {earlier_id(path) for path in going if path.startswith("sweeps/")}:
+        record_studies(
+            workspace, [each for each in studies_of(workspace) if not each.request and each.id not in removed]
+        )
 
 
 def find_study(workspace: Workspace, name: str) -> StudyRecord:
@@ -130,9 +144,9 @@ def _same_options(study: StudyRecord, request: Request, sweeps: Sequence[Sweep])
 
 
 def _continues(study: StudyRecord, request: Request, sweeps: Sequence[Sweep]) -> bool:
-    """The same experiment, or the same command on a file that has only gained runs."""
-    gained = _same_options(study, request, sweeps) and run_ids_of(study.layouts) <= run_ids_of(sweeps)
-    return gained or study.is_of(sweeps)
+    """The same experiment, or the same command on a file that has only gained runs. A named study grows by name."""
+    gained = _same_options(study, request, sweeps) and _asked_of(study.layouts) <= _asked_of(sweeps)
+    return (gained and not study.is_named) or study.is_of(sweeps)
 
 
 def _command(request: Request, name: str, is_named: bool) -> str:
@@ -158,7 +172,7 @@ def plan_study(
     """The records to write: any study that gives up its name, and last this command's own."""
     studies = studies_of(workspace)
     holder = next((study for study in studies if study.name == name), None) if name else resumed
-    if holder and holder.request and run_ids_of(holder.layouts) <= run_ids_of(sweeps) and name:
+    if holder and holder.request and _asked_of(holder.layouts) <= _asked_of(sweeps) and name:
         own: StudyRecord | None = holder
     else:
         # A name that a user chose is never taken from its study by a second one.
@@ -174,7 +188,7 @@ def plan_study(
         is_named=is_named,
         time=own.time if own else time.time(),
         command=_command(request, name, is_named),
-        layouts=tuple(sweep.stored() for sweep in sweeps),
+        layouts=_as_stored(workspace, sweeps),
         request=request,
     )
     return [*displaced, record]

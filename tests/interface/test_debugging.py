@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import langdit
 from tests.support import assert_identical, command, langdit_process, run_folder, run_here, write_sweep
@@ -90,3 +91,29 @@ def test_python_gives_what_the_command_does(tmp_path, scorer, workspace, monkeyp
     assert langdit.run("typed").findings == result.findings
     with pytest.raises(langdit.InputError, match=r"unknown setting 'model\.nrom'"):
         langdit.run({"ladder": {"R1": {"model.nrom": "rms"}}})
+
+
+PATCHING = """
+import torch
+from langdit import plugins
+
+gelu = torch.nn.functional.gelu
+torch.nn.functional.gelu = lambda *arguments, **options: 2 * gelu(*arguments, **options)
+
+@plugins.norm("idle")
+class Idle(torch.nn.Identity):
+    pass
+"""
+
+
+def test_debug_keeps_a_plugins_patch_from_the_baseline(tmp_path, scorer, workspace, monkeypatch):
+    monkeypatch.setattr("torch.nn.functional.gelu", torch.nn.functional.gelu)  # So that it is put back.
+    clean = ["--workspace", tmp_path / "clean"]
+    run_here(write_sweep(tmp_path, scorer), *clean)
+    (tmp_path / "patch.py").write_text(PATCHING)
+    path = write_sweep(tmp_path, scorer, ladder={"R1": {}, "R2": {"model.norm": "idle"}}, plugins=["patch.py"])
+    run_here(path, "--debug")
+    assert_identical(run_folder(workspace, "R1"), run_folder(tmp_path / "clean", "R1"))
+    run_here(path, "--only", "R1", "--workspace", tmp_path / "patched")
+    with pytest.raises(AssertionError):
+        assert_identical(run_folder(tmp_path / "patched", "R1"), run_folder(tmp_path / "clean", "R1"))

@@ -1,6 +1,7 @@
 """A study is read and run again by its name alone."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -108,3 +109,86 @@ def test_a_released_workspace_lists_its_studies(fixture, tmp_path):
     for study in found:
         assert langdit_here("rm", study["name"], "--yes", *options)[0] == 0
     assert (studies(*options), list((tmp_path / "runs" / "trials").iterdir())) == ([], [])
+
+
+def shown(name):
+    code, output, errors = langdit_here("show", name)
+    assert code == 0, errors
+    return output
+
+
+def test_another_evaluation_is_another_study(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer, {"eval.nfe": [3, 2]})
+    run_here(path, "--name", "paper")
+    before = shown("paper")
+    for settings in ({"eval.nfe": [2, 3]}, {"eval.nfe": [3, 2], "eval.temperature": 0.3}, {"eval.nfe": 1}):
+        run_here(write_sweep(tmp_path, scorer, settings))
+    assert "that is the study of" in run_here(path, "--name", "paper", "--set", "eval.nfe=4", expect=2)[1]
+    assert (shown("paper"), len(studies())) == (before, 4)
+    assert langdit_here("export", "paper", "--out", tmp_path / "export")[0] == 0
+    for tables in (load(workspace, "paper"), load(tmp_path / "export")):
+        assert sorted(tables.evaluations[["nfe", "temperature"]].values.tolist()) == [[2, 1], [3, 1]]
+    own, other = (langdit_here("report", "paper", *more)[1] for more in ([], ["--set", "eval.nfe=1"]))
+    assert own != other
+
+
+def test_rounds_belong_to_the_study_that_ran_them(tmp_path, scorer, workspace):
+    keys = {"ladder": {"R1": {}, "R2": {"train.lr": 0.2}}, "seeds": [1, 2]}
+    run_here(write_sweep(tmp_path, scorer, **keys), "--name", "a")
+    before = shown("a")
+    path = write_sweep(tmp_path, scorer, until={"within": "0.001%", "max_seeds": 3, "max_samples": 6}, **keys)
+    printed, _ = run_here(path, "--name", "b", "--set", "eval.nfe=2")
+    assert (shown("a"), shown("b").strip()) == (before, printed.strip())
+    assert [(each["done"], each["runs"]) for each in studies()] == [(4, 4), (6, 6)]
+    assert langdit_here("rm", "b", "--yes")[0] == 0
+    assert (shown("a"), len(list(workspace.glob("trials/*")))) == (before, 4)
+    assert "Nothing to train: 4 run(s)" in run_here("a")[1]
+
+
+def test_a_path_after_a_studys_name_starts_from_here(tmp_path, scorer, workspace, monkeypatch):
+    monkeypatch.chdir(write_sweep(tmp_path / "first", scorer).parent)
+    run_here("tiny.yaml", "--name", "mine")
+    (tmp_path / "second").mkdir()
+    monkeypatch.chdir(tmp_path / "second")
+    write_corpus(tmp_path / "second" / "corpus.txt", 300)
+    assert "200 documents" in langdit_here("data", "prepare", "mine")[1]
+    run_here("mine", "--set", "data.source=corpus.txt", "--name", "other")
+    assert load(workspace, "other").runs["data.source"].tolist() == [str(tmp_path / "second" / "corpus.txt")]
+
+
+def as_before_studies(workspace, forgotten=()):
+    shutil.rmtree(workspace / "studies")
+    for file in workspace.glob("sweeps/*.json"):
+        record = json.loads(file.read_text())
+        trials = [{key: value for key, value in run.items() if key not in forgotten} for run in record["trials"]]
+        file.write_text(json.dumps(record | {"study_id": None, "trials": trials}))
+
+
+FOUR_RUNGS = {
+    "ladder": {"R1": {}, "R2": {"train.lr": 0.1}, "R3": {"train.lr": 0.01}, "R4": {"train.lr": 0.2}},
+    "seeds": [1, 2],
+}
+
+
+@pytest.mark.parametrize(
+    ("only", "forgotten"), [("R1,R4", ["ladder_length"]), ("R1,R2,R3", ["ladder_length"]), ("R2,R3", [])]
+)
+def test_an_earlier_study_of_some_rungs_shows_what_its_command_did(only, forgotten, tmp_path, scorer, workspace):
+    printed, _ = run_here(write_sweep(tmp_path, scorer, {"train.steps": 4}, **FOUR_RUNGS), "--only", only)
+    as_before_studies(workspace, forgotten)
+    (study,) = studies()
+    rows = [re.findall(r"^R\d vs R\d.*", text, re.MULTILINE) for text in (printed, shown(study["name"]))]
+    assert rows[0] == rows[1] != []
+
+
+def test_removing_an_earlier_study_leaves_the_others_whole(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer, {"train.steps": 4}, **FOUR_RUNGS)
+    run_here(path)
+    run_here(path, "--only", "R2,R3")
+    as_before_studies(workspace)
+    whole, part = (each["name"] for each in studies())
+    before = shown(part)
+    assert langdit_here("rm", whole, "--yes")[0] == 0
+    assert shown(part) == before
+    assert langdit_here("rm", part, "--yes")[0] == 0
+    assert (studies(), list(workspace.glob("trials/*")), list(workspace.glob("data/*"))) == ([], [], [])
