@@ -123,9 +123,8 @@ def studies_of(workspace: Workspace) -> list[StudyRecord]:
 def store_earlier_studies(workspace: Workspace, going: Collection[str]) -> None:
     """They are rebuilt from each other's records, so they are stored before any of the paths `going` is removed."""
     if removed := {earlier_id(path) for path in going if path.startswith("sweeps/")}:
-        record_studies(
-            workspace, [each for each in studies_of(workspace) if not each.request and each.id not in removed]
-        )
+        earlier = [each for each in studies_of(workspace) if each.request is None]
+        record_studies(workspace, [each for each in earlier if each.id not in removed])
 
 
 def find_study(workspace: Workspace, name: str) -> StudyRecord:

@@ -138,7 +138,8 @@ def test_rounds_belong_to_the_study_that_ran_them(tmp_path, scorer, workspace):
     before = shown("a")
     path = write_sweep(tmp_path, scorer, until={"within": "0.001%", "max_seeds": 3, "max_samples": 6}, **keys)
     printed, _ = run_here(path, "--name", "b", "--set", "eval.nfe=2")
-    assert (shown("a"), shown("b").strip()) == (before, printed.strip())
+    assert re.sub(r"Warning: This leaves out results of the same sweep at seed 3.*\n", "", shown("a")) == before
+    assert shown("b").strip() == printed.strip()
     assert [(each["done"], each["runs"]) for each in studies()] == [(4, 4), (6, 6)]
     assert langdit_here("rm", "b", "--yes")[0] == 0
     assert (shown("a"), len(list(workspace.glob("trials/*")))) == (before, 4)
