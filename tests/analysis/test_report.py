@@ -99,13 +99,25 @@ def test_names_stay_text_in_the_terminal(awkward):
         assert all(name in output for name in NAMES)
 
 
-def test_a_report_of_nothing_says_so_and_clears_its_old_tables(tmp_path, workspace):
+def test_a_report_of_nothing_is_an_error_and_leaves_the_last_one(tmp_path, workspace):
     plant(workspace, "ladder", lambda *_: 3, scale="smoke", only="R1,R2")
     assert langdit_here("report", "ladder", "--scale", "smoke", "--out", tmp_path / "out")[0] == 0
-    (tmp_path / "out" / "figures" / "mine.png").touch()
+    page = (tmp_path / "out" / "report.html").read_bytes()
     code, _, errors = langdit_here("report", "ladder", "extended", "--out", tmp_path / "out")
+    assert (code, "nothing of ladder or extended has been evaluated" in errors) == (2, True)
+    assert (tmp_path / "out" / "report.html").read_bytes() == page
+
+
+def test_a_report_names_an_empty_sweep_and_clears_only_its_own_old_files(tmp_path, workspace):
+    plant(workspace, "ladder", lambda *_: 3, scale="smoke", only="R1,R2")
+    options = ("--scale", "smoke", "--out", tmp_path / "out")
+    assert langdit_here("report", "ladder", *options)[0] == 0
+    (tmp_path / "out" / "figures" / "mine.png").touch()
+    plant(workspace, "plaid", lambda *_: 3, scale="smoke", only="P1,P2")
+    code, _, errors = langdit_here("report", "plaid", "extended", *options)
     assert (code, "Nothing has been evaluated" in errors) == (0, True)
-    assert [path.name for path in (tmp_path / "out" / "figures").iterdir()] == ["mine.png"]
+    left = [path.name for path in (tmp_path / "out").glob("*/*")]
+    assert [name for name in left if not name.startswith(("plaid", "extended"))] == ["mine.png"]
 
 
 def test_table_3_gives_steps_plan_and_calls(tmp_path, scorer, workspace):

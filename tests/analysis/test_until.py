@@ -93,7 +93,7 @@ def test_rounds_outlive_an_added_or_removed_variant_but_not_a_changed_one(tmp_pa
     edited = LADDER.replace("C: {model.depth: 4}", "D: {model.depth: 5}")
     sweep = reopened(tmp_path, edited)
     assert sweep.seed_counts == {"A": 4, "B": 4, "D": 3}
-    assert [each.spec.eval.samples for each in sweep.variants] == [32] * 3
+    assert {run.variant: run.evaluations[0].samples for run in sweep.runs} == dict.fromkeys("ABD", 32)
     add_round(workspace, sweep, Round(within="", widest="", half_width="", seeds={"D": 4}))
     assert reopened(tmp_path, edited).seed_counts == {"A": 4, "B": 4, "D": 4}
     assert reopened(tmp_path, LADDER).seed_counts == {"A": 4, "B": 4, "C": 4}
