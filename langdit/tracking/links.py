@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from langdit.spec.metrics import ENTROPY, LIKELIHOOD
 from langdit.spec.run import Run
@@ -11,16 +12,29 @@ from langdit.workspace.studies import studies_of
 from langdit.workspace.workspace import Workspace
 
 
+def _charts(metrics: list[str]) -> dict[str, Any]:
+    """One a row, so that their titles fit, and above the sections that the UI adds for the other metrics."""
+    section = {"uuid": "headline", "name": "Headline", "display": True, "isReordered": True, "columns": 1}
+    charts = [
+        {"uuid": name, "type": "LINE", "metricKey": name, "metricSectionId": section["uuid"], "xAxisKey": "step"}
+        for name in metrics
+    ]
+    return {"compareRunSections": [section], "compareRunCharts": charts, "isAccordionReordered": True}
+
+
 def _view(run: Run, tag: str) -> str:
     """As the UI's own Share button stores one. An address alone cannot choose columns."""
-    metrics = dict.fromkeys([run.settings["report.metric"], "gen_ppl_byte", LIKELIHOOD.name, ENTROPY.name])
+    metrics = list(dict.fromkeys([run.settings["report.metric"], "gen_ppl_byte", LIKELIHOOD.name, ENTROPY.name]))
+    columns = [f"metrics.`{name}`" for name in metrics]
     view = {
         "searchFilter": f"tags.`{tag}` = 'true'",
-        "selectedColumns": [f"metrics.`{name}`" for name in metrics],
+        "selectedColumns": columns,
+        "orderByKey": columns[0],
+        "orderByAsc": True,
         "runsHiddenMode": "SHOW_ALL",
         "chartsSearchFilter": f"^(?!{EVALUATION_PREFIX})",
     }
-    return json.dumps(view)
+    return json.dumps(view | _charts(metrics))
 
 
 def study_links(workspace: Workspace, mirror: Mirror) -> Iterator[tuple[str, str]]:

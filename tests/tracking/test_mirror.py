@@ -152,7 +152,8 @@ def test_each_link_chooses_the_runs_of_its_study(tmp_path, scorer, workspace, cl
     for title, link in study_links(opened, Mirror(opened)):
         experiment, key = re.fullmatch(r"#/experiments/(\d+)/runs\?.*viewStateShareKey=(\w+)", link).groups()
         view = json.loads(client.get_experiment(experiment).tags[f"mlflow.sharedViewState.{key}"])
-        runs = client.search_runs([experiment], view["searchFilter"])
+        runs = client.search_runs([experiment], view["searchFilter"], order_by=[view["orderByKey"]])
+        assert {chart["metricKey"] for chart in view["compareRunCharts"]} <= runs[0].data.metrics.keys()
         assert set(view["selectedColumns"]) <= {f"metrics.`{name}`" for name in runs[0].data.metrics}
         chosen[title] = sorted((run.info.run_name, run.data.params["train.lr"]) for run in runs)
     assert chosen == {"both": [("R1-seed1", "0.003"), ("R2-seed1", "0.003")], "it's `slow`": [("R2-seed1", "0.0001")]}
