@@ -10,7 +10,7 @@ import langdit
 from langdit.cli.options import Json, Overrides, Scale
 from langdit.spec.schema import sweep_schema
 from langdit.spec.sweepfile import shipped
-from langdit.terminal.output import print_line, say
+from langdit.terminal.output import print_unbroken, say
 from langdit.workspace.store import LocalStore
 
 _SCHEMA_FILE = "sweep.schema.json"
@@ -67,7 +67,7 @@ def init(
             say(f"Kept {folder / name}, which exists.")
         else:
             LocalStore(folder).write(str(name), content)
-            print_line(str(folder / name))
+            print_unbroken(str(folder / name))
     if (folder / _NODE_SOURCE).exists():
         say(f"Kept {folder / _NODE_SOURCE}, which exists. Delete it and run this again to give nodes this version.")
         return
@@ -77,4 +77,4 @@ def init(
     }
     for name, content in source.items():
         LocalStore(folder / _NODE_SOURCE).write(str(name), content)
-    print_line(f"{folder / _NODE_SOURCE} (langdit {langdit.__version__}, for a cluster's nodes)")
+    print_unbroken(f"{folder / _NODE_SOURCE} (langdit {langdit.__version__}, for a cluster's nodes)")

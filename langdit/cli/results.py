@@ -22,7 +22,7 @@ from langdit.cli.options import (
 from langdit.errors import InputError, first_line
 from langdit.spec.expand import Choices
 from langdit.spec.layout import Layout, StoredLayout
-from langdit.terminal.output import print_line, say
+from langdit.terminal.output import print_line, print_unbroken, say
 from langdit.workspace.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def export(
             "yellow",
         )
     for name in tables.keys():  # noqa: SIM118
-        print_line(f"{out / name}.parquet: {len(tables[name]):,} rows")
+        print_unbroken(f"{out / name}.parquet: {len(tables[name]):,} rows")
 
 
 def ui(

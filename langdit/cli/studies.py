@@ -10,7 +10,7 @@ import typer
 
 from langdit.cli.options import Json, WorkspaceOption, existing_workspace
 from langdit.errors import InputError
-from langdit.terminal.output import print_line, print_table, say
+from langdit.terminal.output import print_line, print_table, print_unbroken, say
 from langdit.text import file_size
 from langdit.workspace.locations import DEFAULT_WORKSPACE
 
@@ -46,7 +46,7 @@ def list_studies(workspace: WorkspaceOption = DEFAULT_WORKSPACE, as_json: Json =
     for study, row in zip(disk.studies, rows, strict=True):
         size = file_size(disk.bytes_of(study))
         print_line(f"{study.name}: {row['done']} of {row['runs']} runs done, {size}, at {row['scale']} scale", "bold")
-        print_line(f"  {study.command}")
+        print_unbroken(f"  {study.command}")
     say("A run that several studies share counts for each." if rows else "There is no study yet.", "dim")
 
 
@@ -55,7 +55,7 @@ def _show(removals: Sequence["Removal"], every_path: bool) -> None:
     for removal in removals:
         sizes.setdefault(removal.kind, []).append(removal.size)
         if every_path:
-            print_line(f"{removal.path}  {file_size(removal.size)}", "dim")
+            print_unbroken(f"{removal.path}  {file_size(removal.size)}", "dim")
     rows = [[kind, f"{len(each):,}", file_size(sum(each))] for kind, each in sizes.items()]
     total = file_size(sum(each.size for each in removals))
     print_table(f"To remove: {total}", ["What", "How many", "Size"], rows, ["What"])

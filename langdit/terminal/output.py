@@ -32,6 +32,11 @@ def print_line(text: str = "", style: str = "") -> None:
     console.print(Text(printable(text), style), width=min(console.width, _NOTE_WIDTH) if console.is_terminal else None)
 
 
+def print_unbroken(text: str, style: str = "") -> None:
+    """For a path or a command, which will be copied."""
+    results_console().print(Text(printable(text), style), soft_wrap=True)
+
+
 def _column_groups(widths: Sequence[int], room: int) -> list[list[int]]:
     """On a narrow terminal a table continues below, with its first column again, so that no number is broken."""
     groups = [[0]]

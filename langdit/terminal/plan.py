@@ -12,7 +12,7 @@ from langdit.spec.layout import Layout, distinct_runs
 from langdit.spec.run import Run
 from langdit.spec.settings import RunSpec
 from langdit.spec.sweep import Sweep
-from langdit.terminal.output import print_line, print_table
+from langdit.terminal.output import print_line, print_table, print_unbroken
 from langdit.text import duration, file_size
 from langdit.workspace.standing import standing
 from langdit.workspace.workspace import Workspace
@@ -172,5 +172,5 @@ def print_status(sweeps: Sequence[Layout], runs: list[dict[str, Any]]) -> None:
         for run in own:
             if run["cause"]:
                 print_line(f"{run['variant']} seed {run['seed']} {run['status']}: {run['cause']}", "red")
-                print_line(f"  Log: {run['log']}")
+                print_unbroken(f"  Log: {run['log']}")
         print_line()

@@ -57,6 +57,13 @@ def test_a_study_needs_no_flag_file_or_corpus(tmp_path, scorer, workspace):
     assert [(each["name"] == study["name"], each["done"]) for each in studies()] == [(True, 4), (False, 6)]
 
 
+def test_a_narrow_terminal_breaks_no_path_or_command(tmp_path, scorer, workspace, monkeypatch):
+    run_here(write_sweep(tmp_path, scorer), "--name", "one")
+    monkeypatch.setenv("COLUMNS", "30")
+    assert studies()[0]["command"] in langdit_here("list")[1]
+    assert f"{tmp_path}/out/runs.parquet: 1 rows" in langdit_here("export", "one", "--out", tmp_path / "out")[1]
+
+
 def test_a_bare_name_means_its_own_results_or_else_its_only_study(tmp_path, scorer, workspace):
     path = write_sweep(tmp_path, scorer, **TWO_RUNGS)
     run_here(path, "--set", "train.lr=0.02", "--seeds", "1")
