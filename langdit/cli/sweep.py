@@ -20,7 +20,7 @@ from langdit.cli.options import (
     WorkspaceOption,
 )
 from langdit.spec.expand import Choices, load_sweeps
-from langdit.terminal.output import print_line, say
+from langdit.terminal.output import print_line, print_unbroken, say
 from langdit.workspace.locations import DEFAULT_WORKSPACE
 
 app = typer.Typer(no_args_is_help=True, help="Plan, run and watch sweeps.")
@@ -166,7 +166,7 @@ def prepare(
             manifests = prepare_data(opened, [variant for sweep in sweeps for variant in sweep.variants], view)
     for key, manifest in manifests.items():
         tokens, checksum = manifest["tokens"], manifest["files"]["train.bin"][:16]
-        print_line(
+        print_unbroken(
             f"{manifest['documents']:,} documents: {tokens['train']:,} training "
             f"and {tokens['held_out']:,} held-out tokens, checksum {checksum}"
         )
