@@ -23,7 +23,7 @@ from langdit.spec.run import Run
 from langdit.spec.settings import RunSpec
 from langdit.spec.sources import Sources
 from langdit.spec.sweep import Sweep, Variant
-from langdit.spec.sweepfile import LoadedSweep, check_name, load_scale, load_sweep_file, parse_seeds
+from langdit.spec.sweepfile import SCALES, LoadedSweep, check_name, load_scale, load_sweep_file, parse_seeds
 from langdit.spec.values import as_list, doubtful_ratio
 from langdit.spec.variants import VariantBuilder
 from langdit.spec.yamlfile import where_of
@@ -50,7 +50,8 @@ class Choices:
 
 def scale_spec(scale: str, overrides: Sequence[str] = ()) -> RunSpec:
     """The spec of a scale's first rung, outside any sweep."""
-    return resolve([*load_scale(scale, Path(), Sources())[1], parse_overrides(overrides)], Contents())[0]
+    sources = Sources(folder=SCALES)  # A bundled scale is read even where the current folder is gone.
+    return resolve([*load_scale(scale, Path(), sources)[1], parse_overrides(overrides)], Contents())[0]
 
 
 def load_sweeps(

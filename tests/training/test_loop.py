@@ -149,7 +149,9 @@ def test_a_diverged_run_is_not_retried_and_the_others_go_on(tmp_path, scorer, wo
     [
         (torch.OutOfMemoryError("CUDA out of memory"), "resources.micro_batch", 1),
         (OSError(errno.ENOSPC, "No space left on device"), "the disk is full", 1),
-        (ValueError("a bug"), "ValueError: a bug", 3),
+        (ValueError("a bug"), "ValueError: a bug", 1),
+        (RuntimeError("a lasting fault"), "RuntimeError: a lasting fault", 2),
+        (ConnectionError("no answer"), "no answer", 3),
     ],
 )
 def test_a_failure_shows_its_cause_and_log_and_the_same_command_mends_it(
