@@ -82,8 +82,11 @@ head_start_ray_commands:
   - source ~/langdit-env/bin/activate && ray stop
   - >-
     source ~/langdit-env/bin/activate && ulimit -n 65536 &&
-    RAY_JOB_STOP_WAIT_TIME_S=30 ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    RAY_JOB_STOP_WAIT_TIME_S=360 ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - source ~/langdit-env/bin/activate && ray stop
   - source ~/langdit-env/bin/activate && ulimit -n 65536 && ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - >-
+    source ~/langdit-env/bin/activate &&
+    (setsid nohup bash ~/langdit-source/cluster/spot-notice.sh $RAY_HEAD_IP:6379 >/tmp/spot-notice.log 2>&1 </dev/null &)

@@ -44,7 +44,7 @@ head_start_ray_commands:
   - source ~/langdit-env/bin/activate && ray stop
   - >-
     source ~/langdit-env/bin/activate && ulimit -n 65536 &&
-    RAY_enable_autoscaler_v2=0 RAY_JOB_STOP_WAIT_TIME_S=30 ray start --head --port=6379 --dashboard-host=127.0.0.1
+    RAY_enable_autoscaler_v2=0 RAY_JOB_STOP_WAIT_TIME_S=360 ray start --head --port=6379 --dashboard-host=127.0.0.1
     --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - source ~/langdit-env/bin/activate && ray stop

@@ -234,7 +234,7 @@ def _open(path: str, step: int | None, trusted: bool) -> tuple[LanguageModel, To
     parent, _, name = open_store(path).root.rpartition("/")
     store = open_store(parent or "/")
     names = store.children(name)
-    if "run.json" in names:
+    if "run.json" in names or "state.json" in names:
         run = RunFolder(store, name)
         chosen = max(run.checkpoint_steps(), default=None) if step is None else step
         if chosen is None:

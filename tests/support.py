@@ -165,7 +165,7 @@ def langdit_here(*arguments):
     from langdit.cli import main
 
     output, errors = io.StringIO(), io.StringIO()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     with (
         patch.object(sys, "argv", ["langdit", *map(str, arguments)]),
         redirect_stdout(output),
@@ -180,6 +180,9 @@ def langdit_here(*arguments):
 
 class InProcessScheduler(in_process.InProcessScheduler):
     """Stands in for Ray alone, so it tries again where Ray's scheduler would."""
+
+    def __init__(self, workspace, address, demands, bfloat16, note):
+        super().__init__(workspace, address, demands, bfloat16)
 
     def __enter__(self):
         return self

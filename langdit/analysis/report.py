@@ -21,7 +21,8 @@ from langdit.analysis.figures.canvas import STYLE
 from langdit.analysis.samples import samples_table
 from langdit.analysis.summary import Summary
 from langdit.analysis.table import Table, csv_text, latex_text, markdown_text
-from langdit.workspace.store import DamagedFileError, LocalStore
+from langdit.workspace.documents import DamagedFileError
+from langdit.workspace.store import LocalStore
 from langdit.workspace.workspace import Workspace, slug
 
 _WRITTEN = ".written.json"
@@ -138,7 +139,7 @@ def write_report(workspace: Workspace, summaries: Sequence[Summary], folder: Pat
         files["tables/trends.csv"] = csv_text(pd.concat(trends)).encode()
     # A table that an earlier report left here would pass for a current one. Nothing else in the folder is touched.
     with suppress(DamagedFileError):
-        earlier = set((store.find_json(_WRITTEN) or {"files": []})["files"]) - files.keys()
+        earlier = set((store.sound_json(_WRITTEN) or {"files": []})["files"]) - files.keys()
         for name in earlier.intersection(
             f"{kind}/{name}" for kind in ("tables", "figures") for name in store.children(kind)
         ):

@@ -38,7 +38,7 @@ def sampling_error(
     for seed in seeds if metric.name in _SHARES else ():
         parts = [weight * _residuals(study, sides[name], seed, metric) for name, weight in weights.items()]
         count = min(map(len, parts))
-        if count < 2:
+        if count < 2 or count < max(map(len, parts)):
             return math.nan
         # Samples of equal id start from the same noise, so they are combined before they are squared.
         variances.append(count / (count - 1) * (np.sum(parts, axis=0) ** 2).sum())

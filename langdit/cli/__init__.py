@@ -1,6 +1,5 @@
 """The command line. Heavy libraries are imported inside the commands that need them."""
 
-import io
 import os
 import sys
 from typing import Annotated
@@ -12,6 +11,7 @@ from langdit.cli import models, project, results, studies, sweep
 from langdit.errors import InputError, StoreError, first_line, is_disk_full
 from langdit.spec.plugin_source import blame, line_in_plugin
 from langdit.terminal.output import say
+from langdit.terminal.streams import damage_as_messages, outlive_readers
 from langdit.workspace.locations import WORKSPACE_VARIABLE
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -58,10 +58,10 @@ def _global_options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal still gets its table.
+    outlive_readers()
     try:
-        app(prog_name="langdit")
+        with damage_as_messages():
+            app(prog_name="langdit")
     except InputError as error:
         say(f"error: {error}", "red")
         sys.exit(2)

@@ -1,5 +1,6 @@
 """`langdit show`, `report`, `export` and `ui`."""
 
+import errno
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -101,7 +102,12 @@ def report(
     of_sweeps = [*(summary.sweep.name for summary in summaries), summaries[0].sweep.scale]
     study = None if choices.change_the_runs else named_study(opened, files)
     name = f"studies/{slug(study.name)}" if study else slug("-".join(of_sweeps))
-    print(write_report(opened, summaries, out or reports / name))
+    try:
+        print(write_report(opened, summaries, out or reports / name))
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        raise InputError(f"cannot write to {out or reports}: {error.strerror}. Choose a folder with --out.") from None
 
 
 def export(
@@ -113,25 +119,22 @@ def export(
     overrides: Overrides = None,
     within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    no_samples: Annotated[bool, typer.Option("--no-samples", help="Leave samples.parquet without rows.")] = False,
 ) -> None:
     """Write runs, metrics, evaluations and samples as Parquet."""
     opened, sweeps = _opened(files, Choices(scale, seeds, only, overrides or (), within), workspace)
-    from langdit.analysis.frames import build_tables, write_export
+    from langdit.analysis.export import read_exported, write_export
     from langdit.workspace.results import read_results
 
     # A study is its own evaluations. A sweep's file gives all that its variants ever had.
     runs = (sweep.runs if isinstance(sweep, StoredLayout) else opened.runs_of(sweep) for sweep in sweeps)
-    tables = build_tables(read_results(opened, run) for run in chain.from_iterable(runs))
-    write_export(tables, out)
-    if tables.evaluations.empty:
+    counts = write_export((read_results(opened, run, samples=not no_samples) for run in chain.from_iterable(runs)), out)
+    if not counts["evaluations"]:
         say("Warning: nothing has been evaluated under these settings. `langdit list` shows the studies.", "yellow")
-    if unfinished := int((tables.runs["status"] != "done").sum()):
-        say(
-            f"Warning: {unfinished} of {len(tables.runs)} runs are not done; runs.parquet says which.",
-            "yellow",
-        )
-    for name in tables.keys():  # noqa: SIM118
-        print_unbroken(f"{out / name}.parquet: {len(tables[name]):,} rows")
+    if unfinished := int((read_exported(out, "runs")["status"] != "done").sum()):
+        say(f"Warning: {unfinished} of {counts['runs']} runs are not done; runs.parquet says which.", "yellow")
+    for name, count in counts.items():
+        print_unbroken(f"{out / name}.parquet: {count:,} rows")
 
 
 def ui(

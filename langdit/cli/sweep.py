@@ -1,7 +1,6 @@
 """`langdit sweep …` and `langdit data prepare`."""
 
 import shlex
-import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from langdit.cli.options import (
     Within,
     WorkspaceOption,
 )
+from langdit.orchestration.stopping import interrupt_on_stop_signals
 from langdit.spec.expand import Choices, load_sweeps
 from langdit.terminal.output import print_line, print_unbroken, say
 from langdit.workspace.locations import DEFAULT_WORKSPACE
@@ -36,8 +36,7 @@ def _without_retrain(words: Sequence[str]) -> list[str]:
 @contextmanager
 def _interruptible(retrain_is_spent: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Once the old runs are set aside, continuing with `--retrain` would set the new ones aside as well."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    interrupt_on_stop_signals()
     try:
         yield
     except KeyboardInterrupt:
@@ -153,6 +152,7 @@ def prepare(
 ) -> None:
     """Tokenise a sweep's corpus ahead of time."""
     with _interruptible():
+        from langdit.data.overview import counts
         from langdit.interface.opening import named_study, request_of
         from langdit.orchestration.preparation import STARTING, prepare_data, sole_writer
         from langdit.terminal.progress import ProgressView
@@ -165,9 +165,5 @@ def prepare(
         with ProgressView() as view, sole_writer(opened, view), opened.present(STARTING):
             manifests = prepare_data(opened, [variant for sweep in sweeps for variant in sweep.variants], view)
     for key, manifest in manifests.items():
-        tokens, checksum = manifest["tokens"], manifest["files"]["train.bin"][:16]
-        print_unbroken(
-            f"{manifest['documents']:,} documents: {tokens['train']:,} training "
-            f"and {tokens['held_out']:,} held-out tokens, checksum {checksum}"
-        )
+        print_unbroken(f"{counts(manifest)}, checksum {manifest['files']['train.bin'][:16]}")
         say(f"Token files: {opened.store.url(f'data/{key}')}")

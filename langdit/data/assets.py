@@ -6,19 +6,22 @@ from typing import Any
 
 from filelock import FileLock
 
-from langdit.data.prepare import OnProgress, prepare_tokens
+from langdit.data.prepare import OnProgress, prepare_tokens, surveyed
+from langdit.data.revisions import commit_to_read, warn_if_moved
 from langdit.data.sources import check_source
 from langdit.data.tokenizer import fetch_tokenizer
-from langdit.data.tokens import row_count
+from langdit.data.tokens import row_count, stored_tokenizer
 from langdit.errors import InputError
-from langdit.spec.contents import file_digest, model_files, skipped_files
+from langdit.spec.contents import file_digest, is_local, model_files
+from langdit.spec.corpus_files import skipped_files
 from langdit.spec.evaluations import further_metrics
 from langdit.spec.metrics import lack_for_distance
 from langdit.spec.settings import DataSettings, RunSpec
 from langdit.spec.sweep import Variant
 from langdit.spec.values import fingerprint
+from langdit.workspace.documents import DamagedFileError
 from langdit.workspace.run import MANIFEST
-from langdit.workspace.store import DamagedFileError, LocalStore, Store, cache_folder
+from langdit.workspace.store import LocalStore, Store, cache_folder
 from langdit.workspace.workspace import Workspace
 
 _MANY_EPOCHS = 4
@@ -42,8 +45,42 @@ def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any])
 def check_preparable(workspace: Workspace, variant: Variant) -> None:
     """What can be found wrong with a corpus and its tokenizer in seconds."""
     if not workspace.store.files(data_path(variant.data_key)):
-        check_source(variant.spec.data)
-        fetch_tokenizer(variant.spec.data.tokenizer)
+        check_source(variant.spec.data, fetch_tokenizer(variant.spec.data.tokenizer))
+
+
+def _brought_up_to_date(folder: Path, manifest: dict[str, Any], data: DataSettings) -> dict[str, Any] | None:
+    """An earlier version's manifest, with what was read. None if it took a tokenizer with gaps to be smaller."""
+    tokenizer = stored_tokenizer(folder, manifest)
+    if tokenizer.size != manifest["tokenizer_size"]:
+        return None
+    manifest = manifest | {"read": surveyed(folder, manifest["dtype"], data, tokenizer)}
+    LocalStore(folder).write_json(MANIFEST, manifest, indent=1)
+    return manifest
+
+
+def _usable_manifest(
+    workspace: Workspace, path: str, data: DataSettings, warn: Callable[[str], None]
+) -> dict[str, Any] | None:
+    """Token files that cannot be used are deleted."""
+    store, folder = workspace.store, workspace.local_folder / path
+    is_here = isinstance(store, LocalStore)
+    try:
+        manifest = store.find_json(f"{path}/{MANIFEST}")
+        if manifest is None:
+            return None
+        if is_here and not _is_sound(folder, manifest):
+            raise DamagedFileError
+    except DamagedFileError:
+        warn(f"The token files in {store.url(path)} fail their checksum, so they are prepared again.")
+        manifest = None
+    if manifest and "read" not in manifest:
+        if manifest["documents"] == 1:  # No run could use it. Today such a corpus is cut into pieces.
+            manifest = None
+        elif is_here:
+            manifest = _brought_up_to_date(folder, manifest, data)
+    if manifest is None:
+        store.delete(path)
+    return manifest
 
 
 def ensure_tokens(
@@ -51,25 +88,23 @@ def ensure_tokens(
 ) -> dict[str, Any]:
     """The manifest of the token files, which are made now unless they exist and are sound."""
     path, store = data_path(data_key), workspace.store
-    folder, remote = workspace.local_folder / path, not isinstance(store, LocalStore)
+    folder = workspace.local_folder / path
     with workspace.lock(f"data-{data_key}"):
-        try:
-            manifest = store.find_json(f"{path}/{MANIFEST}")
-            if manifest is not None and not remote and not _is_sound(folder, manifest):
-                raise DamagedFileError
-        except DamagedFileError:
-            warn(f"The token files in {store.url(path)} fail their checksum, so they are prepared again.")
-            store.delete(path)
-            manifest = None
+        manifest = _usable_manifest(workspace, path, data, warn)
         if manifest is None:
-            if skipped := skipped_files(data.source):
-                warn(f"{len(skipped)} file(s) in {data.source} are not read as corpus, such as {skipped[0].name}.")
-            check_source(data)
-            prepare_tokens(folder, data, fetch_tokenizer(data.tokenizer), on_progress)
+            if is_local(data.source) and (skipped := skipped_files(data.source)):
+                warn(
+                    f"{len(skipped)} file(s) in {data.source} are not read as corpus, such as {skipped[0].name}. "
+                    "A glob as data.source reads just what it matches."
+                )
+            tokenizer = fetch_tokenizer(data.tokenizer)
+            check_source(data, tokenizer)
+            prepare_tokens(folder, data, tokenizer, on_progress, commit_to_read(workspace, data_key, data, warn))
             manifest = LocalStore(folder).read_json(MANIFEST)
-            if remote:
+            if not isinstance(store, LocalStore):
                 _publish(store, path, folder, manifest)
                 LocalStore(workspace.local_folder).delete(path)
+    warn_if_moved(data, manifest.get("commit"), warn)
     return manifest
 
 
@@ -115,7 +150,7 @@ def publish_model(workspace: Workspace, location: str) -> str:
     folder = Path(location)
     manifest = {"files": {file.name: file_digest(file) for file in model_files(folder)}}
     path = f"scorers/{fingerprint(manifest)}"
-    if workspace.store.find_json(f"{path}/{MANIFEST}") is None:
+    if workspace.store.sound_json(f"{path}/{MANIFEST}") is None:
         _publish(workspace.store, path, folder, manifest)
     return path
 
@@ -126,7 +161,7 @@ def cached_on_node(store: Store, path: str) -> Path:
     copy = LocalStore(cache_folder() / "assets" / fingerprint(manifest["files"]))
     copy.folder.mkdir(parents=True, exist_ok=True)
     with FileLock(copy.folder.with_suffix(".lock")):
-        if copy.find_json(MANIFEST) is None:
+        if copy.sound_json(MANIFEST) is None:
             for name, digest in manifest["files"].items():
                 with copy.writing(name) as target:
                     store.download(f"{path}/{name}", target)

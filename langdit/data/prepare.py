@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from langdit.data.sources import documents
+from langdit.data.cutting import Document
+from langdit.data.overview import survey
+from langdit.data.sources import documents, local_files
 from langdit.data.tokenizer import Tokenizer
 from langdit.data.tokens import SPLITS
 from langdit.spec.contents import file_digest
@@ -22,6 +24,7 @@ from langdit.workspace.store import LocalStore
 
 _CHUNK_CHARACTERS = 2**21
 _CHUNK_DOCUMENTS = 2**14
+_MOST_WARNINGS = 5
 _PROGRESS = "progress.json"
 _ENDS = "document_ends"
 """Where each document of the training file ends, kept until the last ones have been held out."""
@@ -30,8 +33,8 @@ OnProgress = Callable[[int, int], None]
 """Told the documents and tokens so far."""
 
 
-def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
-    chunk: list[str] = []
+def _chunks(texts: Iterable[Document]) -> Iterator[list[Document]]:
+    chunk: list[Document] = []
     size = 0
     for text in texts:
         chunk.append(text)
@@ -43,12 +46,16 @@ def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
         yield chunk
 
 
-def _encoded(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[NDArray[Any]]]:
+def _encode(chunk: list[Any], tokenizer: Tokenizer) -> list[NDArray[Any]]:
+    return tokenizer.encode(chunk) if isinstance(chunk[0], str) else chunk
+
+
+def _encoded(texts: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[NDArray[Any]]]:
     """Chunks in order, with a few in flight. The tokenizer spreads each over all cores while the next is read."""
     pending: deque[Future[list[NDArray[Any]]]] = deque()
     with ThreadPoolExecutor(2) as pool:
         for chunk in _chunks(texts):
-            pending.append(pool.submit(tokenizer.encode, chunk))
+            pending.append(pool.submit(_encode, chunk, tokenizer))
             if len(pending) > 2:
                 yield pending.popleft().result()
         while pending:
@@ -58,12 +65,16 @@ def _encoded(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[NDArra
 class _Packer:
     """Appends to the token files. After each chunk it commits their lengths, and a restart cuts them back to those."""
 
-    def __init__(self, folder: Path, data: DataSettings, tokenizer: Tokenizer) -> None:
+    def __init__(self, folder: Path, data: DataSettings, tokenizer: Tokenizer, commit: str | None) -> None:
         self._folder, self._data, self._tokenizer, self._store = folder, data, tokenizer, LocalStore(folder)
         self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
-        self.progress = self._store.find_json(_PROGRESS) or {}
-        if not self.progress or any(self._size(name) < size for name, size in self.progress["bytes"].items()):
-            self.progress = {"documents": 0, "read_all": False, "bytes": dict.fromkeys((*SPLITS, _ENDS), 0)}
+        self.progress = self._store.sound_json(_PROGRESS) or {}
+        lost = any(self._size(name) < size for name, size in self.progress.get("bytes", {}).items())
+        # Half a corpus cannot be continued from another commit, or in ids of another width.
+        begun_as = {"commit": commit, "dtype": self.dtype.str}
+        if lost or self.progress.get("begun_as") != begun_as:
+            sizes = dict.fromkeys((*SPLITS, _ENDS), 0)
+            self.progress = {"documents": 0, "read_all": False, "bytes": sizes, "begun_as": begun_as}
         self._cut_back()
 
     def _file(self, name: str) -> Path:
@@ -120,17 +131,25 @@ class _Packer:
         self._cut_back()
 
 
-def prepare_tokens(folder: Path, data: DataSettings, tokenizer: Tokenizer, on_progress: OnProgress) -> None:
-    """Fills a local folder with token files and the tokenizer, and last their manifest."""
+def surveyed(folder: Path, dtype: str, data: DataSettings, tokenizer: Tokenizer) -> dict[str, Any]:
+    return survey(folder, dtype, tokenizer, [file.path for file in local_files(data)])
+
+
+def prepare_tokens(
+    folder: Path, data: DataSettings, tokenizer: Tokenizer, on_progress: OnProgress, commit: str | None = None
+) -> None:
+    """Fills a local folder with token files and the tokenizer, and last their manifest. `commit` is a hub's."""
     folder.mkdir(parents=True, exist_ok=True)
     store, tokenizer_files = LocalStore(folder), tokenizer.files()
     if any((folder / name).exists() and store.read(name) != content for name, content in tokenizer_files.items()):
         shutil.rmtree(folder)  # Half a corpus under another tokenizer cannot be continued.
     for name, content in tokenizer_files.items():
         store.write(name, content)
-    packer = _Packer(folder, data, tokenizer)
+    packer, warnings = _Packer(folder, data, tokenizer, commit), list[str]()
     if not packer.progress["read_all"]:
-        for encoded in _encoded(islice(documents(data), packer.progress["documents"], None), tokenizer):
+        pinned = data.model_copy(update={"revision": commit or data.revision})
+        remaining = islice(documents(pinned, tokenizer, warnings.append), packer.progress["documents"], None)
+        for encoded in _encoded(remaining, tokenizer):
             packer.add(encoded)
             on_progress(packer.progress["documents"], sum(map(packer.tokens, SPLITS)))
         packer.finish()
@@ -139,6 +158,8 @@ def prepare_tokens(folder: Path, data: DataSettings, tokenizer: Tokenizer, on_pr
         "tokens": {split: packer.tokens(split) for split in SPLITS},
         "dtype": packer.dtype.str,
         "tokenizer_size": tokenizer.size,
+        "commit": commit,
+        "read": surveyed(folder, packer.dtype.str, data, tokenizer) | {"warnings": warnings[:_MOST_WARNINGS]},
         "files": {
             name: file_digest(folder / name) for name in (*(f"{split}.bin" for split in SPLITS), *tokenizer_files)
         },

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from langdit.errors import InputError, first_line
 from langdit.spec.settings import BYTE_VOCABULARY
-from langdit.workspace.store import decode_json, encode_json
+from langdit.workspace.documents import decode_json, encode_json
 
 _ROLES_FILE = "tokenizer_roles.json"
 _MODEL_FILE = "tokenizer.json"
@@ -74,7 +74,7 @@ class TrainedTokenizer(Tokenizer):
         self._model.no_truncation()
         self._model.no_padding()
         self._model.encode_special_tokens = True  # A document that spells out EOS has not ended.
-        self.size = self._model.get_vocab_size()
+        self.size = max(self._model.get_vocab().values()) + 1  # Its ids may have gaps.
         self._special = {index for index, token in self._model.get_added_tokens_decoder().items() if token.special}
 
     def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:

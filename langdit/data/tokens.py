@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from langdit.data.order import shuffled_rows
-from langdit.data.tokenizer import restore_tokenizer
+from langdit.data.tokenizer import Tokenizer, restore_tokenizer
 from langdit.spec.settings import DataSettings
 from langdit.spec.values import fingerprint
 from langdit.workspace.run import MANIFEST
@@ -25,6 +25,11 @@ def _content_length(data: DataSettings) -> int:
     return data.length - 2 if data.framing else data.length
 
 
+def stored_tokenizer(folder: Path, manifest: Mapping[str, Any]) -> Tokenizer:
+    names = [name for name in manifest["files"] if name.startswith("tokenizer")]
+    return restore_tokenizer({name: (folder / name).read_bytes() for name in names})
+
+
 class Corpus:
     """Documents joined by EOS, memory-mapped, and cut into rows when they are read."""
 
@@ -32,8 +37,7 @@ class Corpus:
         manifest = LocalStore(folder).read_json(MANIFEST)
         self.settings = data
         self.checksum = fingerprint({split: manifest["files"][f"{split}.bin"] for split in SPLITS})
-        names = [name for name in manifest["files"] if name.startswith("tokenizer")]
-        self.tokenizer = restore_tokenizer({name: (folder / name).read_bytes() for name in names})
+        self.tokenizer = stored_tokenizer(folder, manifest)
         self._rows = {
             split: np.memmap(
                 folder / f"{split}.bin",

@@ -21,7 +21,9 @@ from langdit.spec.metrics import METRICS, Metric
 from langdit.spec.run import Run, Slot
 from langdit.training.checkpoint import Checkpoint
 from langdit.training.loop import device_provenance
+from langdit.training.mending import DamagedCheckpointError
 from langdit.training.team import Team
+from langdit.workspace.documents import DamagedFileError
 from langdit.workspace.run import RunFolder
 
 
@@ -40,6 +42,8 @@ class Evaluator:
     should_stop: Callable[[], bool]
 
     def __call__(self, step: int) -> None:
+        if self.team.leads:
+            self.folder.set_aside_evaluations_without_samples()
         finished, work = self.team.from_leader(self.folder.slots()), _Step(self, step)
         with suppress(StoppedError):
             for slot, due in self.run.due.items():
@@ -74,7 +78,10 @@ class _Step:
     def _measurer(self) -> Measurer:
         corpus = self._evaluator.corpus
         model = build(self._run.spec(), self._run.seed, corpus.tokenizer.eos)
-        model.load_state_dict(self._checkpoint.tensors("ema"))
+        try:
+            model.load_state_dict(self._checkpoint.tensors("ema"))
+        except DamagedFileError as damage:
+            raise DamagedCheckpointError(self._step, damage) from None
         for warning in check_wiring(model.to(self._team.device)):
             if self._team.leads and warning not in self._folder.state().warnings:
                 self._folder.warn(warning)

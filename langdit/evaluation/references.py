@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from langdit.data.tokens import Corpus
@@ -50,10 +51,10 @@ class References:
     def _other_features(self, evaluation: Evaluation) -> TextFeatures:
         """Of the next held-out rows after the reference rows, which share no prompt with them or with the samples."""
         path, stored = f"references/{fingerprint(self._described(evaluation))}.safetensors", None
-        with suppress(FileNotFoundError):
-            stored = self._store.read(path) if self._team.leads else None
+        with suppress(FileNotFoundError, SafetensorError):
+            stored = load(self._store.read(path)) if self._team.leads else None
         if (stored := self._team.from_leader(stored)) is not None:
-            return load(stored)["features"]
+            return stored["features"]
         rows = self._corpus.held_out_at(evaluation.seed, range(evaluation.samples, 2 * evaluation.samples))
         features = self._judge.features(rows.tolist(), evaluation)
         if self._team.leads:
@@ -76,7 +77,7 @@ class References:
         """Those of the two reference rows that every metric of text stands beside."""
         described = self._described(evaluation) | {"of": [metric.id for metric in metrics]}
         path = f"references/{fingerprint(described)}.json"
-        if (stored := self._team.from_leader(self._store.find_json(path))) is not None:
+        if (stored := self._team.from_leader(self._store.sound_json(path))) is not None:
             return dict(stored["metrics"])
         values: dict[str, float] = {}
         for kind, rows in zip(REFERENCES, self._rows(evaluation), strict=True):

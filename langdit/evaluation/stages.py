@@ -103,7 +103,7 @@ def next_plugins(run: Run, folder: RunFolder | None, now: Standing) -> tuple[str
     its own afterwards, so whatever it does at import cannot reach a result that is not stored under its name.
     """
     missing = [due for slot, due in run.due.items() if slot not in now.slots]
-    if folder is None or now.step < run.final_step or not missing:
+    if folder is None or now.step < run.final_step or now.state.redo or not missing:
         return run.plugin_ids
     evaluations = [due for due in missing if due.metric is None]
     for due in evaluations:

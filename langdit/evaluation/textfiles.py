@@ -1,15 +1,16 @@
 """Texts as samplers write them: JSON, JSON Lines or plain text."""
 
+import io
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from langdit.data.sources import as_text, find_column, json_objects
+from langdit.data.readers import as_text, json_objects
 from langdit.errors import InputError, suggest
-from langdit.spec.contents import format_of
-from langdit.spec.textfile import open_text
+from langdit.spec.corpus_files import CorpusFile, format_of
+from langdit.spec.csvfile import find_column
 
 USUAL_FIELD = "text"
 _FORMS = 'Write a JSON list of texts, or one object a line, such as {"text": "…"}.'
@@ -98,9 +99,9 @@ def _refuse(content: str, path: Path) -> None:
 def read_entries(path: Path, field: str | None, flag: str) -> list[Entry]:
     """A JSON list, an object that holds one, JSON Lines, or else a text on each line that is not blank."""
     kind = format_of(path)
-    if kind in ("csv", "parquet"):
+    if kind not in (None, "text", "jsonl"):
         raise InputError(f"{path}: texts to score must be JSON, JSON Lines or plain text. Save them as one of those.")
-    with open_text(path) as file:
+    with CorpusFile.at(path).open_text() as file:
         content = file.read().removesuffix("\x1a")
     lines = [line.removeprefix("\ufeff") for line in content.split("\n") if line.strip()]
     document, is_json_lines = _json(content), bool(lines) and isinstance(_json(lines[0]), dict)
@@ -111,7 +112,7 @@ def read_entries(path: Path, field: str | None, flag: str) -> list[Entry]:
     elif isinstance(document, dict) and not (is_json_lines and ".jsonl" in path.name.lower()):
         entries = _from_object(document, field, path, flag)
     elif kind == "jsonl" or is_json_lines:
-        entries = _entries(json_objects(path, _FORMS), field, flag)
+        entries = _entries(json_objects(io.StringIO(content), path, _FORMS), field, flag)
     elif field:
         raise InputError(f"{path}: this is plain text, which has no fields. Leave out {flag}.")
     else:

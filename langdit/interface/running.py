@@ -69,8 +69,8 @@ def _refuse_other_runs(study: StudyRecord, sweeps: Sequence[Sweep]) -> None:
     recorded = {(each.name, run.variant, run.variant_key) for each in study.layouts for run in each.planned}
     if any((sweep.name, run.variant, run.variant_key) not in recorded for sweep in sweeps for run in sweep.planned):
         raise InputError(
-            f"the study {study.name} would now be other runs, since its corpus or tokenizer has changed. "
-            f"Restore that, or start a new study with: {study.command}"
+            f"the study {study.name} would now be other runs, since its corpus or tokenizer has changed, or an "
+            f"earlier version misread it. Restore it, or start a new study with: {study.command}"
         )
 
 

@@ -12,24 +12,28 @@ from langdit.orchestration.observer import Observer
 from langdit.spec import registry
 from langdit.spec.run import Run
 from langdit.spec.sweep import Sweep, Variant
-from langdit.training.checkpoint import Checkpoint, newest_sound_step, require_checkpoint
+from langdit.training.checkpoint import Checkpoint, require_checkpoint
+from langdit.training.mending import ask_to_redo
+from langdit.workspace.documents import DamagedFileError
 from langdit.workspace.run import RunFolder
 from langdit.workspace.standing import Standing
-from langdit.workspace.store import DamagedFileError
 from langdit.workspace.workspace import Workspace
 
 FindFolder = Callable[[str | None], RunFolder | None]
 
 
 def repair_parents(workspace: Workspace, runs: Sequence[Run], find: FindFolder, observer: Observer) -> None:
-    """A damaged checkpoint that a new run would start from is set aside now, so that its parent redoes it."""
+    """A damaged checkpoint that a new run would start from is found now, so that its parent redoes it."""
     for run in runs:
         parent, own = find(run.parent_run_id), find(run.run_id)
-        if parent is None or parent.checkpoint_steps()[-1:] != [run.first_step] or (own and own.checkpoint_steps()):
+        if parent is None or run.first_step not in parent.checkpoint_steps() or (own and own.checkpoint_steps()):
             continue
         try:
             with workspace.lock(str(run.parent_run_id)).acquire(timeout=0):
-                if newest_sound_step(parent) != run.first_step:
+                try:
+                    Checkpoint.of(parent, run.first_step).verify()
+                except DamagedFileError as damage:
+                    ask_to_redo(parent, run.first_step, damage)
                     observer.warn(parent.state().warnings[-1])
         except Timeout:
             continue  # Another sweep is writing it.

@@ -10,7 +10,7 @@ from langdit.spec.kinds import KINDS
 from langdit.spec.plugin_source import blame, line_in_plugin
 from langdit.spec.registry import Part
 from langdit.spec.values import as_list
-from langdit.workspace.store import DamagedFileError
+from langdit.workspace.documents import DamagedFileError
 
 _MISTAKES = (
     *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError),

@@ -7,7 +7,7 @@ from contextlib import suppress
 from langdit.orchestration.messages import Event, Outcome, Scheduler
 from langdit.orchestration.observer import Observer
 from langdit.spec.run import Run
-from langdit.workspace.standing import standing
+from langdit.workspace.standing import activity, standing
 from langdit.workspace.workspace import Workspace
 
 POLL_SECONDS = 1.0
@@ -26,19 +26,15 @@ class Follower:
     def follow(self, scheduler: Scheduler, check_lease: Callable[[], None]) -> None:
         """Until the scheduler ends."""
         polled = 0.0
-        try:
-            while (event := scheduler.next_event(POLL_SECONDS)) is None or event.kind != "closed":
-                if event is not None:
-                    self._handle(event)
-                check_lease()
-                if time.monotonic() - polled >= POLL_SECONDS:
-                    polled = time.monotonic()
-                    for run_id in self.active:
-                        with suppress(OSError):  # The view can wait for a store that is briefly away.
-                            self._poll(run_id)
-        except KeyboardInterrupt:
-            self._observer.note("Stopping: the runs are writing their checkpoints.")
-            raise
+        while (event := scheduler.next_event(POLL_SECONDS)) is None or event.kind != "closed":
+            if event is not None:
+                self._handle(event)
+            check_lease()
+            if time.monotonic() - polled >= POLL_SECONDS:
+                polled = time.monotonic()
+                for run_id in self.active:
+                    with suppress(OSError):  # The view can wait for a store that is briefly away.
+                        self._poll(run_id)
 
     def _handle(self, event: Event) -> None:
         if event.message:
@@ -57,7 +53,7 @@ class Follower:
         folder, run = self._workspace.find_run(run_id), self._runs[run_id]
         progress = folder.progress() if folder else {}
         fresh = progress.get("time", 0) >= self.active[run_id]
-        self._observer.advanced(run, progress.get("step", run.first_step), progress["phase"] if fresh else "starting")
+        self._observer.advanced(run, progress.get("step", run.first_step), activity(progress) if fresh else "starting")
         self._show_warnings(run_id)
 
     def _show_warnings(self, run_id: str) -> None:

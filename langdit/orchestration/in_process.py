@@ -2,11 +2,9 @@
 
 import bdb
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,9 +14,11 @@ from time import sleep
 from langdit.orchestration.failures import outcome_of
 from langdit.orchestration.messages import Event, Outcome, Plan, Setup
 from langdit.orchestration.run_queue import RunQueue
+from langdit.orchestration.stopping import StopRequests, interrupt_on_stop_signals
 from langdit.processes import python_command
 from langdit.spec.plugin_source import has_run_others_than
 from langdit.spec.settings import ResourceSettings
+from langdit.training.pulse import Pulse
 from langdit.workspace.workspace import Workspace
 
 _INTERRUPTED = 130
@@ -27,22 +27,11 @@ _POLL_SECONDS = 0.1
 
 @contextmanager
 def _stopping_at_a_checkpoint() -> Iterator[Callable[[], bool]]:
-    """The first signal asks the run to stop, and a second one interrupts it where it is."""
-    asked = threading.Event()
-
-    def handle(*_: object) -> None:
-        if asked.is_set():
-            raise KeyboardInterrupt
-        asked.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield asked.is_set
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    if asked.is_set():
+    """A signal asks the run to stop, and insisting interrupts it where it is."""
+    requests = StopRequests()
+    with requests.counted(lambda: requests.insists):
+        yield lambda: requests.any
+    if requests.any:
         raise KeyboardInterrupt
 
 
@@ -54,7 +43,7 @@ def _attempt_here(setup: Setup, plan: Plan, told_to_stop: Callable[[], bool] = l
     threads = torch.get_num_threads()
     try:
         with _stopping_at_a_checkpoint() as signalled:
-            return attempt(setup, plan, 0, 1, lambda: signalled() or told_to_stop())
+            return attempt(setup, plan, 0, 1, lambda: signalled() or told_to_stop(), Pulse())
     except bdb.BdbQuit:
         raise KeyboardInterrupt from None
     finally:
@@ -89,6 +78,7 @@ def _attempt_apart(setup: Setup, plan: Plan) -> Outcome:
 
 def main() -> None:
     folder, parent = Path(sys.argv[1]), int(sys.argv[2])
+    interrupt_on_stop_signals()
     setup = Setup.model_validate_json((folder / "setup").read_bytes())
     plan = Plan.model_validate_json((folder / "plan").read_bytes())
     try:

@@ -12,20 +12,26 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import langdit
 from langdit.errors import InputError
 from langdit.orchestration.messages import STOP_GRACE_SECONDS, Event, Setup
 from langdit.orchestration.processes import end_session
+from langdit.orchestration.stopping import LeaseLost, StopRequests
 from langdit.spec.settings import ResourceSettings
 from langdit.spec.values import Settings
+from langdit.text import duration
 from langdit.workspace.run import timestamp
 from langdit.workspace.workspace import Workspace
 
+OUT_OF_TIME = 3
+"""The scheduler's exit code when the runs did not stop within their grace."""
+_POLL_SECONDS = 0.1
 SCHEDULER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -56,15 +62,26 @@ def _environment(embedded: bool) -> dict[str, str]:
     return environment
 
 
+def keep_log(workspace: Workspace, setup: Setup) -> None:
+    """Moves Ray's log into the workspace, and clears up. Whichever of the two processes ends last does it."""
+    with suppress(OSError):  # A full disk has been reported already.
+        workspace.store.delete(setup.token_path)
+        workspace.store.upload(setup.log_path, Path(setup.scratch, "ray.log"))
+    shutil.rmtree(setup.scratch, ignore_errors=True)
+
+
 class SchedulerProcess:
     def __init__(
-        self, workspace: Workspace, address: str | None, demands: Iterable[ResourceSettings], bfloat16: bool
+        self,
+        workspace: Workspace,
+        address: str | None,
+        demands: Iterable[ResourceSettings],
+        bfloat16: bool,
+        note: Callable[[str], None],
     ) -> None:
-        self._workspace = workspace
+        self._workspace, self._note = workspace, note
         # Ray's socket paths must stay short, which the usual temporary folder may not be.
         self._scratch = Path(tempfile.mkdtemp(prefix="langdit-", dir="/tmp"))
-        self._log_path = f"logs/ray-{timestamp()}.log"
-        self.log_url = workspace.store.url(self._log_path)
         self._setup = Setup(
             workspace=workspace.location,
             address=address,
@@ -72,7 +89,11 @@ class SchedulerProcess:
             scratch=str(self._scratch),
             demands=tuple(demands),
             bfloat16=bfloat16,
+            log_path=f"logs/ray-{timestamp()}.log",
         )
+        self.log_url = workspace.store.url(self._setup.log_path)
+        self._requests, self._signals, self._is_stopping = StopRequests(), ExitStack(), False
+        self._grace: float | None = None
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
     def __enter__(self) -> "SchedulerProcess":
@@ -87,14 +108,23 @@ class SchedulerProcess:
                 start_new_session=True,
             )
         threading.Thread(target=self._read_events, daemon=True).start()
+        self._signals.enter_context(self._requests.counted(self._begins_to_stop))
         self.send(self._setup)
         return self
+
+    def _begins_to_stop(self) -> bool:
+        """True once, so that no later signal breaks into the stopping."""
+        was_stopping, self._is_stopping = self._is_stopping, True
+        return not was_stopping
 
     def _read_events(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in lines:
-                self._events.put(Event.model_validate_json(line))
+                event = Event.model_validate_json(line)
+                if event.kind == "stopping":
+                    self._grace = event.seconds
+                self._events.put(event)
         self._events.put(Event(kind="closed"))
 
     def send(self, message: Settings) -> None:
@@ -112,18 +142,34 @@ class SchedulerProcess:
             raise InputError(event.message)
         return event
 
-    def __exit__(self, *exception: object) -> None:
+    def _await_the_end(self, in_a_hurry: bool) -> None:
+        began, announced = time.monotonic(), False
+        while self._process.poll() is None and not self._requests.insists:
+            if self._grace is not None and not announced:
+                announced = True
+                self._note(f"Stopping: the runs have up to {duration(self._grace)} to write their checkpoints.")
+            grace = STOP_GRACE_SECONDS if self._grace is None or in_a_hurry else self._grace
+            if time.monotonic() - began > grace + 1:
+                break
+            if announced:
+                self._requests.answer(self._note)
+            time.sleep(_POLL_SECONDS)
+        if self._grace is not None and self._process.poll() in (None, OUT_OF_TIME):
+            fix = "" if self._requests.insists or in_a_hurry else " To give them longer, set resources.stop_grace."
+            self._note(f"Some runs were ended before they had stopped. They go on from their last checkpoints.{fix}")
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         assert self._process.stdin is not None
-        try:
-            # The end of its input tells the scheduler to stop. It sees the same if this process is killed.
-            with suppress(BrokenPipeError):
-                self._process.stdin.close()
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(STOP_GRACE_SECONDS + 1)
-        finally:
-            end_session(self._process.pid)
-            self._process.wait()
-            with suppress(OSError):  # A full disk has been reported already.
-                self._workspace.store.delete(self._setup.token_path)
-                self._workspace.store.upload(self._log_path, self._scratch / "ray.log")
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        self._is_stopping = True
+        with self._signals:
+            try:
+                # The end of its input tells the scheduler to stop. It sees the same if this process is killed.
+                with suppress(BrokenPipeError):
+                    self._process.stdin.close()
+                self._await_the_end(kind is LeaseLost)
+            finally:
+                end_session(self._process.pid)
+                self._process.wait()
+                keep_log(self._workspace, self._setup)
+        if kind is None and self._requests.any:
+            raise KeyboardInterrupt

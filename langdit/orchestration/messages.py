@@ -10,7 +10,7 @@ from langdit.spec.values import Settings
 from langdit.workspace.run import State
 
 STOP_GRACE_SECONDS = 13.0
-"""How long runs get to write a checkpoint once they are told to stop."""
+"""The least that runs get by default to write a checkpoint, once they are told to stop."""
 
 
 class Setup(Settings):
@@ -25,6 +25,8 @@ class Setup(Settings):
     demands: tuple[ResourceSettings, ...]
     bfloat16: bool
     """Whether any run trains in it."""
+    log_path: str = ""
+    """Where in the workspace Ray's log goes."""
 
     @property
     def token_path(self) -> str:
@@ -60,12 +62,32 @@ class Outcome(Settings):
     """For an error that a passing fault and a mistake can both raise. Twice the same is taken as a mistake."""
 
 
+class Process(Settings):
+    pid: int
+    stacks: str
+    """The file on its node to which it writes them when it is asked."""
+
+
+class Report(Settings):
+    """What a worker says of itself, twice a second."""
+
+    node: str
+    process: Process
+    number: int
+    beats: int
+    has_a_pace: bool
+    slowest_step: float
+    stop_grace: float
+
+
 class Event(Settings):
-    kind: Literal["ready", "refused", "note", "started", "ended", "closed"]
+    kind: Literal["ready", "refused", "note", "started", "ended", "stopping", "closed"]
     run_id: str = ""
     message: str = ""
     outcome: Outcome | None = None
     """None after an attempt from which the run goes back into the queue."""
+    seconds: float = 0
+    """How long the runs get to stop."""
 
 
 class Scheduler(Protocol):

@@ -1,11 +1,12 @@
 """Preparing the token files of some variants, as the only writer of the workspace."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from langdit.data.apart import ensure_tokens_apart
 from langdit.data.assets import check_corpus, ensure_tokens
+from langdit.data.overview import doubts, what_was_read
 from langdit.orchestration.observer import Observer
 from langdit.spec.plugin_source import active_digests
 from langdit.spec.sweep import Variant
@@ -30,8 +31,10 @@ def sole_writer(workspace: Workspace, observer: Observer) -> Iterator[Callable[[
         yield lease.is_lost
 
 
-def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Observer) -> dict[str, dict[str, Any]]:
-    """The manifests of the variants' token files, by their keys."""
+def prepare_data(
+    workspace: Workspace, variants: Sequence[Variant], observer: Observer, shown: Collection[str] = ()
+) -> dict[str, dict[str, Any]]:
+    """The manifests of the variants' token files, by their keys. What was read is told unless its key is `shown`."""
     manifests, warnings = {}, []
     ensure = ensure_tokens_apart if active_digests() else ensure_tokens
     for variant in variants:
@@ -44,6 +47,10 @@ def prepare_data(workspace: Workspace, variants: Sequence[Variant], observer: Ob
                 manifests[variant.data_key] = ensure(
                     workspace, variant.data_key, variant.spec.data, on_progress, observer.warn
                 )
+            if variant.data_key not in shown:
+                observer.note(what_was_read(manifests[variant.data_key], variant.spec.data))
+            for doubt in doubts(manifests[variant.data_key], variant.spec.data):
+                observer.warn(doubt)
         with variant.blamed("data.source"):
             warnings += check_corpus(manifests[variant.data_key], variant.spec)
     for warning in dict.fromkeys(warnings):

@@ -59,6 +59,7 @@ def register(
     plugins = [plugin for sweep in sweeps for plugin in sweep.plugins]
     for run in runs:
         folder = workspace.make_run(run)
+        folder.mend_state()
         folder.protect(run.kept_steps | kept_before.get(run.run_id, set()))
         _keep_source(folder, run, plugins)
     for sweep in sweeps:

@@ -89,7 +89,7 @@ class RunQueue:
         if now.status == "done":
             self._finish(run, Outcome(status="done"))
         elif (outcome.status == "partial" and outcome.retry) or (outcome.status == "done" and needs_other_plugins):
-            self._requeue(run, "")
+            self._requeue(run, outcome.cause and f"{run.label}: {outcome.cause}")
         elif outcome.retry:
             # Only crashes without progress count: a week on spot machines may see many that do no harm.
             crashes = self._crashes[run.run_id] = 1 + (0 if now.step > started_at else self._crashes.get(run.run_id, 0))

@@ -15,6 +15,7 @@ from langdit.orchestration.misfits import refuse_new_misfits
 from langdit.orchestration.observer import Observer
 from langdit.orchestration.preparation import STARTING, prepare_data, sole_writer
 from langdit.orchestration.registration import register
+from langdit.orchestration.stopping import LeaseLost
 from langdit.spec.layout import distinct_runs
 from langdit.spec.run import Run
 from langdit.spec.sweep import Sweep, Variant
@@ -67,6 +68,7 @@ class Session:
         checks.warn_of_idle_plugins(self._sweeps, observer)
         with ExitStack() as stack:
             if workspace.exists:
+                workspace.create()  # It mends a damaged marker, and finds out if nothing can be written.
                 self._take_lease(stack)
                 checks.repair_parents(workspace, self._runs, self._folder, observer)
             pending = self._pending()
@@ -85,9 +87,12 @@ class Session:
                     for variant in {variant.data_key: variant for variant in variants}.values():
                         with variant.blamed("data.source"):
                             check_preparable(workspace, variant)
-                    scheduler = ray.enter_context(SchedulerProcess(workspace, self._address, demands, bfloat16))
+                    scheduler = ray.enter_context(
+                        SchedulerProcess(workspace, self._address, demands, bfloat16, observer.note)
+                    )
                     self._await_cluster(scheduler)
-                prepare_data(workspace, variants, observer)
+                begun = {run.data_key for run in self._runs if self._folder(run.run_id)}
+                prepare_data(workspace, variants, observer, begun)
                 self._check_lease()
                 register(workspace, self._sweeps, self._studies, self._runs, self._retrained, observer)
                 self._starting.close()
@@ -98,7 +103,9 @@ class Session:
                 if pending:
                     if self._in_process:
                         scheduler = InProcessScheduler(workspace, None, demands, bfloat16)
-                    scheduler = scheduler or ray.enter_context(SchedulerProcess(workspace, None, demands, bfloat16))
+                    scheduler = scheduler or ray.enter_context(
+                        SchedulerProcess(workspace, None, demands, bfloat16, observer.note)
+                    )
                     scheduler.send(self._plan(pending, scorers))
                     follower.follow(scheduler, self._check_lease)
                     self._outcomes |= follower.outcomes
@@ -119,7 +126,7 @@ class Session:
     def _check_lease(self) -> None:
         if self._lease_lost():
             self._observer.warn("The lease on the workspace could not be renewed.")
-            raise KeyboardInterrupt
+            raise LeaseLost
 
     def _folder(self, run_id: str | None) -> RunFolder | None:
         return None if run_id is None or run_id in self._retrained else self._workspace.find_run(run_id)

@@ -20,6 +20,8 @@ from langdit.spec.plugin_source import activate
 from langdit.spec.run import Run
 from langdit.training.loop import Loop, refuse_other_tokens
 from langdit.training.memory import fitting_micro_batch, shortage
+from langdit.training.mending import DamagedCheckpointError, ask_to_redo
+from langdit.training.pulse import Pulse
 from langdit.training.team import Team
 from langdit.workspace.run import RunFolder, State
 from langdit.workspace.standing import standing
@@ -53,7 +55,7 @@ def _warn_of_memory(run: Run, folder: RunFolder, team: Team, scorers: Iterable[P
         folder.warn(warning)
 
 
-def attempt(setup: Setup, plan: Plan, rank: int, size: int, should_stop: Callable[[], bool]) -> Outcome:
+def attempt(setup: Setup, plan: Plan, rank: int, size: int, should_stop: Callable[[], bool], pulse: Pulse) -> Outcome:
     (run,) = plan.runs
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(run.resources.threads)
@@ -72,10 +74,17 @@ def attempt(setup: Setup, plan: Plan, rank: int, size: int, should_stop: Callabl
             busy = True
         if team.any(busy):
             return Outcome(status="partial", retry=True)
-        return _work(plan, workspace, setup.address is not None, team, should_stop)
+        try:
+            return _work(plan, workspace, setup.address is not None, team, should_stop, pulse)
+        except DamagedCheckpointError as damage:
+            if team.leads and (folder := workspace.find_run(run.run_id)):
+                ask_to_redo(folder, damage.step, damage)
+            return Outcome(status="partial", retry=True)
 
 
-def _work(plan: Plan, workspace: Workspace, on_cluster: bool, team: Team, should_stop: Callable[[], bool]) -> Outcome:
+def _work(
+    plan: Plan, workspace: Workspace, on_cluster: bool, team: Team, should_stop: Callable[[], bool], pulse: Pulse
+) -> Outcome:
     (run,), store = plan.runs, workspace.store
     folder = workspace.find_run(run.run_id)
     if folder is None:
@@ -94,20 +103,27 @@ def _work(plan: Plan, workspace: Workspace, on_cluster: bool, team: Team, should
         _warn_of_memory(run, folder, team, scorers.values())
     if team.any(should_stop()):
         return Outcome(status="partial")
-    evaluator = Evaluator(run, folder, corpus, scorers, micro_batch, plan.plugin_ids, team, should_stop)
+
+    def after_a_batch() -> bool:
+        pulse.beat()
+        return should_stop()
+
+    evaluator = Evaluator(run, folder, corpus, scorers, micro_batch, plan.plugin_ids, team, after_a_batch)
     # The loop may go back to an earlier checkpoint and train, so it never runs beside an evaluation's plugins.
     if plan.plugin_ids != run.plugin_ids or team.from_leader(team.leads and _needs_no_checkpoint(run, folder)):
         return Outcome(status=_only_evaluate(evaluator))
     parent = workspace.find_run(run.parent_run_id) if run.parent_run_id else None
-    status = Loop(run, folder, parent, corpus, micro_batch, evaluator, team, should_stop).run()
+    status = Loop(run, folder, parent, corpus, micro_batch, evaluator, team, should_stop, pulse).run()
     return Outcome(status=status, cause=folder.state().cause if status == "diverged" else "")
 
 
 def _needs_no_checkpoint(run: Run, folder: RunFolder) -> bool:
     now = standing(run, folder)
     missing = (due for slot, due in run.due.items() if slot not in now.slots)
-    return now.step >= run.final_step and not any(
-        StoredStages(folder, due.step).needs_checkpoint(due) for due in missing
+    return (
+        now.step >= run.final_step
+        and not now.state.redo
+        and not any(StoredStages(folder, due.step).needs_checkpoint(due) for due in missing)
     )
 
 

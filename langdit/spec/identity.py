@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from langdit.spec.contents import is_local
+from langdit.spec.contents import HAS_SPLITS, is_local, is_on_the_hub
 from langdit.spec.dotted import flatten
 from langdit.spec.settings import RunSpec
 from langdit.spec.values import fingerprint
@@ -17,19 +17,21 @@ def is_training_setting(key: str) -> bool:
     return not key.startswith(_NOT_TRAINING)
 
 
-def _without_effect(spec: RunSpec) -> set[str]:
+def _without_effect(spec: RunSpec, pins: Mapping[str, str]) -> set[str]:
     """Settings that the others leave unused. Changing one is not a new run."""
-    train, hub = spec.train, spec.data.source != "sotu" and not is_local(spec.data.source)
+    train, hub = spec.train, is_on_the_hub(spec.data.source)
     unused = {
         "shortcut.value": not spec.parts["calibration"].uses_value,
         "shortcut.float32": train.precision == "fp32",
         "self_cond.value": not spec.parts["gate"].uses_value,
         "train.decay_from": train.decay == "none" or train.decay_from == train.warmup_from + train.warmup,
         "data.config": not hub,
-        "data.split": not hub,
+        "data.split": not hub and HAS_SPLITS not in pins["data.source"],
         "data.revision": not hub,
         "data.text_column": spec.data.source == "sotu",
-        "data.document": not is_local(spec.data.source),
+        "data.document": not is_local(spec.data.source) or spec.data.separator is not None,
+        "data.encoding": not is_local(spec.data.source),
+        "data.format": not is_local(spec.data.source),
         "data.held_out_every": spec.data.held_out_last is not None,
     }
     if not spec.traits.gaussian and not spec.plugin_ids:  # A plugin may read any setting.
@@ -39,7 +41,7 @@ def _without_effect(spec: RunSpec) -> set[str]:
 
 def training_identity(spec: RunSpec, pins: Mapping[str, str]) -> dict[str, Any]:
     """What decides the weights, apart from the seed and a parent run."""
-    unused = _without_effect(spec)
+    unused = _without_effect(spec, pins)
     changed = flatten(spec, skip_defaults=True)
     identity = {key: value for key, value in changed.items() if is_training_setting(key) and key not in unused}
     identity |= {key: pins[key] for key in ("data.source", "data.tokenizer")}

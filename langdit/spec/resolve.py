@@ -1,8 +1,11 @@
 """From layers of written settings to a validated spec, with errors that point at the line."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +58,16 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, str) else value
 
 
+def _may_be_a_group(key: str) -> bool:
+    """An empty group sets nothing, but a misspelt one shows that the user believes something else."""
+    own_names = tuple(f"{kind.options_at}." for kind in KINDS.values())
+    return key in (*RunSpec.model_fields, "train.continue_from") or f"{key}.".startswith(own_names)
+
+
 def leaves(written: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     """(dotted key, value, where) of settings that are dotted, nested or both."""
     for key, value in written.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and (value or _may_be_a_group(f"{prefix}{key}")):
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value, where_of(key, "--set")
@@ -102,6 +111,18 @@ def _scaled(value: Any, whole: Any) -> Any:
     return resolved if isinstance(value, list) or len(resolved) > 1 else resolved[0]
 
 
+def _refuse_grouped_digits(key: str, setting: Setting, last_step: Any) -> None:
+    """`1,500` is one number to some and a list of two to others. It stands as a list where the number cannot be."""
+    written = setting.value if isinstance(setting.value, str) else ""
+    for before, after in re.findall(r"(?<![^,\s])(?=(\d{1,3}),(\d{3})(?![^,\s]))", written):
+        with suppress(ValueError, TypeError):  # The last step has its own error.
+            if after[0] == "0" or (len(before) < 3 and int(before + after) <= parse_whole(last_step)):
+                raise InputError(
+                    f"{setting.where}: {key}: '{before},{after}' could be one number or two. "
+                    f"Write {before}{after} for one, or [{before}, {int(after)}] for two."
+                )
+
+
 def _merge(layers: Iterable[Layer]) -> Layer:
     """Later layers win, and the result is ordered from the earliest word to the latest."""
     merged: Layer = {}
@@ -119,9 +140,13 @@ def resolve(layers: Iterable[Layer], contents: Contents, context: str = "") -> t
     """The spec, and the pins that identify its corpus, tokenizer and scorer."""
     merged = _merge(layers)
     values = {key: setting.value for key, setting in merged.items()}
+    last_step = values.get("train.steps", _DEFAULTS["train.steps"])
+    for key, largest in {"eval.steps": last_step, "resources.keep": last_step, "eval.nfe": 0}.items():
+        if key in merged:
+            _refuse_grouped_digits(key, merged[key], largest)
     for key in STEP_SETTINGS:
         if key in values:
-            values[key] = _scaled(values[key], values.get("train.steps", _DEFAULTS["train.steps"]))
+            values[key] = _scaled(values[key], last_step)
     for key in _DERIVED:
         if values.get(key) is None:
             values.pop(key, None)
@@ -134,7 +159,7 @@ def resolve(layers: Iterable[Layer], contents: Contents, context: str = "") -> t
         spec = RunSpec.model_validate(nest(values))
         pins = {}
         for key in LOCATED_SETTINGS:
-            pins[key] = contents.pin(key, values.get(key, _DEFAULTS[key]))
+            pins[key] = contents.pin(key, values.get(key, _DEFAULTS[key]), spec.data)
         if "model.vocab_rows" not in values:
             key = "data.tokenizer"
             values["model.vocab_rows"] = contents.tokenizer_size(spec.data.tokenizer)
@@ -164,6 +189,8 @@ def _nearest_setting(key: str, known: list[str]) -> str:
     same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     if len(same_ending) == 1:
         return f"Did you mean '{same_ending[0]}'?"
+    if "." not in key and (groups := get_close_matches(key, RunSpec.model_fields, n=1)):
+        return f"Did you mean '{groups[0]}'?"
     group = [name for name in known if name.partition(".")[0] == key.partition(".")[0]]
     return suggest(key, group or known)
 

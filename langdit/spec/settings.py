@@ -25,6 +25,7 @@ from langdit.spec.values import (
     Amount,
     BelowOne,
     Count,
+    Encoding,
     Fraction,
     Maybe,
     Positive,
@@ -109,13 +110,19 @@ class DataSettings(Settings):
     config: str | None = None
     """A hub data set's configuration."""
     split: str = "train"
-    """A hub data set's split."""
+    """The split of a hub data set, or of a saved dictionary of them."""
     revision: str | None = None
-    """A hub data set's revision. Give a commit to pin it."""
+    """A hub data set's branch, tag or commit."""
+    format: Word[Maybe[Literal["text", "jsonl", "csv", "parquet", "arrow", "uint16", "uint32"]]] = None
+    """Of local files: text, jsonl, csv, parquet, arrow, or uint16 or uint32 for token ids. By default by suffix."""
+    encoding: Maybe[Encoding] = None
+    """Of local text, such as cp1252 or utf-16-le. By default UTF-8, or what a byte-order mark says."""
     text_column: str = "text"
     """The column or field that holds the text."""
     document: Word[Literal["line", "paragraph", "file"]] = "line"
     """What counts as one document in a plain text file: line, paragraph or file."""
+    separator: Annotated[str, Field(min_length=1)] | None = None
+    """Text that stands between documents, such as <|endoftext|>. It takes the place of data.document."""
     max_documents: Maybe[Count] = None
     """Read only the first so many documents."""
     held_out_every: Annotated[Count, Field(ge=2)] = 20
@@ -243,6 +250,10 @@ class ResourceSettings(Settings):
     """Steps whose checkpoints are written and never pruned."""
     retries: Whole = 2
     """Restarts in a row, without a new checkpoint, before a run counts as failed."""
+    stall_after: Maybe[Positive] = None
+    """Seconds without a step before a run is restarted. By default 20 of its slowest steps, and at least 120."""
+    stop_grace: Maybe[Annotated[float, Field(ge=0)]] = None
+    """Seconds that a run gets to write a checkpoint when it is stopped. By default from its last write."""
     tokens_per_s: Maybe[Positive] = None
     """A worker's measured training speed, for the hours in `sweep plan`."""
 

@@ -1,68 +1,75 @@
-"""Opening the text files that users give us, in whichever Unicode form they were saved."""
+"""Reading the bytes of a user's file as text."""
 
-import codecs
-import gzip
 import io
-import zlib
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import IO, TextIO
 
 from langdit.errors import InputError
 
-# UTF-32's marks come first, since its little-endian one starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_GZIP_MARK = b"\x1f\x8b"
-_SNIFFED_BYTES = 4096
+HEAD_BYTES = 4096
+MAX_DOCUMENT_CHARACTERS = 16 * 2**20
+BLOCK_CHARACTERS = 2**20
+_UNPRINTED = re.compile(r"[\x01-\x08\x0b\x0e-\x1a\x1c-\x1f]|(?<!\x00)\x00(?!\x00)")
+"""Control characters but for layout and colours, and zero bytes but for runs of them."""
 
 
-def _encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Zero bytes are valid UTF-8, so UTF-16 without a mark would otherwise be garbled in silence.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if even + odd <= 1 + len(head) // 100:
-        # Without a mark, Cyrillic or Greek UTF-16 has few zeros, but every other byte is a control character.
-        return "utf-8" if sum(byte < 9 for byte in head) <= 1 + len(head) // 10 else None
-    if max(even, odd) < len(head) // 4 or min(even, odd) > max(even, odd) // 8:
-        return None
-    return "utf-16-le" if odd > even else "utf-16-be"
+def head_of(raw: IO[bytes]) -> bytes:
+    head = raw.read(HEAD_BYTES)
+    raw.seek(0)
+    return head
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        zipped = file.read(2) == _GZIP_MARK
-    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
+def usual_encoding(head: bytes) -> str:
+    """UTF-8, -16 or -32: by the byte-order mark, or else by the zero bytes of a first Latin character."""
+    return json.detect_encoding(head)
 
 
-def _undecodable_line(path: Path, encoding: str) -> int:
-    with io.TextIOWrapper(_open_bytes(path), encoding, errors="replace") as lines:
-        return next((number for number, line in enumerate(lines, 1) if "\ufffd" in line), 1)
+def is_garbled(head: bytes) -> bool:
+    """UTF-16 without a mark can be valid UTF-8, and so can a binary file. Both then abound in control characters."""
+    text = head.decode(usual_encoding(head), errors="replace")
+    return len(_UNPRINTED.findall(text)) > 4 + len(text) // 20
+
+
+def _undecodable_line(raw: IO[bytes], encoding: str) -> int:
+    raw.seek(0)
+    line, text = 1, io.TextIOWrapper(raw, encoding, errors="replace")
+    while block := text.read(BLOCK_CHARACTERS):
+        before, found, _ = block.partition("\ufffd")
+        line += before.count("\n")
+        if found:
+            break
+    return line
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Opens UTF-8, -16 or -32, gzipped or not, with every line ending read as a newline."""
-    encoding = None
+def decoded(raw: IO[bytes], name: object, encoding: str | None = None, fix: str = "") -> Iterator[TextIO]:
+    """Every line ending is read as a newline. `fix` is what else the user can do about a file that is not Unicode."""
+    head, advice = head_of(raw), f"Save it as UTF-8{fix}."
+    if encoding is None and is_garbled(head):
+        raise InputError(f"{name}: this is not a text file, or it is UTF-16 without a byte-order mark. {advice}")
+    text = io.TextIOWrapper(raw, encoding or usual_encoding(head))
     try:
-        with _open_bytes(path) as raw:
-            encoding = _encoding(raw.read(_SNIFFED_BYTES))
-            if encoding is None:
-                raise InputError(f"{path}: this is not a text file. Save it as UTF-8.")
-            raw.seek(0)
-            yield io.TextIOWrapper(raw, encoding)
+        yield text
+    except UnicodeDecodeError:
+        line = _undecodable_line(raw, text.encoding)
+        raise InputError(f"{name}:{line}: the file is not valid {encoding or 'UTF-8 or UTF-16'}. {advice}") from None
     except UnicodeError:
-        line = _undecodable_line(path, encoding or "utf-8")
-        raise InputError(f"{path}:{line}: the file is not valid UTF-8 or UTF-16. Save it as UTF-8.") from None
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path}: the gzip file is damaged ({error}).") from None
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
+        raise InputError(f"{name}: it has no byte-order mark, so say {encoding}-le or {encoding}-be.") from None
+
+
+def whole_lines(file: TextIO, name: object) -> Iterator[str]:
+    """For formats in which a line is a record."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_DOCUMENT_CHARACTERS:
+            raise InputError(
+                f"{name}:{number}: it is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters. Split it."
+            )
+        yield without_marks(line)
+
+
+def without_marks(line: str) -> str:
+    """Files joined with `cat` keep their byte-order marks, and DOS tools end theirs with Ctrl-Z."""
+    return "" if line == "\x1a" else line.removeprefix("\ufeff")

@@ -1,6 +1,8 @@
 """Value types that accept what people write: `50k`, `250_000`, `3e-4`, `RMS`, `8,32`."""
 
+import codecs
 import hashlib
+import io
 import json
 import math
 import re
@@ -100,6 +102,14 @@ def _none_word(value: Any) -> Any:
     return None if fold_case(value) in ("none", "auto") else value
 
 
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError("not a known encoding. Try utf-8, utf-16-le or cp1252") from None
+    return codecs.lookup(name).name  # One spelling, since it is part of an identity.
+
+
 def derived(rule: Callable[[dict[str, Any]], Any], **limits: Any) -> Any:
     """A field whose default follows from the fields above it."""
     return Field(default_factory=rule, **limits)
@@ -112,6 +122,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[str, BeforeValidator(_amount)]
 """Kept as it was written, since `2%` and `2` must be told apart."""
+Encoding = Annotated[str, AfterValidator(_encoding)]
 Word = Annotated[T, BeforeValidator(fold_case)]
 Maybe = Annotated[T | None, BeforeValidator(_none_word)]
 Several = Annotated[tuple[T, ...], BeforeValidator(as_list), AfterValidator(_distinct)]

@@ -11,7 +11,7 @@ from typing import Any, Self
 import yaml
 
 from langdit.errors import InputError
-from langdit.spec.textfile import open_text
+from langdit.spec.textfile import decoded
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_NODES = 50_000
@@ -102,8 +102,11 @@ def parse_yaml(source: str, locate: Callable[[int], str]) -> Any:
 
 
 def read_source(path: Path) -> str:
-    with open_text(path) as file:
-        source = file.read(MAX_FILE_BYTES + 1)
+    try:
+        with path.open("rb") as raw, decoded(raw, path) as file:
+            source = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
     if len(source) > MAX_FILE_BYTES:
         raise InputError(f"{path}: the file is over the limit of {MAX_FILE_BYTES // 1024} KiB. Is it the right one?")
     return source

@@ -14,7 +14,7 @@ from langdit.spec.settings import RunSpec
 from langdit.spec.sweep import Sweep
 from langdit.terminal.output import print_line, print_table, print_unbroken
 from langdit.text import duration, file_size
-from langdit.workspace.standing import standing
+from langdit.workspace.standing import activity, standing
 from langdit.workspace.workspace import Workspace
 
 _ASSUMED_FLOPS = {"cuda": 400e12, "cpu": 45e9, "narrow": 12e9}
@@ -61,7 +61,7 @@ def _entry(workspace: Workspace, run: Run, spec: RunSpec | None) -> dict[str, An
         "step": progress.get("step", now.step) if running else now.step,
         "last_step": run.last_step,
         "evaluations": f"{len(now.slots.intersection(slots))}/{len(slots)}",
-        "activity": progress.get("phase", "starting") if running else "",
+        "activity": activity(progress) if running else "",
         "cause": now.cause,
         "log": folder.log_url if folder else None,
     }

@@ -26,17 +26,19 @@ from langdit.tracking.client import (
     has_database,
     search_runs,
 )
+from langdit.workspace.documents import encode_json
 from langdit.workspace.journal import Row
 from langdit.workspace.results import run_row
 from langdit.workspace.run import MANIFEST, RunFolder
 from langdit.workspace.standing import shown_slots, standing
-from langdit.workspace.store import encode_json
 from langdit.workspace.workspace import Workspace
 
 _WORKSPACE_TAG, _TRIAL_TAG, _FOLDER_TAG = "langdit.workspace", "langdit.trial", "langdit.folder_created"
 _CURSOR_TAG, _MIRRORED_TAG, _HEADLINE_TAG = "langdit.journal_cursor", "langdit.mirrored", "langdit.headline"
 _STATUSES = {"new": "SCHEDULED", "partial": "KILLED", "done": "FINISHED", "failed": "FAILED", "diverged": "FAILED"}
 _TAG_LENGTH = 4000
+_COPIED_TOKENS = 2**15
+"""An evaluation with more sampled tokens gets a link to them, and no copy."""
 _LAYOUT = 2
 """Raised when more is mirrored of a run, so that the finished ones are sent again."""
 
@@ -138,7 +140,7 @@ class Mirror:
         """Training and evaluating, without the time in the queue, between attempts, or of a run that it continues."""
 
         def trained(of: RunFolder | None, step: int | None) -> float:
-            manifest = of.store.find_json(f"{of.checkpoint_path(step)}/{MANIFEST}") if of and step else None
+            manifest = of.store.sound_json(f"{of.checkpoint_path(step)}/{MANIFEST}") if of and step else None
             return float((manifest or {}).get("train_seconds", 0))
 
         costs = [record["cost"] for record in map(folder.evaluation, slots) if "cost" in record]
@@ -171,7 +173,7 @@ class Mirror:
             logged = self._client.get_run(run_id).data.params
             self._client.log_batch(run_id, params=[Param(k, show(v)) for k, v in params.items() if k not in logged])
         if folder is not None:
-            self._send_evaluations(run_id, folder, slots)
+            self._send_evaluations(run_id, trial, folder, slots)
             self._send_headline(run, trial, folder, slots)
         self._client.log_text(run_id, encode_json(row, indent=1).decode(), RUN_ARTIFACT)
         if status in ("SCHEDULED", "RUNNING"):
@@ -215,7 +217,7 @@ class Mirror:
         ]
         self._client.log_batch(run.info.run_id, metrics=metrics, tags=tags)
 
-    def _send_evaluations(self, run_id: str, folder: RunFolder, slots: list[Slot]) -> None:
+    def _send_evaluations(self, run_id: str, trial: Run, folder: RunFolder, slots: list[Slot]) -> None:
         sent = {entry.path for entry in self._client.list_artifacts(run_id, EVALUATION_ARTIFACTS)} if slots else set()
         for slot in slots:
             record = folder.evaluation(slot)
@@ -225,6 +227,7 @@ class Mirror:
             if path not in sent:
                 prefix = f"{EVALUATION_PREFIX}{record['label']}/"
                 self._client.log_batch(run_id, metrics=_metrics(record["metrics"], slot[0], record["time"], prefix))
-                self._client.log_text(
-                    run_id, encode_json({"record": record, "samples": folder.samples(slot)}).decode(), path
-                )
+                tokens = record.get("settings", {}).get("samples", 0) * trial.settings["data.length"]
+                link = {"workspace": self._workspace.location, "folder": folder.path}
+                samples = {"samples": folder.samples(slot)} if tokens <= _COPIED_TOKENS else {"samples": [], "in": link}
+                self._client.log_text(run_id, encode_json({"record": record, **samples}).decode(), path)

@@ -3,9 +3,13 @@
 import json
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
@@ -19,7 +23,9 @@ from langdit.tracking.client import (
     RUN_ARTIFACT,
     search_runs,
 )
-from langdit.workspace.results import Rows, result_rows
+from langdit.workspace.locations import open_store
+from langdit.workspace.results import Row, Rows, Stored, result_rows
+from langdit.workspace.run import RunFolder
 from langdit.workspace.store import LocalStore
 
 
@@ -32,16 +38,40 @@ def _history(client: MlflowClient, run: Run) -> Iterator[tuple[int, str, float]]
             yield from ((step, name, value) for step, value in {point.step: point.value for point in points}.items())
 
 
-def _results(client: MlflowClient, run: Run) -> Rows:
-    with tempfile.TemporaryDirectory(prefix="langdit-") as folder:
-        store = LocalStore(Path(client.download_artifacts(run.info.run_id, "", folder)))
-        stored = [store.read_json(f"{EVALUATION_ARTIFACTS}/{name}") for name in store.files(EVALUATION_ARTIFACTS)]
-        latest = {(entry["record"]["step"], entry["record"]["id"]): entry for entry in stored}
-        evaluations = [(entry["record"], entry["samples"]) for _, entry in sorted(latest.items())]
-        return result_rows(store.read_json(RUN_ARTIFACT), list(_history(client, run)), evaluations)
+def _linked_samples(record: Mapping[str, Any], link: Mapping[str, str]) -> list[Row]:
+    with suppress(OSError, InputError):
+        folder, slot = RunFolder(open_store(link["workspace"]), link["folder"]), (record["step"], record["id"])
+        if folder.evaluation(slot)["time"] == record["time"]:  # Else the run was retrained since.
+            return folder.samples(slot)
+    warnings.warn(
+        f"Samples are left out: MLflow only links to large ones, and {link['workspace']} does not give them here.",
+        stacklevel=2,
+    )
+    return []
 
 
-def read_mlflow(address: str) -> list[Rows]:
+def _results(client: MlflowClient, run: Run, samples: bool, steps: Collection[int] | None) -> Rows:
+    def artifact(path: str) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory(prefix="langdit-") as folder:
+            file = Path(client.download_artifacts(run.info.run_id, path, folder))
+            return LocalStore(file.parent).read_json(file.name)
+
+    def stored(entry: dict[str, Any]) -> Stored:
+        if not samples:
+            return entry["record"], list
+        if "in" in entry:
+            return entry["record"], partial(_linked_samples, entry["record"], entry["in"])
+        for sample in entry["samples"]:  # Earlier versions copied large ones too, and Python's numbers are large.
+            sample["token_ids"] = np.array(sample["token_ids"], np.int32)
+        return entry["record"], entry["samples"].copy
+
+    paths = sorted(entry.path for entry in client.list_artifacts(run.info.run_id, EVALUATION_ARTIFACTS))
+    chosen = (path for path in paths if steps is None or int(Path(path).name.partition("-")[0]) in steps)
+    latest = {(each[0]["step"], each[0]["id"]): each for each in map(stored, map(artifact, chosen))}
+    return result_rows(artifact(RUN_ARTIFACT), list(_history(client, run)), [latest[slot] for slot in sorted(latest)])
+
+
+def read_mlflow(address: str, samples: bool, steps: Collection[int] | None) -> list[Rows]:
     if address.startswith("sqlite:///") and not Path(address.removeprefix("sqlite:///")).is_file():
         raise InputError(f"there is no database at {address}.")  # MLflow would make an empty one.
     try:
@@ -58,8 +88,9 @@ def read_mlflow(address: str) -> list[Rows]:
             warnings.warn(
                 f"{len(left_out)} run(s) are left out, since a later command ran their sweep with other settings. "
                 "To read them, give their workspace and study=.",
-                stacklevel=3,
+                stacklevel=4,
             )
-        return [_results(client, run) for run in sorted(chosen.values(), key=lambda run: run.info.start_time)]
+        ordered = sorted(chosen.values(), key=lambda run: run.info.start_time)
+        return [_results(client, run, samples, steps) for run in ordered]
     except (MlflowException, FileNotFoundError) as error:
         raise InputError(f"cannot read MLflow at {address}: {first_line(error)[:300]}") from None

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from langdit.errors import InputError
 from langdit.spec.contents import file_digest
+from langdit.workspace.documents import FORMAT, DamagedFileError, decode_json, encode_json
 from langdit.workspace.run import MANIFEST, OPTIMIZER_FILE, RunFolder
-from langdit.workspace.store import FORMAT, DamagedFileError, Store, decode_json, encode_json
+from langdit.workspace.store import Store
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +26,7 @@ _PARTS = ("model", "ema", "optimizer")
 
 class Checkpoint:
     def __init__(self, store: Store, path: str) -> None:
-        self._store, self._path = store, path
+        self._store, self.path = store, path
 
     @classmethod
     def of(cls, folder: RunFolder, step: int) -> Checkpoint:
@@ -33,7 +34,7 @@ class Checkpoint:
 
     @property
     def url(self) -> str:
-        return self._store.url(self._path)
+        return self._store.url(self.path)
 
     def write(
         self,
@@ -45,7 +46,7 @@ class Checkpoint:
         """`files` are the tokenizer's and the plugins'. `totals` holds the step, and the FLOPs and seconds so far."""
         from safetensors.torch import save_file
 
-        self._store.delete(self._path)  # What a killed attempt left of this step.
+        self._store.delete(self.path)  # What a killed attempt left of this step.
         digests = {}
         contents: dict[str, bytes | dict[str, Tensor]] = {
             SPEC_FILE: encode_json(described, indent=1),
@@ -54,19 +55,19 @@ class Checkpoint:
         contents |= {f"{part}.safetensors": state[part] for part in _PARTS}
         try:
             for name, content in contents.items():
-                with self._store.writing(f"{self._path}/{name}") as file:
+                with self._store.writing(f"{self.path}/{name}") as file:
                     if isinstance(content, bytes):
                         file.write_bytes(content)
                     else:
                         save_file(content, file, metadata={"langdit_format": str(FORMAT)})
                     digests[name] = file_digest(file)
-            self._store.write_json(f"{self._path}/{MANIFEST}", {**totals, "files": digests}, indent=1)
+            self._store.write_json(f"{self.path}/{MANIFEST}", {**totals, "files": digests}, indent=1)
         except BaseException:
-            self._store.delete(self._path)  # On a full disk this leaves room to record why.
+            self._store.delete(self.path)  # On a full disk this leaves room to record why.
             raise
 
     def manifest(self) -> dict[str, Any]:
-        manifest = self._store.find_json(f"{self._path}/{MANIFEST}")
+        manifest = self._store.find_json(f"{self.path}/{MANIFEST}")
         if manifest is None or "files" not in manifest:
             raise DamagedFileError(f"the checkpoint {self.url} is incomplete: it has no valid {MANIFEST}.")
         return manifest
@@ -74,7 +75,7 @@ class Checkpoint:
     def _verified(self, name: str, read: Any) -> Any:
         expected = self.manifest()["files"].get(name)
         try:
-            with self._store.reading(f"{self._path}/{name}") as file:
+            with self._store.reading(f"{self.path}/{name}") as file:
                 if file_digest(file) == expected:
                     return read(file)
             problem = "is truncated or corrupt"

@@ -14,7 +14,9 @@ from langdit.formulations.building import build, check_wiring
 from langdit.model.randomness import to_device
 from langdit.spec.plugin_source import active_plugins
 from langdit.spec.run import Run
+from langdit.training import mending
 from langdit.training.checkpoint import Checkpoint, newest_sound_step
+from langdit.training.pulse import Pulse
 from langdit.training.step import Snapshot, Stepper, rate_factor
 from langdit.training.team import Team
 from langdit.workspace.plugin_copies import plugin_files
@@ -31,7 +33,7 @@ def device_provenance(device: torch.device) -> dict[str, str]:
 
 
 def refuse_other_tokens(folder: RunFolder, corpus: Corpus) -> None:
-    if any(attempt["data_checksum"] != corpus.checksum for attempt in folder.state().attempts[-1:]):
+    if any(attempt["data_checksum"] not in (None, corpus.checksum) for attempt in folder.state().attempts[-1:]):
         raise InputError(
             "the token files differ from those that this run was trained on: the data set or tokenizer changed "
             "under its name. Pin data.revision, or redo the run with --retrain."
@@ -51,9 +53,10 @@ class Loop:
         evaluate: Callable[[int], None],
         team: Team,
         should_stop: Callable[[], bool],
+        pulse: Pulse,
     ) -> None:
         self._run, self._spec, self._folder, self._parent = run, run.spec(), folder, parent
-        self._corpus, self._micro_batch = corpus, micro_batch
+        self._corpus, self._micro_batch, self._pulse = corpus, micro_batch, pulse
         self._evaluate, self._team, self._should_stop = evaluate, team, should_stop
         self._log_every = self._spec.resources.log_every or min(max(self._spec.train.steps // 100, 1), 100)
         self._writer = ThreadPoolExecutor(1)
@@ -66,15 +69,15 @@ class Loop:
     def run(self) -> State:
         resumed, kept = self._team.from_leader(self._begin() if self._team.leads else (None, set()))
         start = resumed or self._spec.train.first_step
+        for step in self._team.from_leader(self._folder.state().redo if self._team.leads else ()):
+            if not self._redo(step):
+                return "partial"
         for step in self._run.due_steps:
             if step <= start and not self._evaluated(step):
                 return "partial"
         if start >= self._run.final_step:
             return "done"
-        model = build(self._spec, self._run.seed, self._corpus.tokenizer.eos).to(self._team.device)
-        check_wiring(model)
-        stepper = Stepper(model, self._run.seed, self._team, self._micro_batch)
-        self._restore(stepper, resumed)
+        stepper = self._stepper_from(resumed)
         with self._writer:
             ending = self._advance(stepper, start, kept)
             self._finish_writing()
@@ -94,13 +97,40 @@ class Loop:
             "micro_batch": self._micro_batch,
             "data_checksum": self._corpus.checksum,
         }
-        folder.update_state(fault=None, cause="", attempts=(*attempts, attempt))
-        self._attempt = len(attempts) + 1
+        redo = [step for step in folder.state().redo if step < start]
+        folder.update_state(fault=None, cause="", attempts=(*attempts, attempt), redo=redo)
+        self._attempt = max(len(attempts), folder.journal.last_attempt()) + 1  # The list may have been lost.
         folder.log(f"Attempt {self._attempt} starts after step {start}, with {self._team.size} worker(s).")
         folder.journal.rewind(start)
         folder.protect(run.kept_steps)
         folder.write_progress(start, "training")
         return resumed, folder.protected_steps()
+
+    def _stepper_from(self, resumed: int | None) -> Stepper:
+        model = build(self._spec, self._run.seed, self._corpus.tokenizer.eos).to(self._team.device)
+        check_wiring(model)
+        stepper = Stepper(model, self._run.seed, self._team, self._micro_batch)
+        self._restore(stepper, resumed)
+        return stepper
+
+    def _redo(self, last: int) -> bool:
+        """Trains a damaged checkpoint again, and leaves the later ones alone. False if the run was told to stop."""
+        team, began = self._team, time.perf_counter()
+        with self._pulse.between_steps():
+            resumed = team.from_leader(mending.sound_step_before(self._folder, last) if team.leads else None)
+            stepper = self._stepper_from(resumed)
+            steps = range((resumed or self._spec.train.first_step) + 1, last + 1)
+            for step, tokens in zip(steps, self._batches(steps, stepper.rows), strict=True):
+                stepper.step(step, tokens)
+                self._pulse.beat()
+                if team.any(self._should_stop()):
+                    return False
+            self._seconds += time.perf_counter() - began
+            if team.leads:
+                self._write(mending.replacement(self._folder), stepper.state(), self._totals(last))
+                mending.put_in_place(self._folder, last)
+            team.gather(None)
+        return True
 
     def _restore(self, stepper: Stepper, resumed: int | None) -> None:
         parent = self._parent
@@ -109,6 +139,7 @@ class Loop:
         if resumed is not None:
             source = Checkpoint.of(self._folder, resumed)
         elif parent is None:
+            self._seconds = 0.0
             return
         stepper.restore(source.state())
         totals = source.manifest()
@@ -144,6 +175,7 @@ class Loop:
             healthy = (metrics["train/loss"] + metrics["train/grad_norm"]).isfinite()
             first_bad = torch.where(healthy | (first_bad > 0), first_bad, step)
             stopping = team.any(self._should_stop())
+            self._pulse.stepped()
             saves = stopping or step in kept or step % every == 0
             logs = step == 1 or step % self._log_every == 0 or step == self._spec.train.steps
             if logs or saves:
@@ -180,18 +212,18 @@ class Loop:
         self._folder.write_progress(step, phase)
         self._published = time.monotonic()
 
+    def _totals(self, step: int) -> dict[str, Any]:
+        counted_from = {name: self._inherited[name] for name in ("step", "flops")}
+        return {"step": step, "flops": self._flops(step), "train_seconds": self._seconds, "counted_from": counted_from}
+
     def _save(self, step: int, stepper: Stepper) -> None:
         self._finish_writing()
-        counted_from = {name: self._inherited[name] for name in ("step", "flops")}
-        totals = {
-            "step": step,
-            "flops": self._flops(step),
-            "train_seconds": self._seconds,
-            "counted_from": counted_from,
-        }
-        self._written = self._writer.submit(self._write, step, stepper.state(), totals)
+        with self._pulse.between_steps():
+            state = stepper.state()
+        self._written = self._writer.submit(self._write, Checkpoint.of(self._folder, step), state, self._totals(step))
 
-    def _write(self, step: int, state: Snapshot, totals: dict[str, Any]) -> None:
+    def _write(self, checkpoint: Checkpoint, state: Snapshot, totals: dict[str, Any]) -> None:
+        began = time.monotonic()
         plugins = {part.name: part.plugin for part in self._spec.parts.values() if part.plugin}
         described = {
             "spec": self._spec.model_dump(mode="json"),
@@ -199,22 +231,24 @@ class Loop:
             "plugins": plugins,
             "plugin_ids": self._run.plugin_ids,
         }
-        checkpoint = Checkpoint.of(self._folder, step)
         files = self._corpus.tokenizer.files() | plugin_files(active_plugins(self._run.plugin_ids))
         checkpoint.write(state, described | code_provenance(), files, totals)
         self._folder.prune()
+        self._pulse.write_seconds = time.monotonic() - began
 
     def _finish_writing(self) -> None:
         if self._written is not None:
-            self._written.result()
+            with self._pulse.between_steps():
+                self._written.result()
 
     def _evaluated(self, step: int) -> bool:
         """False if the run was told to stop."""
-        if self._team.leads:
-            self._publish(max(step, *self._folder.checkpoint_steps(), 0), "evaluating")
-        self._team.gather(None)  # The others wait here until the leader's checkpoint is whole.
-        self._evaluate(step)
-        return not self._team.any(self._should_stop())
+        with self._pulse.between_steps():
+            if self._team.leads:
+                self._publish(max(step, *self._folder.checkpoint_steps(), 0), "evaluating")
+            self._team.gather(None)  # The others wait here until the leader's checkpoint is whole.
+            self._evaluate(step)
+            return not self._team.any(self._should_stop())
 
     def _diverged(self, step: int) -> State:
         if self._team.leads:

@@ -1,5 +1,6 @@
 """What can be removed from a workspace, and in which order, so that a kill leaves nothing that looks whole."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from langdit.spec.layout import Layout
 from langdit.spec.run import Run
 from langdit.workspace.rounds import round_folders
 from langdit.workspace.run import MANIFEST, OPTIMIZER_FILE, RunFolder
+from langdit.workspace.run_index import folder_ending
 from langdit.workspace.standing import standing
 from langdit.workspace.studies import StudyRecord, earlier_id, studies_of
-from langdit.workspace.workspace import Workspace, folder_ending
+from langdit.workspace.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ def _needed_runs(layout: Layout) -> list[Run]:
     """A finding rests on its whole family, and a best value on the whole grid, whatever `--only` shows."""
     judged = layout.comparisons or any(run.grid for run in layout.runs)
     return layout.whole.runs if judged else layout.runs
+
+
+def _is_half_of(workspace: Workspace, path: str, runs: Iterable[Run]) -> bool:
+    """A user's copy of a run has its run.json."""
+    return path.endswith(tuple(map(folder_ending, runs))) and workspace.store.sound_json(f"{path}/run.json") is None
 
 
 class Disk:
@@ -71,7 +78,9 @@ class Disk:
     def _unused_tokens(self, kept_runs: Collection[str], studies: Iterable[StudyRecord]) -> list[str]:
         identities = [self._about[run_id]["identity"] for run_id in kept_runs if run_id in self._about]
         used = {data_key(each) for each in (*identities, *(run.identity for run in self._needs(studies))) if each}
-        return [f"data/{key}" for key in self._workspace.store.children("data") if key not in used]
+        # With `--workspace .`, the user's own corpus may lie there too.
+        keys = (name for name in self._workspace.store.children("data") if re.fullmatch(r"[0-9a-f]{16}", name))
+        return [f"data/{key}" for key in keys if key not in used]
 
     def to_forget(self, study: StudyRecord) -> list[Removal]:
         """Its own record goes last, so that the same command finishes a removal that was cut short."""
@@ -90,13 +99,13 @@ class Disk:
         whole = {folder.path for folder in self._folders.values()}
         halves = [path for name in workspace.store.children("trials") if (path := f"trials/{name}") not in whole]
         folders = [self._folders[run.run_id].path for run in going if run.run_id in self._folders]
-        folders += [path for path in halves if path.endswith(tuple(map(folder_ending, going)))]
+        folders += [path for path in halves if _is_half_of(workspace, path, going)]
         own_tokens = {f"data/{data_key(self._about[each]['identity'])}" for each in own if each in self._about}
         own_tokens |= {f"data/{run.data_key}" for run in own.values() if run.identity}
         tokens = [path for path in self._unused_tokens(kept, others) if path in own_tokens]
         grown = (layout for each in others for layout in each.layouts if layout.rounds or layout.until)
         shared = {path for layout in grown for path in round_folders(workspace, layout)}
-        stored = [study.path] if workspace.store.find_json(study.path) else []
+        stored = [study.path] if study.path.removeprefix("studies/") in workspace.store.children("studies") else []
         rounds = {path for layout in study.layouts for path in round_folders(workspace, layout)} - shared
         return [
             *self._removals("runs", folders),
@@ -151,7 +160,9 @@ def remove(workspace: Workspace, removal: Removal) -> None:
     folder, _, name = removal.path.rpartition("/")
     if name == OPTIMIZER_FILE:
         # The manifest first, or a kill in between would leave a checkpoint that looks damaged.
-        manifest = workspace.store.read_json(f"{folder}/{MANIFEST}")
-        manifest["files"].pop(name, None)
-        workspace.store.write_json(f"{folder}/{MANIFEST}", manifest, indent=1)
+        if manifest := workspace.store.sound_json(f"{folder}/{MANIFEST}"):
+            manifest["files"].pop(name, None)
+            workspace.store.write_json(f"{folder}/{MANIFEST}", manifest, indent=1)
+    elif folder == "trials" and workspace.store.sound_json(f"{removal.path}/run.json"):
+        workspace.release(RunFolder(workspace.store, removal.path))
     workspace.store.delete(removal.path)

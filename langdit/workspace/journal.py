@@ -1,5 +1,6 @@
 """A run's logged values, in segments that are each written whole."""
 
+import re
 import time
 from collections.abc import Mapping
 from typing import TypedDict
@@ -7,6 +8,7 @@ from typing import TypedDict
 from langdit.workspace.store import Store
 
 _SEGMENT_ROWS = 200
+_SEGMENT = re.compile(r"\d+\.json")
 
 
 class Row(TypedDict):
@@ -23,16 +25,20 @@ class Journal:
         self._unsaved = False
 
     def _segments(self) -> list[str]:
-        return [f"{self._path}/{name}" for name in self._store.files(self._path)]
+        return [f"{self._path}/{name}" for name in self._store.files(self._path) if _SEGMENT.fullmatch(name)]
 
     def _rows(self, segment: str) -> list[Row]:
-        rows: list[Row] = (self._store.find_json(segment) or {"rows": []})["rows"]
+        stored = self._store.sound_json(segment, "The training curves lack its steps. No result rests on it.")
+        rows: list[Row] = stored["rows"] if stored else []
         return rows
 
     def read(self) -> list[Row]:
         """One row a step, in order."""
         by_step = {row["step"]: row for segment in self._segments() for row in self._rows(segment)}
         return [by_step[step] for step in sorted(by_step)]
+
+    def last_attempt(self) -> int:
+        return max((row["attempt"] for segment in self._segments()[-1:] for row in self._rows(segment)), default=0)
 
     def rewind(self, step: int) -> None:
         """Forgets what came after a checkpoint, since those steps are taken again."""

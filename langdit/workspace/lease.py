@@ -9,8 +9,8 @@ from email.utils import parsedate_to_datetime
 from typing import NamedTuple, Self
 
 from langdit.errors import InputError, StoreError
+from langdit.workspace.documents import DamagedFileError, decode_json, encode_json
 from langdit.workspace.s3 import S3Store
-from langdit.workspace.store import decode_json, encode_json
 
 LEASE_SECONDS = 60.0
 _FILE = "lease.json"
@@ -44,7 +44,10 @@ class Lease:
         except FileNotFoundError:
             return _Held()
         now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"].split(" GMT")[0] + " GMT")
-        lease = decode_json(content, self._store.url(_FILE))
+        try:
+            lease = decode_json(content, self._store.url(_FILE))
+        except DamagedFileError:
+            lease = {"seconds": self._seconds}  # A live holder would have written it again in this time.
         left = lease["seconds"] and lease["seconds"] - (now - reply["LastModified"]).total_seconds()
         return _Held(reply["ETag"], lease.get("owner"), left)
 

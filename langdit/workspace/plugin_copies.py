@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from langdit.spec.plugin_source import Plugin
-from langdit.workspace.store import DamagedFileError, decode_json, encode_json
+from langdit.workspace.documents import DamagedFileError, decode_json, encode_json
 
 
 def _described(plugin: Plugin) -> dict[str, Any]:

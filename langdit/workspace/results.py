@@ -1,8 +1,11 @@
 """A run's results as rows of the four tables: runs, metrics, evaluations and samples."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from langdit.errors import InputError
 from langdit.spec.evaluations import OWN_SAMPLER, Evaluation, own_sampler_name
@@ -13,8 +16,10 @@ from langdit.workspace.standing import Standing, shown_slots, standing
 from langdit.workspace.workspace import Workspace
 
 Row = dict[str, Any]
-Rows = dict[str, list[Row]]
-"""By table."""
+Rows = dict[str, Iterable[Row]]
+"""By table. The samples are read as they are taken, an evaluation at a time, so they can be taken once."""
+Stored = tuple[Row, Callable[[], list[Row]]]
+"""A slot's record, and what reads its samples."""
 RUN_KEYS = ["sweep", "variant", "seed", "run_id"]
 EVALUATION_KEYS = ["step", "nfe", "temperature", "protocol", "scorer", "evaluation_id"]
 _DESCRIBED = (
@@ -60,32 +65,41 @@ def _evaluation_row(run: Row, record: Mapping[str, Any]) -> Row:
     return {**named, **settings, **record["metrics"], **cost, **curves, **record["provenance"]}
 
 
-def result_rows(run: Row, logged: Iterable[tuple[int, str, float]], stored: list[tuple[Row, list[Row]]]) -> Rows:
-    """From the run's own row, its (step, metric, value)s, and each of its slots' record with its samples."""
+def _sample_rows(keys: Row, evaluations: Iterable[tuple[Row, Callable[[], list[Row]]]]) -> Iterator[Row]:
+    for evaluation, read in evaluations:
+        named = keys | {key: evaluation[key] for key in EVALUATION_KEYS}
+        yield from (named | each | {"token_ids": np.array(each["token_ids"], np.int32)} for each in read())
+
+
+def result_rows(run: Row, logged: Iterable[tuple[int, str, float]], stored: list[Stored]) -> Rows:
+    """From the run's own row, its (step, metric, value)s, and its slots."""
     keys = {key: run[key] for key in (*RUN_KEYS, "scale")}
     metrics = [keys | {"step": step, "metric": name, "value": value} for step, name, value in sorted(logged)]
-    rows: Rows = {"runs": [run], "metrics": metrics, "evaluations": [], "samples": []}
     values = {(record["step"], record["id"]): record["metrics"] for record, _ in stored}
-    for record, samples in stored:
+    evaluations = []
+    for record, read in stored:
         if "settings" in record:
             evaluation = keys | _evaluation_row(run, record)
             for metric_id in run.get("metric_ids", ()):
                 evaluation |= values.get((record["step"], f"{record['id']}.{metric_id}"), {})
-            rows["evaluations"].append(evaluation)
-            rows["samples"] += [keys | {key: evaluation[key] for key in EVALUATION_KEYS} | each for each in samples]
-    return rows
+            evaluations.append((evaluation, read))
+    rows = [evaluation for evaluation, _ in evaluations]
+    return {"runs": [run], "metrics": metrics, "evaluations": rows, "samples": _sample_rows(keys, evaluations)}
 
 
-def read_results(workspace: Workspace, run: Run, *, metrics: bool = True, samples: bool = True) -> Rows:
+def read_results(
+    workspace: Workspace, run: Run, *, metrics: bool = True, samples: bool = True, steps: Collection[int] | None = None
+) -> Rows:
     folder = workspace.find_run(run.run_id)
     now = standing(run, folder)
     if folder is None:
         return result_rows(run_row(run, None, now), [], [])
     journal = folder.journal.read() if metrics else []
+    slots = [slot for slot in shown_slots(run, now) if steps is None or slot[0] in steps]
     return result_rows(
         run_row(run, folder, now),
         [(row["step"], name, value) for row in journal for name, value in row["values"].items()],
-        [(folder.evaluation(slot), folder.samples(slot) if samples else []) for slot in shown_slots(run, now)],
+        [(folder.evaluation(slot), partial(folder.samples, slot) if samples else list) for slot in slots],
     )
 
 

@@ -1,13 +1,13 @@
 """The rule of `until` and its rounds, as stored. Every command that opens the same sweep finds them."""
 
 from dataclasses import replace
+from itertools import count, takewhile
 from typing import Any
 
 from langdit.spec.growth import Round, Until
 from langdit.spec.layout import L, Layout, StoredLayout
 from langdit.spec.values import fingerprint
 from langdit.workspace.standing import standing
-from langdit.workspace.store import encode_json
 from langdit.workspace.workspace import Workspace, slug
 
 Start = dict[str, list[Any]]
@@ -32,8 +32,8 @@ def _related(workspace: Workspace, sweep: Layout) -> dict[str, Start]:
     """By folder, the sweep's own record first, and then those from when it had other variants beside these."""
     store, ours, found = workspace.store, _start(sweep), {}
     for name in store.children("rounds") if workspace.exists else ():
-        record = store.find_json(f"rounds/{name}/start.json") if name.startswith(_prefix(sweep)) else None
-        theirs = record["variants"] if record else {}
+        record = store.sound_json(f"rounds/{name}/start.json") if name.startswith(_prefix(sweep)) else None
+        theirs = record["variants"] if record else ours if f"rounds/{name}" == _folder(sweep) else {}
         if (shared := ours.keys() & theirs.keys()) and all(ours[each] == theirs[each] for each in shared):
             found[f"rounds/{name}"] = theirs
     return dict(sorted(found.items(), key=lambda item: item[0] != _folder(sweep)))
@@ -43,19 +43,25 @@ def round_folders(workspace: Workspace, sweep: Layout) -> list[str]:
     return list(_related(workspace, sweep))
 
 
+def _round_file(number: int) -> str:
+    return f"round-{number:04d}.json"
+
+
 def _adapted(added: Round, theirs: Start, ours: Start) -> Round:
     """Without the variants that have gone. A new one gets its peers' samples, as a contrast's sides must be alike."""
-    grown = {theirs[name][1]: count for name, count in added.samples.items()}
-    samples = {name: grown[count] for name, (_, count) in ours.items() if count in grown}
-    seeds = {name: count for name, count in added.seeds.items() if name in ours}
+    grown = {theirs[name][1]: number for name, number in added.samples.items()}
+    samples = {name: grown[number] for name, (_, number) in ours.items() if number in grown}
+    seeds = {name: number for name, number in added.seeds.items() if name in ours}
     return added.model_copy(update={"seeds": seeds, "samples": samples})
 
 
 def with_rounds(workspace: Workspace, sweep: L) -> L:
     store, ours, histories = workspace.store, _start(sweep), []
     for folder, theirs in _related(workspace, sweep).items():
-        stored = (store.read_json(f"{folder}/{name}") for name in store.files(folder) if name.startswith("round-"))
-        rounds = (_adapted(Round.model_validate(each), theirs, ours) for each in stored)
+        lost = "That round and the later ones are left out, until `langdit sweep run` has decided it again."
+        stored = store.records(folder, r"round-\d+\.json", Round.model_validate, lost)
+        names = takewhile(stored.__contains__, map(_round_file, count(1)))
+        rounds = (_adapted(stored[name], theirs, ours) for name in names)
         histories.append(tuple(each for each in rounds if each.seeds or each.samples))
     return replace(sweep, rounds=max(histories, key=len, default=()))
 
@@ -73,7 +79,7 @@ def as_far_as_done(workspace: Workspace, sweep: L) -> L:
 
 
 def _make_folder(workspace: Workspace, sweep: Layout) -> str:
-    workspace.store.create(f"{_folder(sweep)}/start.json", encode_json({"variants": _start(sweep)}))
+    workspace.store.create_json(f"{_folder(sweep)}/start.json", {"variants": _start(sweep)})
     return _folder(sweep)
 
 
@@ -85,7 +91,7 @@ def rule_of(workspace: Workspace, sweep: Layout) -> Until | None:
     """The width is that of --within, or else the one that the sweep last ran under. The caps are its file's."""
     if isinstance(sweep, StoredLayout):
         return sweep.until  # A study has its own.
-    stored = (workspace.store.find_json(f"{folder}/rule.json") for folder in _related(workspace, sweep))
+    stored = (workspace.store.sound_json(f"{folder}/rule.json") for folder in _related(workspace, sweep))
     last = next(filter(None, stored), None)
     if last is None or sweep.within_is_a_flag:
         return sweep.until
@@ -96,5 +102,5 @@ def add_round(workspace: Workspace, sweep: L, added: Round) -> L:
     """Of two commands at once, the first decides the round for both. Rounds that were taken over are copied."""
     folder = _make_folder(workspace, sweep)
     for number, each in enumerate((*sweep.rounds, added), 1):
-        workspace.store.create(f"{folder}/round-{number:04d}.json", encode_json(each.model_dump(), indent=1))
+        workspace.store.create_json(f"{folder}/{_round_file(number)}", each.model_dump(), indent=1)
     return with_rounds(workspace, sweep)

@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 from langdit.spec.run import Slot
 from langdit.spec.values import Settings
+from langdit.workspace.documents import warn_of_damage
 from langdit.workspace.journal import Journal
-from langdit.workspace.store import DamagedFileError, Store
+from langdit.workspace.store import Store
 
 MANIFEST, OPTIMIZER_FILE = "manifest.json", "optimizer.safetensors"
+_SLOT_FILE = r"\d{9,}-\w+(\.\w+)?\.json"
 State = Literal["new", "partial", "done", "failed", "diverged"]
 """How far a run has come. An attempt ends in one of these too."""
 
@@ -22,31 +24,55 @@ class RunState(Settings):
     cause: str = ""
     attempts: tuple[dict[str, Any], ...] = ()
     warnings: tuple[str, ...] = ()
+    redo: tuple[int, ...] = ()
+    """Steps whose checkpoints are damaged and needed."""
 
 
 def timestamp() -> str:
     return time.strftime("%Y%m%dT%H%M%S", time.gmtime()) + f"{time.time() % 1:.3f}"[1:]
 
 
+def _slot_of(file: str) -> Slot:
+    step, _, name = file.removesuffix(".json").partition("-")
+    return int(step), name
+
+
+def _sample_files(record: Mapping[str, Any]) -> list[str]:
+    """Those that an evaluation rests on, relative to its run."""
+    step = f"{record['step']:09d}"
+    if "stages" in record:
+        return [f"stages/{step}-{name}.json" for name in record["stages"].values()]
+    return [f"samples/{step}-{record['id']}.json"] if "settings" in record else []
+
+
 class RunFolder:
-    def __init__(self, store: Store, path: str) -> None:
-        self.store, self.path = store, path
+    def __init__(self, store: Store, path: str, rebuilt_about: dict[str, Any] | None = None) -> None:
+        """`rebuilt_about` stands in for a damaged run.json."""
+        self.store, self.path, self.rebuilt_about = store, path, rebuilt_about
         self.journal = Journal(store, f"{path}/journal")
 
     def about(self) -> dict[str, Any]:
         """The run's id, seed and identity, and when its folder was made."""
-        return self.store.read_json(f"{self.path}/run.json")
+        return self.rebuilt_about or self.store.read_json(f"{self.path}/run.json")
 
     def state(self) -> RunState:
-        return RunState.model_validate(self.store.find_json(f"{self.path}/state.json") or {})
+        lost = "The run's results stand, without the list of its attempts. `langdit sweep run` writes it again."
+        return RunState.model_validate(self.store.sound_json(f"{self.path}/state.json", lost) or {})
 
     def update_state(self, **changes: Any) -> None:
         self.store.write_json(f"{self.path}/state.json", self.state().model_dump() | changes, indent=1)
 
+    def mend_state(self) -> None:
+        """The last checkpoint still says which code trained the run."""
+        if "state.json" in self.store.children(self.path) and self.store.sound_json(f"{self.path}/state.json") is None:
+            steps = self.checkpoint_steps()
+            described = self.store.sound_json(f"{self.checkpoint_path(steps[-1])}/spec.json") if steps else None
+            code = {key: value for key, value in (described or {}).items() if key.startswith("code_")}
+            attempts = [code | {"trains": True, "time": 0, "data_checksum": None}] if code else []
+            self.update_state(attempts=attempts)
+
     def progress(self) -> dict[str, Any]:
-        with suppress(DamagedFileError):  # It only feeds the progress view.
-            return self.store.find_json(f"{self.path}/progress.json") or {}
-        return {}
+        return self.store.sound_json(f"{self.path}/progress.json") or {}
 
     def write_progress(self, step: int, phase: str) -> None:
         self.store.write_json(f"{self.path}/progress.json", {"step": step, "phase": phase, "time": time.time()})
@@ -77,7 +103,8 @@ class RunFolder:
         return [int(step) for step in steps if step.isdigit()]
 
     def protected_steps(self) -> set[int]:
-        return {int(name.removesuffix(".json")) for name in self.store.files(f"{self.path}/keep")}
+        names = (name.removesuffix(".json") for name in self.store.files(f"{self.path}/keep"))
+        return {int(name) for name in names if name.isdigit()}
 
     def protect(self, steps: Iterable[int]) -> None:
         """Marks checkpoints as never to be pruned. One file each, so that two sweeps cannot overwrite each other."""
@@ -93,10 +120,10 @@ class RunFolder:
                 self.store.delete(f"{self.checkpoint_path(int(step))}/{MANIFEST}")
                 self.store.delete(self.checkpoint_path(int(step)))
 
-    def set_aside_checkpoint(self, step: int) -> None:
+    def set_aside_checkpoint(self, step: int, with_evaluations: bool = True) -> None:
         """Moves a damaged checkpoint out of the way, with its evaluations: that step is trained again."""
         target = f"{self.path}/damaged/step-{step:09d}-{timestamp()}"
-        for kind in ("evaluations", "samples", "stages"):
+        for kind in ("evaluations", "samples", "stages") if with_evaluations else ():
             for name in self.store.files(f"{self.path}/{kind}"):
                 if name.startswith(f"{step:09d}-"):
                     self.store.move(f"{self.path}/{kind}/{name}", f"{target}/{kind}-{name.partition('-')[2]}")
@@ -105,9 +132,27 @@ class RunFolder:
     def _slot_path(self, kind: str, slot: Slot) -> str:
         return f"{self.path}/{kind}/{slot[0]:09d}-{slot[1]}.json"
 
+    def _evaluations(self) -> tuple[set[Slot], set[Slot]]:
+        """Those that stand, and those whose samples are lost and can be made again."""
+        again = "That evaluation does not count. `langdit sweep run` makes it again."
+        needs = self.store.records(f"{self.path}/evaluations", _SLOT_FILE, _sample_files, again)
+        kinds = {file.partition("/")[0] for files in needs.values() for file in files}
+        whole = {f"{kind}/{name}" for kind in kinds for name in self.store.whole_json_files(f"{self.path}/{kind}")}
+        lacking = {_slot_of(name): lost for name, files in needs.items() if (lost := set(files) - whole)}
+        kept = self.checkpoint_steps() if lacking else []
+        redone = {slot for slot in lacking if slot[0] in kept}
+        for file in sorted({file for slot in redone for file in lacking[slot]}):
+            warn_of_damage(self.store.url(f"{self.path}/{file}"), again)
+        return set(map(_slot_of, needs)) - redone, redone
+
     def slots(self) -> set[Slot]:
-        parts = (name.removesuffix(".json").partition("-") for name in self.store.files(f"{self.path}/evaluations"))
-        return {(int(step), evaluation_id) for step, _, evaluation_id in parts if step.isdigit()}
+        return self._evaluations()[0]
+
+    def set_aside_evaluations_without_samples(self) -> None:
+        """Before their stages are made again, perhaps with fewer samples than they had."""
+        for slot in self._evaluations()[1]:
+            target = f"{self.path}/damaged/evaluation-{slot[0]:09d}-{slot[1]}-{timestamp()}.json"
+            self.store.move(self._slot_path("evaluations", slot), target)
 
     def evaluation(self, slot: Slot) -> dict[str, Any]:
         return self.store.read_json(self._slot_path("evaluations", slot))
@@ -116,13 +161,17 @@ class RunFolder:
         self.store.write_json(self._slot_path("evaluations", slot), record)
 
     def stage(self, step: int, name: str) -> dict[str, Any] | None:
-        return self.store.find_json(self._slot_path("stages", (step, name)))
+        return self.store.sound_json(self._slot_path("stages", (step, name)))
 
     def write_stage(self, step: int, name: str, stage: Mapping[str, Any]) -> None:
         self.store.write_json(self._slot_path("stages", (step, name)), stage)
 
-    def _stage_rows(self, step: int, name: str) -> list[dict[str, Any]]:
-        return list(self.store.read_json(self._slot_path("stages", (step, name)))["rows"])
+    def _rows(self, kind: str, slot: Slot, key: str) -> list[dict[str, Any]]:
+        path = self._slot_path(kind, slot)
+        if (stored := self.store.sound_json(path)) is None:
+            fix = "Its samples are left out. If its checkpoint is there, remove this file and give `langdit sweep run`."
+            warn_of_damage(self.store.url(path), fix)
+        return list(stored[key]) if stored else []
 
     def samples(self, slot: Slot, *, token_ids: bool = True) -> list[dict[str, Any]]:
         """An evaluation's samples with their scores. A further metric's slot has none."""
@@ -130,10 +179,12 @@ class RunFolder:
         if "settings" not in record:
             return []
         if "stages" not in record:  # Format 1 keeps each evaluation's samples apart.
-            return list(self.store.read_json(self._slot_path("samples", slot))["samples"])
-        scored = self._stage_rows(slot[0], record["stages"]["scores"])
-        drawn = self._stage_rows(slot[0], record["stages"]["samples"]) if token_ids else []
+            return self._rows("samples", slot, "samples")
+        scored = self._rows("stages", (slot[0], record["stages"]["scores"]), "rows")[: record["settings"]["samples"]]
+        if not token_ids:
+            return [{"sample_id": index, **score} for index, score in enumerate(scored)]
+        drawn = self._rows("stages", (slot[0], record["stages"]["samples"]), "rows")
         return [
-            {"sample_id": index, **({"token_ids": drawn[index]["token_ids"]} if drawn else {}), **scored[index]}
-            for index in range(record["settings"]["samples"])
+            {"sample_id": index, "token_ids": row["token_ids"], **score}
+            for index, (row, score) in enumerate(zip(drawn, scored, strict=False))
         ]

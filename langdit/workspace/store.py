@@ -1,50 +1,24 @@
-"""Files that appear whole or not at all, each stamped with a format version."""
+"""Files that appear whole or not at all. fsspec reads and lists them; it has no atomic write, so that is ours."""
 
-import json
 import os
+import re
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from langdit.errors import InputError
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
-FORMAT = 3
-"""The version of everything stored. Raise it with a migration, and keep reading the older ones."""
+from langdit.workspace.documents import DamagedFileError, decode_json, encode_json, warn_of_damage
+
+T = TypeVar("T")
 PARTIAL_SUFFIX = ".partial"
-VOUCHERS = ("run.json", "manifest.json")
-"""What vouches for a tree is deleted first, so that a kill leaves no half that passes for the whole."""
-
-
-class DamagedFileError(InputError):
-    """A stored file is not as it was written."""
-
-
-def check_format(version: object, where: object) -> None:
-    if not isinstance(version, int):
-        raise DamagedFileError(f"{where} is damaged: it has no format version. Restore it or delete it.")
-    if version > FORMAT:
-        raise InputError(
-            f"{where} has format {version}, from a newer langdit; this one reads up to {FORMAT}. Upgrade langdit."
-        )
-
-
-def encode_json(document: Mapping[str, Any], indent: int | None = None) -> bytes:
-    return json.dumps({"format": FORMAT, **document}, indent=indent).encode()
-
-
-def decode_json(data: bytes, where: object) -> dict[str, Any]:
-    try:
-        document = json.loads(data)
-    except ValueError:
-        document = None
-    if not isinstance(document, dict):
-        raise DamagedFileError(f"{where} is damaged: it is not the JSON that was written. Restore it or delete it.")
-    check_format(document.pop("format", None), where)
-    return document
+VOUCHERS = ("state.json", "run.json", "manifest.json")
+"""What vouches for a tree is deleted first, in this order, so that a kill leaves no half that passes for the whole."""
 
 
 def cache_folder() -> Path:
@@ -56,14 +30,17 @@ def cache_folder() -> Path:
 class Store(ABC):
     """A tree of files, addressed by paths relative to its root."""
 
-    root: str
+    def __init__(self, root: str, files: AbstractFileSystem, base: str) -> None:
+        """`base` is the root as `files` names it."""
+        self.root, self._files, self._base = root, files, base.rstrip("/")
+        self._parsed: dict[str, tuple[object, Any]] = {}
 
     def url(self, path: str) -> str:
         return f"{self.root}/{path}"
 
-    @abstractmethod
-    def read(self, path: str) -> bytes:
-        """Raises FileNotFoundError for a file that is not there."""
+    @contextmanager
+    def _at(self, path: str) -> Iterator[str]:
+        yield f"{self._base}/{path}".rstrip("/")
 
     @abstractmethod
     def write(self, path: str, data: bytes) -> None: ...
@@ -81,23 +58,50 @@ class Store(ABC):
         """A local path that holds the file during the block."""
 
     @abstractmethod
-    def children(self, path: str) -> list[str]:
-        """The sorted names of a folder's files and folders."""
-
-    @abstractmethod
-    def files(self, path: str) -> list[str]:
-        """Every file below a folder, sorted and relative to it."""
-
-    @abstractmethod
-    def sizes(self, path: str) -> dict[str, int]:
-        """The bytes of every file below a folder, by its name relative to it."""
-
-    @abstractmethod
     def delete(self, path: str) -> None:
         """Removes a file or a tree, if it is there."""
 
     @abstractmethod
     def move(self, source: str, target: str) -> None: ...
+
+    def read(self, path: str) -> bytes:
+        """Raises FileNotFoundError for a file that is not there."""
+        try:
+            with self._at(path) as full:
+                return bytes(self._files.cat_file(full))
+        except (NotADirectoryError, IsADirectoryError) as error:
+            raise FileNotFoundError(*error.args) from None
+
+    def upload(self, path: str, source: Path) -> None:
+        with self.writing(path) as target:
+            shutil.copyfile(source, target)
+
+    def download(self, path: str, target: Path) -> None:
+        with self._at(path) as full:
+            self._files.get_file(full, str(target))
+
+    def _listed(self, path: str, deep: bool) -> dict[str, dict[str, Any]]:
+        """Sorted by name, without hidden files, which unfinished writes are."""
+        entries = []
+        with suppress(FileNotFoundError, NotADirectoryError), self._at(path) as full:
+            entries = self._files.find(full, detail=True).values() if deep else self._files.ls(full, detail=True)
+        named = {each["name"].removeprefix(f"{full}/"): each for each in entries if each["name"] != full}
+        return {name: named[name] for name in sorted(named) if name.rpartition("/")[2][:1] not in ("", ".")}
+
+    def children(self, path: str) -> list[str]:
+        """The names of a folder's files and folders."""
+        return list(self._listed(path, deep=False))
+
+    def files(self, path: str) -> list[str]:
+        """Every file below a folder, relative to it."""
+        return list(self._listed(path, deep=True))
+
+    def sizes(self, path: str) -> dict[str, int]:
+        return {name: entry["size"] for name, entry in self._listed(path, deep=True).items()}
+
+    def whole_json_files(self, path: str) -> set[str]:
+        """A cheap look at files that are too large to parse each time."""
+        return {name for name, size in self.sizes(path).items() if size}
 
     def read_json(self, path: str) -> dict[str, Any]:
         return decode_json(self.read(path), self.url(path))
@@ -108,16 +112,50 @@ class Store(ABC):
         except FileNotFoundError:
             return None
 
+    def sound_json(self, path: str, consequence: str = "") -> dict[str, Any] | None:
+        """None for a damaged file too, with a warning if that has a consequence."""
+        try:
+            return self.find_json(path)
+        except DamagedFileError:
+            warn_of_damage(self.url(path), consequence)
+            return None
+
     def write_json(self, path: str, document: Mapping[str, Any], indent: int | None = None) -> None:
         self.write(path, encode_json(document, indent))
 
-    def upload(self, path: str, source: Path) -> None:
-        with self.writing(path) as target:
-            shutil.copyfile(source, target)
+    def create_json(self, path: str, document: Mapping[str, Any], indent: int | None = None) -> dict[str, Any]:
+        """Gives what the first writer wrote. A damaged file is replaced."""
+        self.create(path, encode_json(document, indent))
+        if (stored := self.sound_json(path)) is None:
+            self.write_json(path, stored := dict(document), indent)
+        return stored
 
-    def download(self, path: str, target: Path) -> None:
-        with self.reading(path) as source:
-            shutil.copyfile(source, target)
+    def records(self, path: str, pattern: str, parse: Callable[[Any], T], consequence: str) -> dict[str, T]:
+        """A folder's sound records by name. Stray files do not match `pattern`. Each is read once, until it changes."""
+        stamps = {
+            f"{path}/{name}": [entry.get(key) for key in ("size", "ETag", "mtime", "ino")]
+            for name, entry in self._listed(path, deep=False).items()
+            if entry["type"] == "file" and re.fullmatch(pattern, name)
+        }
+        changed = [file for file, stamp in stamps.items() if self._parsed.get(file, (None,))[0] != stamp]
+        with self._at(path):
+            contents = (
+                self._files.cat_ranges([f"{self._base}/{file}" for file in changed], None, None) if changed else []
+            )
+            if errors := [each for each in contents if not isinstance(each, bytes | FileNotFoundError)]:
+                raise errors[0]
+        for file, content in zip(changed, contents, strict=True):
+            self._parsed[file] = stamps[file], None
+            try:
+                if isinstance(content, bytes):  # Else it was removed meanwhile.
+                    self._parsed[file] = stamps[file], parse(decode_json(content, self.url(file)))
+            except (DamagedFileError, ValueError, KeyError):
+                warn_of_damage(self.url(file), consequence)
+            except BaseException:
+                del self._parsed[file]
+                raise
+        found = {file.removeprefix(f"{path}/"): self._parsed[file][1] for file in stamps}
+        return {name: record for name, record in found.items() if record is not None}
 
 
 def _sync(path: Path) -> None:
@@ -130,14 +168,8 @@ def _sync(path: Path) -> None:
 
 class LocalStore(Store):
     def __init__(self, root: Path) -> None:
+        super().__init__(str(root), LocalFileSystem(), str(root.absolute()))
         self.folder = root
-        self.root = str(root)
-
-    def read(self, path: str) -> bytes:
-        try:
-            return (self.folder / path).read_bytes()
-        except NotADirectoryError as error:
-            raise FileNotFoundError(*error.args) from None
 
     def write(self, path: str, data: bytes) -> None:
         with self.writing(path) as file:
@@ -162,12 +194,17 @@ class LocalStore(Store):
         try:
             yield partial
         finally:
-            partial.unlink(missing_ok=True)
+            with suppress(OSError):  # On a read-only disk this would hide the first error.
+                partial.unlink()
 
     @contextmanager
     def writing(self, path: str) -> Iterator[Path]:
         with self._partial(path) as partial:
+            partial.touch()
+            usual_mode = partial.stat().st_mode
             yield partial
+            if partial.stat().st_mode != usual_mode:  # safetensors makes its file private, whatever the umask.
+                partial.chmod(usual_mode)
             _sync(partial)  # Else a power cut could keep the name and lose the contents.
             partial.replace(self.folder / path)
 
@@ -176,20 +213,12 @@ class LocalStore(Store):
         (self.folder / path).stat()
         yield self.folder / path
 
-    def children(self, path: str) -> list[str]:
-        return sorted(child.name for child in (self.folder / path).glob("[!.]*"))
-
-    def files(self, path: str) -> list[str]:
-        top = self.folder / path
-        # os.walk passes over a folder that a running sweep prunes meanwhile.
-        found = (Path(folder, name) for folder, _, names in os.walk(top) for name in names if name[0] != ".")
-        return sorted(file.relative_to(top).as_posix() for file in found)
-
-    def sizes(self, path: str) -> dict[str, int]:
-        found = {}
-        for name in self.files(path):
-            with suppress(FileNotFoundError):  # A running sweep has pruned it meanwhile.
-                found[name] = (self.folder / path / name).lstat().st_size
+    def whole_json_files(self, path: str) -> set[str]:
+        """A copy that was cut short, which S3 never shows, lacks the closing brace."""
+        found = set()
+        for name in super().whole_json_files(path):
+            with suppress(FileNotFoundError), self._at(f"{path}/{name}") as full:
+                found |= {name} if self._files.cat_file(full, start=-4).rstrip().endswith(b"}") else set()
         return found
 
     def delete(self, path: str) -> None:

@@ -89,20 +89,20 @@ def _made_name(layouts: Sequence[Layout], study_id: str) -> str:
     return f"{slug(layouts[0].name)[:30]}-{study_id[:5]}"
 
 
-def _earlier_studies(workspace: Workspace) -> list[StudyRecord]:
-    """Each command that an earlier version recorded."""
-    records, found = workspace.sweep_record_files(), []
+def _rebuilt_studies(workspace: Workspace, stored_ids: Collection[str]) -> list[StudyRecord]:
+    """Each command that an earlier version recorded, and each study whose own record is lost."""
+    records, found = workspace.sweep_record_files(), dict[str, StudyRecord]()
     for path, record in records.items():
-        if record.study_id is None:
-            layout, study_id = rebuilt_layout(record, list(records.values())), earlier_id(path)
+        if (study_id := record.study_id or earlier_id(path)) not in stored_ids:
+            layout = rebuilt_layout(record, list(records.values()))
+            others = [each for each in found[study_id].layouts if each.name != layout.name] if study_id in found else []
+            layouts = (*others, layout)
             only = ",".join(name for name in layout.described if layout.selects(name)) if layout.only else None
             choices = Choices(layout.scale, ",".join(map(str, layout.seeds)), only)
-            command = Request(references=(layout.name,), choices=choices, sources=Sources()).command
-            name, note = _made_name([layout], study_id), "  # Any --set was not recorded."
-            found.append(
-                StudyRecord(id=study_id, name=name, time=record.time, command=command + note, layouts=(layout,))
-            )
-    return found
+            request = Request(references=tuple(each.name for each in layouts), choices=choices, sources=Sources())
+            command, name = f"{request.command}  # Any --set was not recorded.", _made_name(layouts, study_id)
+            found[study_id] = StudyRecord(id=study_id, name=name, time=record.time, command=command, layouts=layouts)
+    return list(found.values())
 
 
 def earlier_id(record_path: str) -> str:
@@ -110,14 +110,16 @@ def earlier_id(record_path: str) -> str:
 
 
 def _stored_studies(workspace: Workspace) -> list[StudyRecord]:
-    stored = (workspace.store.find_json(f"studies/{name}") for name in workspace.store.files("studies"))
-    return [StudyRecord.model_validate(each) for each in stored if each is not None]
+    lost = "That study is listed without its files or a name of yours, until its `langdit sweep run` is given again."
+    return list(workspace.store.records("studies", r"[0-9a-f]{16}\.json", StudyRecord.model_validate, lost).values())
 
 
 def studies_of(workspace: Workspace) -> list[StudyRecord]:
     """Oldest first."""
-    found = [*_earlier_studies(workspace), *_stored_studies(workspace)] if workspace.exists else []
-    return sorted({study.id: study for study in found}.values(), key=lambda study: study.time)
+    if not workspace.exists:
+        return []
+    stored = _stored_studies(workspace)
+    return sorted([*_rebuilt_studies(workspace, {each.id for each in stored}), *stored], key=lambda study: study.time)
 
 
 def store_earlier_studies(workspace: Workspace, going: Collection[str]) -> None:
@@ -196,7 +198,8 @@ def plan_study(
 def _new_id(sweeps: Sequence[Sweep], name: str | None, studies: Sequence[StudyRecord]) -> str:
     """From the experiment, so that one command that is given twice at once is one study."""
     study_id = fingerprint({"of": experiment_of(sweeps), "name": name})
-    while any(study.id[:5] == study_id[:5] for study in studies):
+    # A study that was rebuilt for want of its record gets it back.
+    while any(each.id[:5] == study_id[:5] and (each.request or each.id != study_id) for each in studies):
         study_id = fingerprint({"after": study_id})
     return study_id
 

@@ -1,25 +1,28 @@
 """The workspace: finding, making and locking runs by their fingerprints."""
 
+import fcntl
 import re
 import time
 import unicodedata
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock
 
-from langdit.errors import InputError
+from langdit.errors import InputError, StoreError, is_disk_full
 from langdit.spec.layout import Layout
 from langdit.spec.run import Run
 from langdit.spec.sweep import Sweep
 from langdit.spec.values import fingerprint
+from langdit.workspace.documents import DamagedFileError, warn_of_damage
 from langdit.workspace.locations import open_store
 from langdit.workspace.records import SweepRecord, merged_runs, with_history
 from langdit.workspace.run import RunFolder, timestamp
-from langdit.workspace.store import LocalStore, cache_folder, encode_json
+from langdit.workspace.run_index import RunIndex, about_of, folder_ending
+from langdit.workspace.store import LocalStore, cache_folder
 
 _MARKER = "workspace.json"
 
@@ -30,15 +33,15 @@ def slug(name: str) -> str:
     return re.sub(r"[^\w.,=-]+", "_", plain).strip("._=-")[:80] or "unnamed"
 
 
-def folder_ending(run: Run) -> str:
-    return f"-seed{run.seed}-{run.run_id[:8]}"
-
-
 class Workspace:
     def __init__(self, location: str | Path) -> None:
         self.store = open_store(location)
-        self.exists = self.store.find_json(_MARKER) is not None
-        self._run_ids: dict[str, str] = {}
+        self._index = RunIndex(self.store, self.recorded_runs)
+        try:
+            self.exists = self.store.find_json(_MARKER) is not None
+        except DamagedFileError:
+            warn_of_damage(self.store.url(_MARKER), "`langdit sweep run` writes it again.")
+            self.exists = True
 
     @property
     def location(self) -> str:
@@ -53,10 +56,12 @@ class Workspace:
 
     def create(self) -> None:
         try:
-            self.store.create(_MARKER, encode_json({"id": uuid.uuid4().hex}))
+            self.store.create_json(_MARKER, {"id": uuid.uuid4().hex})
             self.local_folder.mkdir(parents=True, exist_ok=True)
-        except (FileExistsError, NotADirectoryError, PermissionError) as error:
-            raise InputError(f"cannot make the workspace {self.location}: {error.strerror}.") from None
+        except OSError as error:
+            if isinstance(error, StoreError) or is_disk_full(error):
+                raise
+            raise InputError(f"cannot write to the workspace {self.location}: {error.strerror}.") from None
         self.exists = True
 
     def require(self) -> None:
@@ -69,13 +74,15 @@ class Workspace:
         return FileLock(self.local_folder / "locks" / f"{name}.lock", thread_local=False)
 
     def is_locked(self, name: str) -> bool:
-        if not (self.local_folder / "locks" / f"{name}.lock").exists():
-            return False
+        """It opens the lock only to read, so it works in a colleague's workspace too."""
         try:
-            with self.lock(name).acquire(timeout=0):
-                return False
-        except Timeout:
+            with (self.local_folder / "locks" / f"{name}.lock").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
             return True
+        except (FileNotFoundError, PermissionError):
+            return False
+        return False
 
     @contextmanager
     def present(self, kind: str) -> Iterator[None]:
@@ -99,69 +106,59 @@ class Workspace:
     @property
     def id(self) -> str:
         """Tells this workspace's runs from a colleague's on a shared tracking server."""
-        return str(self.store.read_json(_MARKER)["id"])
+        return str((self.store.sound_json(_MARKER) or {"id": fingerprint({"at": self.location})})["id"])
 
     def find_run(self, run_id: str) -> RunFolder | None:
-        if run_id not in self._run_ids.values():
-            self._index_runs()
-        names = (name for name, found in self._run_ids.items() if found == run_id)
-        return next((RunFolder(self.store, f"trials/{name}") for name in names), None)
+        return self._index.find(run_id)
 
     def run_folders(self) -> dict[str, RunFolder]:
         """Every run that the workspace holds now, by its id."""
-        self._run_ids = {}
-        self._index_runs()
-        return {run_id: RunFolder(self.store, f"trials/{name}") for name, run_id in reversed(self._run_ids.items())}
-
-    def _index_runs(self) -> None:
-        names = self.store.children("trials")
-        known = {name: self._run_ids[name] for name in names if name in self._run_ids}
-        for name in names:
-            if name not in known and (about := self.store.find_json(f"trials/{name}/run.json")):
-                known[name] = about["run_id"]
-        self._run_ids = known
+        return {about["run_id"]: folder for about, folder in self._index.every()}
 
     def make_run(self, run: Run) -> RunFolder:
-        if found := self.find_run(run.run_id):
+        if (found := self.find_run(run.run_id)) and not found.rebuilt_about:
             return found
         with self.lock("trials"):
-            if found := self.find_run(run.run_id):
+            if (found := self.find_run(run.run_id)) and not found.rebuilt_about:
                 return found
-            name = slug(run.variant) + folder_ending(run)
-            if self.store.files(f"trials/{name}"):
-                # Without run.json nothing vouches for these files, so they must not be taken for this run's.
-                self.store.move(f"trials/{name}", f"set-aside/{timestamp()}/{name}")
-            about = {"run_id": run.run_id, "seed": run.seed, "identity": run.identity}
-            self.store.write_json(
-                f"trials/{name}/run.json", about | {"parent": run.parent_run_id, "created": timestamp()}, 1
-            )
-            self._run_ids[name] = run.run_id
-        return RunFolder(self.store, f"trials/{name}")
+            path = found.path if found else f"trials/{slug(run.variant)}{folder_ending(run)}"
+            held = self.store.children(path)
+            if held and not found and not self._lost_only_its_label(path, held):
+                self.store.move(path, f"set-aside/{timestamp()}/{path.removeprefix('trials/')}")
+            self.store.write_json(f"{path}/run.json", about_of(run, timestamp()), 1)
+            self._index.forget(path)
+        return RunFolder(self.store, path)
+
+    def _lost_only_its_label(self, path: str, held: Sequence[str]) -> bool:
+        """Otherwise it is another run, or half of one that was being removed."""
+        return bool({"run.json", "state.json"} & set(held)) and self.store.sound_json(f"{path}/run.json") is None
 
     def descendants(self, run_ids: set[str]) -> set[str]:
         """These runs, and all that continue from them, in whichever sweep."""
-        self._index_runs()
-        parents = {
-            run: RunFolder(self.store, f"trials/{name}").about()["parent"] for name, run in self._run_ids.items()
-        }
+        parents = {about["run_id"]: about["parent"] for about, _ in self._index.every()}
         family = set(run_ids)
         while children := {run for run, parent in parents.items() if parent in family} - family:
             family |= children
         return family
 
+    def release(self, folder: RunFolder) -> None:
+        """Before a run is set aside or removed, so that no backup of it is then taken for it."""
+        with self.lock("trials"):
+            self._index.release(folder)
+
     def set_aside(self, folder: RunFolder) -> str:
         """Moves a run out of the way without deleting it, and says where to."""
-        name = folder.path.removeprefix("trials/")
-        target = f"set-aside/{timestamp()}/{name}"
+        target = f"set-aside/{timestamp()}/{folder.path.removeprefix('trials/')}"
+        self.release(folder)
         self.store.move(folder.path, target)
-        self._run_ids.pop(name, None)
         return self.store.url(target)
+
+    def decision(self, name: str) -> dict[str, Any] | None:
+        return self.store.sound_json(f"decisions/{name}.json", "It is decided again.")
 
     def decide_once(self, name: str, choice: Mapping[str, Any]) -> dict[str, Any]:
         """The first choice that anyone made under this name."""
-        path = f"decisions/{name}.json"
-        self.store.create(path, encode_json(choice))
-        return self.store.read_json(path)
+        return self.decision(name) or self.store.create_json(f"decisions/{name}.json", choice)
 
     def record_sweep(self, sweep: Sweep, study_id: str | None = None) -> None:
         # One file for each distinct request, so that two commands at once need no lock.
@@ -179,11 +176,9 @@ class Workspace:
 
     def sweep_record_files(self) -> dict[str, SweepRecord]:
         """By path, oldest first."""
-        found = (
-            (path, self.store.find_json(path)) for path in (f"sweeps/{name}" for name in self.store.files("sweeps"))
-        )
-        records = [(path, SweepRecord.model_validate(stored)) for path, stored in found if stored is not None]
-        return dict(sorted(records, key=lambda entry: entry[1].time))
+        lost = "`langdit ui` and `analysis.load` leave out its runs until its `langdit sweep run` is given again."
+        found = self.store.records("sweeps", r".+-[0-9a-f]{8}\.json", SweepRecord.model_validate, lost)
+        return {f"sweeps/{name}": found[name] for name in sorted(found, key=lambda name: found[name].time)}
 
     def sweep_records(self) -> list[SweepRecord]:
         return list(self.sweep_record_files().values())

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from langdit.data.sources import documents
+from langdit.data.tokenizer import ByteTokenizer
 from langdit.errors import InputError
 from langdit.spec.expand import scale_spec
 from langdit.spec.settings import DataSettings
@@ -15,7 +16,7 @@ TEXTS = ["plain", 'commas, "quotes"; semicolons', "café 和平 \u2028 stays", "
 
 
 def read(path, **settings):
-    return list(documents(DataSettings(source=str(path), **settings)))
+    return list(documents(DataSettings(source=str(path), **settings), ByteTokenizer(), pytest.fail))
 
 
 def as_csv(delimiter, rows):

@@ -6,6 +6,7 @@ import sys
 from torch import distributed
 
 from langdit.orchestration.worker import attempt
+from langdit.training.pulse import Pulse
 from tests.support import (
     AUTOREGRESSIVE,
     MASKED,
@@ -23,9 +24,10 @@ import sys
 from torch import distributed
 from langdit.orchestration.messages import Plan, Setup
 from langdit.orchestration.worker import attempt
+from langdit.training.pulse import Pulse
 distributed.init_process_group("gloo", sys.argv[1], rank=1, world_size=2)
 for line in sys.stdin:
-    attempt(Setup.model_validate_json(line), Plan.model_validate_json(next(sys.stdin)), 1, 2, lambda: False)
+    attempt(Setup.model_validate_json(line), Plan.model_validate_json(next(sys.stdin)), 1, 2, lambda: False, Pulse())
 """
 
 
@@ -50,7 +52,7 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
         class Pair(InProcessScheduler):
             def attempt(self, plan):
                 print(self._setup.model_dump_json(), plan.model_dump_json(), sep="\n", file=second.stdin, flush=True)
-                return attempt(self._setup, plan, 0, 2, lambda: False)
+                return attempt(self._setup, plan, 0, 2, lambda: False, Pulse())
 
         distributed.init_process_group("gloo", rendezvous, rank=0, world_size=2)
         try:

@@ -2,9 +2,9 @@ import pytest
 
 import langdit
 from langdit.errors import InputError
+from langdit.workspace.documents import encode_json
 from langdit.workspace.lease import Lease
 from langdit.workspace.s3 import S3Store
-from langdit.workspace.store import encode_json
 from langdit.workspace.workspace import Workspace
 from tests.processes import wait_for
 from tests.support import assert_identical, langdit_here, run_folder, run_here, write_sweep

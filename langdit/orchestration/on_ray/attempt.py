@@ -3,11 +3,13 @@
 from typing import Any
 
 from langdit.orchestration.failures import outcome_of
-from langdit.orchestration.messages import Plan, Setup
+from langdit.orchestration.messages import Outcome, Plan, Setup
 from langdit.orchestration.on_ray.board import Board
+from langdit.orchestration.on_ray.reporting import Reporter
 from langdit.orchestration.plugin_output import without_terminal
 from langdit.workspace.workspace import Workspace
 
+_DRAINED = "Ray is draining its node, so it goes on from its checkpoint on another."
 _served: set[tuple[str, ...]] = set()
 """The plugins of the attempts that this process has made."""
 
@@ -33,15 +35,18 @@ def work(config: dict[str, Any], rank: int = 0, size: int = 1) -> None:
     _served.add(plan.plugin_ids)
     if len(_served) > 1:  # Raising ends this process, and the run is tried again in another.
         raise RuntimeError("Ray reused a process that has served other plugins.")
-    board = Board(setup.token)
+    board, reporter = Board(setup.token), Reporter(setup, ticket, rank, plan.runs[0])
     try:
         log = Workspace(setup.workspace).find_run(plan.runs[0].run_id) if plan.plugins and rank == 0 else None
-        with board.watching_for_stop() as should_stop, without_terminal(log):
-            outcome = attempt(setup, plan, rank, size, should_stop)
+        with reporter.reporting(), without_terminal(log):
+            outcome = attempt(setup, plan, rank, size, reporter.should_stop, reporter.pulse)
     except Exception as error:
         board.post(ticket, outcome_of(error, plan))
         if size > 1:
             raise  # So that Train ends the other workers, which are waiting for this one.
     else:
+        is_drained = outcome.status == "partial" and not outcome.retry and not board.stop_ordered()
         if rank == 0:
-            board.post(ticket, outcome)
+            board.post(ticket, Outcome(status="partial", cause=_DRAINED, retry=True) if is_drained else outcome)
+        if is_drained and not plan.runs[0].resources.uses_ray_train:
+            raise RuntimeError(_DRAINED)  # Or Tune would use this actor again, on the same node.

@@ -1,18 +1,13 @@
-"""A few shared values in Ray's own store: the order to stop, and each attempt's outcome.
+"""A few shared values in Ray's own store: the order to stop, workers' reports, and each attempt's outcome.
 
 They do not go through the workspace, which may be full, or slow to show a new file on another node.
 """
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 
-from langdit.orchestration.messages import Outcome
+from langdit.orchestration.messages import Outcome, Report
 
 _NAMESPACE = b"langdit"
-_POLL_SECONDS = 0.5
 
 
 class Board:
@@ -32,22 +27,15 @@ class Board:
     def stop_ordered(self) -> bool:
         return self._get("stop") is not None
 
-    @contextmanager
-    def watching_for_stop(self) -> Iterator[Callable[[], bool]]:
-        """A check that is cheap enough for every step."""
-        ordered, finished = threading.Event(), threading.Event()
+    def report(self, ticket: str, rank: int, report: Report) -> None:
+        _internal_kv_put(f"{self._token}/{ticket}/{rank}", report.model_dump_json(), namespace=_NAMESPACE)
 
-        def watch() -> None:
-            while not self.stop_ordered():
-                if finished.wait(_POLL_SECONDS):
-                    return
-            ordered.set()
+    def reports(self, ticket: str, workers: int) -> dict[int, Report]:
+        posted = {rank: self._get(f"{ticket}/{rank}") for rank in range(workers)}
+        return {rank: Report.model_validate_json(report) for rank, report in posted.items() if report}
 
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield ordered.is_set
-        finally:
-            finished.set()
+    def withdraw(self, ticket: str, rank: int) -> None:
+        _internal_kv_del(f"{self._token}/{ticket}/{rank}", namespace=_NAMESPACE)
 
     def post(self, ticket: str, outcome: Outcome) -> None:
         """The first word stands: the run's other workers then fail too, with errors that only follow from it."""

@@ -1,7 +1,6 @@
 """The process that holds Ray: it reads a setup and a plan, runs a Tuner over the runs, and writes events."""
 
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -18,11 +17,13 @@ from ray.tune.search import Searcher
 
 from langdit.errors import InputError, StoreError
 from langdit.orchestration.capacity import runs_at_once
-from langdit.orchestration.messages import STOP_GRACE_SECONDS, Event, Outcome, Plan, Setup
+from langdit.orchestration.launcher import OUT_OF_TIME, keep_log
+from langdit.orchestration.messages import Event, Outcome, Plan, Setup
 from langdit.orchestration.on_ray import cluster
 from langdit.orchestration.on_ray.attempt import packed
 from langdit.orchestration.on_ray.board import Board
 from langdit.orchestration.on_ray.trial import run_trial, trial_resources
+from langdit.orchestration.on_ray.watchdog import Watchdog
 from langdit.orchestration.processes import end_session
 from langdit.orchestration.run_queue import RunQueue
 from langdit.workspace.workspace import Workspace
@@ -37,9 +38,9 @@ Emit = Callable[[Event], None]
 class QueueSearcher(Searcher):
     """Hands Tune one attempt at a time, so that retries, parents and other sweeps' locks need no second Tuner."""
 
-    def __init__(self, setup: Setup, plan: Plan, emit: Emit, stopping: threading.Event) -> None:
+    def __init__(self, setup: Setup, plan: Plan, emit: Emit, stopping: threading.Event, watchdog: Watchdog) -> None:
         super().__init__()
-        self._setup, self._stopping = setup, stopping
+        self._setup, self._stopping, self._watchdog = setup, stopping, watchdog
         self._queue = RunQueue(Workspace(setup.workspace), plan, emit, _CLUSTER_RETRY_SECONDS if setup.address else 0)
         self._attempts: dict[str, Plan] = {}
         self._ended: list[tuple[Plan, Outcome]] = []
@@ -53,10 +54,12 @@ class QueueSearcher(Searcher):
         if attempt is None:
             return Searcher.FINISHED if self._stopping.is_set() or self._queue.is_empty else None
         self._attempts[trial_id] = attempt
+        self._watchdog.watch(trial_id, attempt.runs[0].resources)
         return packed(trial_id, self._setup, attempt)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        outcome = Board(self._setup.token).collect(trial_id) or Outcome(status="failed", cause=_DIED, retry=True)
+        posted = Board(self._setup.token).collect(trial_id)
+        outcome = self._watchdog.release(trial_id) or posted or Outcome(status="failed", cause=_DIED, retry=True)
         stopped = self._stopping.is_set() and outcome.retry
         self._ended.append((self._attempts.pop(trial_id), Outcome(status="partial") if stopped else outcome))
         with suppress(StoreError):
@@ -96,14 +99,15 @@ def _connect(setup: Setup, emit: Emit) -> int:
     return min([max(limits), *(demand.parallel for demand in setup.demands if demand.parallel)])
 
 
-def _tune(setup: Setup, plan: Plan, parallel: int, emit: Emit, stopping: threading.Event) -> None:
+def _tune(setup: Setup, plan: Plan, parallel: int, emit: Emit, stopping: threading.Event, watchdog: Watchdog) -> None:
+    watchdog.start()
     if any(run.resources.uses_ray_train for run in plan.runs):
         threading.Thread(target=_release_orphans, daemon=True).start()
     # No scheduler: stopping trials early would bias the comparison.
     tune.Tuner(
         tune.with_resources(run_trial, trial_resources),
         tune_config=tune.TuneConfig(
-            search_alg=QueueSearcher(setup, plan, emit, stopping),
+            search_alg=QueueSearcher(setup, plan, emit, stopping, watchdog),
             num_samples=-1,
             max_concurrent_trials=parallel,
             reuse_actors=True,
@@ -118,7 +122,8 @@ def _leave(setup: Setup, code: int, parent: int) -> NoReturn:
     sys.stderr.flush()
     end_session(os.getpid())
     if os.getppid() != parent:
-        shutil.rmtree(setup.scratch, ignore_errors=True)
+        with suppress(Exception):  # There is nobody left to tell.
+            keep_log(Workspace(setup.workspace), setup)
     os._exit(code)
 
 
@@ -130,6 +135,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     setup = Setup.model_validate_json(orders.readline())
     plans: list[Plan] = []
+    watchdog = Watchdog(Board(setup.token))
     planned, tuning, stopping = threading.Event(), threading.Event(), threading.Event()
 
     def emit(event: Event) -> None:
@@ -143,7 +149,9 @@ def main() -> None:
         stopping.set()
         if tuning.is_set():
             threading.Thread(target=Board(setup.token).order_stop, daemon=True).start()
-            time.sleep(STOP_GRACE_SECONDS)
+            emit(Event(kind="stopping", seconds=(grace := watchdog.stop_grace())))
+            time.sleep(grace)
+            _leave(setup, OUT_OF_TIME, parent)
         _leave(setup, 1, parent)
 
     threading.Thread(target=follow_orders, daemon=True).start()
@@ -155,7 +163,7 @@ def main() -> None:
         emit(Event(kind="ready"))
         planned.wait()
         tuning.set()
-        _tune(setup, plans[0], parallel, emit, stopping)
+        _tune(setup, plans[0], parallel, emit, stopping, watchdog)
         if setup.address is not None:
             ray.shutdown()
     except InputError as error:
