@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -73,8 +75,14 @@ class Cluster:
         ]
         return self._node("--head", f"--port={self.port}", "--num-cpus=0", *options, *more)
 
-    def worker(self, prefix=()):
-        return self._node(f"--address={self.address}", "--num-cpus=1", "--dashboard-agent-listen-port=0", prefix=prefix)
+    def worker(self, prefix=(), address="127.0.0.1"):
+        return self._node(
+            f"--address={self.address}",
+            "--num-cpus=1",
+            "--dashboard-agent-listen-port=0",
+            f"--node-ip-address={address}",
+            prefix=prefix,
+        )
 
 
 @pytest.fixture
@@ -198,3 +206,42 @@ def test_capacity_goes_by_the_autoscalers_maximum_and_a_hidden_workspace_is_refu
     langdit_process(*arguments)
     run_here(sweep, "--workspace", tmp_path / "alone")
     assert_equal_up_to_rounding(run_folder(tmp_path / "visible", "R1"), run_folder(tmp_path / "alone", "R1"))
+
+
+class SpotNotice(BaseHTTPRequestHandler):
+    """A stand-in for a node's metadata service, which gives a token and then wants it."""
+
+    def do_PUT(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b"secret")
+
+    def do_GET(self):
+        asked = self.path, self.headers["X-aws-ec2-metadata-token"]
+        self.send_response(200 if asked == ("/latest/meta-data/spot/instance-action", "secret") else 404)
+        self.end_headers()
+
+
+@pytest.mark.parametrize("launcher", ["direct", "train"])
+def test_a_spot_notice_moves_a_run_without_losing_a_step(launcher, tmp_path, scorer, workspace, start, cluster):
+    plan = {"train.steps": 100_000, "resources.checkpoint_every": 100_000, "resources.log_every": 1}
+    sweep = write_sweep(tmp_path, scorer, plan | {"resources.launcher": launcher, "resources.retries": 0})
+    cluster.head(dashboard=False)
+    cluster.worker(address="127.0.0.2")
+    running = start(command("sweep", "run", sweep, "--address", cluster.address))
+    running.wait_for(lambda: list(workspace.glob("trials/*/journal/*.json")), "training")
+    with HTTPServer(("127.0.0.1", 0), SpotNotice) as metadata:
+        threading.Thread(target=metadata.serve_forever, daemon=True).start()
+        on_the_node = {
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://127.0.0.1:{metadata.server_port}",
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        }
+        start(["bash", ROOT / "cluster" / "spot-notice.sh", cluster.address, "127.0.0.2"], on_the_node).finish()
+        metadata.shutdown()
+    running.wait_for(lambda: "Ray is draining its node" in running.output, "the notice")
+    folder = run_folder(workspace, "R1")
+    (step,) = folder.checkpoint_steps()
+    assert step == folder.journal.read()[-1]["step"]
+    cluster.worker()
+    running.wait_for(lambda: folder.journal.read()[-1]["step"] > step, "the run to go on")
+    assert [attempt["resumed_from"] for attempt in folder.state().attempts] == [0, step]

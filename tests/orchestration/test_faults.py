@@ -158,6 +158,7 @@ def test_a_signal_checkpoints_and_leaves_nothing_and_any_workers_continue(
     else:
         assert f"run the same command:\n  langdit sweep run {sweep}" in running.finish(expect=130)
     assert running.family() == []
+    assert len(list(workspace.glob("logs/ray-*.log"))) == 1
     folder = run_folder(workspace, "R1-seed1")
     (step,) = folder.checkpoint_steps()
     assert step == folder.journal.read()[-1]["step"]

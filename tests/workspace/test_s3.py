@@ -1,8 +1,10 @@
 import pytest
+from moto.server import DomainDispatcherApplication
 
 import langdit
 from langdit.errors import InputError
 from langdit.workspace.documents import encode_json
+from langdit.spec.values import fingerprint
 from langdit.workspace.lease import Lease
 from langdit.workspace.s3 import S3Store
 from langdit.workspace.workspace import Workspace
@@ -72,3 +74,18 @@ def test_of_two_first_writers_one_wins(aws):
 def test_a_bucket_that_is_not_there(aws):
     with pytest.raises(InputError, match="NoSuchBucket"):
         Workspace("s3://absent/runs")
+
+
+def test_the_requests_for_one_run_do_not_grow_with_the_others(tmp_path, scorer, aws, monkeypatch):
+    sweep, remote, counts = write_sweep(tmp_path, scorer), f"s3://{aws}/runs [1]", []
+    run_here(sweep, "--workspace", remote)
+    opened, requests, answer = Workspace(remote), [], DomainDispatcherApplication.__call__
+    (run,) = opened.recorded_runs()
+    monkeypatch.setattr(DomainDispatcherApplication, "__call__", lambda *given: requests.append(1) or answer(*given))
+    for seeds in (range(2, 4), range(4, 30)):
+        for seed in seeds:
+            opened.make_run(run.model_copy(update={"seed": seed, "run_id": fingerprint({"seed": seed})}))
+        requests.clear()
+        assert "1 of 1 done" in langdit_here("status", sweep, "--workspace", remote)[1]
+        counts.append(len(requests))
+    assert 0 < counts[0] == counts[1]
