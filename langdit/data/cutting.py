@@ -33,7 +33,8 @@ def _pieces(whole: D, size: int) -> list[D]:
         end = space if space > 0 else start + size
         pieces.append(whole[start:end])
         start = end
-    return [*pieces, whole[start:]]
+    pieces.append(whole[start:])
+    return pieces
 
 
 def assembled(fragments: Fragments[D]) -> Iterator[D]:

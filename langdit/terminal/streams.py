@@ -30,10 +30,10 @@ def _forgiving(stream: TextIO) -> TextIO:
 
 def outlive_readers() -> None:
     """A pipe or terminal that has closed must not end a sweep, or change the exit code."""
-    if sys.stdout and sys.stdout is sys.__stdout__:
-        sys.stdout = _forgiving(sys.stdout)
-    if sys.stderr and sys.stderr is sys.__stderr__:
-        sys.stderr = _forgiving(sys.stderr)
+    if sys.__stdout__ and sys.stdout is sys.__stdout__:
+        sys.stdout = _forgiving(sys.__stdout__)
+    if sys.__stderr__ and sys.stderr is sys.__stderr__:
+        sys.stderr = _forgiving(sys.__stderr__)
 
 
 @contextmanager

@@ -85,13 +85,21 @@ FORMS = {
     "lz4": ({"in/a.jsonl.lz4": lz4.frame.compress(RECORDS)},),
     "gzip under another name": ({"a.txt": gzip.compress(LINES)},),
     "unpacked by a browser": ({"a.txt.gz": LINES},),
-    "shards": ({"in/news.en-1-of-2": LINES[: LINES.index(b"\n9 ") + 1], "in/news.en-2-of-2": LINES[LINES.index(b"\n9 ") + 1 :],
-                "in/README": b"no", "in/sums.md5": b"no"},),
+    "shards": (
+        {
+            "in/news.en-1-of-2": LINES[: LINES.index(b"\n9 ") + 1],
+            "in/news.en-2-of-2": LINES[LINES.index(b"\n9 ") + 1 :],
+            "in/README": b"no",
+            "in/sums.md5": b"no",
+        },
+    ),
     "tar": ({"a.tar": tarred(PAGES | {"pages/._000.txt": b"no", "README.md": b"no"})},),
     "tar of a dot": ({"a.tgz": gzip.compress(tarred({f"./{name}": data for name, data in PAGES.items()}))},),
     "tar.zst": ({"a.tar.zst": zstd(tarred(PAGES))},),
     "zip": ({"a.zip": zipped(PAGES | {"__MACOSX/pages/._000.txt": b"no"})},),
-    "archives in an archive": ({"a.tar.xz": lzma.compress(tarred({"web/part_data.xz": lzma.compress(tarred(PAGES))}))},),
+    "archives in an archive": (
+        {"a.tar.xz": lzma.compress(tarred({"web/part_data.xz": lzma.compress(tarred(PAGES))}))},
+    ),
     "a download beside its files": ({"in/a.txt": LINES, "in/a.txt.zst": zstd(LINES), "in/a.tar": tarred(PAGES)},),
     "separator lines": ({"a.txt": "\r\n<|endoftext|>\r\n".join(TEXTS).encode()}, "data.separator=<|endoftext|>"),
     "separators in a line": ({"a.txt": " ## ".join(TEXTS).encode()}, "data.separator=##"),
@@ -101,9 +109,13 @@ FORMS = {
     "a named encoding": ({"a.txt": LINES.decode().encode("gb18030")}, "data.encoding=GB18030"),
     "UTF-32": ({"a.txt": LINES.decode().encode("utf-32-be")},),
     "CSV files joined in another order": (
-        {"a.csv": "\n".join(["id,text", *(f"1,{t}" for t in TEXTS[:9]), "text,id", *(f"{t},1" for t in TEXTS[9:])]).encode()},
+        {
+            "a.csv": "\n".join(
+                ["id,text", *(f"1,{t}" for t in TEXTS[:9]), "text,id", *(f"{t},1" for t in TEXTS[9:])]
+            ).encode()
+        },
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -233,7 +245,7 @@ def test_only_what_was_misread_becomes_another_run(tmp_path, scorer, workspace, 
         "header.csv": "\n".join(["text", *TEXTS, "text"]).encode(),
         "reordered.csv": b"id,text\n1,a\ntext,id\nb,2\n",
         "pointer.txt": POINTER,
-        "thai.txt": "\n".join(THAI).encode("utf-16-le"),
+        "thai.txt": "\n".join(text.replace(" ", "") for text in THAI[30:]).encode("utf-16-le"),  # Hardly a zero byte.
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)

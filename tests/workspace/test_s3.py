@@ -3,8 +3,8 @@ from moto.server import DomainDispatcherApplication
 
 import langdit
 from langdit.errors import InputError
-from langdit.workspace.documents import encode_json
 from langdit.spec.values import fingerprint
+from langdit.workspace.documents import encode_json
 from langdit.workspace.lease import Lease
 from langdit.workspace.s3 import S3Store
 from langdit.workspace.workspace import Workspace
