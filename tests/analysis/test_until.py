@@ -85,6 +85,19 @@ def reopened(folder, text, **choices):
     return with_rounds(Workspace(folder / "runs"), sweep)
 
 
+def test_a_damaged_round_is_decided_again(tmp_path):
+    workspace, sweep = Workspace(tmp_path / "runs"), reopened(tmp_path, LADDER)
+    workspace.create()
+    rounds = [Round(within="", widest="", half_width="", seeds=dict.fromkeys("ABC", seeds)) for seeds in (4, 5, 6)]
+    for added in rounds:
+        sweep = add_round(workspace, sweep, added)
+    next(tmp_path.glob("runs/rounds/*/round-0002.json")).write_bytes(b"")
+    with pytest.warns(UserWarning, match="round-0002.json is damaged"):
+        sweep = reopened(tmp_path, LADDER)
+    assert sweep.seed_counts == dict.fromkeys("ABC", 4)
+    assert add_round(workspace, sweep, rounds[1]).seed_counts == dict.fromkeys("ABC", 6)
+
+
 def test_rounds_outlive_an_added_or_removed_variant_but_not_a_changed_one(tmp_path):
     workspace, sweep = Workspace(tmp_path / "runs"), reopened(tmp_path, LADDER)
     workspace.create()

@@ -266,6 +266,18 @@ def test_only_what_was_misread_becomes_another_run(tmp_path, scorer, workspace, 
     assert moved == {"header.csv", "reordered.csv", "pointer.txt", "thai.txt", "gaps"}
 
 
+def test_token_files_of_an_earlier_version_are_surveyed_and_kept(prepare):
+    files = {"a.txt": "".join(f"{text}\n<|endoftext|>\n" for text in TEXTS).encode()}
+    folder = prepare(files).folder
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(
+        json.dumps({k: v for k, v in manifest.items() if k not in ("read", "commit")})
+    )
+    written = (folder / "train.bin").stat().st_mtime_ns
+    assert "also occur in training" in prepare(files).errors
+    assert (folder / "train.bin").stat().st_mtime_ns == written
+
+
 def test_hub_data_stays_at_the_commit_that_was_read(prepare, monkeypatch):
     import datasets
     from huggingface_hub import HfApi

@@ -8,10 +8,11 @@ import torch
 from langdit.evaluation.scorer import Scorer
 from langdit.evaluation.scorer_files import scorer_bytes
 from langdit.model.blocked import block_tokens
+from langdit.orchestration import worker
 from langdit.spec import costs
 from langdit.spec.expand import scale_spec
 from langdit.training.memory import fitting_micro_batch, needed_bytes, shortage
-from tests.support import langdit_here, run_here, write_sweep
+from tests.support import assert_identical, langdit_here, run_folder, run_here, tiny_spec, write_sweep
 
 GPU, GIB = torch.device("cuda", 0), 2**30
 GPT2_LARGE = 4 * 774_000_000
@@ -100,3 +101,13 @@ def test_an_unfit_machine_is_refused_before_any_data_is_read(
     code, _, errors = langdit_here("sweep", "run", write_sweep(tmp_path, scorer, settings))
     assert (code, workspace.exists()) == (2, False)
     assert all(word in " ".join(errors.split()) for word in words)
+
+
+def test_a_part_of_a_sweep_trains_with_the_micro_batch_of_the_whole(tmp_path, scorer, monkeypatch):
+    ladder = {"R1": {}, "wide": {"model.width": 64}}
+    sweep = write_sweep(tmp_path, scorer, {"model.dropout": 0.1}, ladder=ladder)
+    widest = costs.activation_bytes_per_row(tiny_spec(ladder["wide"]))
+    monkeypatch.setattr(worker, "fitting_micro_batch", lambda _, __, row_bytes, ___: 2 * widest // row_bytes)
+    run_here(sweep, "--workspace", tmp_path / "whole")
+    run_here(sweep, "--workspace", tmp_path / "part", "--only", "R1")
+    assert_identical(run_folder(tmp_path / "part", "R1"), run_folder(tmp_path / "whole", "R1"))
