@@ -50,7 +50,7 @@ def outcome_of(error: Exception, plan: Plan) -> Outcome:
         cause = "the disk is full. Nothing already written is harmed: free some space and run the same command."
         return Outcome(status="failed", cause=cause, trace=trace)
     if is_out_of_memory(error):
-        cause = "it ran out of memory. Lower resources.micro_batch, which leaves the experiment as it is."
+        cause = "it ran out of memory. Lower resources.micro_batch, which continues the same run."
         return Outcome(status="failed", cause=cause, trace=trace)
     retry, may_be_a_bug = not isinstance(error, _MISTAKES), not _is_of_the_machine(error)
     return Outcome(status="failed", cause=_cause(error, plan), trace=trace, retry=retry, may_be_a_bug=may_be_a_bug)
