@@ -171,7 +171,7 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
         "model.attention",
         "model.block",
     }
-    unused |= {f"data.{name}" for name in ("config", "split", "revision", "text_column", "document")}
+    unused |= {f"data.{name}" for name in ("config", "split", "revision", "text_column", "document", "format", "encoding")}
     keys = {base.key}
     for key, value in flatten(base.spec).items():
         if key.startswith(("eval.", "resources.", "report.")) or key in unused:
@@ -182,6 +182,13 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
         assert new not in keys, key
         keys.add(new)
     assert len(keys) > 30
+
+
+def test_how_a_local_corpus_is_read_is_part_of_the_identity(tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    ways = ["format=jsonl", "encoding=cp1252", "separator=END", "document=file", "text_column=body", "framing=true"]
+    keys = {variants("ladder", overrides=[f"data.source={tmp_path}", f"data.{way}"])["R1"].key for way in ways}
+    assert len(keys) == len(ways)
 
 
 def test_local_files_are_identified_by_their_contents(tmp_path):
