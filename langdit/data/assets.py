@@ -99,7 +99,7 @@ def ensure_tokens(
                 )
             tokenizer = fetch_tokenizer(data.tokenizer)
             check_source(data, tokenizer)
-            prepare_tokens(folder, data, tokenizer, on_progress, commit_to_read(workspace, data_key, data, warn))
+            prepare_tokens(folder, data, tokenizer, on_progress, commit_to_read(workspace, data, warn))
             manifest = LocalStore(folder).read_json(MANIFEST)
             if not isinstance(store, LocalStore):
                 _publish(store, path, folder, manifest)

@@ -4,13 +4,14 @@ import io
 import json
 import re
 import shutil
+import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 import numpy as np
 
@@ -81,6 +82,14 @@ def _format_without_a_suffix(file: CorpusFile) -> str:
     if encoding.endswith("-le") and ("\n" not in start or plain_suffix(file.path) == ".bin"):
         raise InputError(f"{file.path}: this does not look like text. {_FOR_TOKENS}. If it is text, to text.")
     return "text"
+
+
+def _refuse_cut_tar(content: IO[bytes], name: object) -> None:
+    """A whole one ends in a block of zeros. Python takes a cut between or inside headers for its end."""
+    content.seek(max(content.seek(0, io.SEEK_END) - tarfile.BLOCKSIZE, 0))
+    if content.read() != bytes(tarfile.BLOCKSIZE):
+        raise InputError(f"{name}: the file is damaged (it is cut short, or no tar file). Copy or download it again.")
+    content.seek(0)
 
 
 @dataclass(frozen=True)
@@ -164,7 +173,10 @@ class Reader:
             if is_compressed:  # Members are read in order of path, and each step back would start the stream over.
                 shutil.copyfileobj(raw, copy)
                 copy.seek(0)
-            members = fsspec.filesystem(kind, fo=copy if is_compressed else raw, skip_instance_cache=True)
+            content = copy if is_compressed else raw
+            if kind == "tar":
+                _refuse_cut_tar(content, archive.path)
+            members = fsspec.filesystem(kind, fo=content, skip_instance_cache=True)
             files = [
                 CorpusFile(archive.path / name.lstrip("/"), partial(members.open, name))
                 for name in members.find("")

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from langdit.spec.contents import is_on_the_hub
 from langdit.spec.settings import DataSettings
+from langdit.spec.values import fingerprint
 from langdit.workspace.workspace import Workspace
 
 _ANSWER_SECONDS = 10
@@ -23,13 +24,13 @@ def _commit_now(data: DataSettings) -> str | None:
     return None
 
 
-def commit_to_read(workspace: Workspace, data_key: str, data: DataSettings, warn: Callable[[str], None]) -> str | None:
-    """The same after a kill, and when damaged token files are made again."""
+def commit_to_read(workspace: Workspace, data: DataSettings, warn: Callable[[str], None]) -> str | None:
+    """The same for every tokenizer and held-out part, after a kill, and when damaged token files are made again."""
     if not is_on_the_hub(data.source):
         return None
     if _is_commit(data.revision):
         return data.revision
-    name = f"commit-{data_key}"
+    name = "commit-" + fingerprint({"source": data.source, "revision": data.revision})
     if (decided := workspace.decision(name)) is None and (commit := _commit_now(data)):
         decided = workspace.decide_once(name, {"commit": commit})
     if decided is None:

@@ -10,6 +10,7 @@ from statistics import mean
 from typing import Any
 
 from langdit.data.tokens import Corpus
+from langdit.errors import InputError
 from langdit.evaluation.judge import Judge
 from langdit.evaluation.measure import Measurer, Sharder, StoppedError
 from langdit.evaluation.metrics import measure
@@ -25,6 +26,10 @@ from langdit.training.mending import DamagedCheckpointError
 from langdit.training.team import Team
 from langdit.workspace.documents import DamagedFileError
 from langdit.workspace.run import RunFolder
+
+
+class LostSamplesError(Exception):
+    """A further metric found them missing. Their evaluation was set aside, so that the next attempt makes it again."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,8 @@ class _Step:
 
     def _scores(self, name: str, evaluation: Evaluation, tokens: list[list[int]]) -> Stage:
         stage = self._find(name)
+        if stage and not self._judge.are_scores_of(stage["rows"], tokens, evaluation):
+            stage = None  # The samples were lost, and came out otherwise when they were drawn again.
         rows = stage["rows"] if stage else []
         if stage and len(rows) >= len(tokens):
             return stage
@@ -157,8 +164,20 @@ class _Step:
         }
         self._record(slot, evaluation, record, f"Evaluated step {self._step}")
 
+    def _stored_samples(self, slot: Slot, metric: Metric) -> list[dict[str, Any]]:
+        if stored := self._team.from_leader(self._folder.samples(slot) if self._team.leads else []):
+            return stored
+        if self._step not in self._folder.checkpoint_steps():
+            raise InputError(
+                f"eval.metrics: {metric.name} needs the samples of step {self._step}, which are lost, as is that "
+                "checkpoint. Leave the metric out, or train again with --retrain."
+            )
+        if self._team.leads:
+            self._folder.set_aside_evaluation(slot)
+        raise LostSamplesError
+
     def add_metric(self, slot: Slot, evaluation: Evaluation, metric: Metric) -> None:
-        stored = self._team.from_leader(self._folder.samples((self._step, evaluation.id)) if self._team.leads else [])
+        stored = self._stored_samples((self._step, evaluation.id), metric)
         rows = [sample["token_ids"] for sample in stored]
         if metric.stage == "features":
             values = {metric.name: self._references.distance(rows, evaluation, metric)}

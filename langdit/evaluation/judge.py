@@ -86,6 +86,11 @@ class Judge:
             for passage, reading in self._readings(rows, evaluation)
         ]
 
+    def are_scores_of(self, scores: Sequence[Mapping[str, Any]], rows: Rows, evaluation: Evaluation) -> bool:
+        """As far as both go."""
+        pairs = zip(scores, rows, strict=False)
+        return all(scored["text"] == self._passage(row, evaluation).text for scored, row in pairs)
+
     def features(self, rows: Rows, evaluation: Evaluation) -> TextFeatures:
         return stacked(reading.features for _, reading in self._readings(rows, evaluation))
 

@@ -46,12 +46,14 @@ def check_checkpoints(run: Run, now: Standing, find: FindFolder) -> None:
         with suppress(DamagedFileError):  # The worker mends damage. A newer format is refused here.
             Checkpoint.of(folder, kept[-1]).manifest()
         for slot, due in run.due.items():
-            pruned = due.step <= kept[-1] and due.step not in kept
+            pruned = due.step <= kept[-1] and due.step not in (*kept, *now.state.redo)
             if pruned and slot not in now.slots and StoredStages(folder, due.step).needs_checkpoint(due):
                 require_checkpoint(folder, due.step, "eval.steps")
-    if parent is not None and not kept and max(parent.checkpoint_steps(), default=0) > run.first_step:
+    if parent is None or kept or run.first_step in parent.state().redo:
+        return
+    if max(parent.checkpoint_steps(), default=0) > run.first_step:
         require_checkpoint(parent, run.first_step, "train.continue_from")
-    if parent is not None and not kept and run.first_step in parent.checkpoint_steps():
+    if run.first_step in parent.checkpoint_steps():
         with suppress(DamagedFileError):
             Checkpoint.of(parent, run.first_step).require_optimizer()
 

@@ -58,7 +58,7 @@ def register(
     _set_aside(workspace, old, observer)
     plugins = [plugin for sweep in sweeps for plugin in sweep.plugins]
     for run in runs:
-        folder = workspace.make_run(run)
+        folder = workspace.make_run(run, run.run_id in retrained)
         folder.mend_state()
         folder.protect(run.kept_steps | kept_before.get(run.run_id, set()))
         _keep_source(folder, run, plugins)

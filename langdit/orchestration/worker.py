@@ -11,7 +11,7 @@ from filelock import Timeout
 from langdit.data.assets import cached_on_node, data_path
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
-from langdit.evaluation.evaluator import Evaluator
+from langdit.evaluation.evaluator import Evaluator, LostSamplesError
 from langdit.evaluation.scorer_files import scorer_bytes
 from langdit.evaluation.stages import StoredStages
 from langdit.orchestration.capacity import check_this_device
@@ -80,6 +80,8 @@ def attempt(setup: Setup, plan: Plan, rank: int, size: int, should_stop: Callabl
             if team.leads and (folder := workspace.find_run(run.run_id)):
                 ask_to_redo(folder, damage.step, damage)
             return Outcome(status="partial", retry=True)
+        except LostSamplesError:
+            return Outcome(status="partial", retry=True)
 
 
 def _work(
@@ -110,21 +112,20 @@ def _work(
 
     evaluator = Evaluator(run, folder, corpus, scorers, micro_batch, plan.plugin_ids, team, after_a_batch)
     # The loop may go back to an earlier checkpoint and train, so it never runs beside an evaluation's plugins.
-    if plan.plugin_ids != run.plugin_ids or team.from_leader(team.leads and _needs_no_checkpoint(run, folder)):
+    if plan.plugin_ids != run.plugin_ids or team.from_leader(team.leads and _only_lacks_evaluations(run, folder)):
         return Outcome(status=_only_evaluate(evaluator))
     parent = workspace.find_run(run.parent_run_id) if run.parent_run_id else None
     status = Loop(run, folder, parent, corpus, micro_batch, evaluator, team, should_stop, pulse).run()
     return Outcome(status=status, cause=folder.state().cause if status == "diverged" else "")
 
 
-def _needs_no_checkpoint(run: Run, folder: RunFolder) -> bool:
-    now = standing(run, folder)
+def _only_lacks_evaluations(run: Run, folder: RunFolder) -> bool:
+    """Where the last checkpoints were deleted, the loop would train up to them again for no evaluation's sake."""
+    now, kept = standing(run, folder), folder.checkpoint_steps()
     missing = (due for slot, due in run.due.items() if slot not in now.slots)
-    return (
-        now.step >= run.final_step
-        and not now.state.redo
-        and not any(StoredStages(folder, due.step).needs_checkpoint(due) for due in missing)
-    )
+    needed = {due.step for due in missing if StoredStages(folder, due.step).needs_checkpoint(due)}
+    is_at_hand = not needed or (needed.issubset(kept) and kept[-1] < run.final_step)
+    return now.step >= run.final_step and not now.state.redo and is_at_hand
 
 
 def _only_evaluate(evaluator: Evaluator) -> State:

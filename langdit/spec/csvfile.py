@@ -12,6 +12,8 @@ from langdit.spec.textfile import MAX_DOCUMENT_CHARACTERS, whole_lines
 _DELIMITERS = (",", ";", "\t", "|")
 _NO_DELIMITER = "\x1f"
 _HEADER_SEARCH_LINES = 20
+_SWALLOWED = "the text that ends here seems to hold further rows. Look for a stray quote at its start."
+_JOINED = "this row looks like another header, but is read as a document. If files were joined here, give them apart."
 
 
 def find_column(wanted: str, columns: Iterable[str]) -> str | None:
@@ -58,11 +60,21 @@ def _swallows_rows(row: list[str], index: int, delimiter: str) -> bool:
     return row[0].isdigit() and re.search(rf"\n\d+{re.escape(delimiter)}", row[index]) is not None
 
 
+def _is_another_header(row: list[str], index: int, column: str) -> bool:
+    return len(row) > 1 and row[index].strip().isidentifier() and find_column(column, row) is not None
+
+
 class CsvColumn:
     def __init__(self, file: TextIO, name: object, wanted: str, warn: Callable[[str], None]) -> None:
         self._lines, self._name, self._wanted, self._warn = whole_lines(file, name), name, wanted, warn
         self.has_header_like_rows = False
         """Whether a document so far equalled a lone header, or a header came again in another order."""
+        self._doubts: set[str] = set()
+
+    def _doubt(self, line: int, doubt: str) -> None:
+        if doubt not in self._doubts:
+            self._doubts.add(doubt)
+            self._warn(f"{self._name}:{line}: {doubt}")
 
     def __iter__(self) -> Iterator[str]:
         csv.field_size_limit(MAX_DOCUMENT_CHARACTERS)
@@ -72,7 +84,7 @@ class CsvColumn:
         column = text_column(self._wanted, header, self._name)
         if header.count(column) > 1:
             raise InputError(f"{self._name}:{header_line}: two columns are called '{column}'. Rename one.")
-        index, spaced, warned = header.index(column), delimiter != _NO_DELIMITER, False
+        index, spaced = header.index(column), delimiter != _NO_DELIMITER
         reader = csv.reader(self._lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         try:
             for row in (row for row in reader if "".join(row).strip()):
@@ -85,11 +97,10 @@ class CsvColumn:
                     raise csv.Error(f"it has {len(row)} fields, and the header {len(header)}")
                 if delimiter == "\t" and "\n" in row[index] and "\t" in row[index]:
                     raise csv.Error("a quote at the start of a text seems to swallow the rows after it")
-                if not warned and (warned := _swallows_rows(row, index, delimiter)):
-                    self._warn(
-                        f"{self._name}:{header_line + reader.line_num}: the text that ends here seems to hold "
-                        "further rows. Look for a stray quote at its start."
-                    )
+                if _swallows_rows(row, index, delimiter):
+                    self._doubt(header_line + reader.line_num, _SWALLOWED)
+                if _is_another_header(row, index, column):
+                    self._doubt(header_line + reader.line_num, _JOINED)
                 yield row[index]
         except csv.Error as error:
             raise InputError(

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TextIO
@@ -12,6 +13,7 @@ from langdit.errors import InputError
 HEAD_BYTES = 4096
 MAX_DOCUMENT_CHARACTERS = 16 * 2**20
 BLOCK_CHARACTERS = 2**20
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _UNPRINTED = re.compile(r"[\x01-\x08\x0b\x0e-\x1a\x1c-\x1f]|(?<!\x00)\x00(?!\x00)")
 """Control characters but for layout and colours, and zero bytes but for runs of them."""
 
@@ -23,8 +25,12 @@ def head_of(raw: IO[bytes]) -> bytes:
 
 
 def usual_encoding(head: bytes) -> str:
-    """UTF-8, -16 or -32: by the byte-order mark, or else by the zero bytes of a first Latin character."""
-    return json.detect_encoding(head)
+    """UTF-8, -16 or -32: by the byte-order mark, or else by where most characters have their zero bytes."""
+    first = json.detect_encoding(head)
+    if 0 not in head or first in _MARKED:
+        return first
+    groups = (head[start : start + 4] for start in range(0, len(head), 4))
+    return max(votes := Counter(map(json.detect_encoding, filter(any, groups))), key=votes.__getitem__, default="utf-8")
 
 
 def is_garbled(head: bytes) -> bool:

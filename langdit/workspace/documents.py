@@ -19,9 +19,9 @@ class DamageWarning(UserWarning):
     """A stored file is damaged, and the rest is read without it."""
 
 
-def warn_of_damage(where: object, consequence: str) -> None:
+def warn_of_damage(where: object, consequence: str, fault: str = "damaged") -> None:
     if consequence:
-        warnings.warn(f"{where} is damaged. {consequence}", DamageWarning, stacklevel=2)
+        warnings.warn(f"{where} is {fault}. {consequence}", DamageWarning, stacklevel=2)
 
 
 def check_format(version: object, where: object) -> None:

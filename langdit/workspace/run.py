@@ -60,7 +60,10 @@ class RunFolder:
         return RunState.model_validate(self.store.sound_json(f"{self.path}/state.json", lost) or {})
 
     def update_state(self, **changes: Any) -> None:
-        self.store.write_json(f"{self.path}/state.json", self.state().model_dump() | changes, indent=1)
+        state = self.state().model_dump() | changes
+        if not state["redo"]:
+            del state["redo"]  # Earlier versions that read this format do not know the key.
+        self.store.write_json(f"{self.path}/state.json", state, indent=1)
 
     def mend_state(self) -> None:
         """The last checkpoint still says which code trained the run."""
@@ -127,18 +130,19 @@ class RunFolder:
             for name in self.store.files(f"{self.path}/{kind}"):
                 if name.startswith(f"{step:09d}-"):
                     self.store.move(f"{self.path}/{kind}/{name}", f"{target}/{kind}-{name.partition('-')[2]}")
-        self.store.move(self.checkpoint_path(step), f"{target}/checkpoint")
+        if self.store.files(self.checkpoint_path(step)):  # An attempt that was killed may have moved it.
+            self.store.move(self.checkpoint_path(step), f"{target}/checkpoint")
 
     def _slot_path(self, kind: str, slot: Slot) -> str:
         return f"{self.path}/{kind}/{slot[0]:09d}-{slot[1]}.json"
 
     def _evaluations(self) -> tuple[set[Slot], set[Slot]]:
-        """Those that stand, and those whose samples are lost and can be made again."""
+        """Those that stand, and those to make again for their damaged samples. Deleted samples are not missed."""
         again = "That evaluation does not count. `langdit sweep run` makes it again."
         needs = self.store.records(f"{self.path}/evaluations", _SLOT_FILE, _sample_files, again)
         kinds = {file.partition("/")[0] for files in needs.values() for file in files}
-        whole = {f"{kind}/{name}" for kind in kinds for name in self.store.whole_json_files(f"{self.path}/{kind}")}
-        lacking = {_slot_of(name): lost for name, files in needs.items() if (lost := set(files) - whole)}
+        cut = {f"{kind}/{name}" for kind in kinds for name in self.store.cut_json_files(f"{self.path}/{kind}")}
+        lacking = {_slot_of(name): lost for name, files in needs.items() if (lost := set(files) & cut)}
         kept = self.checkpoint_steps() if lacking else []
         redone = {slot for slot in lacking if slot[0] in kept}
         for file in sorted({file for slot in redone for file in lacking[slot]}):
@@ -151,8 +155,11 @@ class RunFolder:
     def set_aside_evaluations_without_samples(self) -> None:
         """Before their stages are made again, perhaps with fewer samples than they had."""
         for slot in self._evaluations()[1]:
-            target = f"{self.path}/damaged/evaluation-{slot[0]:09d}-{slot[1]}-{timestamp()}.json"
-            self.store.move(self._slot_path("evaluations", slot), target)
+            self.set_aside_evaluation(slot)
+
+    def set_aside_evaluation(self, slot: Slot) -> None:
+        target = f"{self.path}/damaged/evaluation-{slot[0]:09d}-{slot[1]}-{timestamp()}.json"
+        self.store.move(self._slot_path("evaluations", slot), target)
 
     def evaluation(self, slot: Slot) -> dict[str, Any]:
         return self.store.read_json(self._slot_path("evaluations", slot))
@@ -166,24 +173,31 @@ class RunFolder:
     def write_stage(self, step: int, name: str, stage: Mapping[str, Any]) -> None:
         self.store.write_json(self._slot_path("stages", (step, name)), stage)
 
-    def _rows(self, kind: str, slot: Slot, key: str) -> list[dict[str, Any]]:
-        path = self._slot_path(kind, slot)
-        if (stored := self.store.sound_json(path)) is None:
-            fix = "Its samples are left out. If its checkpoint is there, remove this file and give `langdit sweep run`."
-            warn_of_damage(self.store.url(path), fix)
-        return list(stored[key]) if stored else []
+    def _rows(self, slot: Slot, file: str, key: str, count: int) -> list[dict[str, Any]]:
+        """All of an evaluation's or none, since a part would pass for the whole."""
+        rows = list((self.store.sound_json(f"{self.path}/{file}") or {key: ()})[key])
+        if len(rows) >= count:
+            return rows[:count]
+        consequence = "Its samples are left out."
+        if slot[0] in self.checkpoint_steps():
+            record = self.store.url(self._slot_path("evaluations", slot))
+            consequence += f" To make them again, move {record} elsewhere and give `langdit sweep run`."
+        warn_of_damage(self.store.url(f"{self.path}/{file}"), consequence, "damaged or missing")
+        return []
 
     def samples(self, slot: Slot, *, token_ids: bool = True) -> list[dict[str, Any]]:
         """An evaluation's samples with their scores. A further metric's slot has none."""
         record = self.evaluation(slot)
         if "settings" not in record:
             return []
+        files, count = _sample_files(record), record["settings"]["samples"]
         if "stages" not in record:  # Format 1 keeps each evaluation's samples apart.
-            return self._rows("samples", slot, "samples")
-        scored = self._rows("stages", (slot[0], record["stages"]["scores"]), "rows")[: record["settings"]["samples"]]
+            return self._rows(slot, files[0], "samples", count)
+        stages = dict(zip(record["stages"], files, strict=True))
+        scored = self._rows(slot, stages["scores"], "rows", count)
         if not token_ids:
             return [{"sample_id": index, **score} for index, score in enumerate(scored)]
-        drawn = self._rows("stages", (slot[0], record["stages"]["samples"]), "rows")
+        drawn = self._rows(slot, stages["samples"], "rows", count)
         return [
             {"sample_id": index, "token_ids": row["token_ids"], **score}
             for index, (row, score) in enumerate(zip(drawn, scored, strict=False))

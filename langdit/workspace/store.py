@@ -99,9 +99,13 @@ class Store(ABC):
     def sizes(self, path: str) -> dict[str, int]:
         return {name: entry["size"] for name, entry in self._listed(path, deep=True).items()}
 
-    def whole_json_files(self, path: str) -> set[str]:
+    def cut_json_files(self, path: str) -> set[str]:
         """A cheap look at files that are too large to parse each time."""
-        return {name for name, size in self.sizes(path).items() if size}
+        return {name for name, size in self.sizes(path).items() if not size or not self._ends_as_json(f"{path}/{name}")}
+
+    def _ends_as_json(self, path: str) -> bool:
+        """S3 never shows half a write, and looking would cost a request."""
+        return True
 
     def read_json(self, path: str) -> dict[str, Any]:
         return decode_json(self.read(path), self.url(path))
@@ -213,13 +217,10 @@ class LocalStore(Store):
         (self.folder / path).stat()
         yield self.folder / path
 
-    def whole_json_files(self, path: str) -> set[str]:
-        """A copy that was cut short, which S3 never shows, lacks the closing brace."""
-        found = set()
-        for name in super().whole_json_files(path):
-            with suppress(FileNotFoundError), self._at(f"{path}/{name}") as full:
-                found |= {name} if self._files.cat_file(full, start=-4).rstrip().endswith(b"}") else set()
-        return found
+    def _ends_as_json(self, path: str) -> bool:
+        with suppress(FileNotFoundError), self._at(path) as full:
+            return bool(self._files.cat_file(full, start=-4).rstrip().endswith(b"}"))
+        return True
 
     def delete(self, path: str) -> None:
         target = self.folder / path

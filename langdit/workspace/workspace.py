@@ -115,7 +115,7 @@ class Workspace:
         """Every run that the workspace holds now, by its id."""
         return {about["run_id"]: folder for about, folder in self._index.every()}
 
-    def make_run(self, run: Run) -> RunFolder:
+    def make_run(self, run: Run, retrained: bool = False) -> RunFolder:
         if (found := self.find_run(run.run_id)) and not found.rebuilt_about:
             return found
         with self.lock("trials"):
@@ -123,7 +123,7 @@ class Workspace:
                 return found
             path = found.path if found else f"trials/{slug(run.variant)}{folder_ending(run)}"
             held = self.store.children(path)
-            if held and not found and not self._lost_only_its_label(path, held):
+            if held and not found and (retrained or not self._lost_only_its_label(path, held)):
                 self.store.move(path, f"set-aside/{timestamp()}/{path.removeprefix('trials/')}")
             self.store.write_json(f"{path}/run.json", about_of(run, timestamp()), 1)
             self._index.forget(path)

@@ -145,6 +145,9 @@ def test_every_form_gives_the_tokens_of_the_plain_one(form, prepare):
         ({"in/a.bin": b"\1\0", "in/input.txt": b"ab"}, ["data.format=uint16"], "input.txt: this is no token file"),
         ({"a.jsonl.zst": zstd(RECORDS)[:-9]}, [], "a.jsonl.zst: the file is damaged"),
         ({"a.tar": tarred({"a.txt": LINES})[:2000]}, [], "a.tar: the file is damaged"),
+        ({"a.tar": tarred(PAGES)[: 30 * 1024]}, [], "a.tar: .*cut short"),
+        ({"a.tar": tarred(PAGES)[: 30 * 1024 + 200]}, [], "a.tar: .*cut short"),
+        ({"a.txt": ("\u3000和平" * 60).encode("utf-16-le")}, [], "data.encoding"),
         ({"a.zip": zipped({"b.jsonl": b"{"})}, [], "a.zip/b.jsonl:1: this is not valid JSON"),
         ({"a.tar": tarred({"README": b"no"})}, [], "holds no file"),
     ],
@@ -158,6 +161,9 @@ def test_a_refusal_names_its_cause(files, assignments, expected, prepare):
 def test_text_that_only_looks_odd_is_read(prepare):
     zeros = [TEXTS[0] + "\0" * 3000, *TEXTS[1:]]
     assert prepare({"zeros.txt": "\n".join(zeros).encode()}).tokens == split(zeros)
+    for start, encoding in (("\0", "utf-8"), ("“", "utf-16-le"), ("和", "utf-16-be")):
+        texts = [start + TEXTS[0], *TEXTS[1:]]
+        assert prepare({f"{encoding}.txt": "\n".join(texts).encode(encoding)}).tokens == split(texts)
     assert prepare({"thai.txt": "\n".join(THAI).encode("utf-16-le")}, "data.encoding=utf_16_le").tokens == split(THAI)
     assert prepare({"one.csv": "\n".join(["text", *TEXTS, "text"]).encode()}).tokens == split([*TEXTS, "text"])
 
@@ -204,6 +210,7 @@ def test_a_separator_is_found_across_parts(parts, separator):
         ("a.txt", "\n".join([*TEXTS, "once", *TEXTS]), "6 of 6 held-out .*a file twice"),
         ("a.txt", " ".join(TEXTS), "one document, so it is cut"),
         ("a.csv", 'id,text\n1,"so\n2,on"\n' + "".join(f"3,{text}\n" for text in TEXTS), "a.csv:3: .*stray quote"),
+        ("a.csv", "id,text\n1,one\nText,label\n" + "".join(f"{text},7\n" for text in TEXTS), "a.csv:3: .*header"),
     ],
 )
 def test_a_likely_misreading_gets_a_warning_each_time(name, content, expected, prepare):
@@ -295,5 +302,7 @@ def test_hub_data_stays_at_the_commit_that_was_read(prepare, monkeypatch):
     again = prepare({}, source="lab/corpus")
     assert again.tokens == split(TEXTS)
     assert re.search(f"has moved .*{old}.*data.revision={new}", again.errors)
+    fewer = prepare({}, "data.max_documents=50", source="lab/corpus")
+    assert (fewer.tokens, "has moved" in fewer.errors) == (split(TEXTS[:50]), True)
     pinned = prepare({}, f"data.revision={new}", source="lab/corpus")
     assert (pinned.tokens, "moved" in pinned.errors) == (split(TEXTS[::-1]), False)

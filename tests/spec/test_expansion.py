@@ -171,7 +171,9 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
         "model.attention",
         "model.block",
     }
-    unused |= {f"data.{name}" for name in ("config", "split", "revision", "text_column", "document", "format", "encoding")}
+    unused |= {
+        f"data.{name}" for name in ("config", "split", "revision", "text_column", "document", "format", "encoding")
+    }
     keys = {base.key}
     for key, value in flatten(base.spec).items():
         if key.startswith(("eval.", "resources.", "report.")) or key in unused:

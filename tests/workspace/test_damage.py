@@ -9,12 +9,14 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+import torch
 
 import langdit
 from langdit.training.checkpoint import Checkpoint
 from langdit.training.step import Stepper
+from langdit.workspace.store import LocalStore
 from tests.processes import isolated
-from tests.support import assert_identical, langdit_here, langdit_process, run_folder, run_here, write_sweep
+from tests.support import assert_identical, langdit_here, langdit_process, logged, run_folder, run_here, write_sweep
 
 LADDER = {"R1": {}, "R2": {"model.norm": "rms"}}
 DAMAGES = {"empty": lambda data: b"", "cut": lambda data: data[: len(data) // 2].rstrip(b"} \n")}
@@ -113,6 +115,47 @@ def test_what_cannot_be_made_again_is_left_out_with_a_warning(sweep, workspace, 
     )
 
 
+def test_deleted_samples_leave_their_evaluations_standing(sweep, workspace, finished):
+    shutil.rmtree(next(workspace.glob("trials/R1*/stages")))
+    assert statuses(sweep) == ["done", "done"]
+    run_here(sweep, "--name", "whole")
+    run_here(sweep, "--set", "eval.samples=4")
+    with pytest.warns(UserWarning, match="damaged or missing. Its samples are left out"):
+        tables = langdit.analysis.load(workspace, "whole")
+    pd.testing.assert_frame_equal(tables.evaluations, langdit.analysis.load(finished.workspace).evaluations)
+    assert set(tables.samples["variant"]) == {"R2"}
+
+
+def test_an_evaluation_is_mended_without_training_up_to_deleted_checkpoints(sweep, workspace, finished, steps):
+    folder = run_folder(workspace, "R1")
+    for step in (8, 12):
+        shutil.rmtree(workspace / folder.checkpoint_path(step))
+    next(workspace.glob("trials/R1*/stages/000000004-samples-*")).write_bytes(b"")
+    run_here(sweep)
+    assert (steps, logged(folder)) == ([], logged(run_folder(finished.workspace, "R1")))
+
+
+def test_a_further_metric_is_never_measured_on_lost_samples(sweep, workspace, tmp_path):
+    further = ["--set", "eval.metrics=[mmd]"]
+    shutil.copytree(workspace, tmp_path / "sound")
+    run_here(sweep, *further, "--workspace", tmp_path / "sound")
+    (file,) = workspace.glob("trials/R1*/stages/000000012-samples-*")
+    file.write_bytes(file.read_bytes().replace(b"token_ids", bytes(9)))
+    shutil.copytree(workspace, tmp_path / "bare", ignore=shutil.ignore_patterns("checkpoints"))
+    errors = run_here(sweep, *further, "--workspace", tmp_path / "bare", expect=1)[1]
+    assert "mmd needs the samples of step 12" in errors
+    run_here(sweep, *further)
+    assert_identical(run_folder(workspace, "R1"), run_folder(tmp_path / "sound", "R1"))
+
+
+def test_samples_that_are_drawn_again_get_their_own_scores(sweep, workspace, finished):
+    (other,), (own,) = (workspace.glob(f"trials/{name}*/stages/000000012-scores-*") for name in ("R1", "R2"))
+    shutil.copy(other.with_name(other.name.replace("000000012", "000000004")), own)  # As if from another device.
+    next(workspace.glob("trials/R2*/stages/000000012-samples-*")).write_bytes(b"")
+    run_here(sweep)
+    assert_identical(run_folder(workspace, "R2"), run_folder(finished.workspace, "R2"))
+
+
 def test_stray_files_are_passed_over_and_never_removed(sweep, workspace):
     (run,) = workspace.glob("trials/R1*")
     folders = [each for each in workspace.rglob("*") if each.is_dir() and "plugins" not in each.parts]
@@ -144,6 +187,13 @@ def test_a_backup_never_stands_in_for_a_retrained_run(pattern, sweep, workspace,
     assert statuses(sweep) == ["done", "new"]
 
 
+def test_a_run_that_nothing_names_any_more_is_retrained_too(sweep, workspace, steps):
+    for file in (*workspace.glob("trials/R1*/run.json"), *workspace.glob("s*/*.json")):
+        file.write_bytes(b"")
+    run_here(sweep, "--retrain", "R1")
+    assert (steps, len(list(workspace.glob("set-aside/*/R1*")))) == ([*range(1, 13)], 1)
+
+
 def test_a_renamed_run_is_found(sweep, workspace):
     next(workspace.glob("trials/R1*")).rename(workspace / "trials" / "my best")
     assert statuses(sweep) == ["done", "done"]
@@ -161,6 +211,26 @@ def test_a_damaged_earlier_checkpoint_is_trained_again(damaged, redone, sweep, w
     assert_identical(ours, sound)
     Checkpoint.of(ours, 8).verify()
     assert statuses(sweep) == ["done", "done"]
+
+
+def test_a_stop_while_a_redone_checkpoint_is_put_in_place(sweep, workspace, finished, monkeypatch):
+    folder, move = run_folder(workspace, "R1"), LocalStore.move
+
+    def interrupted(self, source, target):
+        if source.endswith("redone"):
+            raise KeyboardInterrupt
+        move(self, source, target)
+
+    (workspace / folder.checkpoint_path(4) / "ema.safetensors").write_bytes(b"")
+    with monkeypatch.context() as patches:
+        patches.setattr(LocalStore, "move", interrupted)
+        run_here(sweep, "--set", "eval.nfe=2", expect=130)
+    assert 4 not in folder.checkpoint_steps()
+    run_here(sweep, "--set", "eval.nfe=2")
+    run_here(sweep)
+    ours, sound = (Checkpoint.of(each, 4).state() for each in (folder, run_folder(finished.workspace, "R1")))
+    torch.testing.assert_close(ours, sound, rtol=0, atol=0)
+    assert "redo" not in json.loads((workspace / folder.path / "state.json").read_text())
 
 
 def test_other_weights_at_a_redone_step_take_its_evaluations_with_them(sweep, workspace):
