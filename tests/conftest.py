@@ -4,6 +4,9 @@ import uuid
 import pytest
 import torch
 
+from langdit.evaluation.measure import Measurer
+from langdit.training.step import Stepper
+from langdit.workspace.store import LocalStore
 from tests.processes import Started, Traps
 from tests.support import forget_plugins, make_scorer
 
@@ -64,6 +67,8 @@ def start(tmp_path):
 @pytest.fixture
 def traps(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAPS", str(tmp_path))
+    for owner, method in ((Stepper, "step"), (LocalStore, "writing"), (Measurer, "samples")):
+        monkeypatch.setattr(owner, method, getattr(owner, method))  # Put back, should this process load the plugin.
     return Traps(tmp_path)
 
 
