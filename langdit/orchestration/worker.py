@@ -121,11 +121,13 @@ def _work(
 
 def _only_lacks_evaluations(run: Run, folder: RunFolder) -> bool:
     """Where the last checkpoints were deleted, the loop would train up to them again for no evaluation's sake."""
-    now, kept = standing(run, folder), folder.checkpoint_steps()
+    now = standing(run, folder)
+    if now.step < run.final_step or now.state.redo:
+        return False
     missing = (due for slot, due in run.due.items() if slot not in now.slots)
     needed = {due.step for due in missing if StoredStages(folder, due.step).needs_checkpoint(due)}
-    is_at_hand = not needed or (needed.issubset(kept) and kept[-1] < run.final_step)
-    return now.step >= run.final_step and not now.state.redo and is_at_hand
+    kept = folder.checkpoint_steps()
+    return not needed or (needed.issubset(kept) and kept[-1] < run.final_step)
 
 
 def _only_evaluate(evaluator: Evaluator) -> State:
