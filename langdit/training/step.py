@@ -1,6 +1,7 @@
 """One optimiser step: accumulation, exchange, clipping, the update and the moving average."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.randomness import Draws, seeded
 from langdit.spec.settings import TrainSettings
+from langdit.training.exchange import GradientExchange
 from langdit.training.optimizer_state import OptimizerState
 from langdit.training.optimizers import build_optimizers
 from langdit.training.team import Team
@@ -44,6 +46,7 @@ class Stepper:
             if plain and "fused" in group:
                 group["fused"] = None
         self._optimizer_state = OptimizerState(self._optimizers, self._named)
+        self._exchange = GradientExchange(model, team)
         self.rows = team.share(self._spec.train.batch)
         """This worker's rows of the global batch."""
         model.train()
@@ -60,14 +63,12 @@ class Stepper:
                 batch = model.training_batch(tokens[place], Draws(self._seed, step, self.rows[place], device))
                 with seeded(device, self._seed, "dropout", step, self.rows[start]):
                     loss = model.loss(batch, vocabulary)
-                loss.value.backward()
+                with self._exchange.overlapping() if place.stop >= len(self.rows) else nullcontext():
+                    loss.value.backward()
                 for name, value in {"train/loss": loss.value.detach(), **loss.metrics}.items():
                     sums[name] = sums[name] + value if name in sums else value.double()
             del vocabulary  # Its buffers are freed before the gradients are finished and exchanged.
-        # A parameter that these rows left unused counts as zero, so that every worker updates it alike.
-        gradients = [torch.zeros_like(value) if value.grad is None else value.grad for value in self._parameters]
-        for parameter, gradient in zip(self._parameters, self._team.summed(gradients), strict=True):
-            parameter.grad = gradient
+        self._exchange.finish()
         return dict(zip(sums, self._team.summed(list(sums.values())), strict=True))
 
     def step(self, step: int, tokens: Tensor) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """The workers of one run, and what they do together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -42,14 +43,22 @@ class Team:
         """This worker's part of `count` items."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
+    def start_summing(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """Starts one exchange of a copy of them, in the background. What it gives waits for the sums."""
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        exchange = distributed.all_reduce(flat, async_op=True)
+        pieces = flat.split([tensor.numel() for tensor in tensors])
+        sums = [(piece.view_as(tensor), tensor.dtype) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+        def wait() -> list[Tensor]:
+            exchange.wait()
+            return [piece.to(dtype) for piece, dtype in sums]
+
+        return wait
+
     def summed(self, tensors: list[Tensor]) -> list[Tensor]:
         """Each tensor summed over the workers, in one exchange."""
-        if self.size == 1:
-            return tensors
-        flat = torch.cat([tensor.flatten() for tensor in tensors])
-        distributed.all_reduce(flat)
-        pieces = flat.split([tensor.numel() for tensor in tensors])
-        return [piece.view_as(tensor).to(tensor.dtype) for piece, tensor in zip(pieces, tensors, strict=True)]
+        return self.start_summing(tensors)() if self.size > 1 and tensors else tensors
 
     def any(self, flag: bool) -> bool:
         """Whether any worker says so. It goes over the CPU, so a GPU is never waited for."""

@@ -1,0 +1,92 @@
+"""Three real processes, with every layer in a bucket of its own, against one worker."""
+
+from datetime import timedelta
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import distributed
+from torch.multiprocessing.spawn import spawn
+from torch.testing import assert_close
+
+from langdit.training import exchange
+from langdit.training.step import Stepper
+from langdit.training.team import Team
+from tests.support import AUTOREGRESSIVE, MASKED, PLAID, RUNGS, batch_for, busy_model
+
+DEEP = {"model.depth": 3}
+WORKERS = 3
+
+
+def head_as_codebook():
+    """Its gradient is added to after the last backward pass."""
+    model = busy_model(DEEP)
+    model.embedding = model.network.head.weight
+    return model
+
+
+def layer_that_one_row_uses():
+    model = busy_model(AUTOREGRESSIVE, DEEP)
+    block, loss = model.network.blocks[1], model.loss
+    block.rare = torch.nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def with_rare(batch, vocabulary):
+        usual = loss(batch, vocabulary)
+        return usual._replace(value=usual.value + block.rare**2) if 7 in batch.draws.rows else usual
+
+    model.loss = with_rare
+    return model
+
+
+MODELS = {
+    "langflow": lambda: busy_model(RUNGS["R7"], DEEP),
+    "plaid": lambda: busy_model(PLAID, DEEP, {"self_cond.gate": "learned"}),
+    "masked": lambda: busy_model(MASKED, DEEP),
+    "head as codebook": head_as_codebook,
+    "rare layer": layer_that_one_row_uses,
+}
+
+
+def trained(name, team):
+    """The state after two steps, and the exchanges begun whenever the first block's backward pass starts."""
+    model, begun, metrics = MODELS[name](), [], []
+    stepper = Stepper(model, 0, team, 2)
+    with patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as exchanges:
+        model.network.blocks[0].ff.down.weight.register_hook(lambda _: begun.append(exchanges.call_count))
+        for step in (1, 2):
+            exchanges.reset_mock()
+            metrics.append(stepper.step(step, batch_for(model, step).tokens[stepper.rows]))
+    return {"state": stepper.state(), "metrics": metrics, "begun": begun}
+
+
+def work(rank, folder):
+    exchange._LEAST_BUCKET_ELEMENTS = 1
+    distributed.init_process_group("gloo", f"file://{folder}/group", timedelta(seconds=60), WORKERS, rank)
+    torch.save({name: trained(name, Team(rank, WORKERS)) for name in MODELS}, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exchange")
+    with patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"):
+        spawn(work, (folder,), WORKERS)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(WORKERS)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_worker_takes_the_steps_of_one(workers, name):
+    alone = trained(name, Team())
+    for part in ("state", "metrics"):
+        assert_close(workers[0][name][part], alone[part], rtol=1e-6, atol=1e-8)
+        for other in workers[1:]:
+            assert_close(other[name][part], workers[0][name][part], rtol=0, atol=0)
+
+
+def test_later_layers_are_on_their_way_before_the_first_blocks_gradient_exists(workers):
+    """Worker 0 has one micro-batch a step, and the others two. The head and two blocks make three exchanges."""
+    assert [each["langflow"]["begun"] for each in workers] == [[3, 3], [0, 3, 0, 3], [0, 3, 0, 3]]
+
+
+def test_a_small_model_is_exchanged_in_one_piece():
+    assert exchange.early_buckets(busy_model(DEEP)) == []
