@@ -144,9 +144,9 @@ def ui(
     """Bring MLflow up to date from the run folders, and serve its UI on loopback."""
     opened = existing_workspace(workspace)
     from langdit.tracking import server
-    from langdit.tracking.client import tracking_uri
     from langdit.tracking.links import study_links
     from langdit.tracking.mirror import Mirror
+    from langdit.tracking.places import tracking_uri
 
     address = tracking_uri(opened)
     served_elsewhere = address.startswith("http")

@@ -2,9 +2,16 @@
 
 import threading
 from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from langdit.errors import first_line
+from langdit.spec.run import Run
+from langdit.tracking.wanted import Receipt
 from langdit.workspace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from langdit.tracking.mirror import Mirror
 
 _INTERVAL_SECONDS = 5.0
 _HURRIED_SECONDS = 2.0
@@ -21,19 +28,29 @@ class BackgroundMirror:
         self._behind = False
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
-    def _follow(self) -> None:
+    @cached_property
+    def _mirror(self) -> "Mirror":
         from langdit.tracking.mirror import Mirror  # Seconds of imports, which overlap Ray's start.
 
-        mirror, trials = Mirror(self._workspace), self._workspace.recorded_runs()
+        return Mirror(self._workspace)
+
+    def _sync_all(self, trials: list[Run], active: Collection[str]) -> None:
+        receipt = Receipt(self._workspace, trials, active)
+        if not receipt.holds():
+            self._mirror.sync(trials, active)
+            receipt.write()
+
+    def _follow(self) -> None:
+        trials: list[Run] = []
         watched: set[str] | None = None
         while True:
             last, active = self._closing.is_set(), set(self._active())
             try:
                 if watched is None or last:
                     trials = self._workspace.recorded_runs()
-                    mirror.sync(trials, active)
+                    self._sync_all(trials, active)
                 else:
-                    mirror.sync_few([trial for trial in trials if trial.run_id in watched | active], active)
+                    self._mirror.sync_few([trial for trial in trials if trial.run_id in watched | active], active)
             except Exception as error:  # Whatever is wrong with the mirror, the runs must go on.
                 if not self._behind:
                     self._warn(

@@ -1,6 +1,5 @@
-"""Opening MLflow: the workspace's own database, or the server that MLFLOW_TRACKING_URI names."""
+"""Opening MLflow, and searching it."""
 
-import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -10,6 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
+from langdit.tracking.places import artifact_root, database_of, team_server, tracking_uri
 from langdit.workspace.run import timestamp
 from langdit.workspace.workspace import Workspace
 
@@ -17,24 +17,6 @@ RUN_ARTIFACT = "run.json"
 EVALUATION_ARTIFACTS = "evaluations"
 EVALUATION_PREFIX = "eval/"
 CURRENT_TAG, HEADLINE_KEYS_TAG = "langdit.current", "langdit.headline_keys"
-
-
-def team_server() -> str | None:
-    return os.environ.get("MLFLOW_TRACKING_URI") or None
-
-
-def tracking_uri(workspace: Workspace) -> str:
-    return team_server() or f"sqlite:///{workspace.local_folder / 'mlflow.db'}"
-
-
-def has_database(workspace: Workspace) -> bool:
-    return team_server() is not None or (workspace.local_folder / "mlflow.db").exists()
-
-
-def artifact_root(workspace: Workspace) -> str | None:
-    """None leaves it to the server."""
-    served = tracking_uri(workspace).startswith(("http", "databricks"))
-    return None if served else (workspace.local_folder / "mlflow-artifacts").as_uri()
 
 
 def _was_moved(database: Path, root: str) -> bool:
@@ -46,7 +28,7 @@ def _was_moved(database: Path, root: str) -> bool:
 
 def connect(workspace: Workspace) -> MlflowClient:
     """Call it under the workspace's `mlflow` lock: creating the database races between processes."""
-    database = workspace.local_folder / "mlflow.db"
+    database = database_of(workspace)
     if team_server() is None and database.exists() and _was_moved(database, str(artifact_root(workspace))):
         database.rename(database.with_name(f"mlflow-before-move-{timestamp()}.db"))
     if team_server() is None and not database.exists():

@@ -21,26 +21,21 @@ from langdit.tracking.client import (
     EVALUATION_PREFIX,
     HEADLINE_KEYS_TAG,
     RUN_ARTIFACT,
-    artifact_root,
     connect,
-    has_database,
     search_runs,
 )
+from langdit.tracking.places import artifact_root, has_database
+from langdit.tracking.wanted import position, wanted_of
 from langdit.workspace.documents import encode_json
 from langdit.workspace.journal import Row
-from langdit.workspace.results import run_row
 from langdit.workspace.run import MANIFEST, RunFolder
-from langdit.workspace.standing import shown_slots, standing
 from langdit.workspace.workspace import Workspace
 
 _WORKSPACE_TAG, _TRIAL_TAG, _FOLDER_TAG = "langdit.workspace", "langdit.trial", "langdit.folder_created"
 _CURSOR_TAG, _MIRRORED_TAG, _HEADLINE_TAG = "langdit.journal_cursor", "langdit.mirrored", "langdit.headline"
-_STATUSES = {"new": "SCHEDULED", "partial": "KILLED", "done": "FINISHED", "failed": "FAILED", "diverged": "FAILED"}
 _TAG_LENGTH = 4000
 _COPIED_TOKENS = 2**15
 """An evaluation with more sampled tokens gets a link to them, and no copy."""
-_LAYOUT = 2
-"""Raised when more is mirrored of a run, so that the finished ones are sent again."""
 
 
 def _experiment_name(trial: Run) -> str:
@@ -150,22 +145,12 @@ class Mirror:
         return float(max(total - trained(parent, trial.first_step), 0) + sum(cost["eval_seconds"] for cost in costs))
 
     def _sync_trial(self, experiment: str, trial: Run, known: MlflowRun | None, active: Collection[str]) -> None:
-        folder = self._workspace.find_run(trial.run_id)
-        now = standing(trial, folder)
-        row, slots = run_row(trial, folder, now), shown_slots(trial, now)
-        running = now.status != "done" and (trial.run_id in active or self._workspace.is_locked(trial.run_id))
-        status = "RUNNING" if running else _STATUSES[now.status]
-        run = self._run_for(experiment, trial, folder.about()["created"] if folder else "", known)
+        folder, created, row, slots, status, journal, mirrored = wanted_of(self._workspace, trial, active)
+        run = self._run_for(experiment, trial, created, known)
         run_id, tags = run.info.run_id, run.data.tags
         cursor = tuple(json.loads(tags.get(_CURSOR_TAG, "[0, 0]")))
-        fresh = (
-            [entry for entry in folder.journal.read() if (entry["attempt"], entry["step"]) > cursor] if folder else []
-        )
-        if fresh:
+        if fresh := [entry for entry in journal if (entry["attempt"], entry["step"]) > cursor]:
             self._send_journal(run_id, fresh)
-        mirrored = fingerprint(
-            {"row": row, "slots": slots, "status": status, "current": trial.current, "layout": _LAYOUT}
-        )
         if tags.get(_MIRRORED_TAG) == mirrored:
             return
         params = _identity_params(trial)
@@ -193,7 +178,7 @@ class Mirror:
         # MLflow ignores identical rows, so a batch that is sent twice does no harm.
         metrics = [metric for row in rows for metric in _metrics(row["values"], row["step"], row["time"])]
         self._client.log_batch(run_id, metrics=metrics)
-        self._client.set_tag(run_id, _CURSOR_TAG, json.dumps(max((row["attempt"], row["step"]) for row in rows)))
+        self._client.set_tag(run_id, _CURSOR_TAG, json.dumps(position(rows)))
 
     def _send_headline(self, run: MlflowRun, trial: Run, folder: RunFolder, slots: list[Slot]) -> None:
         """The sweep's first evaluation again, under keys that fit a column and a chart's title."""

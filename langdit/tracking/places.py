@@ -1,0 +1,28 @@
+"""Where a workspace's MLflow is: its own database, or the server that MLFLOW_TRACKING_URI names."""
+
+import os
+from pathlib import Path
+
+from langdit.workspace.workspace import Workspace
+
+
+def team_server() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def database_of(workspace: Workspace) -> Path:
+    return workspace.local_folder / "mlflow.db"
+
+
+def tracking_uri(workspace: Workspace) -> str:
+    return team_server() or f"sqlite:///{database_of(workspace)}"
+
+
+def has_database(workspace: Workspace) -> bool:
+    return team_server() is not None or database_of(workspace).exists()
+
+
+def artifact_root(workspace: Workspace) -> str | None:
+    """None leaves it to the server."""
+    served = tracking_uri(workspace).startswith(("http", "databricks"))
+    return None if served else (workspace.local_folder / "mlflow-artifacts").as_uri()
