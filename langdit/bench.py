@@ -23,6 +23,7 @@ import torch
 from langdit.errors import InputError
 from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel
+from langdit.model.buffers import keep_freed_pages
 from langdit.model.products import onednn_product
 from langdit.model.randomness import Draws
 from langdit.spec import costs, registry
@@ -45,7 +46,10 @@ _PLAIN_SHARE_OF_MEMORY = 0.4
 def _device(spec: RunSpec, threads: int | None) -> torch.device:
     if threads is not None:
         torch.set_num_threads(threads)
-    return torch.device("cuda", 0) if spec.resources.device == "cuda" else torch.device("cpu")
+    if spec.resources.device == "cuda":
+        return torch.device("cuda", 0)
+    keep_freed_pages()
+    return torch.device("cpu")
 
 
 def _timings(action: Callable[[], object], device: torch.device, warm_up: int) -> list[float]:

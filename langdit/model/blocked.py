@@ -1,14 +1,19 @@
 """The vocabulary operations in blocks of n tokens, in working memory that does not grow with the number of tokens."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from langdit.model.blocked_loss import blocked_loss
+from langdit.model.buffers import is_large, large_empty
 from langdit.model.logit_table import LogitTable
 from langdit.model.vocabulary import Features, Precision, Regression, TokenLosses, Vocabulary
 
-_BYTES_PER_LOGIT = 10
+_BYTES_PER_LOGIT = {"cpu": 5, "cuda": 10}
 _CPU_BLOCK_BYTES = 800 * 2**20
 _MOST_GPU_BLOCK_BYTES = 12 * 2**30
 _BLOCK_SHARE_OF_GPU = 1 / 6
@@ -26,8 +31,24 @@ def block_bytes(device: torch.device, gpu_share: float) -> int:
 
 
 def block_tokens(device: torch.device, gpu_share: float, vocabulary_rows: int) -> int:
-    fitting = max(block_bytes(device, gpu_share) // (_BYTES_PER_LOGIT * vocabulary_rows), 1)
-    return min(1 << (fitting.bit_length() - 1), _MOST_BLOCK_TOKENS["cuda" if device.type == "cuda" else "cpu"])
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    fitting = max(block_bytes(device, gpu_share) // (_BYTES_PER_LOGIT[kind] * vocabulary_rows), 1)
+    return min(1 << (fitting.bit_length() - 1), _MOST_BLOCK_TOKENS[kind])
+
+
+class _Rows(torch.autograd.Function):
+    """C[y], with its gradient in a recycled buffer."""
+
+    @staticmethod
+    def forward(ctx: Any, codebook: Tensor, tokens: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens)
+        ctx.shape = codebook.shape
+        return functional.embedding(tokens, codebook)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None]:
+        gradient = large_empty(incoming[0], *ctx.shape).zero_()
+        return gradient.index_add_(0, ctx.saved_tensors[0].flatten(), incoming[0].reshape(-1, ctx.shape[1])), None
 
 
 class BlockedVocabulary(Vocabulary):
@@ -36,6 +57,10 @@ class BlockedVocabulary(Vocabulary):
     ) -> None:
         super().__init__(head, codebook, detach, precision)
         self.block, self._table = block, LogitTable(head, codebook, precision, tile)
+
+    def rows(self, tokens: Tensor) -> Tensor:
+        lookup: Callable[..., Tensor] = _Rows.apply
+        return lookup(self.codebook, tokens) if is_large(self.codebook, *self.codebook.shape) else super().rows(tokens)
 
     def _operands(self, features: Features) -> tuple[Tensor, ...]:
         return torch.split(torch.cat(features, -1).flatten(0, -2), self.block)
@@ -57,18 +82,15 @@ class BlockedVocabulary(Vocabulary):
             self._table.softmax(each, temperature, with_mean=True, with_entropy=True)
             for each in self._operands(features)
         ]
-        entropy = torch.cat([block.total.log() - block.weighted / block.total for block in blocks])
+        entropy = torch.cat([block.entropy for block in blocks])
         mean = torch.cat([block.mean for block in blocks])
         return mean.view_as(features.query), entropy.view(features.query.shape[:-1])
 
-    def _logits(self, operand: Tensor, rows: slice) -> Tensor:
-        return self._table.products(operand, rows).add_(self._table.bias[rows])
-
     @torch.no_grad()
     def argmax(self, features: Features) -> Tensor:
-        winners = []
+        winners, table = [], self._table
         for operand in self._operands(features):
-            best = [(self._logits(operand, rows).max(1), rows.start) for rows in self._table.tiles]
+            best = [(table.tile_logits(operand, rows, table.bias[rows]).max(1), rows.start) for rows in table.tiles]
             winning_tile = torch.stack([found.values for found, _ in best]).argmax(0, keepdim=True)
             winners.append(torch.stack([found.indices + start for found, start in best]).gather(0, winning_tile)[0])
         return torch.cat(winners).view(features.query.shape[:-1])
@@ -80,7 +102,7 @@ class BlockedVocabulary(Vocabulary):
 
     def _block_draw(self, operand: Tensor, uniform: Tensor, temperature: float) -> Tensor:
         """First the group of rows in which the cumulative sum passes uniform·total, and then the row in that group."""
-        logits = self._logits(operand, slice(0, len(self._table.bias)))
+        logits = self._table.all_logits(operand)
         size = self._table.row_multiple
         groups, top = logits.unflatten(1, (-1, size)), logits.amax(1)[:, None, None]
 

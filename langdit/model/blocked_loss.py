@@ -7,9 +7,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from langdit.model.buffers import large_empty
 from langdit.model.logit_table import LogitTable, Softmax, place_in
-from langdit.model.products import add_product, large_empty
+from langdit.model.products import add_product
 from langdit.model.vocabulary import Features, Regression, TokenLosses, Vocabulary
+
+
+def _scaled(operand: Tensor, scale: Tensor) -> Tensor:
+    """On a CPU it is laid out by columns, which spares every tile's product a copy."""
+    scaled = operand * scale
+    return scaled.T.contiguous().T if scaled.is_cpu else scaled
 
 
 class _LossSums:
@@ -32,7 +39,9 @@ class _LossSums:
         self._shared: dict[str, Tensor] = {}
 
     def shared_gradient(self, name: str) -> Tensor | None:
-        return self._shared[name][: self._table.size] if name in self._shared else None
+        # Autograd adds in place to a whole tensor, but not to a view of one.
+        padded, size = self._shared.get(name), self._table.size
+        return None if padded is None else padded.resize_(size, *padded.shape[1:])
 
     def _accumulate(self, name: str, rows: slice, tile: Tensor, operand: Tensor) -> None:
         """shared[name][rows] += tileᵀ·operand, where the operand is [n, k] or [n]."""
@@ -49,7 +58,7 @@ class _LossSums:
             with_mean=regression is not None,
             with_tiles=wants_gradients,
         )
-        self.cross_entropy[place] = softmax.total.log() - softmax.picked
+        self.cross_entropy[place] = softmax.cross_entropy
         if regression is not None:
             self.residual[place] = softmax.mean - regression.target[place]
         if wants_gradients:
@@ -62,14 +71,15 @@ class _LossSums:
         if regression is None:
             scale = codebook_scale = weight / total
             # The difference is taken in float32, since it nearly cancels for a token that is well predicted.
-            at_token = (softmax.picked.exp() - total).to(table.codebook.dtype)
+            at_token = (softmax.picked - total).to(table.codebook.dtype)
         else:
             scale = 1 / total
             codebook_scale = scale * (1 - regression.frozen[place])
             pull = 2 * regression.weight[place] * self.residual[place]
             offset, scaled_pull = weight - (pull * softmax.mean).sum(1, keepdim=True), pull * codebook_scale
         hidden, query = self._operand[place, : table.width], self._operand[place, table.width :]
-        scaled_hidden, scaled_query = hidden * scale, None if self._detach else query * codebook_scale
+        scaled_hidden = _scaled(hidden, scale)
+        scaled_query = None if self._detach else _scaled(query, codebook_scale)
         for rows, gradient in zip(table.tiles, softmax.tiles, strict=True):
             column, inside = place_in(rows, tokens)
             if regression is None:

@@ -2,6 +2,7 @@
 
 On a CPU a block is cut again into tiles of v vocabulary rows, which stay in the cache between a product and its
 exponential. E = exp(logits − max) is never normalised: 1/ΣE is folded into the small operands instead.
+Logits are taken in bits, since on AMD processors torch's exp2 is three times as fast as its exp.
 """
 
 import math
@@ -13,30 +14,36 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from langdit.model.products import add_product, large_empty
+from langdit.model.buffers import large_empty
+from langdit.model.products import add_product, product
 from langdit.model.vocabulary import Precision
 
-_CPU_TILE_ROWS = 1024
-# Logits this far below the largest are raised to it: e^-60 is lost in any sum, and denormal numbers are slow.
-_FLOOR = -60.0
+_CPU_TILE_ROWS = 1008
+"""No power of two: a tile's columns would then share a few lines of the cache."""
+_NATS_A_BIT = math.log(2)
+# Logits this many bits below the largest are raised to it: 2^-86 is lost in any sum, and denormal numbers are slow.
+_FLOOR = -86.0
 _BELOW_ANY_LOGIT = -1e30
 
 _Exponentials = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
-def _exponentiate(logits: Tensor, bias: Tensor, least: Tensor, dtype: torch.dtype, with_entropy: bool) -> _Exponentials:
-    """E [n, v]; then the max, which is at least `least`, ΣE and ΣE·ln E, each [n, 1]. The logits are overwritten."""
-    top = torch.maximum(least, logits.add_(bias).amax(1, keepdim=True))
-    shifted = logits.sub_(top).clamp_min_(_FLOOR)
-    exponentials = shifted.exp() if with_entropy else shifted.exp_()
+def _exponentiate(
+    logits: Tensor, least: Tensor | None, dtype: torch.dtype, with_entropy: bool, out: Tensor | None = None
+) -> _Exponentials:
+    """E [n, v]; then the max, which is at least `least`, ΣE and ΣE·log₂ E, each [n, 1]. It overwrites the logits."""
+    top = logits.amax(1, keepdim=True)
+    top = top if least is None else torch.maximum(least, top)
+    shifted = (logits.sub_(top) if out is None else torch.sub(logits, top, out=out)).clamp_min_(_FLOOR)
+    exponentials = shifted.exp2() if with_entropy else shifted.exp2_()
     weighted = shifted.mul_(exponentials).sum(1, keepdim=True) if with_entropy else None
     return exponentials.to(dtype), top, exponentials.sum(1, keepdim=True), weighted
 
 
 @cache
 def _compiled_exponentiate() -> Callable[..., _Exponentials]:
-    """One kernel. The compiler never makes the copy, which spares it writing the logits back."""
-    return torch.compile(lambda logits, *rest: _exponentiate(logits.clone(), *rest))
+    """One kernel, which also adds the bias. The compiler never writes that sum to memory."""
+    return torch.compile(lambda logits, bias, *rest: _exponentiate(logits + bias, *rest))
 
 
 def place_in(rows: slice, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,16 +53,18 @@ def place_in(rows: slice, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Softmax(NamedTuple):
-    """Of one block. What was not asked for is zero, or empty."""
+    """Of one block. What was not asked for is empty."""
 
     total: Tensor
     """ΣE, [n, 1]"""
     mean: Tensor
     """x̂, [n, e]"""
-    weighted: Tensor
-    """ΣE·ln E, [n, 1]"""
+    entropy: Tensor
+    """In nats, [n, 1]"""
     picked: Tensor
-    """ln E at the given tokens, [n, 1]"""
+    """E at the given tokens, [n, 1]"""
+    cross_entropy: Tensor
+    """At the given tokens, in nats, [n, 1]"""
     tiles: list[Tensor]
     """E, [n, v] each"""
 
@@ -83,7 +92,7 @@ class LogitTable:
             self.parts = [(of_head, self.weight), (of_codebook, self.codebook)]
         tile = tile or (padded if codebook.is_cuda else _CPU_TILE_ROWS)
         self.tiles = [slice(start, min(start + tile, padded)) for start in range(0, padded, tile)]
-        self._exponentiate = _compiled_exponentiate() if precision.compile else _exponentiate
+        self._compiled = precision.compile
         self._buffers: dict[str, Tensor] = {}
 
     def _side_by_side(self, bfloat16: bool, *matrices: Tensor) -> Tensor:
@@ -105,12 +114,18 @@ class LogitTable:
             self._buffers[name] = large_empty(self.bias, size)
         return self._buffers[name][start : start + tokens * count].view(tokens, count)
 
-    def products(self, operand: Tensor, rows: slice, kept: bool = False) -> Tensor:
-        """The logits without their bias, which costs nothing in the pass that reads them next."""
-        logits = self.buffer("logits", len(operand), rows, kept)
-        for index, (columns, matrix) in enumerate(self.parts):
-            add_product(logits, operand[:, columns], matrix[rows].T, beta=min(index, 1))
+    def tile_logits(self, operand: Tensor, rows: slice, bias: Tensor | None) -> Tensor:
+        (columns, matrix), *others = self.parts
+        logits = product(operand[:, columns], matrix[rows].T, bias)
+        for columns, matrix in others:
+            add_product(logits, operand[:, columns], matrix[rows].T)
         return logits
+
+    def all_logits(self, operand: Tensor) -> Tensor:
+        logits = self.buffer("logits", len(operand), slice(0, len(self.bias)))
+        for index, (columns, matrix) in enumerate(self.parts):
+            add_product(logits, operand[:, columns], matrix.T, beta=min(index, 1))
+        return logits.add_(self.bias)
 
     def softmax(
         self,
@@ -123,32 +138,44 @@ class LogitTable:
         with_tiles: bool = False,
     ) -> Softmax:
         """Sums are kept relative to the largest logit so far, and scaled down whenever a tile holds a larger one."""
-        operand, bias = (operand, self.bias) if temperature == 1 else (operand / temperature, self.bias / temperature)
-        top, mean = operand.new_full((len(operand), 1), _BELOW_ANY_LOGIT), torch.zeros_like(operand[:, self.width :])
-        total, weighted, picked = operand.new_zeros(3, len(operand), 1)
-        kept = []
+        operand, bias = operand / (temperature * _NATS_A_BIT), self.bias / (temperature * _NATS_A_BIT)
+        top, kept, candidates = None, [], []
+        mean = weighted = entropy = picked = cross_entropy = operand.new_empty(0)
+        column = None if tokens is None else tokens % self.tiles[0].stop
         for rows in self.tiles:
-            before, logits = top, self.products(operand, rows, with_tiles)
-            if tokens is not None:
-                column, inside = place_in(rows, tokens)
-                picked = torch.where(inside, logits.gather(1, column), picked)
-            tile, top, tile_total, tile_weighted = self._exponentiate(
-                logits, bias[rows], before, self.codebook.dtype, with_entropy
-            )
-            if rows.start:
+            before, logits = top, self.tile_logits(operand, rows, None if self._compiled else bias[rows])
+            if column is not None:
+                candidates.append(logits.gather(1, column.clamp_max(logits.shape[1] - 1)))
+            if self._compiled:
+                found = _compiled_exponentiate()(logits, bias[rows], before, self.codebook.dtype, with_entropy)
+            else:
+                out = self.buffer("logits", len(operand), rows, True) if with_tiles and len(self.tiles) > 1 else None
+                found = _exponentiate(logits, before, self.codebook.dtype, with_entropy, out)
+            tile, top, tile_total, tile_weighted = found
+            if before is None:
+                total, weighted = tile_total, weighted if tile_weighted is None else tile_weighted
+                mean = product(tile, self.codebook[rows]) if with_mean else mean
+            else:
                 shrink = _shrinkage(before, top)
-                weighted = shrink * (weighted + total * (before - top)) if with_entropy else weighted
-                total, mean = shrink * total, mean.mul_(shrink) if with_mean else mean
-            total, weighted = total + tile_total, weighted if tile_weighted is None else weighted + tile_weighted
-            if with_mean:
-                add_product(mean, tile, self.codebook[rows])
+                if tile_weighted is not None:
+                    weighted = shrink * (weighted + total * (before - top)) + tile_weighted
+                total = torch.addcmul(tile_total, shrink, total)
+                if with_mean:
+                    add_product(mean.mul_(shrink), tile, self.codebook[rows])
             if with_tiles:
                 kept.append((tile, top))
+        assert top is not None
         for tile, its_top in kept[:-1]:
-            tile.mul_(_shrinkage(its_top, top)).clamp_min_(math.exp(_FLOOR))
-        picked = picked if tokens is None else picked + bias[tokens] - top
-        return Softmax(total, mean / total if with_mean else mean, weighted, picked, [tile for tile, _ in kept])
+            tile.mul_(_shrinkage(its_top, top)).clamp_min_(2**_FLOOR)
+        if with_entropy:
+            entropy = (total.log2() - weighted / total) * _NATS_A_BIT
+        if tokens is not None:
+            logit = torch.cat(candidates, 1).gather(1, tokens // self.tiles[0].stop)
+            shifted = (logit + bias[tokens] if self._compiled else logit) - top
+            picked, cross_entropy = shifted.exp2(), (total.log2() - shifted) * _NATS_A_BIT
+        mean = mean.div_(total) if with_mean else mean
+        return Softmax(total, mean, entropy, picked, cross_entropy, [tile for tile, _ in kept])
 
 
 def _shrinkage(before: Tensor, top: Tensor) -> Tensor:
-    return (before - top).clamp_min(_FLOOR).exp()
+    return (before - top).clamp_min(_FLOOR).exp2()

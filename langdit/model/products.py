@@ -1,17 +1,15 @@
-"""Matrix products and buffers for vocabulary-sized tensors."""
+"""Matrix products by the processor's fastest library."""
 
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_HUGE_PAGE_ELEMENTS = 2**22
 _LEAST_ONEDNN_MULTIPLICATIONS = 2**22
 
 
@@ -32,8 +30,8 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
     """left·right + bias, without a gradient. The public way in copies every operand, which loses the gain."""
     # With gaps between its rows, the right operand would get a kernel that is a thousand times slower.
     dense = right if right.T.is_contiguous() else right.contiguous()
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, dense.T, bias, "none", [], "")
-    return product
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, dense.T, bias, "none", [], "")
+    return result
 
 
 class FastestLinearLayers(TorchFunctionMode):
@@ -49,11 +47,13 @@ class FastestLinearLayers(TorchFunctionMode):
         return function(*arguments, **(options or {}))
 
 
-def large_empty(like: Tensor, *shape: int) -> Tensor:
-    """NumPy asks Linux for huge pages and torch does not, which costs it a page fault for every 4 KiB of a buffer."""
-    if like.device.type == "cpu" and like.dtype == torch.float32 and np.prod(shape) >= _HUGE_PAGE_ELEMENTS:
-        return torch.from_numpy(np.empty(shape, np.float32))
-    return like.new_empty(shape)
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left·right + bias as a new tensor, without a gradient. Precisions are as in `add_product`."""
+    if _suits_onednn(left, right):
+        return onednn_product(left, right, bias)
+    dtype = torch.promote_types(left.dtype, torch.float32)
+    result = add_product(left.new_empty(len(left), right.shape[1], dtype=dtype), left, right, beta=0)
+    return result if bias is None else result.add_(bias)
 
 
 def add_product(into: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> Tensor:
@@ -71,5 +71,5 @@ def add_product(into: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> Ten
     if not _suits_onednn(left, right):
         return into.addmm_(left, right, beta=beta)
     # oneDNN reads only its right operand by columns without a copy.
-    product = onednn_product(right.T, left.T).T if left.T.is_contiguous() else onednn_product(left, right)
-    return into.add_(product) if beta else into.copy_(product)
+    result = onednn_product(right.T, left.T).T if left.T.is_contiguous() else onednn_product(left, right)
+    return into.add_(result) if beta else into.copy_(result)

@@ -14,6 +14,7 @@ from langdit.errors import InputError
 from langdit.evaluation.evaluator import Evaluator, LostSamplesError
 from langdit.evaluation.scorer_files import scorer_bytes
 from langdit.evaluation.stages import StoredStages
+from langdit.model.buffers import keep_freed_pages
 from langdit.orchestration.capacity import check_this_device
 from langdit.orchestration.messages import Outcome, Plan, Setup
 from langdit.spec.plugin_source import activate
@@ -62,6 +63,8 @@ def attempt(setup: Setup, plan: Plan, rank: int, size: int, should_stop: Callabl
     team, workspace = Team(rank, size, _device(run)), Workspace(setup.workspace)
     if not workspace.exists:
         raise InputError(f"a worker's node cannot see the workspace {setup.workspace}. Mount it there, or use S3.")
+    if team.device.type == "cpu":
+        keep_freed_pages()
     activate(plan.plugins)
     check_this_device(run.resources, run.spec().train.precision == "bf16")  # This node may have joined since the start.
     with ExitStack() as held:

@@ -188,6 +188,8 @@ class Loop:
                 mark, marked_step = time.perf_counter(), step
             if team.leads and (saves or time.monotonic() - self._published > _PUBLISH_SECONDS):
                 self._publish(step, "training")
+            if saves:
+                stepper.buffers.release()  # A checkpoint's copy and an evaluation need that memory.
             if saves and team.leads:
                 self._save(step, stepper)
             if step in due and not stopping:

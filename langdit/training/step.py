@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from langdit.formulations.language_model import LanguageModel
+from langdit.model.buffers import Recycler
 from langdit.model.randomness import Draws, seeded
 from langdit.spec.settings import TrainSettings
 from langdit.training.exchange import GradientExchange
@@ -47,6 +48,7 @@ class Stepper:
                 group["fused"] = None
         self._optimizer_state = OptimizerState(self._optimizers, self._named)
         self._exchange = GradientExchange(model, team)
+        self.buffers = Recycler()
         self.rows = team.share(self._spec.train.batch)
         """This worker's rows of the global batch."""
         model.train()
@@ -74,7 +76,8 @@ class Stepper:
     def step(self, step: int, tokens: Tensor) -> dict[str, Tensor]:
         """Takes update number `step`, counted from 1, on this worker's tokens. Nothing here waits for the device."""
         train = self._spec.train
-        metrics = self.accumulate(step, tokens)
+        with self.buffers.step():
+            metrics = self.accumulate(step, tokens)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         metrics["train/grad_norm"] = norm = torch.nn.utils.get_total_norm(gradients)
         if train.clip is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from langdit.model.products import large_empty
+from langdit.model.buffers import large_empty
 
 
 class _NormaliseRows(torch.autograd.Function):
