@@ -8,14 +8,21 @@ from torch.nn import functional
 
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
+from langdit.model.fused import RMS_EPSILON, gelu, linear, rms_normed
 from langdit.spec.formulas import NOISE_FEATURES
 from langdit.spec.settings import RunSpec
 
-_RMS_EPSILON = 1e-6
 _FREQUENCY_BASE = 10_000.0
 
 
-class ZeroLinear(nn.Linear):
+class Linear(nn.Linear):
+    """By the processor's fastest products."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight) if self.bias is None else linear(input, self.weight, self.bias)
+
+
+class ZeroLinear(Linear):
     """A linear layer that starts at zero."""
 
     def reset_parameters(self) -> None:
@@ -23,22 +30,30 @@ class ZeroLinear(nn.Linear):
             nn.init.zeros_(parameter)
 
 
+class RmsNorm(nn.RMSNorm):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=RMS_EPSILON)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_normed(x, self.weight)
+
+
 def layer_norm(spec: RunSpec) -> nn.Module:
     return nn.LayerNorm(spec.model.width, eps=1e-5, bias=False)
 
 
 def rms_norm(spec: RunSpec) -> nn.Module:
-    return nn.RMSNorm(spec.model.width, eps=_RMS_EPSILON)
+    return RmsNorm(spec.model.width)
 
 
 class GeluFeedForward(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        self.up = nn.Linear(spec.model.width, spec.model.ff_width)
-        self.down = nn.Linear(spec.model.ff_width, spec.model.width)
+        self.up = Linear(spec.model.width, spec.model.ff_width)
+        self.down = Linear(spec.model.ff_width, spec.model.width)
 
     def forward(self, h: Tensor) -> Tensor:
-        out: Tensor = self.down(functional.gelu(self.up(h), approximate="tanh"))
+        out: Tensor = self.down(gelu(self.up(h)))
         return out
 
 
@@ -83,15 +98,17 @@ class Attention(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
         width, self.heads, self.causal = spec.model.width, spec.model.heads, spec.traits.causal
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
+        self.qkv = Linear(width, 3 * width, bias=False)
+        self.out = Linear(width, width, bias=False)
         self.query_norm, self.key_norm = (
-            nn.RMSNorm(width // self.heads, eps=_RMS_EPSILON) if spec.model.qk_norm else nn.Identity() for _ in range(2)
+            RmsNorm(width // self.heads) if spec.model.qk_norm else nn.Identity() for _ in range(2)
         )
 
     def project(self, h: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries and keys, normed and rotated, and values. Each is [B, heads, L, head width]."""
         query, key, value = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        if h.is_cpu:  # Broadcasting over the heads would make a slow loop of one head's width.
+            cos, sin = (table.expand(*table.shape[:-2], self.heads, -1).contiguous() for table in (cos, sin))
 
         def rotated(x: Tensor, norm: nn.Module) -> Tensor:
             return rotate(norm(x.to(cos.dtype)), cos, sin).to(value.dtype).transpose(1, 2)

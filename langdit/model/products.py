@@ -21,16 +21,22 @@ def prefers_onednn() -> bool:
     return capable and processor.exists() and "AuthenticAMD" in processor.read_text()
 
 
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    large = right.shape[1] > 1 and left.numel() * right.shape[1] >= _LEAST_ONEDNN_MULTIPLICATIONS
+def gains_from_onednn(left: Tensor, right: Tensor, columns: int) -> bool:
+    """For a product of these two that has so many columns."""
+    large = columns > 1 and left.numel() * columns >= _LEAST_ONEDNN_MULTIPLICATIONS
     return large and left.is_cpu and left.dtype == right.dtype == torch.float32 and prefers_onednn()
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    return gains_from_onednn(left, right, right.shape[1])
 
 
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left·right + bias, without a gradient. The public way in copies every operand, which loses the gain."""
     # With gaps between its rows, the right operand would get a kernel that is a thousand times slower.
-    dense = right if right.T.is_contiguous() else right.contiguous()
-    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, dense.T, bias, "none", [], "")
+    weight = right.T
+    dense = weight if weight.is_contiguous() else right.contiguous().T
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, dense, bias, "none", [], "")
     return result
 
 
