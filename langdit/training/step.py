@@ -37,7 +37,7 @@ class Stepper:
     """`plain` gives the reference: full logits, and AdamW as PyTorch runs it by default."""
 
     def __init__(self, model: LanguageModel, seed: int, team: Team, micro_batch: int, plain: bool = False) -> None:
-        self.model, self._seed, self._team, self._micro_batch, self._plain = model, seed, team, micro_batch, plain
+        self.model, self._seed, self._team, self._micro_batch = model, seed, team, micro_batch
         self._spec = model.spec
         self._named = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._parameters: list[Tensor] = list(self._named.values())
@@ -53,14 +53,13 @@ class Stepper:
         self.rows = team.share(self._spec.train.batch)
         """This worker's rows of the global batch."""
         model.train()
-        if self._spec.resources.compile and not plain:
-            model.compile_networks()
+        self._all_logits = plain or (self._spec.resources.compile and model.compile_training())
 
     def accumulate(self, step: int, tokens: Tensor) -> dict[str, Tensor]:
         """Leaves the global batch's gradient in the parameters, and gives its metrics."""
         spec, model, device = self._spec, self.model, self._team.device
         sums: dict[str, Tensor] = {}
-        with model.vocabulary_for_step(bfloat16=spec.train.precision == "bf16", plain=self._plain) as vocabulary:
+        with model.vocabulary_for_step(bfloat16=spec.train.precision == "bf16", plain=self._all_logits) as vocabulary:
             for start in range(0, len(self.rows), self._micro_batch):
                 place = slice(start, start + self._micro_batch)
                 batch = model.training_batch(tokens[place], Draws(self._seed, step, self.rows[place], device))
