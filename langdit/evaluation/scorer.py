@@ -13,15 +13,19 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.activations import NewGELUActivation
 from transformers.utils import logging
 
 from langdit.errors import InputError, first_line
 from langdit.evaluation.metrics import Passage, Reading, Score
 from langdit.model.blocked import block_tokens
+from langdit.model.fused import gelu
 from langdit.model.products import FastestLinearLayers
 from langdit.spec.settings import Protocol
 
-_CPU_BATCH_TOKENS = 384
+_CPU_BATCH_TOKENS = 512
+_CPU_SOFTMAX_ROWS = 16
+"""So many rows of logits stay in the cache."""
 
 
 class _Row(NamedTuple):
@@ -46,6 +50,9 @@ class Scorer:
         self._model, report = loaded[0].eval(), loaded[1]
         if report["missing_keys"]:  # transformers would fill them with random numbers.
             raise InputError(f"the scorer in {folder} lacks weights, such as {min(report['missing_keys'])}.")
+        for layer in self._model.modules():
+            if type(layer) is NewGELUActivation:  # GPT-2 writes the same function as eight operations.
+                layer.forward = gelu  # type: ignore[method-assign,assignment]
         self._batch_tokens = _CPU_BATCH_TOKENS
         self._context = getattr(self._model.config, "max_position_embeddings", None)
         self._byte_level = isinstance(self._tokenizer.backend_tokenizer.decoder, ByteLevel)
@@ -91,7 +98,7 @@ class Scorer:
         return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", piece) else len(piece.replace("▁", " ").encode())
 
     def _score(self, row: _Row, losses: Tensor, protocol: Protocol) -> Score:
-        """`losses` are those of the tokens after the first."""
+        """`losses` are those of its tokens after the first."""
         ids, eos = row.ids, self._tokenizer.eos_token_id
         first_eos = ids.index(eos) if eos in ids else None
         positions = [
@@ -109,18 +116,23 @@ class Scorer:
             yield order[:size]
             order = order[size:]
 
-    def _pass(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The losses [B, T − 1] and the last layer's states [B, T, width], on the CPU."""
-        states = []
+    def _pass(self, rows: list[list[int]]) -> tuple[Sequence[Tensor], Tensor]:
+        """Each row's losses, and the last layer's states [B, T, width], on the CPU."""
+        # Padding goes on the right, where a causal model cannot see it.
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self._model.device)
+        counts, states = [len(row) - 1 for row in rows], []
+        followed = (torch.arange(ids.shape[1]) < torch.tensor(counts)[:, None]).to(ids.device)
 
         def before_head(_: object, inputs: tuple[Tensor]) -> Tensor:
             states.append(inputs[0])
-            return inputs[0][:, :-1].contiguous()  # Nothing follows the last token, so it needs no logits.
+            return inputs[0][followed][None]  # Padding and last tokens need no logits.
 
         with self._model.get_output_embeddings().register_forward_pre_hook(before_head), FastestLinearLayers():
-            logits = self._model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-        losses = functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
-        return losses.view_as(ids[:, 1:]).double().cpu(), states[0].cpu()
+            logits = self._model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
+        size = _CPU_SOFTMAX_ROWS if logits.is_cpu else max(len(logits), 1)
+        pieces = zip(logits.split(size), ids.roll(-1, 1)[followed].split(size), strict=True)
+        losses = torch.cat([functional.cross_entropy(*piece, reduction="none") for piece in pieces])
+        return losses.double().cpu().split(counts), states[0].cpu()
 
     @torch.no_grad()
     def read(
@@ -128,9 +140,7 @@ class Scorer:
     ) -> list[Reading]:
         rows, readings = [self._row(passage, give_bos) for passage in passages], [Reading()] * len(passages)
         for indices in self._batches(rows, batch):
-            # Padding goes on the right, where a causal model cannot see it.
-            ids = pad_sequence([torch.tensor(rows[index].ids) for index in indices], batch_first=True)
-            for index, losses, states in zip(indices, *self._pass(ids.to(self._model.device)), strict=True):
+            for index, losses, states in zip(indices, *self._pass([rows[at].ids for at in indices]), strict=True):
                 own = states[rows[index].first : len(rows[index].ids)]
                 features = functional.normalize(torch.stack([own.mean(0), own[-1]]), dim=-1)
                 readings[index] = Reading(self._score(rows[index], losses, protocol), features.numpy())

@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from langdit.model.buffers import is_large, large_empty
+
 _LEAST_ONEDNN_MULTIPLICATIONS = 2**22
+_TILE_COLUMNS = 2000
 
 
 @cache
@@ -40,6 +43,18 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
     return result
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A result as large as a vocabulary's logits is made in pieces, since oneDNN would put it in small, fresh pages."""
+    shape = *x.shape[:-1], len(weight)
+    if not is_large(x, *shape):
+        return onednn_product(x, weight.T, bias)
+    result = large_empty(x, *shape)
+    for start in range(0, len(weight), _TILE_COLUMNS):
+        rows = slice(start, start + _TILE_COLUMNS)
+        result[..., rows] = onednn_product(x, weight[rows].T, None if bias is None else bias[rows])
+    return result
+
+
 class FastestLinearLayers(TorchFunctionMode):
     """Gives another library's model the processor's fastest products, where it needs no gradients."""
 
@@ -47,7 +62,7 @@ class FastestLinearLayers(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         if function is functional.linear and not options and _suits_onednn(arguments[0], arguments[1].T):
-            return onednn_product(arguments[0], arguments[1].T, *arguments[2:])
+            return _linear(*arguments)
         if function is torch.addmm and not options and arguments[0].ndim == 1 and _suits_onednn(*arguments[1:]):
             return onednn_product(arguments[1], arguments[2], arguments[0])  # As GPT-2 writes its layers.
         return function(*arguments, **(options or {}))
