@@ -23,6 +23,7 @@ import torch
 from langdit.errors import InputError
 from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel
+from langdit.model import fused
 from langdit.model.buffers import keep_freed_pages
 from langdit.model.products import onednn_product
 from langdit.model.randomness import Draws
@@ -107,6 +108,7 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
     """One row of the results. Run it in a fresh process, so that the peak is its own."""
     device = _device(spec, threads)
     before = _peak_bytes(device) if device.type == "cpu" else 0
+    fused.enabled.set(not plain)
     if plain and device.type == "cuda" and spec.train.precision == "bf16":
         torch.set_float32_matmul_precision("high")  # TF32, which anyone who accepts bfloat16 would switch on.
     model, rows = _as_if_trained(build(spec, 0).to(device)), micro_batch(spec, device, plain)

@@ -1,11 +1,13 @@
 """Operations whose gradients are written out, for a CPU. There torch's own take more or slower steps.
 
-Each has a plain form. That is the reference, and it serves a GPU, the compiler, counters and higher derivatives.
+Each has a plain form. That is the reference, and it serves other devices and precisions, the compiler, counters and
+higher derivatives.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 Tensors = tuple[Tensor, ...]
+enabled = ContextVar("fused", default=True)
+"""The benchmark's plain path turns it off."""
 
 
 class Fused(ABC):
@@ -49,8 +53,9 @@ class Fused(ABC):
 
 def _is_ordinary(x: Tensor) -> bool:
     return (
-        x.is_cpu
-        and x.dtype in (torch.float32, torch.float64)
+        enabled.get()
+        and x.is_cpu
+        and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._len_torch_dispatch_stack()
@@ -70,7 +75,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         if not torch.is_grad_enabled():
             return None, *ctx.operation.backward(incoming[0], *ctx.saved_tensors)
-        _, pull_back = torch.func.vjp(ctx.operation.plain, *ctx.saved_tensors[: ctx.inputs])
+        pull_back = torch.func.vjp(ctx.operation.plain, *ctx.saved_tensors[: ctx.inputs])[1]
         return None, *pull_back(incoming[0])
 
 

@@ -139,7 +139,8 @@ class LogitTable:
     ) -> Softmax:
         """Sums are kept relative to the largest logit so far, and scaled down whenever a tile holds a larger one."""
         operand, bias = operand / (temperature * _NATS_A_BIT), self.bias / (temperature * _NATS_A_BIT)
-        top, kept, candidates = None, [], []
+        top: Tensor | None = None
+        kept, candidates = [], []
         mean = weighted = entropy = picked = cross_entropy = operand.new_empty(0)
         column = None if tokens is None else tokens % self.tiles[0].stop
         for rows in self.tiles:

@@ -64,7 +64,7 @@ class Vocabulary:
 
     def _head_logits(self, hidden: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, torch.bfloat16, enabled=self.precision.bfloat16_head):
-            logits: Tensor = self.head(hidden)
+            logits = functional.linear(hidden, self.head.weight, self.head.bias)
         return logits.to(hidden.dtype)
 
     def logits(self, features: Features) -> Tensor:

@@ -31,8 +31,8 @@ from langdit.spec.settings import RunSpec
 class Feedback(NamedTuple):
     """What the host decides about a micro-batch's self-conditioning."""
 
-    index: Tensor
-    """The positions of its self-conditioned rows."""
+    positions: Tensor
+    """Of its self-conditioned rows."""
     draws: Draws
     """Of those rows."""
     chosen: int
@@ -136,7 +136,7 @@ class Formulation(LanguageModel):
     def _fed_back(
         self, z: Tensor, gamma: Tensor, feedback: Feedback, ramp: float, vocabulary: Vocabulary
     ) -> tuple[Features, dict[str, Tensor]]:
-        index, self_cond, weight_sum = feedback.index, None, z.new_zeros(())
+        index, self_cond, weight_sum = feedback.positions, None, z.new_zeros(())
         if len(index):
             with torch.no_grad():
                 first, _ = self.features(z[index], gamma[index], None, vocabulary, ramp)

@@ -13,6 +13,7 @@ from langdit.formulations.gaussian.formulation import Feedback, Formulation
 from langdit.formulations.gaussian.noise import add_noise, euler_step
 from langdit.formulations.gaussian.ode import ode_bound
 from langdit.formulations.language_model import Batch, Loss, RateGroup
+from langdit.model.gates import ShuffledGate
 from langdit.model.layers import ZeroLinear
 from langdit.model.network import prepare_compiler
 from langdit.model.randomness import Draws, named, to_device
@@ -119,7 +120,7 @@ class LangFlow(Formulation):
         logits = spec.train.batch * spec.data.length * spec.model.vocab_rows
         small = logits <= _MOST_WHOLE_LOGITS and spec.model.depth <= _MOST_WHOLE_DEPTH
         # The shuffled gate draws on the host, and a plugin may.
-        on_host = spec.self_cond.gate == "shuffled" or bool(spec.plugin_ids)
+        on_host = isinstance(self.network.gate, ShuffledGate) or bool(spec.plugin_ids)
         self._compiled_whole = small and not on_host and self.device.type == "cpu" and spec.train.precision == "fp32"
         return self._compiled_whole or super().compile_training()
 
