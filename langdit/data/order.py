@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from langdit.model.randomness import key
+from langdit.spec.values import key
 
 _ROUNDS = 6
 

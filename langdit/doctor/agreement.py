@@ -13,11 +13,12 @@ from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel, Sampling
 from langdit.formulations.sampling import draw
 from langdit.model.blocked import BlockedVocabulary
-from langdit.model.randomness import Draws, key
+from langdit.model.randomness import Draws
 from langdit.model.vocabulary import Vocabulary
 from langdit.spec import registry
 from langdit.spec.dotted import nest
 from langdit.spec.settings import RunSpec
+from langdit.spec.values import key
 
 _CPU = torch.device("cpu")
 _SMALL = {

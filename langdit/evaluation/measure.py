@@ -20,7 +20,7 @@ from langdit.spec.metrics import LIKELIHOOD
 from langdit.training.team import Team
 
 T = TypeVar("T")
-_CHUNK_TOKENS = {"cpu": 2048, "cuda": 65536}
+_CHUNK_TOKENS = {"cpu": 4096, "cuda": 65536}
 _CURVE_TOKENS = 1024
 
 

@@ -13,10 +13,9 @@ from langdit.data.tokens import Corpus
 from langdit.evaluation.distances import TextFeatures, distance
 from langdit.evaluation.judge import Judge, Rows
 from langdit.evaluation.metrics import measure
-from langdit.model.randomness import key
 from langdit.spec.evaluations import Evaluation
 from langdit.spec.metrics import REFERENCES, Metric, lack_for_distance
-from langdit.spec.values import fingerprint
+from langdit.spec.values import fingerprint, key
 from langdit.training.loop import device_provenance
 from langdit.training.team import Team
 from langdit.workspace.store import Store

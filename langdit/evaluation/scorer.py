@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from tokenizers.decoders import ByteLevel
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from langdit.errors import InputError, first_line
 from langdit.evaluation.metrics import Passage, Reading, Score
 from langdit.model.blocked import block_tokens
 from langdit.model.fused import gelu
-from langdit.model.products import FastestLinearLayers
+from langdit.model.products import FastestLinearLayers, prefers_onednn
 from langdit.spec.settings import Protocol
 
 _CPU_BATCH_TOKENS = 512
@@ -34,6 +35,14 @@ class _Row(NamedTuple):
     """Where the text starts, after any BOS and prompt."""
     added_space: bool
     """Whether its first token has a space that the text does not."""
+
+
+def _quicken_gpt2_layers(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is NewGELUActivation:  # It writes the same function as eight operations.
+            layer.forward = gelu  # type: ignore[method-assign,assignment]
+        elif type(layer) is Conv1D and prefers_onednn():  # The same values, laid out as oneDNN reads them fastest.
+            layer.weight.data = layer.weight.data.T.contiguous().T
 
 
 class Scorer:
@@ -50,9 +59,7 @@ class Scorer:
         self._model, report = loaded[0].eval(), loaded[1]
         if report["missing_keys"]:  # transformers would fill them with random numbers.
             raise InputError(f"the scorer in {folder} lacks weights, such as {min(report['missing_keys'])}.")
-        for layer in self._model.modules():
-            if type(layer) is NewGELUActivation:  # GPT-2 writes the same function as eight operations.
-                layer.forward = gelu  # type: ignore[method-assign,assignment]
+        _quicken_gpt2_layers(self._model)
         self._batch_tokens = _CPU_BATCH_TOKENS
         self._context = getattr(self._model.config, "max_position_embeddings", None)
         self._byte_level = isinstance(self._tokenizer.backend_tokenizer.decoder, ByteLevel)

@@ -1,6 +1,5 @@
 """Randomness keyed by position, so that variants share their luck and no generator state is ever saved."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,13 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from langdit.spec.values import key
+
 T = TypeVar("T")
 _initial_seed: ContextVar[int] = ContextVar("initial_seed", default=0)
-
-
-def key(*parts: object) -> int:
-    """63 well-mixed bits from (seed, purpose, position…)."""
-    return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()) >> 1
 
 
 @contextmanager

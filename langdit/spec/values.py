@@ -31,6 +31,11 @@ def fingerprint(identity: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:16]
 
 
+def key(*parts: object) -> int:
+    """63 well-mixed bits from (seed, purpose, position…)."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()) >> 1
+
+
 class SettingError(ValueError):
     """A fault that involves several settings. Their names let the message point at a line."""
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import langdit
-from tests.support import BARE, ROOT, langdit_here, langdit_process
+from tests.support import BARE, ROOT, langdit_here, langdit_process, run_here, write_sweep
 
 
 def without(modules, code):
@@ -115,3 +115,14 @@ def test_version_and_completion(monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     assert langdit_process().stdout.split() == ["crossing"]
+
+
+def test_a_finished_sweep_needs_no_heavy_library_to_give_its_findings(tmp_path, scorer, workspace):
+    sweep = write_sweep(tmp_path, scorer)
+    findings = run_here(sweep, mirror=True)[0]
+    result = without(
+        ["ray", "mlflow", "transformers", "torch"],
+        f"sys.argv[1:] = ['sweep', 'run', {str(sweep)!r}]; from langdit.cli import main; main()",
+    )
+    assert (result.returncode, "MLflow" in result.stderr) == (0, False), result.stderr
+    assert result.stdout.split() == findings.split()

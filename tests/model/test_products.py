@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from langdit.evaluation.metrics import Passage
 from langdit.evaluation.scorer import Scorer
-from langdit.model import products
+from langdit.model import buffers, products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 LAYOUTS = {
@@ -47,11 +47,14 @@ def test_every_layout(left_layout, right_layout, beta):
     assert calls.count == 1
 
 
-def test_the_scorer_gives_the_same_with_either_library(scorer, monkeypatch):
+@pytest.mark.parametrize(("large", "head_products"), [(2**22, 1), (2000, 3)])
+def test_the_scorer_gives_the_same_with_either_library(large, head_products, scorer, monkeypatch):
+    monkeypatch.setattr(buffers, "_LARGE_ELEMENTS", large)
+    monkeypatch.setattr(products, "_TILE_COLUMNS", 128)
     loaded, texts = Scorer(scorer), [Passage("the union is strong"), Passage("peace for our people and this congress")]
     with OnednnCalls() as calls:
         fast = loaded.read(texts, "paper")
-    assert calls.count == 5  # The block's four layers, and the head.
+    assert calls.count == 4 + head_products  # The block has four layers.
     monkeypatch.setattr(products, "prefers_onednn", lambda: False)
     for ours, usual in zip(fast, loaded.read(texts, "paper"), strict=True):
         assert_close(ours.score, usual.score, rtol=1e-5, atol=0)

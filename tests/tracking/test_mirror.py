@@ -172,3 +172,24 @@ def test_following_an_active_run_fetches_no_other(tmp_path, scorer, workspace, c
     (active,) = [run for run in opened.recorded_runs() if (run.variant, run.seed) == ("R2", 1)]
     Mirror(opened).sync_few([active], {active.run_id})
     assert fetched == ["R2-seed1"]
+
+
+def test_mlflow_is_opened_only_when_the_runs_or_its_database_have_changed(
+    tmp_path, scorer, workspace, client, monkeypatch
+):
+    sweep, opened, sync = write_sweep(tmp_path, scorer), [], Mirror.sync
+    monkeypatch.setattr(Mirror, "sync", lambda *arguments: opened.append(1) or sync(*arguments))
+
+    def opens(*options):
+        opened.clear()
+        run_here(sweep, *options, mirror=True)
+        return bool(opened)
+
+    assert [opens(), opens()] == [True, False]
+    run_here(sweep, "--seeds", "2")  # As if it were killed before MLflow caught up.
+    assert [opens(), opens()] == [True, False]
+    client.delete_run(runs_of(client, "tiny/mini")["R1-seed2"].info.run_id)
+    assert [opens(), opens()] == [True, False]
+    assert sorted(runs_of(client, "tiny/mini")) == ["R1-seed1", "R1-seed2"]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{workspace}/mlflow.db")
+    assert [opens(), opens()] == [True, True]

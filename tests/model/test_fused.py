@@ -1,0 +1,93 @@
+"""The written-out gradients in float32, against torch's own operations in float64."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn import functional
+from torch.testing import assert_close
+
+from langdit.model import fused, products
+from langdit.model.counting import count_flops
+
+
+def rms(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+
+CASES = {
+    "gelu": (fused.gelu, lambda x: functional.gelu(x, approximate="tanh"), []),
+    "rms": (fused.rms_normed, rms, [(6,)]),
+    "widening": (fused.linear, functional.linear, [(9, 6), (9,)]),
+    "narrowing": (fused.linear, functional.linear, [(4, 6)]),
+}
+EVERY = pytest.mark.parametrize("name", CASES)
+
+
+@pytest.fixture(autouse=True)
+def always_onednn(monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_LEAST_ONEDNN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(fused, "_LEAST_LINEAR_MULTIPLICATIONS", 1)
+
+
+def sides(name, size=1.0):
+    """Each function with its inputs. x has gaps, as queries and keys do."""
+    ours, exact, shapes = CASES[name]
+    torch.manual_seed(0)
+    inputs = [(size * torch.randn(3, 5, 2, 6))[:, :, 0], *map(torch.randn, shapes)]
+    doubled = [each.double().requires_grad_() for each in inputs]
+    return (ours, [each.requires_grad_() for each in inputs]), (exact, doubled)
+
+
+def assert_near(ours, exact):
+    for one, other in zip(ours, exact, strict=True):
+        assert_close(one.double(), other, rtol=0, atol=1e-5 * float(other.detach().abs().max()))
+
+
+def weighted_sum(result):
+    return (result * torch.arange(result.numel()).view_as(result).cos()).sum()
+
+
+@EVERY
+@pytest.mark.parametrize("size", [0, 1e-3, 1, 300])
+def test_values_and_gradients(name, size):
+    found = []
+    for function, inputs in sides(name, size):
+        result = function(*inputs)
+        with torch.no_grad():
+            without_gradient = function(*inputs)
+        found.append([result, without_gradient, *torch.autograd.grad(weighted_sum(result), inputs)])
+    assert found[0][0].grad_fn.name() == "_FunctionBackward"
+    assert_near(*found)
+
+
+@EVERY
+def test_a_plugin_may_change_the_result_in_place(name):
+    assert_near(*(torch.autograd.grad(weighted_sum(each(*inputs).mul_(2)), inputs) for each, inputs in sides(name)))
+
+
+@EVERY
+def test_a_plugin_may_take_second_derivatives(name):
+    def penalty_gradients(function, inputs):
+        (slope,) = torch.autograd.grad(weighted_sum(function(*inputs).square()), inputs[0], create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), inputs)
+
+    assert_near(*(penalty_gradients(*side) for side in sides(name)))
+
+
+@EVERY
+def test_a_plugin_may_take_forward_derivatives(name):
+    def tangents(function, inputs):
+        x, *others = inputs
+        with forward_ad.dual_level():
+            dual = forward_ad.unpack_dual(function(forward_ad.make_dual(x.clone(), x.cos()), *others)).tangent
+        return dual, torch.func.jvp(lambda at: function(at, *others), (x.clone(),), (x.cos(),))[1]
+
+    assert_near(*(tangents(*side) for side in sides(name)))
+
+
+def test_a_linear_layers_flops_are_counted():
+    (function, inputs), _ = sides("widening")
+    assert count_flops(lambda: function(*inputs).sum().backward()) == 3 * 2 * 15 * 6 * 9
