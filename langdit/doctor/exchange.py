@@ -26,7 +26,7 @@ def _worker(rank: int, size: int, kind: str, folder: str) -> None:
     pattern = (torch.arange(_ELEMENTS[kind], device=team.device) % 251).float()
     for _ in range(2):  # The first exchange also connects the workers.
         values, started = pattern * (rank + 1), time.perf_counter()
-        distributed.all_reduce(values)
+        (values,) = team.start_summing([values])()
         right, seconds = torch.equal(values, pattern * sum(range(size + 1))), time.perf_counter() - started
         if not right:
             raise ArithmeticError("the sum that came back is wrong")

@@ -127,7 +127,8 @@ class _Linear(Fused):
         return functional.linear(x, *others)
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensors:
-        return (onednn_product(x, others[0].T, *others[1:]),)
+        # Detached, it is no view, so a plugin may still change it in place.
+        return (onednn_product(x, others[0].T, *others[1:]).detach(),)
 
     def backward(self, incoming: Tensor, *inputs_and_kept: Tensor) -> Tensors:
         x, weight, *bias = inputs_and_kept

@@ -241,7 +241,7 @@ class ResourceSettings(Settings):
     micro_batch: Maybe[Count] = None
     """Rows in one forward pass. By default chosen to fit, once for the sweep."""
     compile: bool = False
-    """Apply torch.compile to each block."""
+    """Apply torch.compile to each block, or on a CPU to a small LangFlow's whole loss."""
     checkpoint_every: Count = 1000
     """Steps between checkpoints."""
     log_every: Maybe[Count] = None
