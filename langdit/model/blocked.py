@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from langdit.model.blocked_loss import blocked_loss
 from langdit.model.buffers import is_large, large_empty
+from langdit.model.fused import is_ordinary
 from langdit.model.logit_table import LogitTable
 from langdit.model.vocabulary import Features, Precision, Regression, TokenLosses, Vocabulary
 
@@ -59,15 +60,18 @@ class BlockedVocabulary(Vocabulary):
         self.block, self._table = block, LogitTable(head, codebook, precision, tile)
 
     def rows(self, tokens: Tensor) -> Tensor:
+        if not (is_large(self.codebook, *self.codebook.shape) and is_ordinary(self.codebook)):
+            return super().rows(tokens)
         lookup: Callable[..., Tensor] = _Rows.apply
-        return lookup(self.codebook, tokens) if is_large(self.codebook, *self.codebook.shape) else super().rows(tokens)
+        return lookup(self.codebook, tokens)
 
     def _operands(self, features: Features) -> tuple[Tensor, ...]:
         return torch.split(torch.cat(features, -1).flatten(0, -2), self.block)
 
     def posterior_mean(self, features: Features, temperature: float = 1.0) -> Tensor:
         if torch.is_grad_enabled():  # Each block's logits are dropped, and computed again in the backward pass.
-            plain, blocks = super().posterior_mean, (part.flatten(0, -2).split(self.block) for part in features)
+            size = max(self.block // 2, 1) if self.codebook.is_cpu else self.block  # It keeps more for each logit.
+            plain, blocks = super().posterior_mean, (part.flatten(0, -2).split(size) for part in features)
             means = [
                 checkpoint(plain, Features(*block), temperature, use_reentrant=False)
                 for block in zip(*blocks, strict=True)

@@ -45,13 +45,14 @@ class Fused(ABC):
         return all(other.dtype == x.dtype for other in others)
 
     def __call__(self, x: Tensor, *others: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not (self.suits(x, *others) and _is_ordinary(x)):
+        if torch.compiler.is_compiling() or not (self.suits(x, *others) and is_ordinary(x)):
             return self.plain(x, *others)
         apply: Callable[..., Tensor] = _Function.apply
         return apply(self, x, *others) if torch.is_grad_enabled() else self.forward(x, *others)[0]
 
 
-def _is_ordinary(x: Tensor) -> bool:
+def is_ordinary(x: Tensor) -> bool:
+    """Whether nothing but a backward pass in float32 on a CPU can be asked of it."""
     return (
         enabled.get()
         and x.is_cpu

@@ -35,7 +35,7 @@ class RmsNorm(nn.RMSNorm):
         super().__init__(width, eps=RMS_EPSILON)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_normed(x, self.weight)
+        return rms_normed(x, self.weight) if self.eps == RMS_EPSILON else super().forward(x)
 
 
 def layer_norm(spec: RunSpec) -> nn.Module:

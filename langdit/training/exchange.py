@@ -56,14 +56,14 @@ class GradientExchange:
     @contextmanager
     def overlapping(self) -> Iterator[None]:
         """Spans the step's last backward pass."""
-        arrived: set[Tensor] = set()
+        arrived = {parameter for parameter in self._early if not parameter.requires_grad}  # A plugin may freeze some.
 
         def on_gradient(parameter: Tensor) -> None:
             arrived.add(parameter)
             self._send_while(arrived.issuperset)
 
         with ExitStack() as hooks:
-            for parameter in self._early:
+            for parameter in set(self._early) - arrived:
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(on_gradient))
             yield
 

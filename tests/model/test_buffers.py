@@ -59,3 +59,9 @@ def test_recycled_buffers_give_the_plain_gradients(change, monkeypatch):
         return {name: value.grad for name, value in model.named_parameters()}
 
     assert_close(gradients(False), gradients(True), rtol=1e-3, atol=1e-5)
+
+
+def test_a_plugin_may_look_up_rows_inside_a_transform():
+    vocabulary, tokens = busy_model(dtype=torch.float32).vocabulary(), torch.tensor([3, 3, 5])
+    _, slope = torch.func.jvp(lambda scale: scale * vocabulary.rows(tokens), (torch.ones(()),), (torch.ones(()),))
+    assert_close(slope, vocabulary.codebook[tokens])

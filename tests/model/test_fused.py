@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from langdit.model import fused, products
 from langdit.model.counting import count_flops
+from langdit.model.layers import RmsNorm
 
 
 def rms(x, weight):
@@ -86,6 +87,12 @@ def test_a_plugin_may_take_forward_derivatives(name):
         return dual, torch.func.jvp(lambda at: function(at, *others), (x.clone(),), (x.cos(),))[1]
 
     assert_near(*(tangents(*side) for side in sides(name)))
+
+
+def test_a_plugin_may_change_a_norms_epsilon():
+    norm = RmsNorm(4)
+    norm.eps = 3.0
+    assert norm(torch.ones(4)).tolist() == [0.5] * 4
 
 
 def test_a_linear_layers_flops_are_counted():

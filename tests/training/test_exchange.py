@@ -38,12 +38,24 @@ def layer_that_one_row_uses():
     return model
 
 
+def block_that_is_frozen_later():
+    model = busy_model(AUTOREGRESSIVE, DEEP)
+
+    def freeze(metrics):
+        model.network.blocks[2].requires_grad_(False)
+        return {}
+
+    model.finish_step = freeze
+    return model
+
+
 MODELS = {
     "langflow": lambda: busy_model(RUNGS["R7"], DEEP),
     "plaid": lambda: busy_model(PLAID, DEEP, {"self_cond.gate": "learned"}),
     "masked": lambda: busy_model(MASKED, DEEP),
     "head as codebook": head_as_codebook,
     "rare layer": layer_that_one_row_uses,
+    "frozen block": block_that_is_frozen_later,
 }
 
 

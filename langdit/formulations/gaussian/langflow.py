@@ -28,6 +28,8 @@ _RELEASED_MU, _RELEASED_WIDTH = 4.723, 768
 _RELEASED_ENTROPY, _RELEASED_ROWS = 7.02, 50257
 # One graph holds all logits at once, and takes longer to compile with every block.
 _MOST_WHOLE_LOGITS, _MOST_WHOLE_DEPTH = 2**24, 4
+_MOST_WHOLE_GRAPHS = 4096
+"""A process may train every variant of a large sweep. Past its limit torch stops compiling, and rounds otherwise."""
 
 
 class GumbelSchedule(nn.Module):
@@ -152,4 +154,5 @@ def _whole_loss(
 @cache
 def _compiled_loss() -> Callable[..., Loss]:
     prepare_compiler()
-    return torch.compile(_whole_loss, dynamic=False)
+    torch._dynamo.config.accumulated_recompile_limit = _MOST_WHOLE_GRAPHS
+    return torch.compile(_whole_loss, dynamic=False, recompile_limit=_MOST_WHOLE_GRAPHS)
