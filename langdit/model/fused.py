@@ -6,7 +6,8 @@ higher derivatives.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,8 +25,16 @@ _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 Tensors = tuple[Tensor, ...]
-enabled = ContextVar("fused", default=True)
-"""The benchmark's plain path turns it off."""
+_enabled = ContextVar("fused", default=True)
+
+
+@contextmanager
+def switched_off() -> Iterator[None]:
+    token = _enabled.set(False)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
 
 
 class Fused(ABC):
@@ -54,7 +63,7 @@ class Fused(ABC):
 def is_ordinary(x: Tensor) -> bool:
     """Whether nothing but a backward pass in float32 on a CPU can be asked of it."""
     return (
-        enabled.get()
+        _enabled.get()
         and x.is_cpu
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
@@ -96,17 +105,21 @@ class _Gelu(Fused):
         return (torch.ops.aten.sigmoid_backward.default(stretch, share).add_(share).mul_(incoming),)
 
 
+def unit_rms(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x·r, and r = 1/√(mean x² + ε)."""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    inverse = torch.addcmul(x.new_full((), RMS_EPSILON), length, length, value=1 / x.shape[-1]).rsqrt_()
+    return x * inverse, inverse
+
+
 class _RmsNorm(Fused):
-    """n·w with n = x·r and r = 1/√(mean x² + ε). The gradient of x is r·(g·w − n·mean(g·w·n))."""
+    """n·w with n = x·r. The gradient of x is r·(g·w − n·mean(g·w·n))."""
 
     def plain(self, x: Tensor, *others: Tensor) -> Tensor:
         return functional.rms_norm(x, others[0].shape, others[0], RMS_EPSILON)
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensors:
-        x = x.contiguous()  # Queries and keys have gaps, over which broadcasting is slow.
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        inverse = torch.addcmul(x.new_full((), RMS_EPSILON), length, length, value=1 / x.shape[-1]).rsqrt_()
-        normed = x * inverse
+        normed, inverse = unit_rms(x.contiguous())  # Queries and keys have gaps, over which broadcasting is slow.
         return normed * others[0], normed, inverse
 
     def backward(self, incoming: Tensor, *inputs_and_kept: Tensor) -> Tensors:

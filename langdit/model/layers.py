@@ -1,6 +1,7 @@
 """The layers of a block. Shapes: B rows, L tokens, d width, c conditioning width."""
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +9,13 @@ from torch.nn import functional
 
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
-from langdit.model.fused import RMS_EPSILON, gelu, linear, rms_normed
+from langdit.model.fused import RMS_EPSILON, gelu, is_ordinary, linear, rms_normed
+from langdit.model.fused_block import LAYER_NORM_EPSILON, Weights, whole_block
 from langdit.spec.formulas import NOISE_FEATURES
 from langdit.spec.settings import RunSpec
 
 _FREQUENCY_BASE = 10_000.0
+_WIDEST_FUSED_BLOCK = 64
 
 
 class Linear(nn.Linear):
@@ -39,7 +42,7 @@ class RmsNorm(nn.RMSNorm):
 
 
 def layer_norm(spec: RunSpec) -> nn.Module:
-    return nn.LayerNorm(spec.model.width, eps=1e-5, bias=False)
+    return nn.LayerNorm(spec.model.width, eps=LAYER_NORM_EPSILON, bias=False)
 
 
 def rms_norm(spec: RunSpec) -> nn.Module:
@@ -136,6 +139,19 @@ class Block(nn.Module):
         self.ff_norm = build_part("norm", spec, "ff_norm")
         self.ff = build_part("feed_forward", spec, "ff")
         self.dropout = nn.Dropout(spec.model.dropout)
+        # A plugin may change or watch any layer, so with one each layer is called.
+        usual = not (spec.plugin_ids or spec.traits.causal or spec.model.dropout)
+        self._may_fuse = usual and type(self.ff) is GeluFeedForward and spec.model.width <= _WIDEST_FUSED_BLOCK
+
+    def _fused(self, h: Tensor, conditioning: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        attention: Any = self.attention
+        ff: Any = self.ff
+        norms: Any = self.attention_norm, self.ff_norm, attention.query_norm, attention.key_norm
+        gains = [norm.weight for norm in norms if not isinstance(norm, nn.Identity)]
+        up, down = ff.up, ff.down
+        of_ff = gains[1], up.weight, up.bias, down.weight, down.bias
+        weights = Weights(gains[0], attention.qkv.weight, attention.out.weight, *of_ff, *gains[2:])
+        return whole_block(isinstance(norms[0], RmsNorm), h, self.modulation(conditioning), cos, sin, weights)
 
     def forward(
         self, h: Tensor, conditioning: Tensor | None, cos: Tensor, sin: Tensor, cache: KeyValueCache | None = None
@@ -146,6 +162,8 @@ class Block(nn.Module):
             h = h + self.dropout(self.attention(self.attention_norm(h), cos, sin, **cached))
             plain: Tensor = h + self.dropout(self.ff(self.ff_norm(h)))
             return plain
+        if self._may_fuse and not torch.compiler.is_compiling() and is_ordinary(h):
+            return self._fused(h, conditioning, cos, sin)
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(conditioning)[:, None].chunk(6, dim=-1)
         attended = self.attention(modulate(self.attention_norm(h), shift1, scale1), cos, sin, **cached)
         h = h + gate1 * self.dropout(attended)

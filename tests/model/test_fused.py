@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 from langdit.model import fused, products
 from langdit.model.counting import count_flops
-from langdit.model.layers import RmsNorm
+from langdit.model.layers import RmsNorm, rotary_tables
+from tests.support import CPU, PLAID, RUNGS, busy_model
 
 
 def rms(x, weight):
@@ -87,6 +88,25 @@ def test_a_plugin_may_take_forward_derivatives(name):
         return dual, torch.func.jvp(lambda at: function(at, *others), (x.clone(),), (x.cos(),))[1]
 
     assert_near(*(tangents(*side) for side in sides(name)))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("heads", [1, 4])
+@pytest.mark.parametrize("change", [RUNGS["R1"], RUNGS["R2"], RUNGS["R7"], PLAID | {"model.qk_norm": True}])
+def test_a_whole_block(change, heads, rows):
+    found = []
+    for dtype in (torch.float32, torch.float64):
+        model = busy_model(change, {"model.heads": heads}, dtype=dtype)
+        torch.manual_seed(0)
+        shapes = (rows, 5, 16), (rows, model.spec.model.conditioning)
+        block, inputs = model.network.blocks[0], [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+        result = block(*inputs, *rotary_tables(5, 16 // heads, CPU, dtype))
+        with torch.no_grad():
+            without_gradient = block(*inputs, *rotary_tables(5, 16 // heads, CPU, dtype))
+        gradients = torch.autograd.grad(weighted_sum(result), [*inputs, *block.parameters()])
+        found.append([result, without_gradient, *gradients])
+    assert [each[0].grad_fn.name() for each in found] == ["_FunctionBackward", "AddBackward0"]
+    assert_near(*found)
 
 
 def test_a_plugin_may_change_a_norms_epsilon():

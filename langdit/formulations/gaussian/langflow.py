@@ -155,4 +155,5 @@ def _whole_loss(
 def _compiled_loss() -> Callable[..., Loss]:
     prepare_compiler()
     torch._dynamo.config.accumulated_recompile_limit = _MOST_WHOLE_GRAPHS
-    return torch.compile(_whole_loss, dynamic=False, recompile_limit=_MOST_WHOLE_GRAPHS)
+    compiler: Callable[..., Callable[..., Loss]] = torch.compile  # Its annotations lack the limit.
+    return compiler(_whole_loss, dynamic=False, recompile_limit=_MOST_WHOLE_GRAPHS)
