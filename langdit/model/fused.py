@@ -141,7 +141,7 @@ class _Linear(Fused):
         return functional.linear(x, *others)
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensors:
-        # Detached, it is no view, so a plugin may still change it in place.
+        # Detached, it is no view, so it may still be changed in place.
         return (onednn_product(x, others[0].T, *others[1:]).detach(),)
 
     def backward(self, incoming: Tensor, *inputs_and_kept: Tensor) -> Tensors:

@@ -18,14 +18,7 @@ _FREQUENCY_BASE = 10_000.0
 _WIDEST_FUSED_BLOCK = 64
 
 
-class Linear(nn.Linear):
-    """By the processor's fastest products."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight) if self.bias is None else linear(input, self.weight, self.bias)
-
-
-class ZeroLinear(Linear):
+class ZeroLinear(nn.Linear):
     """A linear layer that starts at zero."""
 
     def reset_parameters(self) -> None:
@@ -33,12 +26,27 @@ class ZeroLinear(Linear):
             nn.init.zeros_(parameter)
 
 
-class RmsNorm(nn.RMSNorm):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, eps=RMS_EPSILON)
+class _FusedLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight) if self.bias is None else linear(input, self.weight, self.bias)
 
+
+class _FusedRmsNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return rms_normed(x, self.weight) if self.eps == RMS_EPSILON else super().forward(x)
+        return rms_normed(x, self.weight)
+
+
+def _may_fuse(spec: RunSpec) -> bool:
+    """A plugin may change, watch or patch any layer, so its runs get torch's own."""
+    return not spec.plugin_ids
+
+
+def _linear(spec: RunSpec, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    return (_FusedLinear if _may_fuse(spec) else nn.Linear)(inputs, outputs, bias)
+
+
+def _rms_norm(spec: RunSpec, width: int) -> nn.Module:
+    return (_FusedRmsNorm if _may_fuse(spec) else nn.RMSNorm)(width, eps=RMS_EPSILON)
 
 
 def layer_norm(spec: RunSpec) -> nn.Module:
@@ -46,17 +54,18 @@ def layer_norm(spec: RunSpec) -> nn.Module:
 
 
 def rms_norm(spec: RunSpec) -> nn.Module:
-    return RmsNorm(spec.model.width)
+    return _rms_norm(spec, spec.model.width)
 
 
 class GeluFeedForward(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        self.up = Linear(spec.model.width, spec.model.ff_width)
-        self.down = Linear(spec.model.ff_width, spec.model.width)
+        self.up = _linear(spec, spec.model.width, spec.model.ff_width)
+        self.down = _linear(spec, spec.model.ff_width, spec.model.width)
+        self._gelu = gelu if _may_fuse(spec) else gelu.plain
 
     def forward(self, h: Tensor) -> Tensor:
-        out: Tensor = self.down(gelu(self.up(h)))
+        out: Tensor = self.down(self._gelu(self.up(h)))
         return out
 
 
@@ -101,10 +110,10 @@ class Attention(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
         width, self.heads, self.causal = spec.model.width, spec.model.heads, spec.traits.causal
-        self.qkv = Linear(width, 3 * width, bias=False)
-        self.out = Linear(width, width, bias=False)
+        self.qkv = _linear(spec, width, 3 * width, bias=False)
+        self.out = _linear(spec, width, width, bias=False)
         self.query_norm, self.key_norm = (
-            RmsNorm(width // self.heads) if spec.model.qk_norm else nn.Identity() for _ in range(2)
+            _rms_norm(spec, width // self.heads) if spec.model.qk_norm else nn.Identity() for _ in range(2)
         )
 
     def project(self, h: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -139,9 +148,8 @@ class Block(nn.Module):
         self.ff_norm = build_part("norm", spec, "ff_norm")
         self.ff = build_part("feed_forward", spec, "ff")
         self.dropout = nn.Dropout(spec.model.dropout)
-        # A plugin may change or watch any layer, so with one each layer is called.
-        usual = not (spec.plugin_ids or spec.traits.causal or spec.model.dropout)
-        self._may_fuse = usual and type(self.ff) is GeluFeedForward and spec.model.width <= _WIDEST_FUSED_BLOCK
+        usual = _may_fuse(spec) and type(self.ff) is GeluFeedForward and not (spec.traits.causal or spec.model.dropout)
+        self._fuses = usual and spec.model.width <= _WIDEST_FUSED_BLOCK
 
     def _fused(self, h: Tensor, conditioning: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         attention: Any = self.attention
@@ -151,7 +159,7 @@ class Block(nn.Module):
         up, down = ff.up, ff.down
         of_ff = gains[1], up.weight, up.bias, down.weight, down.bias
         weights = Weights(gains[0], attention.qkv.weight, attention.out.weight, *of_ff, *gains[2:])
-        return whole_block(isinstance(norms[0], RmsNorm), h, self.modulation(conditioning), cos, sin, weights)
+        return whole_block(isinstance(norms[0], nn.RMSNorm), h, self.modulation(conditioning), cos, sin, weights)
 
     def forward(
         self, h: Tensor, conditioning: Tensor | None, cos: Tensor, sin: Tensor, cache: KeyValueCache | None = None
@@ -162,7 +170,7 @@ class Block(nn.Module):
             h = h + self.dropout(self.attention(self.attention_norm(h), cos, sin, **cached))
             plain: Tensor = h + self.dropout(self.ff(self.ff_norm(h)))
             return plain
-        if self._may_fuse and not torch.compiler.is_compiling() and is_ordinary(h):
+        if self._fuses and not torch.compiler.is_compiling() and is_ordinary(h):
             return self._fused(h, conditioning, cos, sin)
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(conditioning)[:, None].chunk(6, dim=-1)
         attended = self.attention(modulate(self.attention_norm(h), shift1, scale1), cos, sin, **cached)

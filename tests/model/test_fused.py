@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from langdit.model import fused, products
 from langdit.model.counting import count_flops
-from langdit.model.layers import RmsNorm, rotary_tables
+from langdit.model.layers import rotary_tables
 from tests.support import CPU, PLAID, RUNGS, busy_model
 
 
@@ -66,12 +66,12 @@ def test_values_and_gradients(name, size):
 
 
 @EVERY
-def test_a_plugin_may_change_the_result_in_place(name):
+def test_the_result_may_be_changed_in_place(name):
     assert_near(*(torch.autograd.grad(weighted_sum(each(*inputs).mul_(2)), inputs) for each, inputs in sides(name)))
 
 
 @EVERY
-def test_a_plugin_may_take_second_derivatives(name):
+def test_second_derivatives(name):
     def penalty_gradients(function, inputs):
         (slope,) = torch.autograd.grad(weighted_sum(function(*inputs).square()), inputs[0], create_graph=True)
         return torch.autograd.grad(slope.square().sum(), inputs)
@@ -80,7 +80,7 @@ def test_a_plugin_may_take_second_derivatives(name):
 
 
 @EVERY
-def test_a_plugin_may_take_forward_derivatives(name):
+def test_forward_derivatives(name):
     def tangents(function, inputs):
         x, *others = inputs
         with forward_ad.dual_level():
@@ -107,12 +107,6 @@ def test_a_whole_block(change, heads, rows):
         found.append([result, without_gradient, *gradients])
     assert [each[0].grad_fn.name() for each in found] == ["_FunctionBackward", "AddBackward0"]
     assert_near(*found)
-
-
-def test_a_plugin_may_change_a_norms_epsilon():
-    norm = RmsNorm(4)
-    norm.eps = 3.0
-    assert norm(torch.ones(4)).tolist() == [0.5] * 4
 
 
 def test_a_linear_layers_flops_are_counted():
