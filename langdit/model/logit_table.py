@@ -108,10 +108,11 @@ class LogitTable:
         count = rows.stop - rows.start
         if self.bias.is_cuda:  # Its allocator reuses memory by itself.
             return self.bias.new_empty(tokens, count)
-        size, start = tokens * (len(self.bias) if kept else count), tokens * rows.start if kept else 0
-        if name not in self._buffers or len(self._buffers[name]) < size:
+        columns, start = (len(self.bias), tokens * rows.start) if kept else (count, 0)
+        if name not in self._buffers or len(self._buffers[name]) < tokens * columns:
             self._buffers.pop(name, None)
-            self._buffers[name] = large_empty(self.bias, size)
+            # Rounded up, so that a masked model's steps, whose token counts vary, can share one buffer.
+            self._buffers[name] = large_empty(self.bias, columns << (tokens - 1).bit_length())
         return self._buffers[name][start : start + tokens * count].view(tokens, count)
 
     def tile_logits(self, operand: Tensor, rows: slice, bias: Tensor | None) -> Tensor:
