@@ -57,9 +57,10 @@ class Reading:
         """y by seed: the metric's logarithm if it has a log scale."""
         if metric.name not in self.rows:
             return pd.Series(dtype=float)
-        values = self.rows.set_index("seed")[metric.name].astype(float)
-        values = values[values > 0].map(np.log) if metric.logarithmic else values
-        return values[values.map(np.isfinite).astype(bool)]
+        values, seeds = self.rows[metric.name].astype(float).to_numpy(), self.rows["seed"].to_numpy()
+        usable = np.isfinite(values) & ((values > 0) | (not metric.logarithmic))
+        y = np.log(values[usable]) if metric.logarithmic else values[usable]
+        return pd.Series(y, pd.Index(seeds[usable], name="seed"), name=metric.name)
 
     def estimate(self, metric: Metric) -> Estimate:
         return estimate(self.values(metric))

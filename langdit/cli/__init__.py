@@ -1,5 +1,6 @@
 """The command line. Heavy libraries are imported inside the commands that need them."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -13,6 +14,9 @@ from langdit.spec.plugin_source import blame, line_in_plugin
 from langdit.terminal.output import say
 from langdit.terminal.streams import damage_as_messages, outlive_readers
 from langdit.workspace.locations import WORKSPACE_VARIABLE
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+"""By default, collecting garbage while libraries load takes a tenth of a short command."""
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(sweep.app, name="sweep")
@@ -58,6 +62,7 @@ def _global_options(
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     outlive_readers()
     try:
         with damage_as_messages():
