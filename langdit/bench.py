@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import nullcontext
 from itertools import count, product
 from pathlib import Path
 from typing import Any, TypeVar
@@ -109,6 +108,7 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
     """One row of the results. Run it in a fresh process, so that the peak is its own."""
     device = _device(spec, threads)
     before = _peak_bytes(device) if device.type == "cpu" else 0
+    fused.enabled.set(not plain)
     if plain and device.type == "cuda" and spec.train.precision == "bf16":
         torch.set_float32_matmul_precision("high")  # TF32, which anyone who accepts bfloat16 would switch on.
     model, rows = _as_if_trained(build(spec, 0).to(device)), micro_batch(spec, device, plain)
@@ -135,8 +135,7 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
         def step() -> object:
             return timed.run(Draws(0, next(steps), range(rows), device))
 
-    with fused.switched_off() if plain else nullcontext():
-        speed = size / statistics.median(_timings(step, device, 2 if spec.resources.compile and not plain else 1))
+    speed = size / statistics.median(_timings(step, device, 2 if spec.resources.compile and not plain else 1))
     peak = _peak_bytes(device) - before
     rate = matrix_rate(spec, device)  # Right after, since the speed of a shared machine drifts from minute to minute.
     shares = {"matmul_share": speed * flops / rate, "flops_per_s": speed * flops, "matmul_flops_per_s": rate}

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from langdit.errors import InputError
 from langdit.formulations.language_model import LanguageModel, Sampling
-from langdit.model import fused
 from langdit.model.randomness import Draws, seeded
 from langdit.model.vocabulary import Vocabulary
 from langdit.spec.plugin_source import definitions
@@ -39,8 +38,6 @@ def draw(
     with ExitStack() as hooks:
         # Keyed, so that a plugin which uses torch's own generator still gives the same samples every time.
         hooks.enter_context(seeded(model.device, draws.seed, "sampling", draws.rows[0]))
-        if part.origin:  # A plugin's sampler may hook a block's layers, or take second derivatives.
-            hooks.enter_context(fused.switched_off())
         for network in model.shared_networks() if sampler else ():
             hooks.enter_context(network.register_forward_hook(lambda _, __, out: rows_passed.append(len(out[0]))))
         tokens = sample() if given is None else model.conditioned(sample, given, draws, vocabulary)

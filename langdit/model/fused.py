@@ -6,9 +6,9 @@ higher derivatives.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -25,16 +25,8 @@ _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 Tensors = tuple[Tensor, ...]
-_enabled = ContextVar("fused", default=True)
-
-
-@contextmanager
-def switched_off() -> Iterator[None]:
-    token = _enabled.set(False)
-    try:
-        yield
-    finally:
-        _enabled.reset(token)
+enabled = ContextVar("fused", default=True)
+"""The benchmark's plain path turns it off."""
 
 
 class Fused(ABC):
@@ -50,8 +42,9 @@ class Fused(ABC):
     @abstractmethod
     def backward(self, incoming: Tensor, *inputs_and_kept: Tensor) -> tuple[Tensor | None, ...]: ...
 
+    @abstractmethod
     def suits(self, x: Tensor, *others: Tensor) -> bool:
-        return all(other.dtype == x.dtype for other in others)
+        """Never if a plugin has patched the function that this stands for."""
 
     def __call__(self, x: Tensor, *others: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or not (self.suits(x, *others) and is_ordinary(x)):
@@ -63,7 +56,7 @@ class Fused(ABC):
 def is_ordinary(x: Tensor) -> bool:
     """Whether nothing but a backward pass in float32 on a CPU can be asked of it."""
     return (
-        _enabled.get()
+        enabled.get()
         and x.is_cpu
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
@@ -92,6 +85,9 @@ class _Function(torch.autograd.Function):
 class _Gelu(Fused):
     """x·s with s = sigmoid(u) and u = ax + bx³, which is the tanh form. Its slope is s + s(1 − s)·x·u′."""
 
+    def suits(self, x: Tensor, *others: Tensor) -> bool:
+        return isinstance(functional.gelu, BuiltinFunctionType)
+
     def plain(self, x: Tensor, *others: Tensor) -> Tensor:
         return functional.gelu(x, approximate="tanh")
 
@@ -105,21 +101,20 @@ class _Gelu(Fused):
         return (torch.ops.aten.sigmoid_backward.default(stretch, share).add_(share).mul_(incoming),)
 
 
-def unit_rms(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x·r, and r = 1/√(mean x² + ε)."""
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    inverse = torch.addcmul(x.new_full((), RMS_EPSILON), length, length, value=1 / x.shape[-1]).rsqrt_()
-    return x * inverse, inverse
-
-
 class _RmsNorm(Fused):
-    """n·w with n = x·r. The gradient of x is r·(g·w − n·mean(g·w·n))."""
+    """n·w with n = x·r and r = 1/√(mean x² + ε). The gradient of x is r·(g·w − n·mean(g·w·n))."""
+
+    def suits(self, x: Tensor, *others: Tensor) -> bool:
+        return others[0].dtype == x.dtype and getattr(functional.rms_norm, "__globals__", None) is vars(functional)
 
     def plain(self, x: Tensor, *others: Tensor) -> Tensor:
         return functional.rms_norm(x, others[0].shape, others[0], RMS_EPSILON)
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensors:
-        normed, inverse = unit_rms(x.contiguous())  # Queries and keys have gaps, over which broadcasting is slow.
+        x = x.contiguous()  # Queries and keys have gaps, over which broadcasting is slow.
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        inverse = torch.addcmul(x.new_full((), RMS_EPSILON), length, length, value=1 / x.shape[-1]).rsqrt_()
+        normed = x * inverse
         return normed * others[0], normed, inverse
 
     def backward(self, incoming: Tensor, *inputs_and_kept: Tensor) -> Tensors:
@@ -135,13 +130,14 @@ class _Linear(Fused):
 
     def suits(self, x: Tensor, *others: Tensor) -> bool:
         rows = len(others[0])
-        return x.numel() * rows >= _LEAST_LINEAR_MULTIPLICATIONS and gains_from_onednn(x, others[0], rows)
+        large = x.numel() * rows >= _LEAST_LINEAR_MULTIPLICATIONS
+        return large and gains_from_onednn(x, others[0], rows) and isinstance(functional.linear, BuiltinFunctionType)
 
     def plain(self, x: Tensor, *others: Tensor) -> Tensor:
         return functional.linear(x, *others)
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensors:
-        # Detached, it is no view, so it may still be changed in place.
+        # Detached, it is no view, so a plugin may still change it in place.
         return (onednn_product(x, others[0].T, *others[1:]).detach(),)
 
     def backward(self, incoming: Tensor, *inputs_and_kept: Tensor) -> Tensors:

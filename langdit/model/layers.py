@@ -1,7 +1,6 @@
 """The layers of a block. Shapes: B rows, L tokens, d width, c conditioning width."""
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,16 +8,21 @@ from torch.nn import functional
 
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
-from langdit.model.fused import RMS_EPSILON, gelu, is_ordinary, linear, rms_normed
-from langdit.model.fused_block import LAYER_NORM_EPSILON, Weights, whole_block
+from langdit.model.fused import RMS_EPSILON, gelu, linear, rms_normed
 from langdit.spec.formulas import NOISE_FEATURES
 from langdit.spec.settings import RunSpec
 
 _FREQUENCY_BASE = 10_000.0
-_WIDEST_FUSED_BLOCK = 64
 
 
-class ZeroLinear(nn.Linear):
+class Linear(nn.Linear):
+    """By the processor's fastest products."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight) if self.bias is None else linear(input, self.weight, self.bias)
+
+
+class ZeroLinear(Linear):
     """A linear layer that starts at zero."""
 
     def reset_parameters(self) -> None:
@@ -26,46 +30,30 @@ class ZeroLinear(nn.Linear):
             nn.init.zeros_(parameter)
 
 
-class _FusedLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight) if self.bias is None else linear(input, self.weight, self.bias)
+class RmsNorm(nn.RMSNorm):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=RMS_EPSILON)
 
-
-class _FusedRmsNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return rms_normed(x, self.weight)
-
-
-def _may_fuse(spec: RunSpec) -> bool:
-    """A plugin may change, watch or patch any layer, so its runs get torch's own."""
-    return not spec.plugin_ids
-
-
-def _linear(spec: RunSpec, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    return (_FusedLinear if _may_fuse(spec) else nn.Linear)(inputs, outputs, bias)
-
-
-def _rms_norm(spec: RunSpec, width: int) -> nn.Module:
-    return (_FusedRmsNorm if _may_fuse(spec) else nn.RMSNorm)(width, eps=RMS_EPSILON)
+        return rms_normed(x, self.weight) if self.eps == RMS_EPSILON else super().forward(x)
 
 
 def layer_norm(spec: RunSpec) -> nn.Module:
-    return nn.LayerNorm(spec.model.width, eps=LAYER_NORM_EPSILON, bias=False)
+    return nn.LayerNorm(spec.model.width, eps=1e-5, bias=False)
 
 
 def rms_norm(spec: RunSpec) -> nn.Module:
-    return _rms_norm(spec, spec.model.width)
+    return RmsNorm(spec.model.width)
 
 
 class GeluFeedForward(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        self.up = _linear(spec, spec.model.width, spec.model.ff_width)
-        self.down = _linear(spec, spec.model.ff_width, spec.model.width)
-        self._gelu = gelu if _may_fuse(spec) else gelu.plain
+        self.up = Linear(spec.model.width, spec.model.ff_width)
+        self.down = Linear(spec.model.ff_width, spec.model.width)
 
     def forward(self, h: Tensor) -> Tensor:
-        out: Tensor = self.down(self._gelu(self.up(h)))
+        out: Tensor = self.down(gelu(self.up(h)))
         return out
 
 
@@ -110,10 +98,10 @@ class Attention(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
         width, self.heads, self.causal = spec.model.width, spec.model.heads, spec.traits.causal
-        self.qkv = _linear(spec, width, 3 * width, bias=False)
-        self.out = _linear(spec, width, width, bias=False)
+        self.qkv = Linear(width, 3 * width, bias=False)
+        self.out = Linear(width, width, bias=False)
         self.query_norm, self.key_norm = (
-            _rms_norm(spec, width // self.heads) if spec.model.qk_norm else nn.Identity() for _ in range(2)
+            RmsNorm(width // self.heads) if spec.model.qk_norm else nn.Identity() for _ in range(2)
         )
 
     def project(self, h: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -148,18 +136,6 @@ class Block(nn.Module):
         self.ff_norm = build_part("norm", spec, "ff_norm")
         self.ff = build_part("feed_forward", spec, "ff")
         self.dropout = nn.Dropout(spec.model.dropout)
-        usual = _may_fuse(spec) and type(self.ff) is GeluFeedForward and not (spec.traits.causal or spec.model.dropout)
-        self._fuses = usual and spec.model.width <= _WIDEST_FUSED_BLOCK
-
-    def _fused(self, h: Tensor, conditioning: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        attention: Any = self.attention
-        ff: Any = self.ff
-        norms: Any = self.attention_norm, self.ff_norm, attention.query_norm, attention.key_norm
-        gains = [norm.weight for norm in norms if not isinstance(norm, nn.Identity)]
-        up, down = ff.up, ff.down
-        of_ff = gains[1], up.weight, up.bias, down.weight, down.bias
-        weights = Weights(gains[0], attention.qkv.weight, attention.out.weight, *of_ff, *gains[2:])
-        return whole_block(isinstance(norms[0], nn.RMSNorm), h, self.modulation(conditioning), cos, sin, weights)
 
     def forward(
         self, h: Tensor, conditioning: Tensor | None, cos: Tensor, sin: Tensor, cache: KeyValueCache | None = None
@@ -170,8 +146,6 @@ class Block(nn.Module):
             h = h + self.dropout(self.attention(self.attention_norm(h), cos, sin, **cached))
             plain: Tensor = h + self.dropout(self.ff(self.ff_norm(h)))
             return plain
-        if self._fuses and not torch.compiler.is_compiling() and is_ordinary(h):
-            return self._fused(h, conditioning, cos, sin)
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(conditioning)[:, None].chunk(6, dim=-1)
         attended = self.attention(modulate(self.attention_norm(h), shift1, scale1), cos, sin, **cached)
         h = h + gate1 * self.dropout(attended)

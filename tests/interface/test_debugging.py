@@ -97,8 +97,8 @@ PATCHING = """
 import torch
 from langdit import plugins
 
-silu = torch.nn.functional.silu
-torch.nn.functional.silu = lambda *arguments, **options: 2 * silu(*arguments, **options)
+gelu = torch.nn.functional.gelu
+torch.nn.functional.gelu = lambda *arguments, **options: 2 * gelu(*arguments, **options)
 
 @plugins.norm("idle")
 class Idle(torch.nn.Identity):
@@ -107,7 +107,7 @@ class Idle(torch.nn.Identity):
 
 
 def test_debug_keeps_a_plugins_patch_from_the_baseline(tmp_path, scorer, workspace, monkeypatch):
-    monkeypatch.setattr("torch.nn.functional.silu", torch.nn.functional.silu)  # So that it is put back.
+    monkeypatch.setattr("torch.nn.functional.gelu", torch.nn.functional.gelu)  # So that it is put back.
     clean = ["--workspace", tmp_path / "clean"]
     run_here(write_sweep(tmp_path, scorer), *clean)
     (tmp_path / "patch.py").write_text(PATCHING)

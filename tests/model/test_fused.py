@@ -8,8 +8,7 @@ from torch.testing import assert_close
 
 from langdit.model import fused, products
 from langdit.model.counting import count_flops
-from langdit.model.layers import rotary_tables
-from tests.support import CPU, PLAID, RUNGS, busy_model
+from langdit.model.layers import RmsNorm
 
 
 def rms(x, weight):
@@ -66,12 +65,12 @@ def test_values_and_gradients(name, size):
 
 
 @EVERY
-def test_the_result_may_be_changed_in_place(name):
+def test_a_plugin_may_change_the_result_in_place(name):
     assert_near(*(torch.autograd.grad(weighted_sum(each(*inputs).mul_(2)), inputs) for each, inputs in sides(name)))
 
 
 @EVERY
-def test_second_derivatives(name):
+def test_a_plugin_may_take_second_derivatives(name):
     def penalty_gradients(function, inputs):
         (slope,) = torch.autograd.grad(weighted_sum(function(*inputs).square()), inputs[0], create_graph=True)
         return torch.autograd.grad(slope.square().sum(), inputs)
@@ -80,7 +79,7 @@ def test_second_derivatives(name):
 
 
 @EVERY
-def test_forward_derivatives(name):
+def test_a_plugin_may_take_forward_derivatives(name):
     def tangents(function, inputs):
         x, *others = inputs
         with forward_ad.dual_level():
@@ -90,23 +89,17 @@ def test_forward_derivatives(name):
     assert_near(*(tangents(*side) for side in sides(name)))
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize("heads", [1, 4])
-@pytest.mark.parametrize("change", [RUNGS["R1"], RUNGS["R2"], RUNGS["R7"], PLAID | {"model.qk_norm": True}])
-def test_a_whole_block(change, heads, rows):
-    found = []
-    for dtype in (torch.float32, torch.float64):
-        model = busy_model(change, {"model.heads": heads}, dtype=dtype)
-        torch.manual_seed(0)
-        shapes = (rows, 5, 16), (rows, model.spec.model.conditioning)
-        block, inputs = model.network.blocks[0], [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
-        result = block(*inputs, *rotary_tables(5, 16 // heads, CPU, dtype))
-        with torch.no_grad():
-            without_gradient = block(*inputs, *rotary_tables(5, 16 // heads, CPU, dtype))
-        gradients = torch.autograd.grad(weighted_sum(result), [*inputs, *block.parameters()])
-        found.append([result, without_gradient, *gradients])
-    assert [each[0].grad_fn.name() for each in found] == ["_FunctionBackward", "AddBackward0"]
-    assert_near(*found)
+@pytest.mark.parametrize(("name", "patched"), [("gelu", "gelu"), ("rms", "rms_norm"), ("widening", "linear")])
+def test_a_plugins_patch_is_obeyed(name, patched, monkeypatch):
+    (function, inputs), _ = sides(name)
+    monkeypatch.setattr(functional, patched, lambda x, *rest, **options: x)
+    assert function(*inputs) is inputs[0]
+
+
+def test_a_plugin_may_change_a_norms_epsilon():
+    norm = RmsNorm(4)
+    norm.eps = 3.0
+    assert norm(torch.ones(4)).tolist() == [0.5] * 4
 
 
 def test_a_linear_layers_flops_are_counted():

@@ -27,11 +27,11 @@ from tests.support import (
     write_sweep,
 )
 
-# Each breaks the noise embedding of whatever process imports it.
+# Each breaks the feed-forward layer of whatever process imports it.
 SPOILER = """
 import torch
 from langdit import plugins
-torch.nn.functional.silu = lambda h, **options: 1000 * h
+torch.nn.functional.gelu = lambda h, **options: 1000 * h
 """
 SPOILERS = {
     "norm.py": "plugins.norm('spoiler')(lambda spec: torch.nn.LayerNorm(spec.model.width, bias=False))",

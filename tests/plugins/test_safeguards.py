@@ -294,22 +294,3 @@ def test_a_part_that_is_never_built_is_refused(sweep_with, workspace):
     source = "@plugins.block('idle')\nclass Idle(nn.Identity):\n    def forward(self, h, *_):\n        return h\n"
     settings = {"model.block": "idle", "model.ff": "mine"}
     assert "model.ff would have no effect" in run_here(sweep_with(source + FEED_FORWARD, settings), expect=2)[1]
-
-
-def test_a_plugins_run_calls_torchs_own_layers(sweep_with, monkeypatch):
-    """A fused layer would pass over the plugin's patch, and train the baseline under the plugin's name."""
-    called = set()
-    for name in ("gelu", "rms_norm", "scaled_dot_product_attention"):
-        usual = getattr(torch.nn.functional, name)
-
-        def watched(*arguments, name=name, usual=usual, **options):
-            if arguments[0].is_cpu and arguments[0].requires_grad and torch._C._len_torch_dispatch_stack() == 0:
-                called.add(name)
-            return usual(*arguments, **options)
-
-        monkeypatch.setattr(torch.nn.functional, name, watched)
-    source = "plugins.optimizer('own')(lambda spec, groups: torch.optim.AdamW(groups))"
-    run_here(sweep_with(source, {"model.norm": "rms"}))
-    assert not called
-    run_here(sweep_with(source, {"model.norm": "rms", "train.optimizer": "own"}))
-    assert len(called) == 3
