@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.buffers import Recycler
@@ -14,8 +15,6 @@ from langdit.training.exchange import GradientExchange
 from langdit.training.optimizer_state import OptimizerState
 from langdit.training.optimizers import build_optimizers
 from langdit.training.team import Team
-
-_CLIP_EPSILON = 1e-6
 
 Snapshot = dict[str, dict[str, Tensor]]
 """Tensors by name, for each of `model`, `ema` and `optimizer`."""
@@ -79,10 +78,9 @@ class Stepper:
         with self.buffers.step():
             metrics = self.accumulate(step, tokens)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        # torch's helpers for these three first sort the tensors by device, which costs a small model more than they do.
-        metrics["train/grad_norm"] = norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        metrics["train/grad_norm"] = norm = torch.nn.utils.get_total_norm(gradients)
         if train.clip is not None:
-            torch._foreach_mul_(gradients, (train.clip / (norm + _CLIP_EPSILON)).clamp_max(1))
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, train.clip, norm)
         for group, peak in self._peaks:
             group["lr"] = peak * rate_factor(train, step)
         with seeded(self._team.device, self._seed, "update", step):  # A plugin's optimiser may draw noise.
@@ -91,7 +89,7 @@ class Stepper:
                 optimizer.zero_grad()
         with torch.no_grad():
             metrics |= self.model.finish_step(metrics)
-            torch._foreach_lerp_(self._average, self._parameters, 1 - ema_decay(train, step))
+            get_ema_multi_avg_fn(ema_decay(train, step))(self._average, self._parameters, step)
         return metrics
 
     def state(self) -> Snapshot:
