@@ -27,6 +27,7 @@ from langdit.model import fused
 from langdit.model.buffers import keep_freed_pages
 from langdit.model.products import onednn_product
 from langdit.model.randomness import Draws
+from langdit.model.recording import STEPS_BEFORE_REPLAY
 from langdit.spec import costs, registry
 from langdit.spec.dotted import flatten, show
 from langdit.spec.expand import scale_spec
@@ -113,9 +114,11 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
         torch.set_float32_matmul_precision("high")  # TF32, which anyone who accepts bfloat16 would switch on.
     model, rows = _as_if_trained(build(spec, 0).to(device)), micro_batch(spec, device, plain)
     steps = count(spec.train.steps)  # Past every warm-up.
+    untimed = 2 if spec.resources.compile and not plain else 1
     if task == "train":
         stepper = Stepper(model, 0, Team(device=device), rows, plain)
         tokens = torch.randint(spec.model.vocab_rows, (spec.train.batch, spec.data.length), device=device)
+        untimed += STEPS_BEFORE_REPLAY if stepper.recorded else 0
         size, flops = tokens.numel(), costs.training_flops_per_token(spec)
 
         def step() -> object:
@@ -135,7 +138,7 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
         def step() -> object:
             return timed.run(Draws(0, next(steps), range(rows), device))
 
-    speed = size / statistics.median(_timings(step, device, 2 if spec.resources.compile and not plain else 1))
+    speed = size / statistics.median(_timings(step, device, untimed))
     peak = _peak_bytes(device) - before
     rate = matrix_rate(spec, device)  # Right after, since the speed of a shared machine drifts from minute to minute.
     shares = {"matmul_share": speed * flops / rate, "flops_per_s": speed * flops, "matmul_flops_per_s": rate}

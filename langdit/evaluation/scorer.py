@@ -24,7 +24,7 @@ from langdit.model.fused import gelu
 from langdit.model.products import FastestLinearLayers, prefers_onednn
 from langdit.spec.settings import Protocol
 
-_CPU_BATCH_TOKENS = 512
+_CPU_BATCH_TOKENS = 384
 _CPU_SOFTMAX_ROWS = 16
 """So many rows of logits stay in the cache."""
 

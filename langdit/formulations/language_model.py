@@ -186,11 +186,6 @@ class LanguageModel(nn.Module, ABC):
         for network in self.shared_networks():
             network.compile_blocks()
 
-    def compile_training(self) -> bool:
-        """True if the whole loss is one graph, which then needs the plain vocabulary. By default the blocks are."""
-        self.compile_networks()
-        return False
-
     def check_wiring(self) -> list[str]:
         """Refuses a plugin's layers that would make results false, and gives warnings. It runs without gradients."""
         for network in self.shared_networks() if self.traits.causal else ():

@@ -39,9 +39,8 @@ class _LossSums:
         self._shared: dict[str, Tensor] = {}
 
     def shared_gradient(self, name: str) -> Tensor | None:
-        # Autograd adds in place to a whole tensor, but not to a view of one.
-        padded, size = self._shared.get(name), self._table.size
-        return None if padded is None else padded.resize_(size, *padded.shape[1:])
+        # Autograd adds in place to a whole tensor, but not to a view of one. Detached, it is no view.
+        return self._shared[name][: self._table.size].detach() if name in self._shared else None
 
     def _accumulate(self, name: str, rows: slice, tile: Tensor, operand: Tensor) -> None:
         """shared[name][rows] += tileᵀ·operand, where the operand is [n, k] or [n]."""

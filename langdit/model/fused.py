@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from langdit.model.products import gains_from_onednn, onednn_product
+from langdit.model.recording import is_recording
 
 RMS_EPSILON = 1e-6
 _LEAST_LINEAR_MULTIPLICATIONS = 2**23
@@ -61,7 +62,7 @@ def is_ordinary(x: Tensor) -> bool:
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
+        and (is_recording.get() or not torch._C._len_torch_dispatch_stack())
         and forward_ad._current_level < 0
     )
 

@@ -13,16 +13,6 @@ _MOST_COMPILED_SHAPES = 64
 """A run has about a dozen, with its evaluations. By default torch stops compiling at eight."""
 
 
-def _rotary_tables(length: int, head_width: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The compiler can take a function's result as a constant, but not a cache's."""
-    return rotary_tables(length, head_width, device, dtype)
-
-
-def prepare_compiler() -> None:
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILED_SHAPES)
-    torch.compiler.assume_constant_result(_rotary_tables)
-
-
 class Network(nn.Module):
     """It has the layers for a noise level, and for a shortcut, only where the formulation has those."""
 
@@ -49,7 +39,7 @@ class Network(nn.Module):
         The head itself is applied by a `Vocabulary`. With a cache, h is the one token that comes next.
         """
         conditioning = self.noise_embedding(gamma) if self._traits.conditioned else None
-        cos, sin = _rotary_tables(h.shape[1] if cache is None else cache.length, self._head_width, h.device, h.dtype)
+        cos, sin = rotary_tables(h.shape[1] if cache is None else cache.length, self._head_width, h.device, h.dtype)
         with torch.autocast("cuda" if h.is_cuda else "cpu", torch.bfloat16, enabled=bfloat16):
             for block in self.blocks:
                 if cache is None:
@@ -84,6 +74,6 @@ class Network(nn.Module):
 
         Each shape gets kernels of its own, which then do not depend on what the process has run before.
         """
-        prepare_compiler()
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILED_SHAPES)
         for block in self.blocks:
             block.compile(dynamic=False)

@@ -44,14 +44,15 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A result as large as a vocabulary's logits is made in pieces, since oneDNN would put it in small, fresh pages."""
+    """A result as large as a vocabulary's logits is made in pieces that stay in the cache, and kept in huge pages."""
     shape = *x.shape[:-1], len(weight)
     if not is_large(x, *shape):
-        return onednn_product(x, weight.T, bias)
+        return onednn_product(x, weight.T, bias) if _suits_onednn(x, weight.T) else functional.linear(x, weight, bias)
     result = large_empty(x, *shape)
     for start in range(0, len(weight), _TILE_COLUMNS):
         rows = slice(start, start + _TILE_COLUMNS)
-        result[..., rows] = onednn_product(x, weight[rows].T, None if bias is None else bias[rows])
+        tile = product(x.reshape(-1, x.shape[-1]), weight[rows].T, None if bias is None else bias[rows])
+        result.view(-1, len(weight))[:, rows] = tile
     return result
 
 
@@ -61,7 +62,7 @@ class FastestLinearLayers(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        if function is functional.linear and not options and _suits_onednn(arguments[0], arguments[1].T):
+        if function is functional.linear and not options:
             return _linear(*arguments)
         if function is torch.addmm and not options and arguments[0].ndim == 1 and _suits_onednn(*arguments[1:]):
             return onednn_product(arguments[1], arguments[2], arguments[0])  # As GPT-2 writes its layers.

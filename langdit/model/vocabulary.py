@@ -77,13 +77,13 @@ class Vocabulary:
         logits = self.logits(features)
         return (logits if temperature == 1 else logits / temperature).softmax(-1) @ self.codebook
 
+    @torch.no_grad()
     def posterior(self, features: Features, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """x̂ and the entropy H(p), [B, L], without gradient."""
-        with torch.no_grad():  # The compiler cannot follow it as a decorator here.
-            logits = self.logits(features)
-            log_p = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-            p = log_p.exp()
-            return p @ self.codebook, -(p * log_p).sum(-1)
+        logits = self.logits(features)
+        log_p = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        p = log_p.exp()
+        return p @ self.codebook, -(p * log_p).sum(-1)
 
     @torch.no_grad()
     def argmax(self, features: Features) -> Tensor:

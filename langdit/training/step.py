@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from langdit.formulations.gaussian.recorded import recorded_loss
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.buffers import Recycler
 from langdit.model.randomness import Draws, seeded
@@ -52,18 +53,20 @@ class Stepper:
         self.rows = team.share(self._spec.train.batch)
         """This worker's rows of the global batch."""
         model.train()
-        self._all_logits = plain or (self._spec.resources.compile and model.compile_training())
+        self._plain, self.recorded = plain, None if plain else recorded_loss(model)
+        if self._spec.resources.compile and not (plain or self.recorded):
+            model.compile_networks()
 
     def accumulate(self, step: int, tokens: Tensor) -> dict[str, Tensor]:
         """Leaves the global batch's gradient in the parameters, and gives its metrics."""
         spec, model, device = self._spec, self.model, self._team.device
         sums: dict[str, Tensor] = {}
-        with model.vocabulary_for_step(bfloat16=spec.train.precision == "bf16", plain=self._all_logits) as vocabulary:
+        with model.vocabulary_for_step(bfloat16=spec.train.precision == "bf16", plain=self._plain) as vocabulary:
             for start in range(0, len(self.rows), self._micro_batch):
                 place = slice(start, start + self._micro_batch)
                 batch = model.training_batch(tokens[place], Draws(self._seed, step, self.rows[place], device))
                 with seeded(device, self._seed, "dropout", step, self.rows[start]):
-                    loss = model.loss(batch, vocabulary)
+                    loss = (self.recorded or model.loss)(batch, vocabulary)
                 with self._exchange.overlapping() if place.stop >= len(self.rows) else nullcontext():
                     loss.value.backward()
                 for name, value in {"train/loss": loss.value.detach(), **loss.metrics}.items():

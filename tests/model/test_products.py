@@ -56,6 +56,8 @@ def test_the_scorer_gives_the_same_with_either_library(large, head_products, sco
         fast = loaded.read(texts, "paper")
     assert calls.count == 4 + head_products  # The block has four layers.
     monkeypatch.setattr(products, "prefers_onednn", lambda: False)
-    for ours, usual in zip(fast, loaded.read(texts, "paper"), strict=True):
+    tiled = loaded.read(texts, "paper")
+    monkeypatch.setattr(buffers, "_LARGE_ELEMENTS", 2**40)
+    for ours, usual in zip(fast + tiled, 2 * loaded.read(texts, "paper"), strict=True):
         assert_close(ours.score, usual.score, rtol=1e-5, atol=0)
         assert_close(ours.features, usual.features)

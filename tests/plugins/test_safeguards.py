@@ -8,6 +8,8 @@ from langdit.formulations.building import build
 from langdit.model.counting import count_flops
 from langdit.spec import costs
 from langdit.spec.expand import load_sweeps
+from langdit.training.step import Stepper
+from langdit.training.team import Team
 from tests.plugins.sources import FEED_FORWARD, HEADER
 from tests.support import (
     AUTOREGRESSIVE,
@@ -32,6 +34,13 @@ class Branching(nn.Module):
     def forward(self, h):
         return h if h.isfinite().all() else -h
 """
+
+
+def test_a_plugins_layer_runs_at_every_step(sweep_with):
+    """A recording would freeze whatever it works out on the host."""
+    (sweep,) = load_sweeps([str(sweep_with(FEED_FORWARD, ladder={"R1": {}, "R2": {"model.ff": "mine"}}))])
+    models = [build(variant.spec, 0) for variant in sweep.variants]
+    assert [Stepper(model, 0, Team(), 8).recorded is None for model in models] == [False, True]
 
 
 @pytest.mark.parametrize("last", ["nn.Identity()", "Branching()"])

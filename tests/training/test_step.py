@@ -134,38 +134,16 @@ def test_bfloat16_is_near_float32(change):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("gate", "whole"), [("confidence", True), ("shuffled", False)])
-def test_a_compiled_step_gives_the_same_gradients(gate, whole):
+def test_compiled_blocks_give_the_same_gradients():
     torch.compiler.reset()
     counters.clear()
+    settings = RUNGS["R7"] | {"self_cond.gate": "shuffled"}
     compiled, eager = (
-        gradients(busy_model(RUNGS["R7"], {"self_cond.gate": gate, "resources.compile": flag}, dtype=torch.float32))
-        for flag in (True, False)
+        gradients(busy_model(settings, {"resources.compile": flag}, dtype=torch.float32)) for flag in (True, False)
     )
     assert_near(compiled, eager, 1e-4)
-    # Otherwise a block has one graph for the first pass and one for the second.
-    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (1 if whole else 2, {})
-
-
-@pytest.mark.slow
-def test_one_graph_serves_every_seed_and_step_and_rounds_alike_each_time():
-    def run(seed, compiles):
-        settings = {"resources.compile": compiles, "shortcut.warmup": 3, "train.batch": 256}
-        model = busy_model(RUNGS["R7"], settings, seed=seed, dtype=torch.float32)
-        stepper = Stepper(model, seed, Team(), 256)
-        losses = [float(stepper.step(step, batch_for(model, step).tokens)["train/loss"]) for step in range(1, 6)]
-        return losses, stepper.state()
-
-    torch.compiler.reset()
-    counters.clear()
-    found = [run(seed, True) for seed in (1, 2)]
-    assert counters["stats"]["unique_graphs"] == 1
-    for seed, (losses, _) in enumerate(found, 1):
-        assert losses == pytest.approx(run(seed, False)[0], rel=1e-4)
-    torch.compiler.reset()  # As in another process, which has only the cache on disk.
-    counters.clear()
-    assert_close(run(2, True), found[1], rtol=0, atol=0)
-    assert counters["inductor"]["fxgraph_cache_hit"] > counters["inductor"]["fxgraph_cache_miss"] == 0
+    # A block has one graph for the first pass and one for the second.
+    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (2, {})
 
 
 def test_dropout_is_keyed_by_step():

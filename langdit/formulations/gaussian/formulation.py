@@ -6,7 +6,6 @@ Shapes: B rows, L tokens, d width, e state width, V vocabulary rows.
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,29 +14,18 @@ from torch import Tensor
 
 from langdit.errors import InputError
 from langdit.formulations.gaussian import held_out, samplers
+from langdit.formulations.gaussian.feedback import choose_feedback, fed_back
 from langdit.formulations.gaussian.noise import alpha_sigma
 from langdit.formulations.gaussian.replacement import Replacement
 from langdit.formulations.language_model import Batch, Given, LanguageModel, Sampling, SamplingStep
 from langdit.model.counting import count_flops, count_parameters
 from langdit.model.gates import confidence_of
 from langdit.model.network import Network
-from langdit.model.randomness import Draws, to_device
+from langdit.model.randomness import Draws
 from langdit.model.vocabulary import Features, Vocabulary
 from langdit.spec import formulas
 from langdit.spec.families import GAUSSIAN
 from langdit.spec.settings import RunSpec
-
-
-class Feedback(NamedTuple):
-    """What the host decides about a micro-batch's self-conditioning."""
-
-    positions: Tensor
-    """Of its self-conditioned rows."""
-    draws: Draws
-    """Of those rows."""
-    chosen: int
-    """How many the whole global batch has."""
-    batch_size: int
 
 
 class Formulation(LanguageModel):
@@ -125,31 +113,7 @@ class Formulation(LanguageModel):
         self, z: Tensor, gamma: Tensor, batch: Batch, vocabulary: Vocabulary
     ) -> tuple[Features, dict[str, Tensor]]:
         """The training pass, with x_sc = w·sg[x̂] on the self-conditioned rows, and the gates' metrics."""
-        return self._fed_back(z, gamma, self._feedback(batch), batch.ramp, vocabulary)
-
-    def _feedback(self, batch: Batch) -> Feedback:
-        chosen = self.self_conditioned_rows(batch)
-        positions = np.flatnonzero(chosen[batch.draws.rows])
-        index, draws = to_device(positions, batch.tokens.device), batch.draws.subset(positions.tolist())
-        return Feedback(index, draws, int(chosen.sum()), batch.size)
-
-    def _fed_back(
-        self, z: Tensor, gamma: Tensor, feedback: Feedback, ramp: float, vocabulary: Vocabulary
-    ) -> tuple[Features, dict[str, Tensor]]:
-        index, self_cond, weight_sum = feedback.positions, None, z.new_zeros(())
-        if len(index):
-            with torch.no_grad():
-                first, _ = self.features(z[index], gamma[index], None, vocabulary, ramp)
-                if getattr(self.network.gate, "reads_confidence", True):
-                    mean, entropy = vocabulary.posterior(first)
-                else:
-                    mean, entropy = vocabulary.posterior_mean(first), first.query.new_zeros(first.query.shape[:2])
-            weights = self.gate_weights(entropy, feedback.draws)
-            self_cond = torch.zeros_like(z).index_copy(0, index, weights[..., None] * mean)
-            weight_sum = weights.detach().mean(-1).sum()
-        features, gain = self.features(z, gamma, self_cond, vocabulary, ramp)
-        metrics = {"gate/shortcut": gain.detach().sum() / feedback.batch_size}
-        return features, metrics | {"gate/feedback": weight_sum / feedback.chosen} if feedback.chosen else metrics
+        return fed_back(self, z, gamma, choose_feedback(self, batch), batch.ramp, vocabulary)
 
     def second_pass(self, z: Tensor, gamma: Tensor, vocabulary: Vocabulary) -> Features:
         """The pass whose x_sc is the plain x̂ of a first one. Gradients flow through both."""

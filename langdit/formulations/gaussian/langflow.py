@@ -1,21 +1,17 @@
 """LangFlow: cross-entropy under a learned Gumbel schedule, sampled with Euler–EDM steps."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import cache
-from typing import cast
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from langdit.formulations.gaussian.codebook import normalise_rows
-from langdit.formulations.gaussian.formulation import Feedback, Formulation
+from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.noise import add_noise, euler_step
 from langdit.formulations.gaussian.ode import ode_bound
 from langdit.formulations.language_model import Batch, Loss, RateGroup
-from langdit.model.gates import ShuffledGate
 from langdit.model.layers import ZeroLinear
-from langdit.model.network import prepare_compiler
 from langdit.model.randomness import Draws, named, to_device
 from langdit.model.vocabulary import Features, Vocabulary
 from langdit.spec.families import LANGFLOW, LangFlowSettings
@@ -26,10 +22,6 @@ _SMALLEST_BETA = 1e-3
 # The release's starting values belong to width 768, s = 1 and GPT-2's vocabulary.
 _RELEASED_MU, _RELEASED_WIDTH = 4.723, 768
 _RELEASED_ENTROPY, _RELEASED_ROWS = 7.02, 50257
-# One graph holds all logits at once, and takes longer to compile with every block.
-_MOST_WHOLE_LOGITS, _MOST_WHOLE_DEPTH = 2**24, 4
-_MOST_WHOLE_GRAPHS = 4096
-"""A process may train every variant of a large sweep. Past its limit torch stops compiling, and rounds otherwise."""
 
 
 class GumbelSchedule(nn.Module):
@@ -62,7 +54,6 @@ class LangFlow(Formulation):
         mu = _RELEASED_MU + math.log(self.row_norm**2 / _RELEASED_WIDTH) if settings.mu is None else settings.mu
         entropy = settings.entropy or _RELEASED_ENTROPY * math.log(rows) / math.log(_RELEASED_ROWS)
         self.schedule = GumbelSchedule(mu, settings.beta, entropy)
-        self._compiled_whole = False
 
     def codebook(self) -> Tensor:
         return normalise_rows(self.embedding, self.row_norm)
@@ -93,38 +84,9 @@ class LangFlow(Formulation):
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
         """Mean token CE + the mean over rows of (expected_loss(γ) − sg[the row's CE])²."""
-        # The lookup stays outside the compiled graph, whose threads would add up its gradient in any order.
-        x = vocabulary.rows(batch.tokens)
-        gamma = self.training_levels(batch).to(x.dtype)
-        z = add_noise(x, gamma, batch.draws.normal("noise", *x.shape[1:]))
-        if self._compiled_whole:
-            ramp = cast(float, x.new_tensor(batch.ramp))  # A tensor is an input of the graph, and no constant in it.
-            return _compiled_loss()(self, z, gamma, batch.tokens, self._feedback(batch), ramp, vocabulary)
+        z, gamma = noised(self, batch, vocabulary)
         features, metrics = self.training_features(z, gamma, batch, vocabulary)
-        return self._loss_of(features, metrics, gamma, batch.tokens, batch.size, vocabulary)
-
-    def _loss_of(
-        self,
-        features: Features,
-        metrics: dict[str, Tensor],
-        gamma: Tensor,
-        tokens: Tensor,
-        size: int,
-        vocabulary: Vocabulary,
-    ) -> Loss:
-        losses = vocabulary.loss(features, tokens, torch.full_like(gamma, 1 / (size * tokens.shape[1])))
-        misfit = (self.schedule.expected_loss(gamma) - losses.cross_entropy.mean(-1)).square().sum() / size
-        parts = {"train/cross_entropy": losses.total.detach(), "train/schedule_loss": misfit.detach()}
-        return Loss(losses.total + misfit, metrics | parts)
-
-    def compile_training(self) -> bool:
-        spec = self.spec
-        logits = spec.train.batch * spec.data.length * spec.model.vocab_rows
-        small = logits <= _MOST_WHOLE_LOGITS and spec.model.depth <= _MOST_WHOLE_DEPTH
-        # The shuffled gate draws on the host, and a plugin may.
-        on_host = isinstance(self.network.gate, ShuffledGate) or bool(spec.plugin_ids)
-        self._compiled_whole = small and not on_host and self.device.type == "cpu" and spec.train.precision == "fp32"
-        return self._compiled_whole or super().compile_training()
+        return loss_of(self, features, metrics, gamma, batch.tokens, batch.size, vocabulary)
 
     def rate_groups(self) -> list[RateGroup]:
         return [RateGroup(list(self.schedule.parameters()))]
@@ -143,17 +105,23 @@ class LangFlow(Formulation):
         return {"ode_bound": ode_bound(self, tokens, draws, vocabulary, steps)}
 
 
-def _whole_loss(
-    model: LangFlow, z: Tensor, gamma: Tensor, tokens: Tensor, feedback: Feedback, ramp: float, plain: Vocabulary
+def noised(model: LangFlow, batch: Batch, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+    """z and γ"""
+    x = vocabulary.rows(batch.tokens)
+    gamma = model.training_levels(batch).to(x.dtype)
+    return add_noise(x, gamma, batch.draws.normal("noise", *x.shape[1:])), gamma
+
+
+def loss_of(
+    model: LangFlow,
+    features: Features,
+    metrics: dict[str, Tensor],
+    gamma: Tensor,
+    tokens: Tensor,
+    batch_size: int,
+    vocabulary: Vocabulary,
 ) -> Loss:
-    """It reads no seed and no step, so one graph serves them all."""
-    features, metrics = model._fed_back(z, gamma, feedback, ramp, plain)
-    return model._loss_of(features, metrics, gamma, tokens, feedback.batch_size, plain)
-
-
-@cache
-def _compiled_loss() -> Callable[..., Loss]:
-    prepare_compiler()
-    torch._dynamo.config.accumulated_recompile_limit = _MOST_WHOLE_GRAPHS
-    compiler: Callable[..., Callable[..., Loss]] = torch.compile  # Its annotations lack the limit.
-    return compiler(_whole_loss, dynamic=False, recompile_limit=_MOST_WHOLE_GRAPHS)
+    losses = vocabulary.loss(features, tokens, torch.full_like(gamma, 1 / (batch_size * tokens.shape[1])))
+    misfit = (model.schedule.expected_loss(gamma) - losses.cross_entropy.mean(-1)).square().sum() / batch_size
+    parts = {"train/cross_entropy": losses.total.detach(), "train/schedule_loss": misfit.detach()}
+    return Loss(losses.total + misfit, metrics | parts)

@@ -1,0 +1,139 @@
+"""A small model's loss and gradients as one list of operations. On a CPU, calling each from Python costs a third.
+
+What a recorded function works out on the host becomes a constant, so a plugin's code is never recorded.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.jit._fuser import optimized_execution
+
+STEPS_BEFORE_REPLAY = 8
+"""Any earlier, layers that start at zero would hide a wrong gradient from the check."""
+
+is_recording = ContextVar("is_recording", default=False)
+_Program = Callable[..., Sequence[Tensor]]
+_LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
+
+
+class _WithGradients(torch.autograd.Function):
+    """A value whose gradients are known already."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *learned: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *torch._foreach_mul(ctx.gradients, incoming[0])
+
+
+class Recording:
+    """Of a function, for inputs of one shape. It may read no tensor that changes but these and the parameters."""
+
+    def __init__(self, function: Callable[..., _LossAndMetrics], parameters: Sequence[Tensor]) -> None:
+        self._function, self._parameters = function, parameters
+        self._metrics: list[str] = []
+        self._learned: list[int] = []
+        self.program: _Program | None = None
+
+    def _leaves(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [*(each.detach().requires_grad_(each.requires_grad) for each in inputs), *self._parameters]
+
+    def _results(self, *leaves: Tensor) -> list[Tensor]:
+        """The loss, then its metrics, then its gradients."""
+        value, metrics = self._function(*leaves[: -len(self._parameters)])
+        places = [place for place, leaf in enumerate(leaves) if leaf.requires_grad]
+        found = torch.autograd.grad(value, [leaves[place] for place in places], allow_unused=True)
+        gradients = {place: gradient for place, gradient in zip(places, found, strict=True) if gradient is not None}
+        self._metrics, self._learned = list(metrics), list(gradients)
+        return [value.detach(), *metrics.values(), *gradients.values()]
+
+    def _recorded(self, inputs: Sequence[Tensor], translate: Callable[..., _Program]) -> _Program:
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        leaves = self._leaves(inputs)
+        with torch.random.fork_rng([]):  # Dropout must not draw twice.
+            self._results(*leaves)  # This fills caches, so that the graph does not depend on what ran before.
+            token = is_recording.set(True)
+            try:
+                graph = make_fx(self._results)(*leaves)
+            finally:
+                is_recording.reset(token)
+            return translate(graph, [leaf.detach() for leaf in leaves])
+
+    def __call__(self, step: int, *inputs: Tensor) -> _LossAndMetrics:
+        if self.program is None:
+            return self._function(*inputs)
+        tensors = [*inputs, *self._parameters]
+        with torch.inference_mode():
+            value, *rest = self.program(*tensors)
+        metrics, gradients = rest[: len(self._metrics)], rest[len(self._metrics) :]
+        apply: Callable[..., Tensor] = _WithGradients.apply
+        learned = (tensors[place] for place in self._learned)
+        return apply(value, gradients, *learned), dict(zip(self._metrics, metrics, strict=True))
+
+
+class Compiled(Recording):
+    """It rounds otherwise than the function, so it takes every step."""
+
+    def __call__(self, step: int, *inputs: Tensor) -> _LossAndMetrics:
+        self.program = self.program or self._recorded(inputs, _compiled)
+        return super().__call__(step, *inputs)
+
+
+class Replayed(Recording):
+    """The same kernels in the same order, called from C++. It is used only if it gives the function's very bits."""
+
+    _steps = 0
+    _latest_step: int | None = None
+    _unchecked: _Program | None = None
+
+    def __call__(self, step: int, *inputs: Tensor) -> _LossAndMetrics:
+        if step != self._latest_step:
+            self._steps, self._latest_step = self._steps + 1, step
+            # TorchScript is deprecated. Where it no longer works, steps are slower and no different.
+            with suppress(Exception):
+                if self._steps == STEPS_BEFORE_REPLAY - 1:
+                    self._unchecked = self._recorded(inputs, _interpreted)
+                elif self._steps == STEPS_BEFORE_REPLAY and self._unchecked and self._agrees(self._unchecked, inputs):
+                    self.program = self._unchecked
+        return super().__call__(step, *inputs)
+
+    def _agrees(self, program: _Program, inputs: Sequence[Tensor]) -> bool:
+        """On other rows and weights than it was recorded with."""
+        leaves = self._leaves(inputs)
+        with torch.random.fork_rng([]):
+            expected = self._results(*leaves)
+        with torch.random.fork_rng([]), torch.inference_mode():
+            return all(map(torch.equal, program(*leaves), expected))
+
+
+_compiled_graphs: dict[str, _Program] = {}
+
+
+def _compiled(graph: torch.fx.GraphModule, examples: list[Tensor]) -> _Program:
+    """Once for all seeds in a process. Another process finds the kernels in torch's cache on disk."""
+    constants = [getattr(graph, node.target).tolist() for node in graph.graph.find_nodes(op="get_attr")]
+    name = repr((graph.code, constants, [each.shape for each in examples], torch.get_num_threads()))
+    if name not in _compiled_graphs:
+        _compiled_graphs[name] = torch.compile(graph.forward, dynamic=False, fullgraph=True)
+    return _compiled_graphs[name]
+
+
+def _interpreted(graph: torch.fx.GraphModule, examples: list[Tensor]) -> _Program:
+    for node in graph.graph.nodes:  # TorchScript picks each overload itself.
+        node.target = getattr(node.target, "overloadpacket", node.target)
+    graph.recompile()
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(graph)
+    unoptimised: _Program = optimized_execution(False)(scripted)
+    return unoptimised
