@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from langdit.evaluation.measure import Measurer
+from langdit.model import fused, products
 from langdit.training.step import Stepper
 from langdit.workspace.store import LocalStore
 from tests.processes import Started, Traps
@@ -85,3 +86,12 @@ def aws(monkeypatch):
     boto3.session.Session().client("s3").create_bucket(Bucket=bucket)
     yield bucket
     server.stop()
+
+
+@pytest.fixture
+def always_onednn(monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_LEAST_ONEDNN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(fused, "_LEAST_LINEAR_MULTIPLICATIONS", 1)

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from langdit.model.recording import is_recording
+from langdit.model.recording import recording_for
 
 _LARGE_ELEMENTS = 2**22
 _Spare = defaultdict[int, list[NDArray[np.float32]]]
@@ -67,7 +67,7 @@ def is_large(like: Tensor, *shape: int) -> bool:
 
 def large_empty(like: Tensor, *shape: int) -> Tensor:
     """NumPy asks Linux for huge pages and torch does not, which costs it a page fault for every 4 KiB of a buffer."""
-    if not is_large(like, *shape) or is_recording.get():
+    if not is_large(like, *shape) or recording_for.get():
         return like.new_empty(shape)
     recycler = _recycler.get()
     return torch.from_numpy(recycler.take(shape) if recycler else np.empty(shape, np.float32))

@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from langdit.model.products import gains_from_onednn, onednn_product
-from langdit.model.recording import is_recording
+from langdit.model.recording import recording_for
 
 RMS_EPSILON = 1e-6
 _LEAST_LINEAR_MULTIPLICATIONS = 2**23
@@ -62,7 +62,7 @@ def is_ordinary(x: Tensor) -> bool:
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
-        and (is_recording.get() or not torch._C._len_torch_dispatch_stack())
+        and (recording_for.get() is not None or not torch._C._len_torch_dispatch_stack())
         and forward_ad._current_level < 0
     )
 
@@ -130,6 +130,8 @@ class _Linear(Fused):
     """x·Wᵀ, plus a bias if one is given, with all three products by oneDNN."""
 
     def suits(self, x: Tensor, *others: Tensor) -> bool:
+        if recording_for.get() == "compiler":  # It takes oneDNN's product only with a constant weight.
+            return False
         rows = len(others[0])
         large = x.numel() * rows >= _LEAST_LINEAR_MULTIPLICATIONS
         return large and gains_from_onednn(x, others[0], rows) and isinstance(functional.linear, BuiltinFunctionType)

@@ -35,7 +35,8 @@ class RmsNorm(nn.RMSNorm):
         super().__init__(width, eps=RMS_EPSILON)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_normed(x, self.weight) if self.eps == RMS_EPSILON else super().forward(x)
+        as_built = self.eps == RMS_EPSILON and self.weight is not None  # A plugin may have changed either.
+        return rms_normed(x, self.weight) if as_built else super().forward(x)
 
 
 def layer_norm(spec: RunSpec) -> nn.Module:
@@ -108,7 +109,9 @@ class Attention(nn.Module):
         """Queries and keys, normed and rotated, and values. Each is [B, heads, L, head width]."""
         query, key, value = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)
         if h.is_cpu:  # Broadcasting over the heads would make a slow loop of one head's width.
-            cos, sin = (table.expand(*table.shape[:-2], self.heads, -1).contiguous() for table in (cos, sin))
+            cos, sin = (
+                table.expand(*table.shape[:-2], self.heads, -1).contiguous() for table in torch.atleast_1d(cos, sin)
+            )
 
         def rotated(x: Tensor, norm: nn.Module) -> Tensor:
             return rotate(norm(x.to(cos.dtype)), cos, sin).to(value.dtype).transpose(1, 2)

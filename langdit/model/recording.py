@@ -1,4 +1,4 @@
-"""A small model's loss and gradients as one list of operations. On a CPU, calling each from Python costs a third.
+"""A small model's loss and gradients as one list of operations. It spares a CPU the calls from Python.
 
 What a recorded function works out on the host becomes a constant, so a plugin's code is never recorded.
 """
@@ -7,17 +7,19 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.fx import GraphModule
 from torch.jit._fuser import optimized_execution
 
 STEPS_BEFORE_REPLAY = 8
 """Any earlier, layers that start at zero would hide a wrong gradient from the check."""
 
-is_recording = ContextVar("is_recording", default=False)
+Purpose = Literal["replay", "compiler"]
+recording_for: ContextVar[Purpose | None] = ContextVar("recording_for", default=None)
 _Program = Callable[..., Sequence[Tensor]]
 _LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
 
@@ -33,7 +35,8 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *torch._foreach_mul(ctx.gradients, incoming[0])
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, None, *torch._foreach_mul(gradients, incoming[0])
 
 
 class Recording:
@@ -57,18 +60,18 @@ class Recording:
         self._metrics, self._learned = list(metrics), list(gradients)
         return [value.detach(), *metrics.values(), *gradients.values()]
 
-    def _recorded(self, inputs: Sequence[Tensor], translate: Callable[..., _Program]) -> _Program:
+    def _graph(self, inputs: Sequence[Tensor], purpose: Purpose) -> GraphModule:
         from torch.fx.experimental.proxy_tensor import make_fx
 
         leaves = self._leaves(inputs)
         with torch.random.fork_rng([]):  # Dropout must not draw twice.
             self._results(*leaves)  # This fills caches, so that the graph does not depend on what ran before.
-            token = is_recording.set(True)
+            token = recording_for.set(purpose)
             try:
-                graph = make_fx(self._results)(*leaves)
+                graph: GraphModule = make_fx(self._results)(*leaves)
             finally:
-                is_recording.reset(token)
-            return translate(graph, [leaf.detach() for leaf in leaves])
+                recording_for.reset(token)
+        return graph
 
     def __call__(self, step: int, *inputs: Tensor) -> _LossAndMetrics:
         if self.program is None:
@@ -86,7 +89,7 @@ class Compiled(Recording):
     """It rounds otherwise than the function, so it takes every step."""
 
     def __call__(self, step: int, *inputs: Tensor) -> _LossAndMetrics:
-        self.program = self.program or self._recorded(inputs, _compiled)
+        self.program = self.program or _compiled(self._graph(inputs, "compiler"))
         return super().__call__(step, *inputs)
 
 
@@ -103,7 +106,7 @@ class Replayed(Recording):
             # TorchScript is deprecated. Where it no longer works, steps are slower and no different.
             with suppress(Exception):
                 if self._steps == STEPS_BEFORE_REPLAY - 1:
-                    self._unchecked = self._recorded(inputs, _interpreted)
+                    self._unchecked = _interpreted(self._graph(inputs, "replay"))
                 elif self._steps == STEPS_BEFORE_REPLAY and self._unchecked and self._agrees(self._unchecked, inputs):
                     self.program = self._unchecked
         return super().__call__(step, *inputs)
@@ -120,16 +123,17 @@ class Replayed(Recording):
 _compiled_graphs: dict[str, _Program] = {}
 
 
-def _compiled(graph: torch.fx.GraphModule, examples: list[Tensor]) -> _Program:
+def _compiled(graph: GraphModule) -> _Program:
     """Once for all seeds in a process. Another process finds the kernels in torch's cache on disk."""
     constants = [getattr(graph, node.target).tolist() for node in graph.graph.find_nodes(op="get_attr")]
-    name = repr((graph.code, constants, [each.shape for each in examples], torch.get_num_threads()))
+    shapes = [node.meta["val"].shape for node in graph.graph.find_nodes(op="placeholder")]
+    name = repr((graph.code, constants, shapes, torch.get_num_threads()))
     if name not in _compiled_graphs:
         _compiled_graphs[name] = torch.compile(graph.forward, dynamic=False, fullgraph=True)
     return _compiled_graphs[name]
 
 
-def _interpreted(graph: torch.fx.GraphModule, examples: list[Tensor]) -> _Program:
+def _interpreted(graph: GraphModule) -> _Program:
     for node in graph.graph.nodes:  # TorchScript picks each overload itself.
         node.target = getattr(node.target, "overloadpacket", node.target)
     graph.recompile()

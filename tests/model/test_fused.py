@@ -6,9 +6,10 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.testing import assert_close
 
-from langdit.model import fused, products
+from langdit.model import fused
 from langdit.model.counting import count_flops
-from langdit.model.layers import RmsNorm
+from langdit.model.layers import Attention, RmsNorm
+from tests.support import tiny_spec
 
 
 def rms(x, weight):
@@ -22,15 +23,7 @@ CASES = {
     "narrowing": (fused.linear, functional.linear, [(4, 6)]),
 }
 EVERY = pytest.mark.parametrize("name", CASES)
-
-
-@pytest.fixture(autouse=True)
-def always_onednn(monkeypatch):
-    if not torch.backends.mkldnn.is_available():
-        pytest.skip("needs oneDNN")
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(products, "_LEAST_ONEDNN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(fused, "_LEAST_LINEAR_MULTIPLICATIONS", 1)
+pytestmark = pytest.mark.usefixtures("always_onednn")
 
 
 def sides(name, size=1.0):
@@ -100,6 +93,18 @@ def test_a_plugin_may_change_a_norms_epsilon():
     norm = RmsNorm(4)
     norm.eps = 3.0
     assert norm(torch.ones(4)).tolist() == [0.5] * 4
+
+
+def test_a_plugin_may_remove_a_norms_gain():
+    norm = RmsNorm(4)
+    norm.weight = None
+    assert_close(norm(torch.full((4,), 3.0)), torch.ones(4))
+
+
+def test_a_plugin_may_turn_the_rotation_off_with_scalars():
+    attention, h = Attention(tiny_spec()), torch.randn(2, 3, tiny_spec().model.width)
+    tables = torch.ones(3, 1, h.shape[-1] // attention.heads)
+    assert_close(attention(h, torch.tensor(1.0), torch.tensor(0.0)), attention(h, tables, 0 * tables))
 
 
 def test_a_linear_layers_flops_are_counted():

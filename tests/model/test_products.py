@@ -9,7 +9,7 @@ from langdit.evaluation.metrics import Passage
 from langdit.evaluation.scorer import Scorer
 from langdit.model import buffers, products
 
-pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+pytestmark = pytest.mark.usefixtures("always_onednn")
 LAYOUTS = {
     "rows": lambda matrix: matrix,
     "columns": lambda matrix: matrix.T.contiguous().T,
@@ -26,12 +26,6 @@ class OnednnCalls(TorchDispatchMode):
             assert arguments[1].is_contiguous() or arguments[1].T.is_contiguous()  # Or it takes minutes.
             self.count += 1
         return function(*arguments, **(options or {}))
-
-
-@pytest.fixture(autouse=True)
-def always_onednn(monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(products, "_LEAST_ONEDNN_MULTIPLICATIONS", 1)
 
 
 @pytest.mark.parametrize("left_layout", LAYOUTS)

@@ -6,11 +6,12 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from langdit.formulations.building import build
-from langdit.model import fused, products, recording
-from langdit.model.recording import STEPS_BEFORE_REPLAY, Replayed
+from langdit.model import recording
+from langdit.model.randomness import seeded
+from langdit.model.recording import STEPS_BEFORE_REPLAY, Compiled, Replayed
 from langdit.training.step import Stepper
 from langdit.training.team import Team
-from tests.support import PLAID, RUNGS, batch_for, busy_model, tiny_spec
+from tests.support import CPU, PLAID, RUNGS, batch_for, busy_model, tiny_spec
 
 STEPS = STEPS_BEFORE_REPLAY + 4
 
@@ -49,11 +50,7 @@ def test_nor_where_micro_batches_and_their_feedback_vary():
     assert_replay_changes_no_bit(RUNGS["R7"] | {"self_cond.fraction": 0.3}, micro_batch=5, steps=3 * STEPS)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_nor_with_onednn(monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(products, "_LEAST_ONEDNN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(fused, "_LEAST_LINEAR_MULTIPLICATIONS", 1)
+def test_nor_with_onednn(always_onednn):
     assert_replay_changes_no_bit(RUNGS["R7"])
 
 
@@ -74,7 +71,9 @@ def test_a_faulty_recording_is_never_used(fault, monkeypatch):
     assert (replayed.program is None) == bool(fault)
 
 
-@pytest.mark.parametrize("settings", [{"self_cond.gate": "shuffled"}, {"train.precision": "bf16"}, PLAID])
+@pytest.mark.parametrize(
+    "settings", [{"self_cond.gate": "shuffled"}, {"train.precision": "bf16"}, {"model.width": 512}, PLAID]
+)
 def test_other_models_run_as_they_are_written(settings):
     assert Stepper(busy_model(settings, dtype=torch.float32), 0, Team(), 8).recorded is None
 
@@ -98,7 +97,7 @@ def test_one_compiled_graph_serves_every_seed_and_step_and_rounds_alike_each_tim
 
 
 @pytest.mark.slow
-def test_a_compiled_graph_gives_the_same_gradients():
+def test_a_compiled_graph_gives_the_same_gradients(always_onednn):
     def gradients(compiles):
         model = busy_model(RUNGS["R7"], {"resources.compile": compiles}, dtype=torch.float32)
         loss = Stepper(model, 0, Team(), 8).accumulate(3, batch_for(model).tokens)["train/loss"]
@@ -107,3 +106,17 @@ def test_a_compiled_graph_gives_the_same_gradients():
     compiled, eager = gradients(True), gradients(False)
     assert compiled[0] == pytest.approx(eager[0], rel=1e-4)
     assert 0 < float((compiled[1] - eager[1]).norm() / eager[1].norm()) < 1e-4
+
+
+@pytest.mark.slow
+def test_compiled_dropout_follows_the_seed_from_its_first_call():
+    weight = torch.ones(64, requires_grad=True)
+    compiled = Compiled(lambda x: (torch.nn.functional.dropout(x * weight, 0.5).sum(), {}), [weight])
+
+    def mask(step):
+        with seeded(CPU, step):
+            return torch.autograd.grad(compiled(step, torch.ones(64))[0], weight)[0].tolist()
+
+    first = mask(1)
+    assert set(first) == {0, 2}
+    assert mask(2) != first == mask(1)

@@ -9,12 +9,14 @@ from torch import Tensor
 from langdit.formulations.gaussian.feedback import Feedback, choose_feedback, fed_back
 from langdit.formulations.gaussian.langflow import LangFlow, loss_of, noised
 from langdit.formulations.language_model import Batch, LanguageModel, Loss
+from langdit.model.counting import count_parameters
 from langdit.model.gates import ShuffledGate
+from langdit.model.randomness import Draws
 from langdit.model.recording import Compiled, Recording, Replayed
 from langdit.model.vocabulary import Vocabulary
 
 # A larger model gains little, and takes longer to record with every block.
-_MOST_LOGITS, _MOST_DEPTH = 2**22, 4
+_MOST_LOGITS, _MOST_PARAMETERS, _MOST_DEPTH = 2**22, 2**21, 4
 
 
 class RecordedLoss:
@@ -30,7 +32,8 @@ class RecordedLoss:
         shape = len(z), len(feedback.positions), feedback.chosen
         if shape not in self.recordings:
             kind = Compiled if self._compiles else Replayed
-            self.recordings[shape] = kind(partial(self._loss, feedback), list(self._model.parameters()))
+            counts = feedback._replace(draws=cast(Draws, None))  # A gate that draws must fail, and not repeat these.
+            self.recordings[shape] = kind(partial(self._loss, counts), list(self._model.parameters()))
         inputs = z, gamma, batch.tokens.contiguous(), feedback.positions, z.new_tensor(batch.ramp), vocabulary.codebook
         return Loss(*self.recordings[shape](batch.draws.step, *inputs))
 
@@ -49,6 +52,6 @@ def recorded_loss(model: LanguageModel) -> RecordedLoss | None:
     if type(model) is not LangFlow or spec.plugin_ids or isinstance(model.network.gate, ShuffledGate):
         return None
     logits = spec.train.batch * spec.data.length * spec.model.vocab_rows
-    small = logits <= _MOST_LOGITS and spec.model.depth <= _MOST_DEPTH
+    small = logits <= _MOST_LOGITS and count_parameters(model) <= _MOST_PARAMETERS and spec.model.depth <= _MOST_DEPTH
     in_float32 = spec.train.precision == "fp32" and model.embedding.dtype == torch.float32
     return RecordedLoss(model) if small and in_float32 and model.device.type == "cpu" else None
