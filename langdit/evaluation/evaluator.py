@@ -26,6 +26,7 @@ from langdit.training.mending import DamagedCheckpointError
 from langdit.training.team import Team
 from langdit.workspace.documents import DamagedFileError
 from langdit.workspace.run import RunFolder
+from langdit.workspace.workspace import Workspace
 
 
 class LostSamplesError(Exception):
@@ -37,6 +38,7 @@ class Evaluator:
     """All of a run's workers call it together, with a step."""
 
     run: Run
+    workspace: Workspace
     folder: RunFolder
     corpus: Corpus
     scorers: Mapping[str, Path]
@@ -76,7 +78,7 @@ class _Step:
         self._sharder = Sharder(evaluator.team, evaluator.should_stop)
         corpus, share = evaluator.corpus, evaluator.run.resources.gpu_share
         self._judge = Judge(corpus.tokenizer, evaluator.scorers, self._sharder, self._team.device, share)
-        self._references = References(self._folder.store, corpus, self._judge, self._team, evaluator.plugin_ids)
+        self._references = References(evaluator.workspace, corpus, self._judge, self._team, evaluator.plugin_ids)
         self._checkpoint = Checkpoint.of(evaluator.folder, step)
 
     @cached_property

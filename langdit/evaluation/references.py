@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
+from filelock import Timeout
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
@@ -18,12 +19,18 @@ from langdit.spec.metrics import REFERENCES, Metric, lack_for_distance
 from langdit.spec.values import fingerprint, key
 from langdit.training.loop import device_provenance
 from langdit.training.team import Team
-from langdit.workspace.store import Store
+from langdit.workspace.workspace import Workspace
+
+_PATIENCE_SECONDS = 120
+"""With another run that measures the same rows. It may be frozen."""
 
 
 class References:
-    def __init__(self, store: Store, corpus: Corpus, judge: Judge, team: Team, plugin_ids: Sequence[str]) -> None:
-        self._store, self._corpus, self._judge, self._team, self._plugin_ids = store, corpus, judge, team, plugin_ids
+    def __init__(
+        self, workspace: Workspace, corpus: Corpus, judge: Judge, team: Team, plugin_ids: Sequence[str]
+    ) -> None:
+        self._workspace, self._store, self._corpus = workspace, workspace.store, corpus
+        self._judge, self._team, self._plugin_ids = judge, team, plugin_ids
 
     def _described(self, evaluation: Evaluation) -> dict[str, Any]:
         """The code is part of a name, so that --retrain after a correction does not serve the old figures.
@@ -75,6 +82,15 @@ class References:
     def values(self, evaluation: Evaluation, metrics: Sequence[Metric]) -> dict[str, float]:
         """Those of the two reference rows that every metric of text stands beside."""
         described = self._described(evaluation) | {"of": [metric.id for metric in metrics]}
+        with ExitStack() as held:  # A sweep's first runs all arrive here together.
+            if self._team.leads:
+                with suppress(Timeout):
+                    held.enter_context(self._workspace.lock(fingerprint(described)).acquire(_PATIENCE_SECONDS))
+            return self._stored_or_measured(described, evaluation, metrics)
+
+    def _stored_or_measured(
+        self, described: dict[str, Any], evaluation: Evaluation, metrics: Sequence[Metric]
+    ) -> dict[str, float]:
         path = f"references/{fingerprint(described)}.json"
         if (stored := self._team.from_leader(self._store.sound_json(path))) is not None:
             return dict(stored["metrics"])

@@ -113,7 +113,7 @@ def _work(
         pulse.beat()
         return should_stop()
 
-    evaluator = Evaluator(run, folder, corpus, scorers, micro_batch, plan.plugin_ids, team, after_a_batch)
+    evaluator = Evaluator(run, workspace, folder, corpus, scorers, micro_batch, plan.plugin_ids, team, after_a_batch)
     # The loop may go back to an earlier checkpoint and train, so it never runs beside an evaluation's plugins.
     if plan.plugin_ids != run.plugin_ids or team.from_leader(team.leads and _only_lacks_evaluations(run, folder)):
         return Outcome(status=_only_evaluate(evaluator))
