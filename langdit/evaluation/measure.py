@@ -20,7 +20,7 @@ from langdit.spec.metrics import LIKELIHOOD
 from langdit.training.team import Team
 
 T = TypeVar("T")
-_CHUNK_TOKENS = {"cpu": 4096, "cuda": 65536}
+_CHUNK_TOKENS = {"cpu": 8192, "cuda": 65536}
 _CURVE_TOKENS = 1024
 
 
@@ -69,8 +69,9 @@ class Measurer:
     def __init__(self, model: LanguageModel, corpus: Corpus, sharder: Sharder, micro_batch: int) -> None:
         self._model, self._corpus, self._sharder = model.eval().requires_grad_(False), corpus, sharder
         # Without gradients a row needs far less memory than in training. The ODE bound keeps two passes, in float32.
-        self._rows = min(chunk_rows(model.spec.data.length, model.device), 4 * micro_batch)
-        self._gradient_rows = min(self._rows, max(micro_batch // 4, 1) if model.device.type == "cuda" else micro_batch)
+        on_gpu = model.device.type == "cuda"
+        self._rows = min(chunk_rows(model.spec.data.length, model.device), (4 if on_gpu else 8) * micro_batch)
+        self._gradient_rows = min(self._rows, max(micro_batch // 4, 1) if on_gpu else micro_batch)
         if model.spec.resources.compile:
             model.compile_networks()
         self._exact = model.vocabulary()

@@ -13,7 +13,7 @@ from langdit.workspace.workspace import Workspace
 if TYPE_CHECKING:
     from langdit.tracking.mirror import Mirror
 
-_INTERVAL_SECONDS = 5.0
+_INTERVAL_SECONDS = 10.0
 _HURRIED_SECONDS = 2.0
 """How long an interrupted sweep waits for the last update."""
 

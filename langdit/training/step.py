@@ -61,7 +61,8 @@ class Stepper:
         """Leaves the global batch's gradient in the parameters, and gives its metrics."""
         spec, model, device = self._spec, self.model, self._team.device
         sums: dict[str, Tensor] = {}
-        with model.vocabulary_for_step(bfloat16=spec.train.precision == "bf16", plain=self._plain) as vocabulary:
+        plain = self._plain or self.recorded is not None  # A recording makes its own table of logits.
+        with model.vocabulary_for_step(bfloat16=spec.train.precision == "bf16", plain=plain) as vocabulary:
             for start in range(0, len(self.rows), self._micro_batch):
                 place = slice(start, start + self._micro_batch)
                 batch = model.training_batch(tokens[place], Draws(self._seed, step, self.rows[place], device))
