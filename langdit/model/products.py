@@ -48,12 +48,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     shape = *x.shape[:-1], len(weight)
     if not is_large(x, *shape):
         return onednn_product(x, weight.T, bias) if _suits_onednn(x, weight.T) else functional.linear(x, weight, bias)
-    result = large_empty(x, *shape)
+    tokens = x.reshape(-1, x.shape[-1])
+    result = large_empty(x, len(tokens), len(weight))
     for start in range(0, len(weight), _TILE_COLUMNS):
         rows = slice(start, start + _TILE_COLUMNS)
-        tile = product(x.reshape(-1, x.shape[-1]), weight[rows].T, None if bias is None else bias[rows])
-        result.view(-1, len(weight))[:, rows] = tile
-    return result
+        result[:, rows] = product(tokens, weight[rows].T, None if bias is None else bias[rows])
+    return result.view(shape)
 
 
 class FastestLinearLayers(TorchFunctionMode):
