@@ -3,7 +3,6 @@
 What a recorded function works out on the host becomes a constant, so a plugin's code is never recorded.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -12,15 +11,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.fx import GraphModule
-from torch.jit._fuser import optimized_execution
+
+from langdit.model.replay import Program, replay_of
 
 STEPS_BEFORE_REPLAY = 8
 """Any earlier, layers that start at zero would hide a wrong gradient from the check."""
 
 Purpose = Literal["replay", "compiler"]
 recording_for: ContextVar[Purpose | None] = ContextVar("recording_for", default=None)
-_Program = Callable[..., Sequence[Tensor]]
 _LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
 
 
@@ -46,7 +44,7 @@ class Recording:
         self._function, self._parameters = function, parameters
         self._metrics: list[str] = []
         self._learned: list[int] = []
-        self.program: _Program | None = None
+        self.program: Program | None = None
 
     def _leaves(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [*(each.detach().requires_grad_(each.requires_grad) for each in inputs), *self._parameters]
@@ -60,18 +58,17 @@ class Recording:
         self._metrics, self._learned = list(metrics), list(gradients)
         return [value.detach(), *metrics.values(), *gradients.values()]
 
-    def _graph(self, inputs: Sequence[Tensor], purpose: Purpose) -> GraphModule:
-        from torch.fx.experimental.proxy_tensor import make_fx
-
+    def _record(
+        self, record: Callable[[Program, Sequence[Tensor]], Program], inputs: Sequence[Tensor], purpose: Purpose
+    ) -> Program:
         leaves = self._leaves(inputs)
         with torch.random.fork_rng([]):  # Dropout must not draw twice.
             self._results(*leaves)  # This fills caches, so that the graph does not depend on what ran before.
             token = recording_for.set(purpose)
             try:
-                graph: GraphModule = make_fx(self._results)(*leaves)
+                return record(self._results, leaves)
             finally:
                 recording_for.reset(token)
-        return graph
 
     def __call__(self, step: int, *inputs: Tensor) -> _LossAndMetrics:
         if self.program is None:
@@ -89,7 +86,7 @@ class Compiled(Recording):
     """It rounds otherwise than the function, so it takes every step."""
 
     def __call__(self, step: int, *inputs: Tensor) -> _LossAndMetrics:
-        self.program = self.program or _compiled(self._graph(inputs, "compiler"))
+        self.program = self.program or self._record(_compiled, inputs, "compiler")
         return super().__call__(step, *inputs)
 
 
@@ -98,7 +95,7 @@ class Replayed(Recording):
 
     _steps = 0
     _latest_step: int | None = None
-    _unchecked: _Program | None = None
+    _unchecked: Program | None = None
 
     def __call__(self, step: int, *inputs: Tensor) -> _LossAndMetrics:
         if step != self._latest_step:
@@ -106,12 +103,12 @@ class Replayed(Recording):
             # TorchScript is deprecated. Where it no longer works, steps are slower and no different.
             with suppress(Exception):
                 if self._steps == STEPS_BEFORE_REPLAY - 1:
-                    self._unchecked = _interpreted(self._graph(inputs, "replay"))
+                    self._unchecked = self._record(replay_of, inputs, "replay")
                 elif self._steps == STEPS_BEFORE_REPLAY and self._unchecked and self._agrees(self._unchecked, inputs):
                     self.program = self._unchecked
         return super().__call__(step, *inputs)
 
-    def _agrees(self, program: _Program, inputs: Sequence[Tensor]) -> bool:
+    def _agrees(self, program: Program, inputs: Sequence[Tensor]) -> bool:
         """On other rows and weights than it was recorded with."""
         leaves = self._leaves(inputs)
         with torch.random.fork_rng([]):
@@ -120,24 +117,17 @@ class Replayed(Recording):
             return all(map(torch.equal, program(*leaves), expected))
 
 
-_compiled_graphs: dict[str, _Program] = {}
+_compiled_graphs: dict[str, Program] = {}
 
 
-def _compiled(graph: GraphModule) -> _Program:
+def _compiled(function: Program, inputs: Sequence[Tensor]) -> Program:
     """Once for all seeds in a process. Another process finds the kernels in torch's cache on disk."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph = make_fx(function)(*inputs)
     constants = [getattr(graph, node.target).tolist() for node in graph.graph.find_nodes(op="get_attr")]
     shapes = [node.meta["val"].shape for node in graph.graph.find_nodes(op="placeholder")]
     name = repr((graph.code, constants, shapes, torch.get_num_threads()))
     if name not in _compiled_graphs:
         _compiled_graphs[name] = torch.compile(graph.forward, dynamic=False, fullgraph=True)
     return _compiled_graphs[name]
-
-
-def _interpreted(graph: GraphModule) -> _Program:
-    for node in graph.graph.nodes:  # TorchScript picks each overload itself.
-        node.target = getattr(node.target, "overloadpacket", node.target)
-    graph.recompile()
-    with warnings.catch_warnings(action="ignore"):
-        scripted = torch.jit.script(graph)
-    unoptimised: _Program = optimized_execution(False)(scripted)
-    return unoptimised

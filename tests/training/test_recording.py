@@ -57,7 +57,7 @@ def test_nor_with_onednn(always_onednn):
 @pytest.mark.parametrize("fault", [None, "reads the host", "no TorchScript"])
 def test_a_faulty_recording_is_never_used(fault, monkeypatch):
     if fault == "no TorchScript":
-        monkeypatch.delattr(torch.jit, "script")
+        monkeypatch.delattr(torch._C, "_create_function_from_graph")
     weight, host = torch.ones(3, requires_grad=True), {}
 
     def loss(x):
