@@ -18,7 +18,7 @@ class _Recorder(TorchDispatchMode):
     """A tensor that is neither an input nor the result of an operation becomes a constant."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = _script.Graph()
         self._values = {tensor: self.graph.addInput() for tensor in inputs}
 
@@ -58,5 +58,8 @@ def replay_of(function: Program, inputs: Sequence[Tensor]) -> Program:
         results = function(*inputs)
     graph = recorder.graph
     graph.registerOutput(recorder.list_of(results, _script.ListType.ofTensors()))
-    unoptimised: Program = optimized_execution(False)(_script._create_function_from_graph("replay", graph))
-    return unoptimised
+    # These passes only remove work. The interpreter's own would fuse operations, and so round otherwise.
+    for simplify in ("constant_pooling", "constant_propagation", "cse", "dce"):
+        getattr(_script, f"_jit_pass_{simplify}")(graph)
+    program: Program = optimized_execution(False)(_script._create_function_from_graph("replay", graph))
+    return program

@@ -9,6 +9,7 @@ from langdit.formulations.building import build
 from langdit.model import recording
 from langdit.model.randomness import seeded
 from langdit.model.recording import STEPS_BEFORE_REPLAY, Compiled, Replayed
+from langdit.model.replay import replay_of
 from langdit.training.step import Stepper
 from langdit.training.team import Team
 from tests.support import CPU, PLAID, RUNGS, batch_for, busy_model, tiny_spec
@@ -52,6 +53,24 @@ def test_nor_where_micro_batches_and_their_feedback_vary():
 
 def test_nor_with_onednn(always_onednn):
     assert_replay_changes_no_bit(RUNGS["R7"])
+
+
+def test_a_replay_keeps_apart_what_only_looks_alike():
+    """Buffers that are written to, and random draws, must not be merged or become constants."""
+
+    def function(x):
+        first, second = torch.zeros(2), torch.zeros(2)
+        first.add_(x[:2], alpha=3)
+        second.sub_(torch.stack(x.split(2)).max(0).values)
+        return [first, second, torch.rand(2) - torch.rand(2)]
+
+    program = replay_of(function, [torch.ones(4)])
+    for step in range(3):
+        x = torch.arange(4.0) + step
+        with seeded(CPU, step):
+            expected = function(x)
+        with seeded(CPU, step):
+            assert_close(program(x), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("fault", [None, "reads the host", "no TorchScript"])
