@@ -19,8 +19,8 @@ _CPU_BLOCK_BYTES = 800 * 2**20
 _MOST_GPU_BLOCK_BYTES = 12 * 2**30
 _BLOCK_SHARE_OF_GPU = 1 / 6
 _MOST_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
-_DRAW_ELEMENTS = 2**24
-"""Logits that are in float64 at once."""
+_DRAW_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
+"""Logits that are in float64 at once. On a CPU, more would leave the cache and take fresh pages each time."""
 
 
 def block_bytes(device: torch.device, gpu_share: float) -> int:
@@ -113,7 +113,8 @@ class BlockedVocabulary(Vocabulary):
         def weights(some: Tensor) -> Tensor:
             return some.to(torch.float64, copy=True).sub_(top).div_(temperature).exp_()
 
-        pieces = groups.split(max(_DRAW_ELEMENTS // (len(operand) * size), 1), 1)
+        at_once = _DRAW_ELEMENTS["cuda" if logits.is_cuda else "cpu"]
+        pieces = groups.split(max(at_once // (len(operand) * size), 1), 1)
         sums = torch.cat([weights(piece).sum(2) for piece in pieces], 1)
         cumulative = sums.cumsum(1)
         target = uniform * cumulative[:, -1:]

@@ -114,7 +114,7 @@ def test_the_last_call_fills_what_is_left_by_argmax(monkeypatch):
 
 @pytest.mark.parametrize("plain", [True, False])
 def test_categories_are_drawn_in_float64(plain, monkeypatch):
-    monkeypatch.setattr("langdit.model.blocked._DRAW_ELEMENTS", 10)  # So that the sum runs over several pieces.
+    monkeypatch.setattr("langdit.model.blocked._DRAW_ELEMENTS", {"cpu": 10})  # So that the sum has several pieces.
     model = busy_model(MASKED, dtype=torch.float32).requires_grad_(False)
     model.network.head.bias.zero_()[-1] = -21  # About 3e-11, which float32 cannot add to the rest.
     uniform = torch.tensor([[0.0, 3.5 / 22, 17.5 / 22, 1 - 1e-9, 1 - 1e-12]], dtype=torch.float64)
