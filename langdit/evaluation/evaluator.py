@@ -77,8 +77,7 @@ class _Step:
         self._evaluator, self._stored = evaluator, StoredStages(evaluator.folder, step)
         self._sharder = Sharder(evaluator.team, evaluator.should_stop)
         corpus, share = evaluator.corpus, evaluator.run.resources.gpu_share
-        features = any(due.metric and due.metric.stage == "features" for due in evaluator.run.due.values())
-        self._judge = Judge(corpus.tokenizer, evaluator.scorers, self._sharder, self._team.device, share, features)
+        self._judge = Judge(corpus.tokenizer, evaluator.scorers, self._sharder, self._team.device, share)
         self._references = References(evaluator.workspace, corpus, self._judge, self._team, evaluator.plugin_ids)
         self._checkpoint = Checkpoint.of(evaluator.folder, step)
 

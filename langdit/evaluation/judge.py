@@ -30,13 +30,11 @@ class Judge:
         sharder: Sharder,
         device: torch.device,
         gpu_share: float,
-        expects_features: bool,
     ) -> None:
         """`scorers` gives the local folder of each evaluation's scorer."""
-        self._expects_features = expects_features
         self._tokenizer, self._scorers, self._sharder = tokenizer, scorers, sharder
         self._device, self._gpu_share = device, gpu_share
-        self._known: dict[tuple[str, str, bool, bool], dict[Passage, Reading]] = {}
+        self._known: dict[tuple[str, str, bool], dict[Passage, Reading]] = {}
 
     def _scorer(self, evaluation: Evaluation) -> "Scorer":
         from langdit.evaluation.scorer import load_scorer  # transformers takes seconds, which a restart need not wait.
@@ -55,14 +53,13 @@ class Judge:
         prompt = commonprefix([whole, start])  # noqa: RUF071
         return Passage(whole[len(prompt) :], prompt)
 
-    def _read(self, passages: Sequence[Passage], evaluation: Evaluation, with_features: bool) -> dict[Passage, Reading]:
-        scorer, bos = self._scorer(evaluation), evaluation.gives_bos
+    def _read(self, passages: Sequence[Passage], evaluation: Evaluation) -> dict[Passage, Reading]:
+        scorer = self._scorer(evaluation)
         # Texts of like length share a batch, with little padding.
         ordered = sorted(passages, key=lambda passage: -len(scorer.encode(passage.prompt + passage.text)))
 
         def work(ids: range) -> list[Reading]:
-            chunk = ordered[ids.start : ids.stop]
-            return scorer.read(chunk, evaluation.protocol, give_bos=bos, with_features=with_features)
+            return scorer.read(ordered[ids.start : ids.stop], evaluation.protocol, give_bos=evaluation.gives_bos)
 
         try:
             scorer.to(self._device, self._gpu_share)
@@ -77,19 +74,18 @@ class Judge:
         finally:
             scorer.to(torch.device("cpu"))  # Training needs the GPU's memory back.
 
-    def _readings(self, rows: Rows, evaluation: Evaluation, with_features: bool) -> list[tuple[Passage, Reading]]:
+    def _readings(self, rows: Rows, evaluation: Evaluation) -> list[tuple[Passage, Reading]]:
         passages = [self._passage(row, evaluation) for row in rows]
-        manner = evaluation.scorer, evaluation.protocol, evaluation.gives_bos, with_features
-        known = self._known.setdefault(manner, {})
+        known = self._known.setdefault((evaluation.scorer, evaluation.protocol, evaluation.gives_bos), {})
         if new := [passage for passage in passages if passage not in known]:
-            known.update(self._read(new, evaluation, with_features))
+            known.update(self._read(new, evaluation))
         return [(passage, known[passage]) for passage in passages]
 
     def scores(self, rows: Rows, evaluation: Evaluation) -> list[dict[str, Any]]:
         """Each row's text, and what the scorer made of it."""
         return [
             (passage._asdict() if evaluation.prompt_tokens else {"text": passage.text}) | reading.score._asdict()
-            for passage, reading in self._readings(rows, evaluation, self._expects_features)
+            for passage, reading in self._readings(rows, evaluation)
         ]
 
     def are_scores_of(self, scores: Sequence[Mapping[str, Any]], rows: Rows, evaluation: Evaluation) -> bool:
@@ -98,7 +94,7 @@ class Judge:
         return all(scored["text"] == self._passage(row, evaluation).text for scored, row in pairs)
 
     def features(self, rows: Rows, evaluation: Evaluation) -> TextFeatures:
-        return stacked(reading.features for _, reading in self._readings(rows, evaluation, with_features=True))
+        return stacked(reading.features for _, reading in self._readings(rows, evaluation))
 
     def samples(self, rows: Rows, scores: Sequence[Mapping[str, Any]], evaluation: Evaluation) -> list[Sample]:
         generated = (self._tokenizer.without_padding(row[evaluation.prompt_tokens :]) for row in rows)

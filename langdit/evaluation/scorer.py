@@ -18,7 +18,6 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from langdit.errors import InputError, first_line
-from langdit.evaluation.distances import TextFeatures
 from langdit.evaluation.metrics import Passage, Reading, Score
 from langdit.model.blocked import block_tokens
 from langdit.model.fused import gelu
@@ -44,10 +43,6 @@ def _quicken_gpt2_layers(model: nn.Module) -> None:
             layer.forward = gelu  # type: ignore[method-assign,assignment]
         elif type(layer) is Conv1D and prefers_onednn():  # The same values, laid out as oneDNN reads them fastest.
             layer.weight.data = layer.weight.data.T.contiguous().T
-
-
-def _features(states: Tensor) -> TextFeatures:
-    return functional.normalize(torch.stack([states.mean(0), states[-1]]), dim=-1).numpy()
 
 
 class Scorer:
@@ -128,44 +123,34 @@ class Scorer:
             yield order[:size]
             order = order[size:]
 
-    def _pass(self, rows: list[list[int]], with_last: bool) -> tuple[Sequence[Tensor], Tensor]:
+    def _pass(self, rows: list[list[int]]) -> tuple[Sequence[Tensor], Tensor]:
         """Each row's losses, and the last layer's states [B, T, width], on the CPU."""
         # Padding goes on the right, where a causal model cannot see it.
         ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self._model.device)
         counts, states = [len(row) - 1 for row in rows], []
-        fed = ids if with_last else ids[:, : max(*counts, 1)]
-        followed = (torch.arange(fed.shape[1]) < torch.tensor(counts)[:, None]).to(ids.device)
+        followed = (torch.arange(ids.shape[1]) < torch.tensor(counts)[:, None]).to(ids.device)
 
         def before_head(_: object, inputs: tuple[Tensor]) -> Tensor:
             states.append(inputs[0])
             return inputs[0][followed][None]  # Padding and last tokens need no logits.
 
         with self._model.get_output_embeddings().register_forward_pre_hook(before_head), FastestLinearLayers():
-            logits = self._model(fed, attention_mask=torch.ones_like(fed), use_cache=False).logits[0]
+            logits = self._model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
         size = _CPU_SOFTMAX_ROWS if logits.is_cpu else max(len(logits), 1)
-        targets = ids.roll(-1, 1)[:, : fed.shape[1]][followed]
-        pieces = zip(logits.split(size), targets.split(size), strict=True)
+        pieces = zip(logits.split(size), ids.roll(-1, 1)[followed].split(size), strict=True)
         losses = torch.cat([functional.cross_entropy(*piece, reduction="none") for piece in pieces])
         return losses.double().cpu().split(counts), states[0].cpu()
 
     @torch.no_grad()
     def read(
-        self,
-        passages: Sequence[Passage],
-        protocol: Protocol,
-        batch: int | None = None,
-        *,
-        give_bos: bool = True,
-        with_features: bool = True,
+        self, passages: Sequence[Passage], protocol: Protocol, batch: int | None = None, *, give_bos: bool = True
     ) -> list[Reading]:
-        """Only features need a text's last token to pass through the model."""
         rows, readings = [self._row(passage, give_bos) for passage in passages], [Reading()] * len(passages)
         for indices in self._batches(rows, batch):
-            passed = self._pass([rows[at].ids for at in indices], with_last=with_features)
-            for index, losses, states in zip(indices, *passed, strict=True):
-                row = rows[index]
-                features = _features(states[row.first : len(row.ids)]) if with_features else None
-                readings[index] = Reading(self._score(row, losses, protocol), features)
+            for index, losses, states in zip(indices, *self._pass([rows[at].ids for at in indices]), strict=True):
+                own = states[rows[index].first : len(rows[index].ids)]
+                features = functional.normalize(torch.stack([own.mean(0), own[-1]]), dim=-1)
+                readings[index] = Reading(self._score(rows[index], losses, protocol), features.numpy())
         return readings
 
 

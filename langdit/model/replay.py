@@ -58,8 +58,6 @@ def replay_of(function: Program, inputs: Sequence[Tensor]) -> Program:
         results = function(*inputs)
     graph = recorder.graph
     graph.registerOutput(recorder.list_of(results, _script.ListType.ofTensors()))
-    # These passes only remove work. The interpreter's own would fuse operations, and so round otherwise.
-    for simplify in ("constant_pooling", "constant_propagation", "cse", "dce"):
-        getattr(_script, f"_jit_pass_{simplify}")(graph)
+    # TorchScript's optimiser would round otherwise, and can turn a buffer that is written to into a constant.
     program: Program = optimized_execution(False)(_script._create_function_from_graph("replay", graph))
     return program

@@ -9,8 +9,7 @@ from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import langdit
-from langdit.evaluation.metrics import Passage, Sample, measure
-from langdit.evaluation.scorer import load_scorer
+from langdit.evaluation.metrics import Sample, measure
 from langdit.evaluation.scorer_files import fetch_scorer
 from tests.support import (
     AUTOREGRESSIVE,
@@ -63,14 +62,6 @@ def test_genppl_equals_a_direct_computation(protocol, batch, tmp_path, scorer):
     total, count = direct(scorer, TEXTS, protocol)
     result = score(tmp_path, TEXTS, "--scorer", scorer, "--protocol", protocol, "--batch", batch)
     assert (result["gen_ppl"], result["scored_tokens"]) == (pytest.approx(math.exp(total / count), rel=1e-5), count)
-
-
-@pytest.mark.parametrize("batch", [1, 3, None])
-def test_so_does_each_text_when_its_last_token_is_not_fed(batch, scorer):
-    readings = load_scorer(scorer).read([Passage(text) for text in TEXTS], "mdlm", batch, with_features=False)
-    for text, (score, features) in zip(TEXTS, readings, strict=True):
-        assert score[:2] == pytest.approx(direct(scorer, [text], "mdlm"), rel=1e-5)
-        assert features is None
 
 
 def test_the_default_scorer_per_token_and_per_byte(tmp_path):

@@ -59,8 +59,8 @@ def test_a_replay_keeps_apart_what_only_looks_alike():
     """Buffers that are written to, and random draws, must not be merged or become constants."""
 
     def function(x):
-        first, second = torch.zeros(2), torch.zeros(2)
-        first.add_(x[:2], alpha=3)
+        first, second = torch.zeros(2, 2).T.reshape(4), torch.zeros(2)
+        first.add_(x, alpha=3)
         second.sub_(torch.stack(x.split(2)).max(0).values)
         return [first, second, torch.rand(2) - torch.rand(2)]
 
