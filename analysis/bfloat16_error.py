@@ -9,9 +9,9 @@ from torch import nn
 from langdit.formulations.gaussian.codebook import normalise_rows
 from langdit.formulations.gaussian.langflow import GumbelSchedule
 from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
-from langdit.model.blocked import BlockedVocabulary
+from langdit.model.head.blocked import BlockedVocabulary
+from langdit.model.head.vocabulary import Features, Precision
 from langdit.model.layers import ZeroLinear
-from langdit.model.vocabulary import Features, Precision
 
 WIDTH, ROWS, TOKENS = 768, 16384, 256
 torch.manual_seed(0)

@@ -10,22 +10,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from langdit.errors import InputError
+from langdit.version import __version__
 
 if TYPE_CHECKING:
     from langdit import analysis as analysis
-    from langdit.interface.running import run
-    from langdit.pretrained import load
+    from langdit.api.pretrained import load
+    from langdit.api.running import run
 
-__version__ = "0.1.0"
 __all__ = ["InputError", "__version__", "load", "run"]
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `langdit --help` imports neither torch nor pandas.
     if name == "load":
-        return import_module("langdit.pretrained").load
+        return import_module("langdit.api.pretrained").load
     if name == "run":
-        return import_module("langdit.interface.running").run
+        return import_module("langdit.api.running").run
     if name == "analysis":
         return import_module("langdit.analysis")
     raise AttributeError(f"module 'langdit' has no attribute {name!r}")

@@ -20,6 +20,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from langdit.config.dotted import flatten, show
+from langdit.config.resolve import parse_overrides
+from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel
@@ -28,15 +31,13 @@ from langdit.model.buffers import keep_freed_pages
 from langdit.model.products import onednn_product
 from langdit.model.randomness import Draws
 from langdit.model.recording import STEPS_BEFORE_REPLAY
-from langdit.spec import costs, registry
-from langdit.spec.dotted import flatten, show
-from langdit.spec.expand import scale_spec
-from langdit.spec.kinds import KINDS
-from langdit.spec.resolve import parse_overrides
-from langdit.spec.settings import RunSpec
+from langdit.registry import table as registry
+from langdit.registry.kinds import KINDS
+from langdit.sweep import costs
+from langdit.sweep.planner import scale_spec
+from langdit.training.distributed import DistributedContext
 from langdit.training.memory import fitting_micro_batch, is_out_of_memory
-from langdit.training.step import Stepper
-from langdit.training.team import Team
+from langdit.training.step import TrainStep
 
 T = TypeVar("T")
 _LEAST_REPEATS, _LEAST_SECONDS = 3, 1.0
@@ -116,7 +117,7 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
     steps = count(spec.train.steps)  # Past every warm-up.
     untimed = 2 if spec.resources.compile and not plain else 1
     if task == "train":
-        stepper = Stepper(model, 0, Team(device=device), rows, plain)
+        stepper = TrainStep(model, 0, DistributedContext(device=device), rows, plain)
         tokens = torch.randint(spec.model.vocab_rows, (spec.train.batch, spec.data.length), device=device)
         untimed += STEPS_BEFORE_REPLAY if stepper.recorded else 0
         size, flops = tokens.numel(), costs.training_flops_per_token(spec)

@@ -10,29 +10,30 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, Protocol, TypeVar
 
+from langdit.config.evaluations import OWN_SAMPLER
+from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.evaluation.metrics import Sample
 from langdit.formulations.autoregressive import Autoregressive
+from langdit.formulations.discrete.masked import Masked
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.langflow import LangFlow
 from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
 from langdit.formulations.gaussian.plaid import Plaid
 from langdit.formulations.language_model import Batch, Given, LanguageModel, Loss, RateGroup, Sampling
-from langdit.formulations.masked import Masked
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
+from langdit.model.head.vocabulary import Features, Regression, Vocabulary
 from langdit.model.layers import Attention
 from langdit.model.network import Network
 from langdit.model.randomness import Draws, named
-from langdit.model.vocabulary import Features, Regression, Vocabulary
-from langdit.spec import families, registry
-from langdit.spec.evaluations import OWN_SAMPLER
-from langdit.spec.families import FormulationSettings, LangFlowSettings, PlaidSettings, Traits
-from langdit.spec.metrics import Metric
-from langdit.spec.plugin_source import innermost_line, loading
-from langdit.spec.registry import Origin, Part
-from langdit.spec.settings import RunSpec
-from langdit.spec.values import Settings
+from langdit.registry import table as registry
+from langdit.registry import traits as families
+from langdit.registry.metrics import Metric
+from langdit.registry.plugin_code import innermost_line, loading
+from langdit.registry.table import Origin, Part
+from langdit.registry.traits import FormulationSettings, LangFlowSettings, PlaidSettings, Traits
+from langdit.values import Settings
 from langdit.workspace.results import refuse_taken_column
 
 __all__ = [

@@ -4,10 +4,10 @@ import uuid
 import pytest
 import torch
 
-from langdit.evaluation.measure import Measurer
+from langdit.evaluation.model_evaluator import ModelEvaluator
 from langdit.model import fused, products
-from langdit.training.step import Stepper
-from langdit.workspace.store import LocalStore
+from langdit.training.step import TrainStep
+from langdit.workspace.stores.base import LocalStore
 from tests.processes import Started, Traps
 from tests.support import forget_plugins, make_scorer
 
@@ -68,7 +68,7 @@ def start(tmp_path):
 @pytest.fixture
 def traps(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAPS", str(tmp_path))
-    for owner, method in ((Stepper, "step"), (LocalStore, "writing"), (Measurer, "samples")):
+    for owner, method in ((TrainStep, "step"), (LocalStore, "writing"), (ModelEvaluator, "samples")):
         monkeypatch.setattr(owner, method, getattr(owner, method))  # Put back, should this process load the plugin.
     return Traps(tmp_path)
 

@@ -18,10 +18,10 @@ TRAP = """
 import os, time
 from pathlib import Path
 from langdit import plugins
-from langdit.evaluation.measure import Measurer
+from langdit.evaluation.model_evaluator import ModelEvaluator
 from langdit.training.optimizers import adamw
-from langdit.training.step import Stepper
-from langdit.workspace.store import LocalStore
+from langdit.training.step import TrainStep
+from langdit.workspace.stores.base import LocalStore
 
 plugins.optimizer("trapped")(adamw)
 
@@ -37,9 +37,9 @@ def trap(owner, method, phase, when):
         return original(*arguments)
     setattr(owner, method, trapped)
 
-trap(Stepper, "step", "training", lambda self, step, tokens: step == 6)
+trap(TrainStep, "step", "training", lambda self, step, tokens: step == 6)
 trap(LocalStore, "writing", "checkpoint", lambda self, path: path.endswith("08/optimizer.safetensors"))
-trap(Measurer, "samples", "evaluation", lambda *arguments: True)
+trap(ModelEvaluator, "samples", "evaluation", lambda *arguments: True)
 """
 
 

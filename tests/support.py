@@ -13,17 +13,17 @@ import pytest
 import torch
 import yaml
 
+from langdit.config.dotted import nest
+from langdit.config.settings import RunSpec
 from langdit.formulations.building import build
 from langdit.formulations.language_model import Batch
 from langdit.model.randomness import Draws
 from langdit.orchestration import in_process
-from langdit.orchestration.failures import outcome_of
-from langdit.spec import plugin_source
-from langdit.spec.dotted import nest
-from langdit.spec.settings import RunSpec
+from langdit.orchestration.worker.failures import outcome_of
+from langdit.registry import plugin_code as plugin_source
 from langdit.training.checkpoint import Checkpoint
-from langdit.workspace.run import RunFolder
-from langdit.workspace.store import LocalStore
+from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.stores.base import LocalStore
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -208,6 +208,12 @@ def run_here(*arguments, expect=0, mirror=False, scheduler=InProcessScheduler):
     return output, errors
 
 
+def record_study(workspace, plan):
+    """Records a plan as a study, without running it."""
+    workspace.create()
+    workspace.record_sweep(plan)
+
+
 def run_folder(workspace, label):
     (path,) = Path(workspace, "trials").glob(f"{label}-*")
     return RunFolder(LocalStore(Path(workspace)), f"trials/{path.name}")
@@ -223,7 +229,9 @@ def logged(folder):
         row["step"]: {name: value for name, value in row["values"].items() if name != "train/tokens_per_s"}
         for row in folder.journal.read()
     }
-    return journal, {slot: (folder.evaluation(slot)["metrics"], folder.samples(slot)) for slot in folder.slots()}
+    return journal, {
+        eval_key: (folder.evaluation(eval_key)["metrics"], folder.samples(eval_key)) for eval_key in folder.eval_keys()
+    }
 
 
 def assert_identical(one, other):
@@ -240,5 +248,5 @@ def assert_equal_up_to_rounding(one, other):
     for step, values in journal.items():
         assert values == pytest.approx(other_journal[step], rel=1e-3, abs=1e-5)
     assert evaluations.keys() == other_evaluations.keys()
-    for slot, (metrics, _) in evaluations.items():
-        assert metrics == pytest.approx(other_evaluations[slot][0], rel=1e-3)
+    for eval_key, (metrics, _) in evaluations.items():
+        assert metrics == pytest.approx(other_evaluations[eval_key][0], rel=1e-3)

@@ -6,8 +6,8 @@ import pytest
 import typer
 
 from langdit.cli import app
-from langdit.spec.dotted import show
-from langdit.spec.schema import documented_settings
+from langdit.config.dotted import show
+from langdit.config.schema import documented_settings
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-import langdit
 from langdit.cli import models, project, results, studies, sweep
+from langdit.cli.streams import damage_as_messages, outlive_readers
+from langdit.console import say
 from langdit.errors import InputError, StoreError, first_line, is_disk_full
-from langdit.spec.plugin_source import blame, line_in_plugin
-from langdit.terminal.output import say
-from langdit.terminal.streams import damage_as_messages, outlive_readers
-from langdit.workspace.locations import WORKSPACE_VARIABLE
+from langdit.registry.plugin_code import blame, line_in_plugin
+from langdit.version import __version__
+from langdit.workspace.stores.locations import WORKSPACE_VARIABLE
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 """By default, collecting garbage while libraries load takes a tenth of a short command."""
@@ -42,7 +42,7 @@ for _command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"langdit {langdit.__version__}")
+        print(f"langdit {__version__}")
         raise typer.Exit
 
 

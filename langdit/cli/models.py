@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 import typer
 
 from langdit.cli.options import Device, Json, Step, WorkspaceOption, parse_step
+from langdit.config.content_hashes import ContentHasher
+from langdit.config.settings import EvalSettings, Protocol
+from langdit.console import print_line, say
 from langdit.errors import InputError, suggest
-from langdit.spec.contents import Contents
-from langdit.spec.settings import EvalSettings, Protocol
-from langdit.terminal.output import print_line, say
 from langdit.text import MISSING, printable
-from langdit.workspace.locations import DEFAULT_WORKSPACE
+from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
-    from langdit.pretrained import Model
+    from langdit.api.pretrained import Model
 
 Batch = Annotated[int | None, typer.Option(min=1, help="Rows at a time. It does not change the result.")]
 
@@ -30,10 +30,8 @@ def _find_model(model: str, location: str) -> str:
     workspace = Workspace(location)
     runs = workspace.recorded_runs()
     names = {f"{run.variant}-seed{run.seed}" for run in runs}
-    ids = {
-        run.run_id for run in runs if run.run_id == model or (run.current and f"{run.variant}-seed{run.seed}" == model)
-    }
-    paths = sorted(folder.path for run_id in ids if (folder := workspace.find_run(run_id)))
+    named = [run for run in runs if run.run_id == model or (run.current and f"{run.variant}-seed{run.seed}" == model)]
+    paths = sorted({folder.path for run in named if (folder := workspace.find_run(run))})
     if model in workspace.store.children("trials"):
         paths = [f"trials/{model}"]
     if not paths:
@@ -88,8 +86,8 @@ def sample(
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Generate text from a trained model."""
-    from langdit.pretrained import load
-    from langdit.workspace.store import LocalStore
+    from langdit.api.pretrained import load
+    from langdit.workspace.stores.base import LocalStore
 
     loaded = load(
         _find_model(model, workspace),
@@ -138,7 +136,7 @@ def score(
 
     if protocol.lower() not in get_args(Protocol):
         raise InputError(f"--protocol {protocol}: not a known value. {suggest(protocol, get_args(Protocol))}")
-    located = Contents().locate("eval.scorer", scorer, Path.cwd())
+    located = ContentHasher().locate("eval.scorer", scorer, Path.cwd())
     asked = Scoring(located, cast(Protocol, protocol.lower()), batch, device, field, reference_field, tokenizer)
     metrics = score_file(file, reference, asked, lambda remark: say(remark, "yellow"))
     if as_json:

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from langdit.config.sweep_file import SCALES
 from langdit.errors import InputError
-from langdit.spec.sweepfile import SCALES, shipped
-from langdit.spec.values import parse_whole
-from langdit.workspace.locations import WORKSPACE_VARIABLE
+from langdit.files import shipped
+from langdit.values import parse_whole
+from langdit.workspace.stores.locations import WORKSPACE_VARIABLE
 
 if TYPE_CHECKING:
     from langdit.workspace.workspace import Workspace
@@ -42,7 +43,7 @@ Scale = Annotated[
 ]
 Seeds = Annotated[str | None, typer.Option("--seeds", metavar="42,43", help="In place of the file's seeds.")]
 Only = Annotated[str | None, typer.Option("--only", metavar="R1,R7", help="Just these variants.")]
-Overrides = Annotated[
+SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A setting for every variant. Repeat it for more."),
 ]

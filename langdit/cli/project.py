@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-import langdit
-from langdit.cli.options import Json, Overrides, Scale
-from langdit.spec.schema import sweep_schema
-from langdit.spec.sweepfile import shipped
-from langdit.terminal.output import print_unbroken, say
-from langdit.workspace.store import LocalStore
+from langdit.cli.options import Json, Scale, SetOption
+from langdit.config.schema import sweep_schema
+from langdit.console import print_unbroken, say
+from langdit.files import PACKAGE, shipped
+from langdit.version import __version__
+from langdit.workspace.stores.base import LocalStore
 
 _SCHEMA_FILE = "sweep.schema.json"
 _NODE_SOURCE = Path("cluster", "source")
@@ -23,7 +23,7 @@ def doctor(
         str | None, typer.Option("--device", help="cpu or cuda. By default cuda, if this machine has a GPU.")
     ] = None,
     scale: Scale = None,
-    overrides: Overrides = None,
+    overrides: SetOption = None,
     as_json: Json = False,
 ) -> None:
     """Check that this machine trains and samples correctly, and how fast. It needs no data."""
@@ -33,7 +33,7 @@ def doctor(
         raise typer.Exit(1)
 
 
-def bench(scale: Scale = "laptop", overrides: Overrides = None, as_json: Json = False) -> None:
+def bench(scale: Scale = "laptop", overrides: SetOption = None, as_json: Json = False) -> None:
     """Measure a training and a sampling step, tuned and plain. It needs no data."""
     from langdit.bench import print_report
 
@@ -71,10 +71,10 @@ def init(
     if (folder / _NODE_SOURCE).exists():
         say(f"Kept {folder / _NODE_SOURCE}, which exists. Delete it and run this again to give nodes this version.")
         return
-    source = _tree(Path(langdit.__file__).parent, "langdit") | sweeps | cluster
+    source = _tree(PACKAGE, "langdit") | sweeps | cluster
     source |= {
         Path(name): shipped(name).read_bytes() for name in ("pyproject.toml", "constraints.txt", "README.md", "LICENSE")
     }
     for name, content in source.items():
         LocalStore(folder / _NODE_SOURCE).write(str(name), content)
-    print_unbroken(f"{folder / _NODE_SOURCE} (langdit {langdit.__version__}, for a cluster's nodes)")
+    print_unbroken(f"{folder / _NODE_SOURCE} (langdit {__version__}, for a cluster's nodes)")

@@ -11,28 +11,28 @@ import typer
 from langdit.cli.options import (
     Files,
     Only,
-    Overrides,
     Scale,
     Seeds,
+    SetOption,
     Step,
     Within,
     WorkspaceOption,
     existing_workspace,
     parse_step,
 )
+from langdit.console import print_line, print_unbroken, say
 from langdit.errors import InputError, first_line
-from langdit.spec.expand import Choices
-from langdit.spec.layout import Layout, StoredLayout
-from langdit.terminal.output import print_line, print_unbroken, say
-from langdit.workspace.locations import DEFAULT_WORKSPACE
+from langdit.sweep.plan import StoredLayout, SweepPlan
+from langdit.sweep.planner import Overrides
+from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
-    from langdit.analysis.summary import Summary
+    from langdit.api.summary import Summary
     from langdit.workspace.workspace import Workspace
 
 
-def _opened(files: Sequence[str], choices: Choices, location: str) -> tuple["Workspace", Sequence[Layout]]:
-    from langdit.interface.opening import open_for_reading
+def _opened(files: Sequence[str], choices: Overrides, location: str) -> tuple["Workspace", Sequence[SweepPlan]]:
+    from langdit.api.study_lookup import open_for_reading
     from langdit.workspace.workspace import Workspace
 
     workspace = Workspace(location)
@@ -42,10 +42,10 @@ def _opened(files: Sequence[str], choices: Choices, location: str) -> tuple["Wor
 
 
 def _summaries(
-    files: Sequence[str], choices: Choices, location: str, step: str | None
+    files: Sequence[str], choices: Overrides, location: str, step: str | None
 ) -> tuple["Workspace", list["Summary"]]:
     workspace, sweeps = _opened(files, choices, location)
-    from langdit.analysis.summary import summarise
+    from langdit.api.summary import summarise
 
     summaries = [summarise(workspace, sweep, parse_step(step)) for sweep in sweeps]
     if all(summary.is_empty for summary in summaries):
@@ -61,14 +61,14 @@ def show(
     scale: Scale = None,
     seeds: Seeds = None,
     only: Only = None,
-    overrides: Overrides = None,
+    overrides: SetOption = None,
     within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     step: Step = None,
 ) -> None:
     """Print the findings and tables. It starts nothing."""
-    _, summaries = _summaries(files, Choices(scale, seeds, only, overrides or (), within), workspace, step)
-    from langdit.terminal.findings import print_summary
+    _, summaries = _summaries(files, Overrides(scale, seeds, only, overrides or (), within), workspace, step)
+    from langdit.report.terminal import print_summary
 
     for summary in summaries:
         print_summary(summary)
@@ -80,7 +80,7 @@ def report(
     scale: Scale = None,
     seeds: Seeds = None,
     only: Only = None,
-    overrides: Overrides = None,
+    overrides: SetOption = None,
     within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     out: Annotated[
@@ -89,10 +89,10 @@ def report(
     step: Step = None,
 ) -> None:
     """Write report.html, tables as Markdown and LaTeX, figures, and contrasts.csv."""
-    choices = Choices(scale, seeds, only, overrides or (), within)
+    choices = Overrides(scale, seeds, only, overrides or (), within)
     opened, summaries = _summaries(files, choices, workspace, step)
-    from langdit.analysis.report import write_report
-    from langdit.interface.opening import named_study
+    from langdit.api.study_lookup import named_study
+    from langdit.report.writer import write_report
     from langdit.workspace.workspace import slug
 
     for summary in summaries:
@@ -116,14 +116,14 @@ def export(
     scale: Scale = None,
     seeds: Seeds = None,
     only: Only = None,
-    overrides: Overrides = None,
+    overrides: SetOption = None,
     within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     no_samples: Annotated[bool, typer.Option("--no-samples", help="Leave samples.parquet without rows.")] = False,
 ) -> None:
     """Write runs, metrics, evaluations and samples as Parquet."""
-    opened, sweeps = _opened(files, Choices(scale, seeds, only, overrides or (), within), workspace)
-    from langdit.analysis.export import read_exported, write_export
+    opened, sweeps = _opened(files, Overrides(scale, seeds, only, overrides or (), within), workspace)
+    from langdit.workspace.export import read_exported, write_export
     from langdit.workspace.results import read_results
 
     # A study is its own evaluations. A sweep's file gives all that its variants ever had.
@@ -145,8 +145,8 @@ def ui(
     opened = existing_workspace(workspace)
     from langdit.tracking import server
     from langdit.tracking.links import study_links
+    from langdit.tracking.locations import tracking_uri
     from langdit.tracking.mirror import Mirror
-    from langdit.tracking.places import tracking_uri
 
     address = tracking_uri(opened)
     served_elsewhere = address.startswith("http")

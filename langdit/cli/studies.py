@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from langdit.cli.options import Json, WorkspaceOption, existing_workspace
+from langdit.console import print_line, print_table, print_unbroken, say
 from langdit.errors import InputError
-from langdit.terminal.output import print_line, print_table, print_unbroken, say
 from langdit.text import file_size
-from langdit.workspace.locations import DEFAULT_WORKSPACE
+from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
-    from langdit.interface.freeing import Choose
-    from langdit.workspace.disk import Removal
+    from langdit.api.cleanup import Choose
+    from langdit.workspace.cleanup import Removal
     from langdit.workspace.workspace import Workspace
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would go, with every path.")]
@@ -25,7 +25,7 @@ Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 
 def list_studies(workspace: WorkspaceOption = DEFAULT_WORKSPACE, as_json: Json = False) -> None:
     """Show the studies that have been run, oldest first, with their progress, disk and command."""
-    from langdit.workspace.disk import Disk
+    from langdit.workspace.cleanup import Disk
 
     disk = Disk(existing_workspace(workspace))
     rows = [
@@ -62,7 +62,7 @@ def _show(removals: Sequence["Removal"], every_path: bool) -> None:
 
 
 def _free(workspace: "Workspace", choose: "Choose", dry_run: bool, yes: bool) -> None:
-    from langdit.interface.freeing import free
+    from langdit.api.cleanup import free
 
     if not (removals := choose()):
         print_line("There is nothing to remove.")
@@ -87,7 +87,7 @@ def rm(
     yes: Yes = False,
 ) -> None:
     """Forget a study, and remove the runs and token files that no other study or continued run needs."""
-    from langdit.interface.freeing import to_forget
+    from langdit.api.cleanup import to_forget
 
     opened = existing_workspace(workspace)
     _free(opened, partial(to_forget, opened, study), dry_run, yes)
@@ -105,7 +105,7 @@ def prune(
     yes: Yes = False,
 ) -> None:
     """Free set-aside runs, damaged checkpoints and unused token files. Every result stays."""
-    from langdit.interface.freeing import to_prune
+    from langdit.api.cleanup import to_prune
 
     opened = existing_workspace(workspace)
     _free(opened, partial(to_prune, opened, optimizer_state, earlier_checkpoints), dry_run, yes)

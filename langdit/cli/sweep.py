@@ -12,16 +12,16 @@ from langdit.cli.options import (
     Files,
     Json,
     Only,
-    Overrides,
     Scale,
     Seeds,
+    SetOption,
     Within,
     WorkspaceOption,
 )
-from langdit.orchestration.stopping import interrupt_on_stop_signals
-from langdit.spec.expand import Choices, load_sweeps
-from langdit.terminal.output import print_line, print_unbroken, say
-from langdit.workspace.locations import DEFAULT_WORKSPACE
+from langdit.console import print_line, print_unbroken, say
+from langdit.orchestration.signals import interrupt_on_stop_signals
+from langdit.sweep.planner import Overrides, plan_sweeps
+from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 app = typer.Typer(no_args_is_help=True, help="Plan, run and watch sweeps.")
 data_app = typer.Typer(no_args_is_help=True, help="Token files.")
@@ -51,21 +51,19 @@ def plan(
     scale: Scale = None,
     seeds: Seeds = None,
     only: Only = None,
-    overrides: Overrides = None,
+    overrides: SetOption = None,
     within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     as_json: Json = False,
 ) -> None:
     """Show each variant's change, size, cost and status. It starts nothing."""
-    from langdit.interface.opening import named_study, request_of, sweeps_for_reading
-    from langdit.orchestration.misfits import refuse_new_misfits
-    from langdit.terminal.plan import entries, print_json, print_plan
+    from langdit.api.study_lookup import named_study, request_of, sweeps_for_reading
+    from langdit.cli.plan_view import entries, print_json, print_plan
     from langdit.workspace.workspace import Workspace
 
     opened = Workspace(workspace)
-    request = request_of(named_study(opened, files), files, Choices(scale, seeds, only, overrides or (), within))
+    request = request_of(named_study(opened, files), files, Overrides(scale, seeds, only, overrides or (), within))
     sweeps = sweeps_for_reading(opened, request, "progress")
-    refuse_new_misfits(sweeps, opened)
     runs = entries(opened, sweeps)
     if as_json:
         print_json(runs, sweeps)
@@ -79,7 +77,7 @@ def run(
     scale: Scale = None,
     seeds: Seeds = None,
     only: Only = None,
-    overrides: Overrides = None,
+    overrides: SetOption = None,
     within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     address: Annotated[
@@ -97,14 +95,14 @@ def run(
     """Prepare, train, evaluate and record whatever is missing, then print the findings."""
     campaign = None
     with _interruptible(lambda: campaign is not None and not campaign.has_yet_to_set_aside):
-        from langdit.interface.running import campaign_for
+        from langdit.api.running import campaign_for
 
-        choices = Choices(scale, seeds, only, overrides or (), within)
+        choices = Overrides(scale, seeds, only, overrides or (), within)
         campaign = campaign_for(
             files, choices, workspace, name=name, address=address, retrain=retrain or (), debug=debug
         )
         result = campaign.run()
-        from langdit.terminal.findings import print_summary
+        from langdit.report.terminal import print_summary
 
         for summary in result.summaries:
             print_line()
@@ -120,18 +118,18 @@ def status(
     scale: Scale = None,
     seeds: Seeds = None,
     only: Only = None,
-    overrides: Overrides = None,
+    overrides: SetOption = None,
     within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     as_json: Json = False,
 ) -> None:
     """Show progress, and failures with their causes. It is safe beside a running sweep."""
-    from langdit.interface.opening import open_for_reading
-    from langdit.terminal.plan import entries, print_json, print_status
+    from langdit.api.study_lookup import open_for_reading
+    from langdit.cli.plan_view import entries, print_json, print_status
     from langdit.workspace.workspace import Workspace
 
     opened = Workspace(workspace)
-    sweeps = open_for_reading(opened, files, Choices(scale, seeds, only, overrides or (), within), "progress")
+    sweeps = open_for_reading(opened, files, Overrides(scale, seeds, only, overrides or (), within), "progress")
     runs = entries(opened, sweeps)
     if as_json:
         print_json(runs)
@@ -147,20 +145,22 @@ def prepare(
     scale: Scale = None,
     seeds: Seeds = None,
     only: Only = None,
-    overrides: Overrides = None,
+    overrides: SetOption = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Tokenise a sweep's corpus ahead of time."""
     with _interruptible():
+        from langdit.api.progress import ProgressView
+        from langdit.api.study_lookup import named_study, request_of
         from langdit.data.overview import counts
-        from langdit.interface.opening import named_study, request_of
         from langdit.orchestration.preparation import STARTING, prepare_data, sole_writer
-        from langdit.terminal.progress import ProgressView
         from langdit.workspace.workspace import Workspace
 
         opened, references = Workspace(workspace), files or ["ladder"]
-        request = request_of(named_study(opened, references), references, Choices(scale, seeds, only, overrides or ()))
-        sweeps = load_sweeps(request.references, request.choices, sources=request.sources)
+        request = request_of(
+            named_study(opened, references), references, Overrides(scale, seeds, only, overrides or ())
+        )
+        sweeps = plan_sweeps(request.references, request.choices, sources=request.sources)
         opened.create()
         with ProgressView() as view, sole_writer(opened, view), opened.present(STARTING):
             manifests = prepare_data(opened, [variant for sweep in sweeps for variant in sweep.variants], view)

@@ -6,22 +6,22 @@ from typing import Any
 
 from filelock import FileLock
 
+from langdit.config.content_hashes import is_local, model_files
+from langdit.config.corpus.files import skipped_files
+from langdit.config.evaluations import further_metrics
+from langdit.config.settings import DataSettings, RunSpec
 from langdit.data.prepare import OnProgress, prepare_tokens, surveyed
 from langdit.data.revisions import commit_to_read, warn_if_moved
 from langdit.data.sources import check_source
 from langdit.data.tokenizer import fetch_tokenizer
 from langdit.data.tokens import row_count, stored_tokenizer
 from langdit.errors import InputError
-from langdit.spec.contents import file_digest, is_local, model_files
-from langdit.spec.corpus_files import skipped_files
-from langdit.spec.evaluations import further_metrics
-from langdit.spec.metrics import lack_for_distance
-from langdit.spec.settings import DataSettings, RunSpec
-from langdit.spec.sweep import Variant
-from langdit.spec.values import fingerprint
-from langdit.workspace.documents import DamagedFileError
-from langdit.workspace.run import MANIFEST
-from langdit.workspace.store import LocalStore, Store, cache_folder
+from langdit.files import cache_folder, file_digest
+from langdit.registry.metrics import lack_for_distance
+from langdit.values import fingerprint
+from langdit.workspace.runs.folder import MANIFEST
+from langdit.workspace.stores.base import LocalStore, Store
+from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.workspace import Workspace
 
 _MANY_EPOCHS = 4
@@ -42,10 +42,10 @@ def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any])
     store.write_json(f"{path}/{MANIFEST}", manifest, indent=1)
 
 
-def check_preparable(workspace: Workspace, variant: Variant) -> None:
+def check_preparable(workspace: Workspace, data_key: str, data: DataSettings) -> None:
     """What can be found wrong with a corpus and its tokenizer in seconds."""
-    if not workspace.store.files(data_path(variant.data_key)):
-        check_source(variant.spec.data, fetch_tokenizer(variant.spec.data.tokenizer))
+    if not workspace.store.files(data_path(data_key)):
+        check_source(data, fetch_tokenizer(data.tokenizer))
 
 
 def _brought_up_to_date(folder: Path, manifest: dict[str, Any], data: DataSettings) -> dict[str, Any] | None:
@@ -150,7 +150,7 @@ def publish_model(workspace: Workspace, location: str) -> str:
     folder = Path(location)
     manifest = {"files": {file.name: file_digest(file) for file in model_files(folder)}}
     path = f"scorers/{fingerprint(manifest)}"
-    if workspace.store.sound_json(f"{path}/{MANIFEST}") is None:
+    if workspace.store.read_json_if_valid(f"{path}/{MANIFEST}") is None:
         _publish(workspace.store, path, folder, manifest)
     return path
 
@@ -161,7 +161,7 @@ def cached_on_node(store: Store, path: str) -> Path:
     copy = LocalStore(cache_folder() / "assets" / fingerprint(manifest["files"]))
     copy.folder.mkdir(parents=True, exist_ok=True)
     with FileLock(copy.folder.with_suffix(".lock")):
-        if copy.sound_json(MANIFEST) is None:
+        if copy.read_json_if_valid(MANIFEST) is None:
             for name, digest in manifest["files"].items():
                 with copy.writing(name) as target:
                     store.download(f"{path}/{name}", target)

@@ -7,7 +7,7 @@ from typing import Any, TextIO, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from langdit.spec.textfile import BLOCK_CHARACTERS, MAX_DOCUMENT_CHARACTERS, without_marks
+from langdit.config.corpus.text_file import BLOCK_CHARACTERS, MAX_DOCUMENT_CHARACTERS, without_marks
 
 Ids = NDArray[Any]
 Document = str | Ids

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from langdit.config.content_hashes import is_local
 from langdit.errors import InputError, first_line
-from langdit.spec.contents import is_local
 
 Needs = Sequence[Sequence[str]]
 """For each thing that a folder must hold, the patterns of which any one will do."""

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from langdit.spec.values import key
+from langdit.values import key
 
 _ROUNDS = 6
 

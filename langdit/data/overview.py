@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from langdit.config.settings import DataSettings
 from langdit.data.cutting import Ids, by_end_token
 from langdit.data.tokenizer import Tokenizer
-from langdit.spec.settings import DataSettings
 from langdit.text import listed
 
 _COMPARED = 10_000

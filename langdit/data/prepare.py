@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from langdit.config.settings import DataSettings
 from langdit.data.cutting import Document
 from langdit.data.overview import survey
 from langdit.data.sources import documents, local_files
 from langdit.data.tokenizer import Tokenizer
 from langdit.data.tokens import SPLITS
-from langdit.spec.contents import file_digest
-from langdit.spec.settings import DataSettings
-from langdit.workspace.run import MANIFEST
-from langdit.workspace.store import LocalStore
+from langdit.files import file_digest
+from langdit.workspace.runs.folder import MANIFEST
+from langdit.workspace.stores.base import LocalStore
 
 _CHUNK_CHARACTERS = 2**21
 _CHUNK_DOCUMENTS = 2**14
@@ -68,7 +68,7 @@ class _Packer:
     def __init__(self, folder: Path, data: DataSettings, tokenizer: Tokenizer, commit: str | None) -> None:
         self._folder, self._data, self._tokenizer, self._store = folder, data, tokenizer, LocalStore(folder)
         self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
-        self.progress = self._store.sound_json(_PROGRESS) or {}
+        self.progress = self._store.read_json_if_valid(_PROGRESS) or {}
         lost = any(self._size(name) < size for name, size in self.progress.get("bytes", {}).items())
         # Half a corpus cannot be continued from another commit, or in ids of another width.
         begun_as = {"commit": commit, "dtype": self.dtype.str}

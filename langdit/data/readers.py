@@ -15,10 +15,8 @@ from typing import IO, Any, TextIO
 
 import numpy as np
 
-from langdit.data.cutting import Document, Ids, by_end_token, by_layout, by_separator, line_fragments
-from langdit.data.tokenizer import Tokenizer
-from langdit.errors import InputError, first_line
-from langdit.spec.corpus_files import (
+from langdit.config.corpus.csv_file import CsvColumn, text_column
+from langdit.config.corpus.files import (
     ARCHIVES,
     CorpusFile,
     chosen_in_folder,
@@ -27,9 +25,11 @@ from langdit.spec.corpus_files import (
     of_split,
     plain_suffix,
 )
-from langdit.spec.csvfile import CsvColumn, text_column
-from langdit.spec.settings import DataSettings
-from langdit.spec.textfile import head_of, usual_encoding, whole_lines
+from langdit.config.corpus.text_file import head_of, usual_encoding, whole_lines
+from langdit.config.settings import DataSettings
+from langdit.data.cutting import Document, Ids, by_end_token, by_layout, by_separator, line_fragments
+from langdit.data.tokenizer import Tokenizer
+from langdit.errors import InputError, first_line
 
 TOKEN_TYPES = {"uint16": "<u2", "uint32": "<u4"}
 _TOKEN_BLOCK_BYTES = 2**22

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from langdit.spec.contents import is_on_the_hub
-from langdit.spec.settings import DataSettings
-from langdit.spec.values import fingerprint
+from langdit.config.content_hashes import is_on_the_hub
+from langdit.config.settings import DataSettings
+from langdit.values import fingerprint
 from langdit.workspace.workspace import Workspace
 
 _ANSWER_SECONDS = 10

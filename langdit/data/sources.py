@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from langdit.config.content_hashes import is_local
+from langdit.config.corpus.csv_file import text_column
+from langdit.config.corpus.files import ARCHIVES, CorpusFile, corpus_files, format_of, of_split
+from langdit.config.settings import DataSettings
 from langdit.data.cutting import Document, with_a_lone_one_cut
 from langdit.data.readers import Reader, as_text, separated
 from langdit.data.tokenizer import Tokenizer
 from langdit.errors import InputError, first_line
-from langdit.spec.contents import is_local
-from langdit.spec.corpus_files import ARCHIVES, CorpusFile, corpus_files, format_of, of_split
-from langdit.spec.csvfile import text_column
-from langdit.spec.settings import DataSettings
 
 
 def _hub(data: DataSettings) -> Iterator[str]:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from langdit.config.settings import BYTE_VOCABULARY
 from langdit.errors import InputError, first_line
-from langdit.spec.settings import BYTE_VOCABULARY
-from langdit.workspace.documents import decode_json, encode_json
+from langdit.workspace.stores.documents import decode_json, encode_json
 
 _ROLES_FILE = "tokenizer_roles.json"
 _MODEL_FILE = "tokenizer.json"

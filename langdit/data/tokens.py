@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from langdit.config.settings import DataSettings
 from langdit.data.order import shuffled_rows
 from langdit.data.tokenizer import Tokenizer, restore_tokenizer
-from langdit.spec.settings import DataSettings
-from langdit.spec.values import fingerprint
-from langdit.workspace.run import MANIFEST
-from langdit.workspace.store import LocalStore
+from langdit.values import fingerprint
+from langdit.workspace.runs.folder import MANIFEST
+from langdit.workspace.stores.base import LocalStore
 
 SPLITS = ("train", "held_out")
 

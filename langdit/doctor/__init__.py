@@ -16,13 +16,13 @@ from typing import Any
 
 import torch
 
-import langdit
+from langdit.config.settings import RunSpec
 from langdit.doctor import agreement, exchange, machine
 from langdit.doctor.apart import Check, checked_apart
 from langdit.errors import InputError
-from langdit.spec import registry
-from langdit.spec.expand import scale_spec
-from langdit.spec.settings import RunSpec
+from langdit.registry import table as registry
+from langdit.sweep.planner import scale_spec
+from langdit.version import __version__
 
 _NAME_COLUMNS = 22
 
@@ -82,7 +82,7 @@ def print_report(device: str | None, scale: str | None, overrides: Sequence[str]
         print(_as_text(check), file=output, flush=True)
         done.append(check)
     if as_json:
-        versions = {"langdit": langdit.__version__, "torch": torch.__version__, "python": platform.python_version()}
+        versions = {"langdit": __version__, "torch": torch.__version__, "python": platform.python_version()}
         asked = {"system": platform.platform(), "device": kind, "scale": scale, "set": list(overrides)}
         print(json.dumps(versions | asked | {"checks": [check._asdict() for check in done]}, indent=1))
     return all(check.ok for check in done)

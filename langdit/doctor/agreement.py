@@ -6,19 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from langdit.config.dotted import nest
+from langdit.config.settings import RunSpec
 from langdit.doctor.apart import SEND_IT
 from langdit.doctor.machine import relative_error, require_near
 from langdit.errors import InputError
 from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel, Sampling
 from langdit.formulations.sampling import draw
-from langdit.model.blocked import BlockedVocabulary
+from langdit.model.head.blocked import BlockedVocabulary
+from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
-from langdit.model.vocabulary import Vocabulary
-from langdit.spec import registry
-from langdit.spec.dotted import nest
-from langdit.spec.settings import RunSpec
-from langdit.spec.values import key
+from langdit.registry import table as registry
+from langdit.values import key
 
 _CPU = torch.device("cpu")
 _SMALL = {

@@ -8,33 +8,33 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
-from torch import distributed
+import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, spawn
 
 from langdit.errors import InputError
-from langdit.training.team import Team, backend_for
+from langdit.training.distributed import DistributedContext, backend_for
 
 _ELEMENTS = {"cpu": 2**22, "cuda": 2**26}
 _PATIENCE = timedelta(seconds=60)
 
 
 def _worker(rank: int, size: int, kind: str, folder: str) -> None:
-    team = Team(rank, size, torch.device(kind, rank) if kind == "cuda" else torch.device(kind))
+    distributed = DistributedContext(rank, size, torch.device(kind, rank) if kind == "cuda" else torch.device(kind))
     if kind == "cuda":
-        torch.cuda.set_device(team.device)
-    distributed.init_process_group(backend_for(kind), f"file://{folder}/group", _PATIENCE, world_size=size, rank=rank)
-    pattern = (torch.arange(_ELEMENTS[kind], device=team.device) % 251).float()
+        torch.cuda.set_device(distributed.device)
+    dist.init_process_group(backend_for(kind), f"file://{folder}/group", _PATIENCE, world_size=size, rank=rank)
+    pattern = (torch.arange(_ELEMENTS[kind], device=distributed.device) % 251).float()
     for _ in range(2):  # The first exchange also connects the workers.
         values, started = pattern * (rank + 1), time.perf_counter()
-        (values,) = team.start_summing([values])()
+        (values,) = distributed.start_summing([values])()
         right, seconds = torch.equal(values, pattern * sum(range(size + 1))), time.perf_counter() - started
         if not right:
             raise ArithmeticError("the sum that came back is wrong")
-    if team.gather(rank) != list(range(size)) or not team.any(rank == size - 1):
+    if distributed.gather(rank) != list(range(size)) or not distributed.any(rank == size - 1):
         raise ArithmeticError("the workers' messages came back wrong")
-    if team.leads:
+    if distributed.is_rank_zero:
         Path(folder, "bytes-a-second").write_text(str(values.nbytes / seconds))
-    distributed.destroy_process_group()
+    dist.destroy_process_group()
 
 
 def exchange(device: torch.device) -> str:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from langdit import bench
+from langdit.config.settings import RunSpec
 from langdit.doctor.apart import SEND_IT
 from langdit.errors import InputError, first_line
 from langdit.model.products import add_product
 from langdit.model.randomness import Draws
-from langdit.spec import costs
-from langdit.spec.settings import RunSpec
-from langdit.training import fitness
+from langdit.sweep import costs
+from langdit.training import preflight as fitness
 from langdit.training.memory import is_out_of_memory, needed_bytes
 
 _FLOAT32_ERROR = 1e-5

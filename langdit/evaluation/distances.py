@@ -10,8 +10,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from langdit.spec import registry
-from langdit.spec.metrics import FEWEST_COMPARED, Metric
+from langdit.registry import table as registry
+from langdit.registry.metrics import FEWEST_COMPARED, Metric
+from langdit.registry.table import implements
 
 TextFeatures = NDArray[np.float32]
 MOST_COMPARED = 10_000
@@ -33,6 +34,7 @@ def distance(metric: Metric, samples: TextFeatures, real: TextFeatures) -> float
     return float(part.call(samples.astype(np.float64), real.astype(np.float64), options=part.options()))
 
 
+@implements("metric", "mmd")
 def mmd(samples: NDArray[np.float64], real: NDArray[np.float64]) -> float:
     """sign·√|MMD²| by the unbiased estimate, with kernel exp(−‖a − b‖²/2h²) and real texts' median distance as h."""
     from scipy.spatial.distance import cdist, pdist
@@ -49,6 +51,7 @@ def mmd(samples: NDArray[np.float64], real: NDArray[np.float64]) -> float:
     return math.copysign(math.sqrt(abs(squared)), squared)
 
 
+@implements("metric", "mauve")
 def mauve(samples: NDArray[np.float64], real: NDArray[np.float64]) -> float:
     """The area under the divergence curve of the two sets' histograms, over clusters of both together."""
     from sklearn.cluster import KMeans

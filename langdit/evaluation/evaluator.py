@@ -9,23 +9,23 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from langdit.config.evaluations import Evaluation
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
-from langdit.evaluation.judge import Judge
-from langdit.evaluation.measure import Measurer, Sharder, StoppedError
 from langdit.evaluation.metrics import measure
+from langdit.evaluation.model_evaluator import ModelEvaluator, Sharder, StoppedError
 from langdit.evaluation.references import References
+from langdit.evaluation.sample_scorer import SampleScorer
 from langdit.evaluation.stages import Stage, StoredStages, held_out_stages, stage_name
 from langdit.formulations.building import build, check_wiring
-from langdit.spec.evaluations import Evaluation
-from langdit.spec.metrics import METRICS, Metric
-from langdit.spec.run import Run, Slot
+from langdit.registry.metrics import METRICS, Metric
+from langdit.sweep.run import EvalKey, Run
 from langdit.training.checkpoint import Checkpoint
-from langdit.training.loop import device_provenance
-from langdit.training.mending import DamagedCheckpointError
-from langdit.training.team import Team
-from langdit.workspace.documents import DamagedFileError
-from langdit.workspace.run import RunFolder
+from langdit.training.checkpoint_repair import DamagedCheckpointError
+from langdit.training.distributed import DistributedContext
+from langdit.training.trainer import device_provenance
+from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.workspace import Workspace
 
 
@@ -45,25 +45,25 @@ class Evaluator:
     micro_batch: int
     plugin_ids: tuple[str, ...]
     """Those that this process has loaded. It computes just the results that have exactly these in their identity."""
-    team: Team
+    distributed: DistributedContext
     should_stop: Callable[[], bool]
 
     def __call__(self, step: int) -> None:
-        if self.team.leads:
+        if self.distributed.is_rank_zero:
             self.folder.set_aside_evaluations_without_samples()
-        finished, work = self.team.from_leader(self.folder.slots()), _Step(self, step)
+        finished, work = self.distributed.broadcast(self.folder.eval_keys()), _Step(self, step)
         with suppress(StoppedError):
-            for slot, due in self.run.due.items():
-                if due.step != step or slot in finished:
+            for eval_key, due in self.run.required_evals.items():
+                if due.step != step or eval_key in finished:
                     continue
                 if self.run.plugins_for(due) != self.plugin_ids:
                     if due.metric is None and self.plugin_ids == self.run.plugin_ids:
                         work.held_out(due.evaluation)  # No sampler has a part in these.
                 elif due.metric is None:
-                    work.evaluate(slot, due.evaluation)
-                    finished.add(slot)
+                    work.evaluate(eval_key, due.evaluation)
+                    finished.add(eval_key)
                 elif (step, due.evaluation.id) in finished:
-                    work.add_metric(slot, due.evaluation, due.metric)
+                    work.add_metric(eval_key, due.evaluation, due.metric)
 
 
 def _joined(made: Sequence[Mapping[str, str]]) -> dict[str, str]:
@@ -73,16 +73,16 @@ def _joined(made: Sequence[Mapping[str, str]]) -> dict[str, str]:
 
 class _Step:
     def __init__(self, evaluator: Evaluator, step: int) -> None:
-        self._run, self._folder, self._team, self._step = evaluator.run, evaluator.folder, evaluator.team, step
+        self._run, self._folder, self._team, self._step = evaluator.run, evaluator.folder, evaluator.distributed, step
         self._evaluator, self._stored = evaluator, StoredStages(evaluator.folder, step)
-        self._sharder = Sharder(evaluator.team, evaluator.should_stop)
+        self._sharder = Sharder(evaluator.distributed, evaluator.should_stop)
         corpus, share = evaluator.corpus, evaluator.run.resources.gpu_share
-        self._judge = Judge(corpus.tokenizer, evaluator.scorers, self._sharder, self._team.device, share)
+        self._judge = SampleScorer(corpus.tokenizer, evaluator.scorers, self._sharder, self._team.device, share)
         self._references = References(evaluator.workspace, corpus, self._judge, self._team, evaluator.plugin_ids)
         self._checkpoint = Checkpoint.of(evaluator.folder, step)
 
     @cached_property
-    def _measurer(self) -> Measurer:
+    def _measurer(self) -> ModelEvaluator:
         corpus = self._evaluator.corpus
         model = build(self._run.spec(), self._run.seed, corpus.tokenizer.eos)
         try:
@@ -90,22 +90,22 @@ class _Step:
         except DamagedFileError as damage:
             raise DamagedCheckpointError(self._step, damage) from None
         for warning in check_wiring(model.to(self._team.device)):
-            if self._team.leads and warning not in self._folder.state().warnings:
+            if self._team.is_rank_zero and warning not in self._folder.state().warnings:
                 self._folder.warn(warning)
-        return Measurer(model, corpus, self._sharder, self._evaluator.micro_batch)
+        return ModelEvaluator(model, corpus, self._sharder, self._evaluator.micro_batch)
 
     def _find(self, name: str) -> Stage | None:
         stage = None
-        if self._team.leads:
+        if self._team.is_rank_zero:
             stage = self._folder.stage(self._step, name)
             if stage is None and (stage := self._stored.from_format_1(name)):
                 self._folder.write_stage(self._step, name, stage)
-        return self._team.from_leader(stage)
+        return self._team.broadcast(stage)
 
     def _keep(self, name: str, before: Stage | None, **contents: Any) -> Stage:
         provenance = [*(before["provenance"] if before else ()), device_provenance(self._team.device)]
         stage = (before or {}) | contents | {"provenance": provenance}
-        if self._team.leads:
+        if self._team.is_rank_zero:
             self._folder.write_stage(self._step, name, stage)
         return stage
 
@@ -138,7 +138,7 @@ class _Step:
             return stage
         return self._keep(name, stage, rows=rows + self._judge.scores(tokens[len(rows) :], evaluation))
 
-    def evaluate(self, slot: Slot, evaluation: Evaluation) -> None:
+    def evaluate(self, eval_key: EvalKey, evaluation: Evaluation) -> None:
         started, revision = time.perf_counter(), self._judge.revision(evaluation)
         names = {kind: stage_name(kind, evaluation, revision) for kind in ("samples", "scores")}
         held_out, samples = self.held_out(evaluation), self._samples(names["samples"], evaluation)
@@ -164,21 +164,21 @@ class _Step:
             "curves": curves,
             "provenance": _joined(made) | {"scorer_revision": revision},
         }
-        self._record(slot, evaluation, record, f"Evaluated step {self._step}")
+        self._record(eval_key, evaluation, record, f"Evaluated step {self._step}")
 
-    def _stored_samples(self, slot: Slot, metric: Metric) -> list[dict[str, Any]]:
-        if stored := self._team.from_leader(self._folder.samples(slot) if self._team.leads else []):
+    def _stored_samples(self, eval_key: EvalKey, metric: Metric) -> list[dict[str, Any]]:
+        if stored := self._team.broadcast(self._folder.samples(eval_key) if self._team.is_rank_zero else []):
             return stored
         if self._step not in self._folder.checkpoint_steps():
             raise InputError(
                 f"eval.metrics: {metric.name} needs the samples of step {self._step}, which are lost, as is that "
                 "checkpoint. Leave the metric out, or train again with --retrain."
             )
-        if self._team.leads:
-            self._folder.set_aside_evaluation(slot)
+        if self._team.is_rank_zero:
+            self._folder.set_aside_evaluation(eval_key)
         raise LostSamplesError
 
-    def add_metric(self, slot: Slot, evaluation: Evaluation, metric: Metric) -> None:
+    def add_metric(self, eval_key: EvalKey, evaluation: Evaluation, metric: Metric) -> None:
         stored = self._stored_samples((self._step, evaluation.id), metric)
         rows = [sample["token_ids"] for sample in stored]
         if metric.stage == "features":
@@ -186,10 +186,10 @@ class _Step:
         else:
             values = measure(self._judge.samples(rows, stored, evaluation), [metric])
         record = {"metrics": values | self._references.values(evaluation, [metric])}
-        self._record(slot, evaluation, record, f"Measured {metric.name} at step {self._step}")
+        self._record(eval_key, evaluation, record, f"Measured {metric.name} at step {self._step}")
 
-    def _record(self, slot: Slot, evaluation: Evaluation, record: Mapping[str, Any], what: str) -> None:
-        if self._team.leads:
-            named = {"step": slot[0], "id": slot[1], "label": evaluation.label}
-            self._folder.write_evaluation(slot, {**named, **record, "time": time.time()})
+    def _record(self, eval_key: EvalKey, evaluation: Evaluation, record: Mapping[str, Any], what: str) -> None:
+        if self._team.is_rank_zero:
+            named = {"step": eval_key[0], "id": eval_key[1], "label": evaluation.label}
+            self._folder.write_evaluation(eval_key, {**named, **record, "time": time.time()})
             self._folder.log(f"{what} under {evaluation.label}.")

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from langdit.errors import InputError
 from langdit.evaluation.distances import TextFeatures
-from langdit.spec import registry
-from langdit.spec.metrics import METRICS, Metric
-from langdit.spec.plugin_source import definitions
-from langdit.spec.registry import Part
+from langdit.registry import table as registry
+from langdit.registry.metrics import METRICS, Metric
+from langdit.registry.plugin_code import definitions
+from langdit.registry.table import Part, implements
 
 _NGRAM = 4
 
@@ -60,6 +60,7 @@ def _pooled(losses: Sequence[float], counts: Sequence[int]) -> tuple[float, floa
     return math.exp(mean), math.sqrt(size / (size - 1) * spread) / total if size > 1 else math.nan
 
 
+@implements("metric", "gen_ppl")
 def gen_ppl(samples: Sequence[Sample]) -> dict[str, float]:
     """Pooled over the texts. The `_se` figure is in ln units."""
     counts = [sample.scored_tokens for sample in samples]
@@ -67,6 +68,7 @@ def gen_ppl(samples: Sequence[Sample]) -> dict[str, float]:
     return {"gen_ppl": value, "gen_ppl_se": error, "scored_tokens": sum(counts)}
 
 
+@implements("metric", "gen_ppl_byte")
 def gen_ppl_byte(samples: Sequence[Sample]) -> dict[str, float]:
     sizes = [sample.scored_bytes for sample in samples]
     value, error = _pooled([sample.nll_sum for sample in samples], sizes)
@@ -82,16 +84,19 @@ def row_repetition(ids: Sequence[int]) -> float:
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
+@implements("metric", "entropy")
 def entropy(samples: Sequence[Sample]) -> float:
     """The mean of each sample's own unigram entropy."""
     return fmean(row_entropy(sample.token_ids) for sample in samples)
 
 
+@implements("metric", "repetition")
 def repetition(samples: Sequence[Sample]) -> float:
     """The mean of each sample's share of repeated 4-grams."""
     return fmean(row_repetition(sample.token_ids) for sample in samples)
 
 
+@implements("metric", "duplicates")
 def duplicates(samples: Sequence[Sample]) -> float:
     return 1 - len({tuple(sample.token_ids) for sample in samples}) / len(samples)
 

@@ -10,15 +10,15 @@ from filelock import Timeout
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from langdit.config.evaluations import Evaluation
 from langdit.data.tokens import Corpus
 from langdit.evaluation.distances import TextFeatures, distance
-from langdit.evaluation.judge import Judge, Rows
 from langdit.evaluation.metrics import measure
-from langdit.spec.evaluations import Evaluation
-from langdit.spec.metrics import REFERENCES, Metric, lack_for_distance
-from langdit.spec.values import fingerprint, key
-from langdit.training.loop import device_provenance
-from langdit.training.team import Team
+from langdit.evaluation.sample_scorer import Rows, SampleScorer
+from langdit.registry.metrics import REFERENCES, Metric, lack_for_distance
+from langdit.training.distributed import DistributedContext
+from langdit.training.trainer import device_provenance
+from langdit.values import fingerprint, key
 from langdit.workspace.workspace import Workspace
 
 _PATIENCE_SECONDS = 120
@@ -27,10 +27,15 @@ _PATIENCE_SECONDS = 120
 
 class References:
     def __init__(
-        self, workspace: Workspace, corpus: Corpus, judge: Judge, team: Team, plugin_ids: Sequence[str]
+        self,
+        workspace: Workspace,
+        corpus: Corpus,
+        judge: SampleScorer,
+        distributed: DistributedContext,
+        plugin_ids: Sequence[str],
     ) -> None:
         self._workspace, self._store, self._corpus = workspace, workspace.store, corpus
-        self._judge, self._team, self._plugin_ids = judge, team, plugin_ids
+        self._judge, self._team, self._plugin_ids = judge, distributed, plugin_ids
 
     def _described(self, evaluation: Evaluation) -> dict[str, Any]:
         """The code is part of a name, so that --retrain after a correction does not serve the old figures.
@@ -58,12 +63,12 @@ class References:
         """Of the next held-out rows after the reference rows, which share no prompt with them or with the samples."""
         path, stored = f"references/{fingerprint(self._described(evaluation))}.safetensors", None
         with suppress(FileNotFoundError, SafetensorError):
-            stored = load(self._store.read(path)) if self._team.leads else None
-        if (stored := self._team.from_leader(stored)) is not None:
+            stored = load(self._store.read(path)) if self._team.is_rank_zero else None
+        if (stored := self._team.broadcast(stored)) is not None:
             return stored["features"]
         rows = self._corpus.held_out_at(evaluation.seed, range(evaluation.samples, 2 * evaluation.samples))
         features = self._judge.features(rows.tolist(), evaluation)
-        if self._team.leads:
+        if self._team.is_rank_zero:
             self._store.write(path, save({"features": features}))
         return features
 
@@ -83,7 +88,7 @@ class References:
         """Those of the two reference rows that every metric of text stands beside."""
         described = self._described(evaluation) | {"of": [metric.id for metric in metrics]}
         with ExitStack() as held:  # A sweep's first runs all arrive here together.
-            if self._team.leads:
+            if self._team.is_rank_zero:
                 with suppress(Timeout):
                     held.enter_context(self._workspace.lock(fingerprint(described)).acquire(_PATIENCE_SECONDS))
             return self._stored_or_measured(described, evaluation, metrics)
@@ -92,12 +97,12 @@ class References:
         self, described: dict[str, Any], evaluation: Evaluation, metrics: Sequence[Metric]
     ) -> dict[str, float]:
         path = f"references/{fingerprint(described)}.json"
-        if (stored := self._team.from_leader(self._store.sound_json(path))) is not None:
+        if (stored := self._team.broadcast(self._store.read_json_if_valid(path))) is not None:
             return dict(stored["metrics"])
         values: dict[str, float] = {}
         for kind, rows in zip(REFERENCES, self._rows(evaluation), strict=True):
             measured = self._measured(rows, evaluation, metrics)
             values |= {f"{kind}_{metric.name}": measured[metric.name] for metric in metrics if metric.of_text}
-        if self._team.leads:
+        if self._team.is_rank_zero:
             self._store.write_json(path, {**described, "metrics": values}, indent=1)
         return values

@@ -17,12 +17,12 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
+from langdit.config.settings import Protocol
 from langdit.errors import InputError, first_line
 from langdit.evaluation.metrics import Passage, Reading, Score
-from langdit.model.blocked import block_tokens
 from langdit.model.fused import gelu
+from langdit.model.head.blocked import block_tokens
 from langdit.model.products import FastestLinearLayers, prefers_onednn
-from langdit.spec.settings import Protocol
 
 _CPU_BATCH_TOKENS = 384
 _CPU_SOFTMAX_ROWS = 16

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from langdit.spec.dotted import flatten
-from langdit.spec.evaluations import Evaluation
-from langdit.spec.metrics import LIKELIHOOD, REFERENCES
-from langdit.spec.run import Due, Run, Slot
-from langdit.spec.values import fingerprint
-from langdit.workspace.run import RunFolder
-from langdit.workspace.standing import Standing
+from langdit.config.dotted import flatten
+from langdit.config.evaluations import Evaluation
+from langdit.registry.metrics import LIKELIHOOD, REFERENCES
+from langdit.sweep.run import EvalKey, PendingEval, Run
+from langdit.values import fingerprint
+from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.runs.status import RunStatus
 
 Stage = dict[str, Any]
 _SAMPLING = ("sampler", "sampler_options", "sampler_plugin", "nfe", "temperature", "seed", "self_cond", "prompt_tokens")
@@ -51,26 +51,30 @@ class StoredStages:
         return self._folder.stage(self._step, name) or self.from_format_1(name)
 
     def from_format_1(self, name: str) -> Stage | None:
-        found = (stage for slot, record in self._whole_records for stage in self._taken_apart(name, slot, record))
+        found = (
+            stage for eval_key, record in self._whole_records for stage in self._taken_apart(name, eval_key, record)
+        )
         return max(found, key=lambda stage: len(stage.get("rows", ())), default=None)
 
     def lacks_held_out(self, evaluation: Evaluation) -> bool:
         return any(self.find(stage_name(stage, evaluation)) is None for stage in held_out_stages(evaluation))
 
-    def needs_checkpoint(self, due: Due) -> bool:
+    def needs_checkpoint(self, due: PendingEval) -> bool:
         if due.metric is not None:
             return False
         samples = self.find(stage_name("samples", due.evaluation))
         return samples is None or len(samples["rows"]) < due.evaluation.samples or self.lacks_held_out(due.evaluation)
 
     @cached_property
-    def _whole_records(self) -> list[tuple[Slot, dict[str, Any]]]:
+    def _whole_records(self) -> list[tuple[EvalKey, dict[str, Any]]]:
         records = (
-            (slot, self._folder.evaluation(slot)) for slot in sorted(self._folder.slots()) if slot[0] == self._step
+            (eval_key, self._folder.evaluation(eval_key))
+            for eval_key in sorted(self._folder.eval_keys())
+            if eval_key[0] == self._step
         )
-        return [(slot, record) for slot, record in records if "settings" in record and "stages" not in record]
+        return [(eval_key, record) for eval_key, record in records if "settings" in record and "stages" not in record]
 
-    def _taken_apart(self, name: str, slot: Slot, record: dict[str, Any]) -> Iterator[Stage]:
+    def _taken_apart(self, name: str, eval_key: EvalKey, record: dict[str, Any]) -> Iterator[Stage]:
         stage, cost, provenance = name.partition("-")[0], record["cost"], dict(record["provenance"])
         if stage_name(stage, Evaluation(**record["settings"]), provenance.pop("scorer_revision")) != name:
             return
@@ -80,12 +84,13 @@ class StoredStages:
         made: Stage = {"provenance": [provenance]}
         if stage == "samples":
             rows = [
-                {"token_ids": each["token_ids"], "calls": cost["denoiser_calls"]} for each in self._folder.samples(slot)
+                {"token_ids": each["token_ids"], "calls": cost["denoiser_calls"]}
+                for each in self._folder.samples(eval_key)
             ]
             yield made | {"rows": rows, "flops": cost["flops"], "train_seconds": cost["train_seconds"]}
         elif stage == "scores":
             left_out = ("sample_id", "token_ids")
-            samples = self._folder.samples(slot)
+            samples = self._folder.samples(eval_key)
             yield made | {
                 "rows": [{key: value for key, value in each.items() if key not in left_out} for each in samples]
             }
@@ -96,13 +101,13 @@ class StoredStages:
             yield made | {"values": {metric: record["metrics"][metric] for metric in kept}}
 
 
-def next_plugins(run: Run, folder: RunFolder | None, now: Standing) -> tuple[str, ...]:
+def next_plugins(run: Run, folder: RunFolder | None, now: RunStatus) -> tuple[str, ...]:
     """The plugins that the next attempt at an unfinished run loads.
 
     Training and the held-out stages get the run's own and no others. A sampler's or metric's plugin has an attempt of
     its own afterwards, so whatever it does at import cannot reach a result that is not stored under its name.
     """
-    missing = [due for slot, due in run.due.items() if slot not in now.slots]
+    missing = [due for eval_key, due in run.required_evals.items() if eval_key not in now.eval_keys]
     if folder is None or now.step < run.final_step or now.state.redo or not missing:
         return run.plugin_ids
     evaluations = [due for due in missing if due.metric is None]

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from langdit.config.corpus.csv_file import find_column
+from langdit.config.corpus.files import CorpusFile, format_of
 from langdit.data.readers import as_text, json_objects
 from langdit.errors import InputError, suggest
-from langdit.spec.corpus_files import CorpusFile, format_of
-from langdit.spec.csvfile import find_column
 
 USUAL_FIELD = "text"
 _FORMS = 'Write a JSON list of texts, or one object a line, such as {"text": "…"}.'

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from langdit.config.settings import Protocol
 from langdit.data.tokenizer import ByteTokenizer, Tokenizer, fetch_tokenizer
 from langdit.errors import InputError
 from langdit.evaluation.distances import MOST_COMPARED, TextFeatures, distance, stacked
 from langdit.evaluation.metrics import Passage, Reading, Sample, measure
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.textfiles import USUAL_FIELD, Entry, read_entries
-from langdit.spec.metrics import FEW_FOR_MAUVE, FEWEST_COMPARED, MAUVE, MMD, REFERENCES
-from langdit.spec.settings import Protocol
+from langdit.registry.metrics import FEW_FOR_MAUVE, FEWEST_COMPARED, MAUVE, MMD, REFERENCES
 
 if TYPE_CHECKING:
     from langdit.evaluation.scorer import Scorer
@@ -123,7 +123,7 @@ def score_file(path: Path, reference: Path | None, asked: Scoring, tell: Callabl
         fetch_tokenizer(asked.tokenizer) if asked.tokenizer else None,
     )
     from langdit.evaluation.scorer import load_scorer
-    from langdit.training.team import usable_device
+    from langdit.training.distributed import usable_device
 
     scorer, texts = load_scorer(folder).to(usable_device(asked.device)), [entry.text for entry in entries]
     own_ids = all(_is_id_list(entry.record.get("token_ids")) for entry in entries)

@@ -7,10 +7,10 @@ asks for other evaluations, and the two kinds never meet in a table.
 from collections.abc import Collection
 from dataclasses import replace
 
+from langdit.config.sweep_file import SCALES
 from langdit.evaluation.stages import StoredStages
-from langdit.spec.sweep import Sweep, Variant
-from langdit.spec.sweepfile import SCALES
-from langdit.workspace.standing import standing
+from langdit.sweep.variants.variant import Sweep, Variant
+from langdit.workspace.runs.status import run_status
 from langdit.workspace.workspace import Workspace
 
 _FORMER_LAPTOP = {"samples": 128, "early_samples": None, "nelbo_rows": 1024}
@@ -40,8 +40,8 @@ def _has_former_runs(workspace: Workspace) -> bool:
 
 
 def _stored(workspace: Workspace, sweep: Sweep) -> int:
-    folders = ((run, workspace.find_run(run.run_id)) for run in sweep.runs)
-    return sum(len(folder.slots() & run.due.keys()) for run, folder in folders if folder)
+    folders = ((run, workspace.find_run(run)) for run in sweep.runs)
+    return sum(len(folder.eval_keys() & run.required_evals.keys()) for run, folder in folders if folder)
 
 
 def as_stored(workspace: Workspace, sweep: Sweep) -> Sweep:
@@ -60,9 +60,13 @@ def _steps_without_weights(workspace: Workspace, sweep: Sweep) -> set[tuple[str,
     """The runs and steps whose missing evaluations need a checkpoint that was there and is gone."""
     found = set()
     for run in sweep.runs:
-        if folder := workspace.find_run(run.run_id):
-            now, kept = standing(run, folder), folder.checkpoint_steps()
-            gone = (due for slot, due in run.due.items() if slot not in now.slots and now.step >= due.step not in kept)
+        if folder := workspace.find_run(run):
+            now, kept = run_status(run, folder), folder.checkpoint_steps()
+            gone = (
+                due
+                for eval_key, due in run.required_evals.items()
+                if eval_key not in now.eval_keys and now.step >= due.step not in kept
+            )
             found |= {(run.run_id, due.step) for due in gone if StoredStages(folder, due.step).needs_checkpoint(due)}
     return found
 

@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from langdit.formulations.discrete import Discrete
+from langdit.config import cost_formulas as formulas
+from langdit.config.settings import RunSpec
+from langdit.formulations.discrete.base import Discrete
 from langdit.formulations.language_model import Batch, Loss, Sampling
 from langdit.model.cache import KeyValueCache
 from langdit.model.causality import cache_agrees, refuse_leaks
+from langdit.model.head.vocabulary import Features, Vocabulary
 from langdit.model.randomness import Draws, to_device
-from langdit.model.vocabulary import Features, Vocabulary
-from langdit.spec import formulas
-from langdit.spec.families import AUTOREGRESSIVE
-from langdit.spec.plugin_source import definitions
-from langdit.spec.settings import RunSpec
+from langdit.registry.plugin_code import definitions
+from langdit.registry.table import implements
+from langdit.registry.traits import AUTOREGRESSIVE
 
 
+@implements("formulation", "autoregressive")
 class Autoregressive(Discrete):
     traits = AUTOREGRESSIVE
 

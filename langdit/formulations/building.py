@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import torch
 
+from langdit.config.cost_formulas import ModelCost
+from langdit.config.settings import RunSpec
 from langdit.errors import InputError, first_line
+from langdit.formulations import autoregressive  # noqa: F401 (Importing a built-in part binds its code.)
+from langdit.formulations.discrete import masked  # noqa: F401
+from langdit.formulations.gaussian import langflow, plaid, samplers  # noqa: F401
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.assembly import kinds_built
 from langdit.model.randomness import initial_seed, named, seeded
-from langdit.spec.formulas import ModelCost
-from langdit.spec.kinds import KINDS
-from langdit.spec.plugin_source import blame, definitions
-from langdit.spec.settings import RunSpec
+from langdit.registry.kinds import KINDS
+from langdit.registry.plugin_code import blame, definitions
 
 
 def build(spec: RunSpec, seed: int, end_of_text: int | None = None) -> LanguageModel:

@@ -9,15 +9,15 @@ from typing import ClassVar, Literal, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from langdit.model.blocked import BlockedVocabulary, block_tokens
+from langdit.config.cost_formulas import ModelCost
+from langdit.config.settings import RunSpec
 from langdit.model.causality import refuse_leaks
 from langdit.model.counting import count_flops, count_parameters
+from langdit.model.head.blocked import BlockedVocabulary, block_tokens
+from langdit.model.head.vocabulary import Precision, Vocabulary
 from langdit.model.network import Network
 from langdit.model.randomness import Draws
-from langdit.model.vocabulary import Precision, Vocabulary
-from langdit.spec.families import Traits
-from langdit.spec.formulas import ModelCost
-from langdit.spec.settings import RunSpec
+from langdit.registry.traits import Traits
 
 Role = Literal["matrix", "embedding", "gain", "schedule"]
 _COUNTED_ROWS = 4

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from langdit.errors import InputError
 from langdit.formulations.language_model import LanguageModel, Sampling
+from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws, seeded
-from langdit.model.vocabulary import Vocabulary
-from langdit.spec.plugin_source import definitions
-from langdit.spec.registry import Part
-from langdit.spec.values import Settings
+from langdit.registry.plugin_code import definitions
+from langdit.registry.table import Part
+from langdit.values import Settings
 
 Sampler = tuple[Part, Settings]
 """With its options."""

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 
 from torch import nn
 
+from langdit.config.settings import RunSpec
 from langdit.model.randomness import named
-from langdit.spec.settings import RunSpec
 
 _place: ContextVar[str] = ContextVar("place", default="")
 _built: ContextVar[set[str] | None] = ContextVar("built", default=None)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from langdit.config.cost_formulas import CALIBRATION_WIDTH
+from langdit.config.settings import RunSpec
 from langdit.model.layers import ZeroLinear
-from langdit.spec.formulas import CALIBRATION_WIDTH
-from langdit.spec.settings import RunSpec
+from langdit.registry.table import implements
 
 
 def bounded(log_gain: Tensor) -> Tensor:
@@ -16,6 +17,7 @@ def bounded(log_gain: Tensor) -> Tensor:
     return log_gain.clamp(-math.log(2), math.log(2)).exp()
 
 
+@implements("calibration", "none")
 class Uncalibrated(nn.Module):
     value = 1.0
 
@@ -26,6 +28,7 @@ class Uncalibrated(nn.Module):
         return conditioning.new_full(conditioning.shape[:1], self.value)
 
 
+@implements("calibration", "fixed")
 class FixedCalibration(Uncalibrated):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec)
@@ -33,6 +36,7 @@ class FixedCalibration(Uncalibrated):
         self.value = spec.shortcut.value
 
 
+@implements("calibration", "learned")
 class LearnedCalibration(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
@@ -42,6 +46,7 @@ class LearnedCalibration(nn.Module):
         return bounded(self.log_gain).expand(len(conditioning))
 
 
+@implements("calibration", "noise")
 class NoiseCalibration(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.model.cache import KeyValueCache
 from langdit.model.randomness import seeded
-from langdit.spec.plugin_source import definitions
-from langdit.spec.settings import RunSpec
+from langdit.registry.plugin_code import definitions
 
 _TOLERANCE = 1e-3
 

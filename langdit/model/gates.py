@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from langdit.config.settings import RunSpec
 from langdit.model.randomness import Draws
-from langdit.spec.settings import RunSpec
+from langdit.registry.table import implements
 
 
 def confidence_of(entropy: Tensor, vocabulary_rows: int) -> Tensor:
@@ -22,6 +23,7 @@ class Gate(nn.Module):
         super().__init__()
 
 
+@implements("gate", "none")
 class OpenGate(Gate):
     reads_confidence = False
 
@@ -29,11 +31,13 @@ class OpenGate(Gate):
         return torch.ones_like(confidence)
 
 
+@implements("gate", "confidence")
 class ConfidenceGate(Gate):
     def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
         return confidence
 
 
+@implements("gate", "shuffled")
 class ShuffledGate(Gate):
     """The true weights, permuted within their own row. A row has one γ, so the noise level is held fixed."""
 
@@ -41,6 +45,7 @@ class ShuffledGate(Gate):
         return confidence.gather(1, draws.uniform("gate", confidence.shape[1]).argsort(dim=1, stable=True))
 
 
+@implements("gate", "fixed")
 class FixedGate(Gate):
     reads_confidence = False
 
@@ -53,6 +58,7 @@ class FixedGate(Gate):
         return torch.full_like(confidence, self.value)
 
 
+@implements("gate", "learned")
 class LearnedGate(Gate):
     reads_confidence = False
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from langdit.config.cost_formulas import NOISE_FEATURES
+from langdit.config.settings import RunSpec
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
 from langdit.model.fused import RMS_EPSILON, gelu, linear, rms_normed
-from langdit.spec.formulas import NOISE_FEATURES
-from langdit.spec.settings import RunSpec
+from langdit.registry.table import implements
 
 _FREQUENCY_BASE = 10_000.0
 
@@ -39,14 +40,17 @@ class RmsNorm(nn.RMSNorm):
         return rms_normed(x, self.weight) if as_built else super().forward(x)
 
 
+@implements("norm", "layer")
 def layer_norm(spec: RunSpec) -> nn.Module:
     return nn.LayerNorm(spec.model.width, eps=1e-5, bias=False)
 
 
+@implements("norm", "rms")
 def rms_norm(spec: RunSpec) -> nn.Module:
     return RmsNorm(spec.model.width)
 
 
+@implements("feed_forward", "gelu")
 class GeluFeedForward(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
@@ -95,6 +99,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
+@implements("attention", "rotary")
 class Attention(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
@@ -127,6 +132,7 @@ class Attention(nn.Module):
         return out
 
 
+@implements("block", "modulated")
 class Block(nn.Module):
     """Modulated and gated by the noise level. Without one it is an ordinary pre-norm block."""
 

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from langdit.config.settings import RunSpec
+from langdit.model import calibration, gates, layers  # noqa: F401 (Importing a built-in part binds its code.)
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache, takes_cache
 from langdit.model.layers import NoiseEmbedding, ZeroLinear, modulate, rotary_tables
 from langdit.model.randomness import named
-from langdit.spec.settings import RunSpec
 
 _MOST_COMPILED_SHAPES = 64
 """A run has about a dozen, with its evaluations. By default torch stops compiling at eight."""

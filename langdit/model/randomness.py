@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from langdit.spec.values import key
+from langdit.values import key
 
 T = TypeVar("T")
 _initial_seed: ContextVar[int] = ContextVar("initial_seed", default=0)

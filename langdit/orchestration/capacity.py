@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from langdit.config.settings import ResourceSettings
 from langdit.errors import InputError
-from langdit.spec.settings import ResourceSettings
 
 UNLIMITED = 10_000
 
@@ -77,6 +77,6 @@ def check_this_device(demand: ResourceSettings, bfloat16: bool) -> None:
     if demand.device == "cuda" or demand.compile:
         import torch
 
-        from langdit.training.fitness import require_fit
+        from langdit.training.preflight import require_fit
 
         require_fit(torch.device(demand.device), bfloat16, demand.compile)

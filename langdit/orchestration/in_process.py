@@ -11,14 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from time import sleep
 
-from langdit.orchestration.failures import outcome_of
-from langdit.orchestration.messages import Event, Outcome, Plan, Setup
+from langdit.config.settings import ResourceSettings
+from langdit.orchestration.messages import Event, Job, Outcome, Setup
 from langdit.orchestration.run_queue import RunQueue
-from langdit.orchestration.stopping import StopRequests, interrupt_on_stop_signals
+from langdit.orchestration.signals import StopRequests, interrupt_on_stop_signals
+from langdit.orchestration.worker.failures import outcome_of
 from langdit.processes import python_command
-from langdit.spec.plugin_source import has_run_others_than
-from langdit.spec.settings import ResourceSettings
-from langdit.training.pulse import Pulse
+from langdit.registry.plugin_code import has_run_others_than
+from langdit.training.heartbeat import Heartbeat
 from langdit.workspace.workspace import Workspace
 
 _INTERRUPTED = 130
@@ -35,27 +35,27 @@ def _stopping_at_a_checkpoint() -> Iterator[Callable[[], bool]]:
         raise KeyboardInterrupt
 
 
-def _attempt_here(setup: Setup, plan: Plan, told_to_stop: Callable[[], bool] = lambda: False) -> Outcome:
+def _attempt_here(setup: Setup, plan: Job, told_to_stop: Callable[[], bool] = lambda: False) -> Outcome:
     import torch
 
-    from langdit.orchestration.worker import attempt
+    from langdit.orchestration.worker.attempt import attempt
 
     threads = torch.get_num_threads()
     try:
         with _stopping_at_a_checkpoint() as signalled:
-            return attempt(setup, plan, 0, 1, lambda: signalled() or told_to_stop(), Pulse())
+            return attempt(setup, plan, 0, 1, lambda: signalled() or told_to_stop(), Heartbeat())
     except bdb.BdbQuit:
         raise KeyboardInterrupt from None
     finally:
         torch.set_num_threads(threads)
 
 
-def _shown_failure(error: Exception, plan: Plan) -> Outcome:
+def _shown_failure(error: Exception, plan: Job) -> Outcome:
     traceback.print_exception(error)
     return outcome_of(error, plan).model_copy(update={"retry": False})
 
 
-def _attempt_apart(setup: Setup, plan: Plan) -> Outcome:
+def _attempt_apart(setup: Setup, plan: Job) -> Outcome:
     """In a new Python on the same terminal. It is stopped by a file, since Ctrl-C may or may not have reached it."""
     with tempfile.TemporaryDirectory(prefix="langdit-") as name, _stopping_at_a_checkpoint() as signalled:
         folder = Path(name)
@@ -80,7 +80,7 @@ def main() -> None:
     folder, parent = Path(sys.argv[1]), int(sys.argv[2])
     interrupt_on_stop_signals()
     setup = Setup.model_validate_json((folder / "setup").read_bytes())
-    plan = Plan.model_validate_json((folder / "plan").read_bytes())
+    plan = Job.model_validate_json((folder / "plan").read_bytes())
     try:
         outcome = _attempt_here(setup, plan, lambda: (folder / "stop").exists() or os.getppid() != parent)
     except KeyboardInterrupt:
@@ -101,17 +101,17 @@ class InProcessScheduler:
         )
         self._events: list[Event] = []
 
-    def send(self, plan: Plan) -> None:
+    def send(self, plan: Job) -> None:
         self._queue = RunQueue(Workspace(self._setup.workspace), plan, self._events.append)
 
-    def needs_another_process(self, plan: Plan) -> bool:
+    def needs_another_process(self, plan: Job) -> bool:
         """Planning loaded all of the sweep's plugins. What they patched must not reach a run that lacks them."""
         return has_run_others_than(plan.plugins)
 
-    def attempt(self, plan: Plan) -> Outcome:
+    def attempt(self, plan: Job) -> Outcome:
         return (_attempt_apart if self.needs_another_process(plan) else _attempt_here)(self._setup, plan)
 
-    def failed(self, error: Exception, plan: Plan) -> Outcome:
+    def failed(self, error: Exception, plan: Job) -> Outcome:
         return _shown_failure(error, plan)
 
     def next_event(self, timeout: float) -> Event | None:

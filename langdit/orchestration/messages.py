@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
-from langdit.spec.plugin_source import Plugin
-from langdit.spec.run import Run
-from langdit.spec.settings import ResourceSettings
-from langdit.spec.values import Settings
-from langdit.workspace.run import State
+from langdit.config.settings import ResourceSettings
+from langdit.registry.plugin_code import Plugin
+from langdit.sweep.run import Run
+from langdit.values import Settings
+from langdit.workspace.runs.folder import State
 
 STOP_GRACE_SECONDS = 13.0
 """The least that runs get by default to write a checkpoint, once they are told to stop."""
@@ -33,7 +33,7 @@ class Setup(Settings):
         return f"sessions/{self.token}.json"
 
 
-class Plan(Settings):
+class Job(Settings):
     """The runs of a command. One attempt gets a plan of its one run, with just the plugins that it may load."""
 
     runs: tuple[Run, ...]
@@ -45,9 +45,9 @@ class Plan(Settings):
     def plugin_ids(self) -> tuple[str, ...]:
         return tuple(plugin.id for plugin in self.plugins)
 
-    def narrowed(self, run: Run, plugin_ids: Sequence[str]) -> "Plan":
+    def narrowed(self, run: Run, plugin_ids: Sequence[str]) -> "Job":
         by_id = dict(zip(self.plugin_ids, self.plugins, strict=True))
-        return Plan(runs=(run,), plugins=tuple(by_id[each] for each in plugin_ids), scorers=self.scorers)
+        return Job(runs=(run,), plugins=tuple(by_id[each] for each in plugin_ids), scorers=self.scorers)
 
 
 class Outcome(Settings):
@@ -68,7 +68,7 @@ class Process(Settings):
     """The file on its node to which it writes them when it is asked."""
 
 
-class Report(Settings):
+class WorkerReport(Settings):
     """What a worker says of itself, twice a second."""
 
     node: str
@@ -93,5 +93,5 @@ class Event(Settings):
 class Scheduler(Protocol):
     log_url: str
 
-    def send(self, plan: Plan, /) -> None: ...
+    def send(self, plan: Job, /) -> None: ...
     def next_event(self, timeout: float) -> Event | None: ...

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from langdit.orchestration.messages import Outcome
-from langdit.spec.run import Run
+from langdit.sweep.run import Run
 
 
 class Observer(Protocol):

@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from langdit.data.apart import ensure_tokens_apart
 from langdit.data.assets import check_corpus, ensure_tokens
 from langdit.data.overview import doubts, what_was_read
+from langdit.data.subprocess_preparation import ensure_tokens_in_subprocess
 from langdit.orchestration.observer import Observer
-from langdit.spec.plugin_source import active_digests
-from langdit.spec.sweep import Variant
-from langdit.workspace.store import LocalStore
+from langdit.registry.plugin_code import active_digests
+from langdit.sweep.variants.variant import Variant
+from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
 
 STARTING = "starting"
@@ -23,8 +23,8 @@ def sole_writer(workspace: Workspace, observer: Observer) -> Iterator[Callable[[
     if isinstance(workspace.store, LocalStore):
         yield lambda: False
         return
-    from langdit.workspace.lease import Lease
-    from langdit.workspace.s3 import S3Store
+    from langdit.workspace.stores.lease import Lease
+    from langdit.workspace.stores.s3 import S3Store
 
     assert isinstance(workspace.store, S3Store)
     with Lease(workspace.store, observer.note) as lease:
@@ -36,7 +36,7 @@ def prepare_data(
 ) -> dict[str, dict[str, Any]]:
     """The manifests of the variants' token files, by their keys. What was read is told unless its key is `shown`."""
     manifests, warnings = {}, []
-    ensure = ensure_tokens_apart if active_digests() else ensure_tokens
+    ensure = ensure_tokens_in_subprocess if active_digests() else ensure_tokens
     for variant in variants:
         if variant.data_key not in manifests:
 

@@ -7,11 +7,11 @@ from filelock import Timeout
 
 from langdit.errors import InputError
 from langdit.orchestration.observer import Observer
-from langdit.spec.plugin_source import Plugin
-from langdit.spec.run import Run
-from langdit.spec.sweep import Sweep
-from langdit.workspace.plugin_copies import plugin_files
-from langdit.workspace.run import RunFolder
+from langdit.registry.plugin_code import Plugin
+from langdit.sweep.run import Run
+from langdit.sweep.variants.variant import Sweep
+from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.runs.plugin_copies import plugin_files
 from langdit.workspace.studies import StudyRecord, record_studies
 from langdit.workspace.workspace import Workspace
 
@@ -35,7 +35,7 @@ def _set_aside(workspace: Workspace, folders: dict[str, RunFolder], observer: Ob
 
 
 def _keep_source(folder: RunFolder, run: Run, plugins: Sequence[Plugin]) -> None:
-    used = set(run.plugin_ids).union(*map(run.plugins_for, run.due.values()))
+    used = set(run.plugin_ids).union(*map(run.plugins_for, run.required_evals.values()))
     stored = {f"plugins/{name}" for name in folder.store.files(f"{folder.path}/plugins")} if used else set()
     for name, content in plugin_files(plugin for plugin in plugins if plugin.id in used).items():
         if name not in stored:
@@ -52,7 +52,7 @@ def register(
 ) -> None:
     """Makes the runs' folders and the records. The last of `studies` is this command's own."""
     record_studies(workspace, studies)
-    old = {run_id: folder for run_id in retrained if (folder := workspace.find_run(run_id))}
+    old = {run_id: folder for run_id in retrained if (folder := workspace._index.find(run_id))}
     # Other sweeps may evaluate or continue a retrained run at the steps that the old one kept.
     kept_before = {run_id: folder.protected_steps() for run_id, folder in old.items()}
     _set_aside(workspace, old, observer)

@@ -7,9 +7,9 @@ from contextlib import suppress
 from filelock import Timeout
 
 from langdit.evaluation.stages import next_plugins
-from langdit.orchestration.messages import Event, Outcome, Plan
-from langdit.spec.run import Run
-from langdit.workspace.standing import Standing, standing
+from langdit.orchestration.messages import Event, Job, Outcome
+from langdit.sweep.run import Run
+from langdit.workspace.runs.status import RunStatus, run_status
 from langdit.workspace.workspace import Workspace
 
 _RECHECK_SECONDS = 2.0
@@ -18,7 +18,7 @@ _LOCK_SECONDS = 5.0
 
 class RunQueue:
     def __init__(
-        self, workspace: Workspace, plan: Plan, emit: Callable[[Event], None], retry_seconds: float = 0
+        self, workspace: Workspace, plan: Job, emit: Callable[[Event], None], retry_seconds: float = 0
     ) -> None:
         self._workspace, self._emit, self._retry_seconds = workspace, emit, retry_seconds
         self._plan = plan
@@ -34,11 +34,11 @@ class RunQueue:
     def is_empty(self) -> bool:
         return not self._waiting and not self._running
 
-    def _standing(self, run: Run) -> Standing:
-        return standing(run, self._workspace.find_run(run.run_id))
+    def _standing(self, run: Run) -> RunStatus:
+        return run_status(run, self._workspace.find_run(run))
 
-    def _next_plugins(self, run: Run, now: Standing) -> tuple[str, ...]:
-        return next_plugins(run, self._workspace.find_run(run.run_id), now)
+    def _next_plugins(self, run: Run, now: RunStatus) -> tuple[str, ...]:
+        return next_plugins(run, self._workspace.find_run(run), now)
 
     def _must_wait(self, run: Run) -> bool:
         if run.parent_run_id in self._running or any(other.run_id == run.parent_run_id for other in self._waiting):
@@ -52,20 +52,20 @@ class RunQueue:
         self._busy_until[run.run_id] = time.monotonic() + _RECHECK_SECONDS
         return True
 
-    def _settled(self, run: Run, now: Standing) -> Outcome | None:
+    def _settled(self, run: Run, now: RunStatus) -> Outcome | None:
         """The outcome of a run that needs no attempt: another sweep ended it, or it has nothing to start from."""
         if now.status == "done":
             return Outcome(status="done")
         if now.status == "diverged":
             return Outcome(status="diverged", cause=now.cause)
-        parent = self._workspace.find_run(run.parent_run_id) if run.parent_run_id else None
+        parent = self._workspace.find_parent(run)
         if parent is not None and not now.step and run.first_step not in parent.checkpoint_steps():
             return Outcome(
                 status="failed", cause=f"the run that it continues has no checkpoint at step {run.first_step}."
             )
         return None
 
-    def take(self) -> Plan | None:
+    def take(self) -> Job | None:
         """The plan of an attempt at the first run that can start now."""
         for run in list(self._waiting):
             if self._must_wait(run):
@@ -81,7 +81,7 @@ class RunQueue:
             return self._plan.narrowed(run, plugin_ids)
         return None
 
-    def hand_back(self, attempt: Plan, outcome: Outcome) -> None:
+    def hand_back(self, attempt: Job, outcome: Outcome) -> None:
         (run,) = attempt.runs
         now = self._standing(run)
         needs_other_plugins = self._next_plugins(run, now) != attempt.plugin_ids
@@ -122,7 +122,7 @@ class RunQueue:
     def _record(self, run: Run, outcome: Outcome) -> None:
         # The disk may be full, or a dying worker may still hold the lock. The event carries the cause all the same.
         with suppress(OSError, Timeout), self._workspace.lock(run.run_id).acquire(timeout=_LOCK_SECONDS):
-            if folder := self._workspace.find_run(run.run_id):
+            if folder := self._workspace.find_run(run):
                 if not outcome.retry:
                     folder.update_state(fault="failed", cause=outcome.cause)
                 folder.log(f"{'Crashed' if outcome.retry else 'Failed'}: {outcome.cause}\n{outcome.trace}".rstrip())

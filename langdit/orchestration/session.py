@@ -6,22 +6,21 @@ from dataclasses import dataclass
 
 from langdit.data.assets import check_preparable, publish_model
 from langdit.errors import InputError
-from langdit.orchestration import checks
-from langdit.orchestration.following import POLL_SECONDS, Follower
+from langdit.orchestration import preflight as checks
 from langdit.orchestration.in_process import InProcessScheduler
-from langdit.orchestration.launcher import SchedulerProcess
-from langdit.orchestration.messages import Outcome, Plan, Scheduler
-from langdit.orchestration.misfits import refuse_new_misfits
+from langdit.orchestration.messages import Job, Outcome, Scheduler
+from langdit.orchestration.monitor import POLL_SECONDS, RunMonitor
 from langdit.orchestration.observer import Observer
 from langdit.orchestration.preparation import STARTING, prepare_data, sole_writer
+from langdit.orchestration.ray.launcher import SchedulerProcess
 from langdit.orchestration.registration import register
-from langdit.orchestration.stopping import LeaseLost
-from langdit.spec.layout import distinct_runs
-from langdit.spec.run import Run
-from langdit.spec.sweep import Sweep, Variant
+from langdit.orchestration.signals import LeaseLost
+from langdit.sweep.plan import distinct_runs
+from langdit.sweep.run import Run
+from langdit.sweep.variants.variant import Sweep, Variant
 from langdit.tracking.background import BackgroundMirror
-from langdit.workspace.run import RunFolder
-from langdit.workspace.standing import standing
+from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.runs.status import run_status
 from langdit.workspace.studies import StudyRecord
 from langdit.workspace.workspace import Workspace
 
@@ -64,7 +63,6 @@ class Session:
     def run(self) -> list[Failure]:
         """Raises InputError before anything has trained, and KeyboardInterrupt once the runs have stopped."""
         workspace, observer, cut_short = self._workspace, self._observer, []
-        refuse_new_misfits(self._sweeps, workspace)
         checks.warn_of_idle_plugins(self._sweeps, observer)
         with ExitStack() as stack:
             if workspace.exists:
@@ -86,7 +84,7 @@ class Session:
                     # Quick checks come before a GPU node is started, and the cluster's before hours of tokenising.
                     for variant in {variant.data_key: variant for variant in variants}.values():
                         with variant.blamed("data.source"):
-                            check_preparable(workspace, variant)
+                            check_preparable(workspace, variant.data_key, variant.spec.data)
                     scheduler = ray.enter_context(
                         SchedulerProcess(workspace, self._address, demands, bfloat16, observer.note)
                     )
@@ -97,7 +95,9 @@ class Session:
                 register(workspace, self._sweeps, self._studies, self._runs, self._retrained, observer)
                 self._starting.close()
                 self._retrained = set()
-                follower = Follower(workspace, pending, len(self._runs) - len(pending) - len(self._outcomes), observer)
+                follower = RunMonitor(
+                    workspace, pending, len(self._runs) - len(pending) - len(self._outcomes), observer
+                )
                 stack.enter_context(BackgroundMirror(workspace, lambda: list(follower.active), observer.warn))
                 stack.callback(follower.active.clear)
                 if pending:
@@ -129,12 +129,12 @@ class Session:
             raise LeaseLost
 
     def _folder(self, run_id: str | None) -> RunFolder | None:
-        return None if run_id is None or run_id in self._retrained else self._workspace.find_run(run_id)
+        return None if run_id is None or run_id in self._retrained else self._workspace._index.find(run_id)
 
     def _pending(self) -> list[Run]:
         pending = []
         for run in self._runs:
-            now = standing(run, self._folder(run.run_id))
+            now = run_status(run, self._folder(run.run_id))
             if now.status == "diverged":
                 self._outcomes[run.run_id] = Outcome(status="diverged", cause=now.cause)
             elif now.status != "done":
@@ -154,11 +154,11 @@ class Session:
             if event is not None:
                 self._observer.note(event.message)
 
-    def _plan(self, pending: Sequence[Run], scorers: dict[str, str]) -> Plan:
+    def _plan(self, pending: Sequence[Run], scorers: dict[str, str]) -> Job:
         if self._address is not None:
             scorers = {pin: publish_model(self._workspace, folder) for pin, folder in scorers.items()}
         plugins = {plugin.id: plugin for sweep in self._sweeps for plugin in sweep.plugins}
-        return Plan(runs=tuple(pending), plugins=tuple(plugins.values()), scorers=scorers)
+        return Job(runs=tuple(pending), plugins=tuple(plugins.values()), scorers=scorers)
 
     def _failures(self) -> list[Failure]:
         return [

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from langdit.errors import first_line
-from langdit.spec.run import Run
-from langdit.tracking.wanted import Receipt
+from langdit.sweep.run import Run
+from langdit.tracking.sync_state import Receipt
 from langdit.workspace.workspace import Workspace
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-from langdit.tracking.places import artifact_root, database_of, team_server, tracking_uri
-from langdit.workspace.run import timestamp
+from langdit.tracking.locations import artifact_root, database_of, team_server, tracking_uri
+from langdit.workspace.runs.folder import timestamp
 from langdit.workspace.workspace import Workspace
 
 RUN_ARTIFACT = "run.json"

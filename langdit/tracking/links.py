@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from langdit.spec.metrics import ENTROPY, LIKELIHOOD
-from langdit.spec.run import Run
+from langdit.registry.metrics import ENTROPY, LIKELIHOOD
+from langdit.sweep.run import Run
 from langdit.tracking.client import EVALUATION_PREFIX
 from langdit.tracking.mirror import Mirror
 from langdit.workspace.studies import studies_of

@@ -11,10 +11,9 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.entities import Run as MlflowRun
 
-from langdit.spec.dotted import show
-from langdit.spec.identity import is_training_setting
-from langdit.spec.run import Run, Slot
-from langdit.spec.values import fingerprint
+from langdit.config.dotted import show
+from langdit.config.identity import is_training_setting
+from langdit.sweep.run import EvalKey, Run
 from langdit.tracking.client import (
     CURRENT_TAG,
     EVALUATION_ARTIFACTS,
@@ -24,11 +23,12 @@ from langdit.tracking.client import (
     connect,
     search_runs,
 )
-from langdit.tracking.places import artifact_root, has_database
-from langdit.tracking.wanted import position, wanted_of
-from langdit.workspace.documents import encode_json
-from langdit.workspace.journal import Row
-from langdit.workspace.run import MANIFEST, RunFolder
+from langdit.tracking.locations import artifact_root, has_database
+from langdit.tracking.sync_state import position, wanted_of
+from langdit.values import fingerprint
+from langdit.workspace.runs.folder import MANIFEST, RunFolder
+from langdit.workspace.runs.journal import Row
+from langdit.workspace.stores.documents import encode_json
 from langdit.workspace.workspace import Workspace
 
 _WORKSPACE_TAG, _TRIAL_TAG, _FOLDER_TAG = "langdit.workspace", "langdit.trial", "langdit.folder_created"
@@ -57,7 +57,7 @@ def _metrics(values: Mapping[str, float], step: int, seconds: float, prefix: str
 def _identity_params(trial: Run) -> dict[str, Any]:
     """Params can never change, so they hold just what the run's identity rests on."""
     params = {key: value for key, value in trial.settings.items() if is_training_setting(key)}
-    params |= {key: pin for key, pin in trial.pins.items() if key in params}
+    params |= {key: pin for key, pin in trial.content_hashes.items() if key in params}
     return params | {"seed": trial.seed} | ({"parent_run_id": trial.parent_run_id} if trial.parent_run_id else {})
 
 
@@ -131,21 +131,21 @@ class Mirror:
         tags = {_WORKSPACE_TAG: self._workspace.id, _TRIAL_TAG: _address(trial), _FOLDER_TAG: created}
         return self._client.create_run(experiment, tags=tags, run_name=f"{trial.variant}-seed{trial.seed}")
 
-    def _seconds_worked(self, trial: Run, folder: RunFolder, slots: list[Slot]) -> float:
+    def _seconds_worked(self, trial: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> float:
         """Training and evaluating, without the time in the queue, between attempts, or of a run that it continues."""
 
         def trained(of: RunFolder | None, step: int | None) -> float:
-            manifest = of.store.sound_json(f"{of.checkpoint_path(step)}/{MANIFEST}") if of and step else None
+            manifest = of.store.read_json_if_valid(f"{of.checkpoint_path(step)}/{MANIFEST}") if of and step else None
             return float((manifest or {}).get("train_seconds", 0))
 
-        costs = [record["cost"] for record in map(folder.evaluation, slots) if "cost" in record]
+        costs = [record["cost"] for record in map(folder.evaluation, eval_keys) if "cost" in record]
         latest = trained(folder, max(folder.checkpoint_steps(), default=None))
         total = max([latest, *(cost["train_seconds"] for cost in costs)])
-        parent = self._workspace.find_run(trial.parent_run_id) if trial.parent_run_id else None
+        parent = self._workspace.find_parent(trial)
         return float(max(total - trained(parent, trial.first_step), 0) + sum(cost["eval_seconds"] for cost in costs))
 
     def _sync_trial(self, experiment: str, trial: Run, known: MlflowRun | None, active: Collection[str]) -> None:
-        folder, created, row, slots, status, journal, mirrored = wanted_of(self._workspace, trial, active)
+        folder, created, row, eval_keys, status, journal, mirrored = wanted_of(self._workspace, trial, active)
         run = self._run_for(experiment, trial, created, known)
         run_id, tags = run.info.run_id, run.data.tags
         cursor = tuple(json.loads(tags.get(_CURSOR_TAG, "[0, 0]")))
@@ -158,14 +158,14 @@ class Mirror:
             logged = self._client.get_run(run_id).data.params
             self._client.log_batch(run_id, params=[Param(k, show(v)) for k, v in params.items() if k not in logged])
         if folder is not None:
-            self._send_evaluations(run_id, trial, folder, slots)
-            self._send_headline(run, trial, folder, slots)
+            self._send_evaluations(run_id, trial, folder, eval_keys)
+            self._send_headline(run, trial, folder, eval_keys)
         self._client.log_text(run_id, encode_json(row, indent=1).decode(), RUN_ARTIFACT)
         if status in ("SCHEDULED", "RUNNING"):
             self._client.update_run(run_id, status)
         else:
             # MLflow shows the end minus the start, and a start cannot be moved.
-            worked = self._seconds_worked(trial, folder, slots) if folder else 0
+            worked = self._seconds_worked(trial, folder, eval_keys) if folder else 0
             self._client.set_terminated(run_id, status, run.info.start_time + round(worked * 1000))
         described = {key: value for key, value in row.items() if key == "seed" or key not in params}
         described |= {"data.location": trial.settings["data.source"], CURRENT_TAG: trial.current}
@@ -180,20 +180,24 @@ class Mirror:
         self._client.log_batch(run_id, metrics=metrics)
         self._client.set_tag(run_id, _CURSOR_TAG, json.dumps(position(rows)))
 
-    def _send_headline(self, run: MlflowRun, trial: Run, folder: RunFolder, slots: list[Slot]) -> None:
+    def _send_headline(self, run: MlflowRun, trial: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> None:
         """The sweep's first evaluation again, under keys that fit a column and a chart's title."""
         ids = (trial.evaluations[0].id, trial.early_evaluations[0].id)
-        own = [slot for slot in slots if slot in trial.due and slot[1].partition(".")[0] in ids]
+        own = [
+            eval_key
+            for eval_key in eval_keys
+            if eval_key in trial.required_evals and eval_key[1].partition(".")[0] in ids
+        ]
         # MLflow shows a step's latest value, and ignores a row that it has. So the stamp moves with the headline alone.
         label, _, stamp = run.data.tags.get(_HEADLINE_TAG, "").partition(" ")
         stamp = stamp if label == ids[0] else str(time.time())
         # A name that a plugin logs in training stays its own.
         logged = {name for row in folder.journal.read()[-1:] for name in row["values"]}
         metrics = []
-        for slot in own:
-            record = folder.evaluation(slot)
+        for eval_key in own:
+            record = folder.evaluation(eval_key)
             values = {name: value for name, value in record["metrics"].items() if name not in logged}
-            metrics += _metrics(values, slot[0], max(record["time"], float(stamp)))
+            metrics += _metrics(values, eval_key[0], max(record["time"], float(stamp)))
         keys = sorted({*json.loads(run.data.tags.get(HEADLINE_KEYS_TAG, "[]")), *(metric.key for metric in metrics)})
         tags = [
             RunTag("headline", trial.evaluations[0].label),
@@ -202,17 +206,23 @@ class Mirror:
         ]
         self._client.log_batch(run.info.run_id, metrics=metrics, tags=tags)
 
-    def _send_evaluations(self, run_id: str, trial: Run, folder: RunFolder, slots: list[Slot]) -> None:
-        sent = {entry.path for entry in self._client.list_artifacts(run_id, EVALUATION_ARTIFACTS)} if slots else set()
-        for slot in slots:
-            record = folder.evaluation(slot)
+    def _send_evaluations(self, run_id: str, trial: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> None:
+        sent = (
+            {entry.path for entry in self._client.list_artifacts(run_id, EVALUATION_ARTIFACTS)} if eval_keys else set()
+        )
+        for eval_key in eval_keys:
+            record = folder.evaluation(eval_key)
             # The time is in the name, so that an evaluation redone after a damaged checkpoint is sent again.
-            name = record["label"] if "settings" in record else slot[1]  # A further metric has its evaluation's label.
-            path = f"{EVALUATION_ARTIFACTS}/{slot[0]:09d}-{name}-{record['time']:.0f}.json"
+            name = (
+                record["label"] if "settings" in record else eval_key[1]
+            )  # A further metric has its evaluation's label.
+            path = f"{EVALUATION_ARTIFACTS}/{eval_key[0]:09d}-{name}-{record['time']:.0f}.json"
             if path not in sent:
                 prefix = f"{EVALUATION_PREFIX}{record['label']}/"
-                self._client.log_batch(run_id, metrics=_metrics(record["metrics"], slot[0], record["time"], prefix))
+                self._client.log_batch(run_id, metrics=_metrics(record["metrics"], eval_key[0], record["time"], prefix))
                 tokens = record.get("settings", {}).get("samples", 0) * trial.settings["data.length"]
                 link = {"workspace": self._workspace.location, "folder": folder.path}
-                samples = {"samples": folder.samples(slot)} if tokens <= _COPIED_TOKENS else {"samples": [], "in": link}
+                samples = (
+                    {"samples": folder.samples(eval_key)} if tokens <= _COPIED_TOKENS else {"samples": [], "in": link}
+                )
                 self._client.log_text(run_id, encode_json({"record": record, **samples}).decode(), path)

@@ -23,10 +23,10 @@ from langdit.tracking.client import (
     RUN_ARTIFACT,
     search_runs,
 )
-from langdit.workspace.locations import open_store
 from langdit.workspace.results import Row, Rows, Stored, result_rows
-from langdit.workspace.run import RunFolder
-from langdit.workspace.store import LocalStore
+from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.stores.base import LocalStore
+from langdit.workspace.stores.locations import open_store
 
 
 def _history(client: MlflowClient, run: Run) -> Iterator[tuple[int, str, float]]:
@@ -40,9 +40,9 @@ def _history(client: MlflowClient, run: Run) -> Iterator[tuple[int, str, float]]
 
 def _linked_samples(record: Mapping[str, Any], link: Mapping[str, str]) -> list[Row]:
     with suppress(OSError, InputError):
-        folder, slot = RunFolder(open_store(link["workspace"]), link["folder"]), (record["step"], record["id"])
-        if folder.evaluation(slot)["time"] == record["time"]:  # Else the run was retrained since.
-            return folder.samples(slot)
+        folder, eval_key = RunFolder(open_store(link["workspace"]), link["folder"]), (record["step"], record["id"])
+        if folder.evaluation(eval_key)["time"] == record["time"]:  # Else the run was retrained since.
+            return folder.samples(eval_key)
     warnings.warn(
         f"Samples are left out: MLflow only links to large ones, and {link['workspace']} does not give them here.",
         stacklevel=2,
@@ -68,7 +68,9 @@ def _results(client: MlflowClient, run: Run, samples: bool, steps: Collection[in
     paths = sorted(entry.path for entry in client.list_artifacts(run.info.run_id, EVALUATION_ARTIFACTS))
     chosen = (path for path in paths if steps is None or int(Path(path).name.partition("-")[0]) in steps)
     latest = {(each[0]["step"], each[0]["id"]): each for each in map(stored, map(artifact, chosen))}
-    return result_rows(artifact(RUN_ARTIFACT), list(_history(client, run)), [latest[slot] for slot in sorted(latest)])
+    return result_rows(
+        artifact(RUN_ARTIFACT), list(_history(client, run)), [latest[eval_key] for eval_key in sorted(latest)]
+    )
 
 
 def read_mlflow(address: str, samples: bool, steps: Collection[int] | None) -> list[Rows]:

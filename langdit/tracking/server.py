@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from langdit.errors import InputError
-from langdit.tracking.places import tracking_uri
+from langdit.tracking.locations import tracking_uri
 from langdit.workspace.workspace import Workspace
 
 HOST = "127.0.0.1"

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from langdit.errors import InputError
-from langdit.spec.contents import file_digest
-from langdit.workspace.documents import FORMAT, DamagedFileError, decode_json, encode_json
-from langdit.workspace.run import MANIFEST, OPTIMIZER_FILE, RunFolder
-from langdit.workspace.store import Store
+from langdit.files import file_digest
+from langdit.workspace.runs.folder import MANIFEST, OPTIMIZER_FILE, RunFolder
+from langdit.workspace.stores.base import Store
+from langdit.workspace.stores.documents import FORMAT, DamagedFileError, decode_json, encode_json
 
 if TYPE_CHECKING:
     from torch import Tensor

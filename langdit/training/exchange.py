@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from langdit.formulations.language_model import LanguageModel
-from langdit.training.team import Team
+from langdit.training.distributed import DistributedContext
 
 _LEAST_BUCKET_ELEMENTS = 2**22
 """A smaller exchange costs more to start than it saves."""
@@ -40,8 +40,8 @@ def _taken_gradients(parameters: list[Tensor]) -> list[Tensor]:
 class GradientExchange:
     """Every worker sends the same buckets in the same order, whichever parameters its own rows used."""
 
-    def __init__(self, model: LanguageModel, team: Team) -> None:
-        self._team, self._buckets = team, early_buckets(model) if team.size > 1 else []
+    def __init__(self, model: LanguageModel, distributed: DistributedContext) -> None:
+        self._team, self._buckets = distributed, early_buckets(model) if distributed.size > 1 else []
         self._early = [parameter for bucket in self._buckets for parameter in bucket]
         early = set(self._early)
         self._rest: list[Tensor] = [each for each in model.parameters() if each.requires_grad and each not in early]
@@ -71,14 +71,14 @@ class GradientExchange:
         """On any worker. A head that is also the codebook gets a second gradient, for one."""
         if not self._early:
             return []
-        (counts,) = self._team.summed([torch.tensor([int(each.grad is not None) for each in self._early])])
+        (counts,) = self._team.all_reduce([torch.tensor([int(each.grad is not None) for each in self._early])])
         return [parameter for parameter, count in zip(self._early, counts.tolist(), strict=True) if count]
 
     def finish(self) -> None:
         """Leaves the sum over the workers in every parameter."""
         self._send_while(lambda bucket: True)
         last = self._rest + self._added_to_since_sent()
-        for parameter, gradient in zip(last, self._team.summed(_taken_gradients(last)), strict=True):
+        for parameter, gradient in zip(last, self._team.all_reduce(_taken_gradients(last)), strict=True):
             parameter.grad = gradient
         early_sums = [gradient for wait in self._sent for gradient in wait()]
         for parameter, gradient in zip(self._early, early_sums, strict=True):

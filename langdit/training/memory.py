@@ -2,7 +2,7 @@
 
 import torch
 
-from langdit.model.blocked import block_bytes
+from langdit.model.head.blocked import block_bytes
 
 _CPU_ACTIVATION_BYTES = 2 * 2**30
 _USABLE_SHARE = 0.85

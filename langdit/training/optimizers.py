@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations.language_model import LanguageModel
-from langdit.spec.parts import MuonSettings
-from langdit.spec.plugin_source import definitions
-from langdit.spec.settings import RunSpec
+from langdit.registry.built_in import MuonSettings
+from langdit.registry.plugin_code import definitions
+from langdit.registry.table import implements
 
 Groups = list[dict[str, Any]]
 """PyTorch's parameter groups, each with `params`, `lr`, `weight_decay` and the `role` of its members."""
@@ -44,10 +45,12 @@ def build_optimizers(model: LanguageModel) -> list[Optimizer]:
     return optimizers
 
 
+@implements("optimizer", "adamw")
 def adamw(spec: RunSpec, groups: Groups) -> Optimizer:
     return torch.optim.AdamW(groups, betas=spec.train.betas, fused=True)
 
 
+@implements("optimizer", "muon")
 def muon(spec: RunSpec, groups: Groups, options: MuonSettings) -> list[Optimizer]:
     """The attention and feed-forward matrices take Muon, with train.weight_decay. The rest stay on AdamW."""
     matrices = [group | {"lr": options.lr} for group in groups if group["role"] == "matrix"]

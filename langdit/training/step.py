@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from langdit.config.settings import TrainSettings
 from langdit.formulations.gaussian.recorded import recorded_loss
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.buffers import Recycler
 from langdit.model.randomness import Draws, seeded
-from langdit.spec.settings import TrainSettings
+from langdit.training.distributed import DistributedContext
 from langdit.training.exchange import GradientExchange
 from langdit.training.optimizer_state import OptimizerState
 from langdit.training.optimizers import build_optimizers
-from langdit.training.team import Team
 
 Snapshot = dict[str, dict[str, Tensor]]
 """Tensors by name, for each of `model`, `ema` and `optimizer`."""
@@ -33,11 +33,13 @@ def ema_decay(train: TrainSettings, step: int) -> float:
     return min(train.ema, (1 + step) / (10 + step))
 
 
-class Stepper:
+class TrainStep:
     """`plain` gives the reference: full logits, and AdamW as PyTorch runs it by default."""
 
-    def __init__(self, model: LanguageModel, seed: int, team: Team, micro_batch: int, plain: bool = False) -> None:
-        self.model, self._seed, self._team, self._micro_batch = model, seed, team, micro_batch
+    def __init__(
+        self, model: LanguageModel, seed: int, distributed: DistributedContext, micro_batch: int, plain: bool = False
+    ) -> None:
+        self.model, self._seed, self._team, self._micro_batch = model, seed, distributed, micro_batch
         self._spec = model.spec
         self._named = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._parameters: list[Tensor] = list(self._named.values())
@@ -48,9 +50,9 @@ class Stepper:
             if plain and "fused" in group:
                 group["fused"] = None
         self._optimizer_state = OptimizerState(self._optimizers, self._named)
-        self._exchange = GradientExchange(model, team)
+        self._exchange = GradientExchange(model, distributed)
         self.buffers = Recycler()
-        self.rows = team.share(self._spec.train.batch)
+        self.rows = distributed.share(self._spec.train.batch)
         """This worker's rows of the global batch."""
         model.train()
         self._plain, self.recorded = plain, None if plain else recorded_loss(model)
@@ -74,7 +76,7 @@ class Stepper:
                     sums[name] = sums[name] + value if name in sums else value.double()
             del vocabulary  # Its buffers are freed before the gradients are finished and exchanged.
         self._exchange.finish()
-        return dict(zip(sums, self._team.summed(list(sums.values())), strict=True))
+        return dict(zip(sums, self._team.all_reduce(list(sums.values())), strict=True))
 
     def step(self, step: int, tokens: Tensor) -> dict[str, Tensor]:
         """Takes update number `step`, counted from 1, on this worker's tokens. Nothing here waits for the device."""

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from langdit.spec.comparison import Comparison, ladder_comparisons, pair
-from langdit.spec.layout import StoredLayout
-from langdit.spec.run import Run
+from langdit.sweep.comparison import Comparison, ladder_comparisons, pair
+from langdit.sweep.plan import StoredLayout
+from langdit.sweep.run import Run
 from langdit.workspace.records import SweepRecord
 
 LACKS_COMPARISONS = (

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from langdit.spec.metrics import Metric
-from langdit.spec.run import Run, Slot
-from langdit.spec.values import Settings
+from langdit.registry.metrics import Metric
+from langdit.sweep.run import EvalKey, Run
+from langdit.values import Settings
 
 
 class SweepRecord(Settings):
@@ -21,17 +21,19 @@ class SweepRecord(Settings):
 
 def with_history(runs: Iterable[Run], records: Sequence[SweepRecord]) -> list[Run]:
     """Each run with the other evaluations that were ever asked of it, and the latest of each other metric."""
-    slots: dict[object, set[Slot]] = defaultdict(set)
+    eval_keys: dict[object, set[EvalKey]] = defaultdict(set)
     metrics: dict[object, dict[str, Metric]] = defaultdict(dict)
     for record in records:
         for run in record.trials:
-            slots[run.address].update(slot for slot, due in run.due.items() if due.metric is None)
+            eval_keys[run.address].update(
+                eval_key for eval_key, due in run.required_evals.items() if due.metric is None
+            )
             metrics[run.address] |= {metric.name: metric for metric in run.metrics}
 
     def remembering(run: Run) -> Run:
         asked = {metric.name for metric in run.metrics}
         earlier = {
-            "earlier_slots": tuple(sorted(slots[run.address] - run.due.keys())),
+            "earlier_slots": tuple(sorted(eval_keys[run.address] - run.required_evals.keys())),
             "earlier_metrics": tuple(metric for name, metric in metrics[run.address].items() if name not in asked),
         }
         return run.model_copy(update=earlier)

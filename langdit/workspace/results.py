@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from langdit.config.evaluations import OWN_SAMPLER, Evaluation, own_sampler_name
 from langdit.errors import InputError
-from langdit.spec.evaluations import OWN_SAMPLER, Evaluation, own_sampler_name
-from langdit.spec.metrics import LIKELIHOOD, METRICS, REFERENCES, Metric
-from langdit.spec.run import Run
-from langdit.workspace.run import RunFolder
-from langdit.workspace.standing import Standing, shown_slots, standing
+from langdit.registry.metrics import LIKELIHOOD, METRICS, REFERENCES, Metric
+from langdit.sweep.run import Run
+from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.runs.status import RunStatus, run_status, shown_slots
 from langdit.workspace.workspace import Workspace
 
 Row = dict[str, Any]
@@ -90,20 +90,23 @@ def result_rows(run: Row, logged: Iterable[tuple[int, str, float]], stored: list
 def read_results(
     workspace: Workspace, run: Run, *, metrics: bool = True, samples: bool = True, steps: Collection[int] | None = None
 ) -> Rows:
-    folder = workspace.find_run(run.run_id)
-    now = standing(run, folder)
+    folder = workspace.find_run(run)
+    now = run_status(run, folder)
     if folder is None:
         return result_rows(run_row(run, None, now), [], [])
     journal = folder.journal.read() if metrics else []
-    slots = [slot for slot in shown_slots(run, now) if steps is None or slot[0] in steps]
+    eval_keys = [eval_key for eval_key in shown_slots(run, now) if steps is None or eval_key[0] in steps]
     return result_rows(
         run_row(run, folder, now),
         [(row["step"], name, value) for row in journal for name, value in row["values"].items()],
-        [(folder.evaluation(slot), partial(folder.samples, slot) if samples else list) for slot in slots],
+        [
+            (folder.evaluation(eval_key), partial(folder.samples, eval_key) if samples else list)
+            for eval_key in eval_keys
+        ],
     )
 
 
-def run_row(run: Run, folder: RunFolder | None, now: Standing) -> dict[str, Any]:
+def run_row(run: Run, folder: RunFolder | None, now: RunStatus) -> dict[str, Any]:
     attempts = now.state.attempts
     trained = [attempt for attempt in attempts if attempt["trains"]] or list(attempts)
     provenance = {key: value for key, value in trained[-1].items() if key not in ("trains", "time")} if trained else {}
@@ -126,8 +129,8 @@ def run_row(run: Run, folder: RunFolder | None, now: Standing) -> dict[str, Any]
         "step": now.step,
         "cause": now.cause,
         **run.settings,
-        "data_pin": run.pins["data.source"],
-        "tokenizer_pin": run.pins["data.tokenizer"],
+        "data_pin": run.content_hashes["data.source"],
+        "tokenizer_pin": run.content_hashes["data.tokenizer"],
         "folder": folder.path if folder else None,
         "attempts": len(attempts),
         **provenance,

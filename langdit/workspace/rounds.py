@@ -4,42 +4,42 @@ from dataclasses import replace
 from itertools import count, takewhile
 from typing import Any
 
-from langdit.spec.growth import Round, Until
-from langdit.spec.layout import L, Layout, StoredLayout
-from langdit.spec.values import fingerprint
-from langdit.workspace.standing import standing
+from langdit.config.adaptive import Round, Until
+from langdit.sweep.plan import L, StoredLayout, SweepPlan
+from langdit.values import fingerprint
+from langdit.workspace.runs.status import run_status
 from langdit.workspace.workspace import Workspace, slug
 
 Start = dict[str, list[Any]]
 """What rounds add to: each variant's key and samples, by its name."""
 
 
-def _start(sweep: Layout) -> Start:
+def _start(sweep: SweepPlan) -> Start:
     return {name: [run.variant_key, run.settings["eval.samples"]] for name, run in sweep.described.items()}
 
 
-def _prefix(sweep: Layout) -> str:
+def _prefix(sweep: SweepPlan) -> str:
     asked = fingerprint({"name": sweep.name, "scale": sweep.scale, "seeds": sweep.seeds})
     return f"{slug(sweep.name)}-{slug(sweep.scale)}-{asked}-"
 
 
-def _folder(sweep: Layout) -> str:
+def _folder(sweep: SweepPlan) -> str:
     """The width is no part of its name, so a narrower one goes on from the last."""
     return f"rounds/{_prefix(sweep)}{fingerprint(_start(sweep))}"
 
 
-def _related(workspace: Workspace, sweep: Layout) -> dict[str, Start]:
+def _related(workspace: Workspace, sweep: SweepPlan) -> dict[str, Start]:
     """By folder, the sweep's own record first, and then those from when it had other variants beside these."""
     store, ours, found = workspace.store, _start(sweep), {}
     for name in store.children("rounds") if workspace.exists else ():
-        record = store.sound_json(f"rounds/{name}/start.json") if name.startswith(_prefix(sweep)) else None
+        record = store.read_json_if_valid(f"rounds/{name}/start.json") if name.startswith(_prefix(sweep)) else None
         theirs = record["variants"] if record else ours if f"rounds/{name}" == _folder(sweep) else {}
         if (shared := ours.keys() & theirs.keys()) and all(ours[each] == theirs[each] for each in shared):
             found[f"rounds/{name}"] = theirs
     return dict(sorted(found.items(), key=lambda item: item[0] != _folder(sweep)))
 
 
-def round_folders(workspace: Workspace, sweep: Layout) -> list[str]:
+def round_folders(workspace: Workspace, sweep: SweepPlan) -> list[str]:
     return list(_related(workspace, sweep))
 
 
@@ -72,26 +72,26 @@ def as_far_as_done(workspace: Workspace, sweep: L) -> L:
         return sweep
     before = replace(sweep, rounds=sweep.rounds[:-1])
 
-    def done(version: Layout) -> int:
-        return sum(standing(run, workspace.find_run(run.run_id)).status == "done" for run in version.whole.runs)
+    def done(version: SweepPlan) -> int:
+        return sum(run_status(run, workspace.find_run(run)).status == "done" for run in version.whole.runs)
 
     return before if done(before) > done(sweep) else sweep
 
 
-def _make_folder(workspace: Workspace, sweep: Layout) -> str:
+def _make_folder(workspace: Workspace, sweep: SweepPlan) -> str:
     workspace.store.create_json(f"{_folder(sweep)}/start.json", {"variants": _start(sweep)})
     return _folder(sweep)
 
 
-def record_rule(workspace: Workspace, sweep: Layout, rule: Until) -> None:
+def record_rule(workspace: Workspace, sweep: SweepPlan, rule: Until) -> None:
     workspace.store.write_json(f"{_make_folder(workspace, sweep)}/rule.json", rule.model_dump())
 
 
-def rule_of(workspace: Workspace, sweep: Layout) -> Until | None:
+def rule_of(workspace: Workspace, sweep: SweepPlan) -> Until | None:
     """The width is that of --within, or else the one that the sweep last ran under. The caps are its file's."""
     if isinstance(sweep, StoredLayout):
         return sweep.until  # A study has its own.
-    stored = (workspace.store.sound_json(f"{folder}/rule.json") for folder in _related(workspace, sweep))
+    stored = (workspace.store.read_json_if_valid(f"{folder}/rule.json") for folder in _related(workspace, sweep))
     last = next(filter(None, stored), None)
     if last is None or sweep.within_is_a_flag:
         return sweep.until

@@ -5,12 +5,12 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from langdit.config.source_files import DICTIONARY, SourceFiles
 from langdit.errors import InputError, suggest
-from langdit.spec.expand import Choices
-from langdit.spec.layout import Layout, StoredLayout
-from langdit.spec.sources import DICTIONARY, Sources
-from langdit.spec.sweep import Sweep
-from langdit.spec.values import Settings, fingerprint
+from langdit.sweep.plan import StoredLayout, SweepPlan
+from langdit.sweep.planner import Overrides
+from langdit.sweep.variants.variant import Sweep
+from langdit.values import Settings, fingerprint
 from langdit.workspace.earlier_studies import rebuilt_layout
 from langdit.workspace.rounds import rule_of
 from langdit.workspace.workspace import Workspace, slug
@@ -20,8 +20,8 @@ class Request(Settings):
     """What a command asked for."""
 
     references: tuple[str, ...]
-    choices: Choices
-    sources: Sources
+    choices: Overrides
+    sources: SourceFiles
 
     @property
     def command(self) -> str:
@@ -48,7 +48,7 @@ class StudyRecord(Settings):
     def path(self) -> str:
         return f"studies/{self.id}.json"
 
-    def is_of(self, sweeps: Sequence[Layout]) -> bool:
+    def is_of(self, sweeps: Sequence[SweepPlan]) -> bool:
         return experiment_of(self.layouts) == experiment_of(sweeps)
 
     def has_any(self, run_ids: Collection[str]) -> bool:
@@ -63,13 +63,13 @@ def _as_stored(workspace: Workspace, sweeps: Sequence[Sweep]) -> tuple[StoredLay
     return tuple(replace(sweep.stored(), until=sweep.until or rule_of(workspace, sweep)) for sweep in sweeps)
 
 
-def _asked_of(layouts: Sequence[Layout]) -> set[str]:
+def _asked_of(layouts: Sequence[SweepPlan]) -> set[str]:
     """For each run, all that decides what a table shows of it."""
     return {
         fingerprint(
             {
                 "run": [run.address, run.last_step],
-                "evaluations": [run.evaluations[0].id, sorted(run.due)],
+                "evaluations": [run.evaluations[0].id, sorted(run.required_evals)],
                 "report": {key: value for key, value in run.settings.items() if key.startswith("report.")},
             }
         )
@@ -79,12 +79,12 @@ def _asked_of(layouts: Sequence[Layout]) -> set[str]:
     }
 
 
-def experiment_of(layouts: Sequence[Layout]) -> str:
+def experiment_of(layouts: Sequence[SweepPlan]) -> str:
     """Equal for two commands that differ only in their resources, or in how they were written."""
     return fingerprint({"runs": sorted(_asked_of(layouts))})
 
 
-def _made_name(layouts: Sequence[Layout], study_id: str) -> str:
+def _made_name(layouts: Sequence[SweepPlan], study_id: str) -> str:
     """Never a sweep's own name, which means its file."""
     return f"{slug(layouts[0].name)[:30]}-{study_id[:5]}"
 
@@ -98,8 +98,8 @@ def _rebuilt_studies(workspace: Workspace, stored_ids: Collection[str]) -> list[
             others = [each for each in found[study_id].layouts if each.name != layout.name] if study_id in found else []
             layouts = (*others, layout)
             only = ",".join(name for name in layout.described if layout.selects(name)) if layout.only else None
-            choices = Choices(layout.scale, ",".join(map(str, layout.seeds)), only)
-            request = Request(references=tuple(each.name for each in layouts), choices=choices, sources=Sources())
+            choices = Overrides(layout.scale, ",".join(map(str, layout.seeds)), only)
+            request = Request(references=tuple(each.name for each in layouts), choices=choices, sources=SourceFiles())
             command, name = f"{request.command}  # Any --set was not recorded.", _made_name(layouts, study_id)
             found[study_id] = StudyRecord(id=study_id, name=name, time=record.time, command=command, layouts=layouts)
     return list(found.values())
@@ -137,7 +137,7 @@ def find_study(workspace: Workspace, name: str) -> StudyRecord:
 
 
 def _same_options(study: StudyRecord, request: Request, sweeps: Sequence[Sweep]) -> bool:
-    def options(each: Request) -> Choices:
+    def options(each: Request) -> Overrides:
         return replace(each.choices, overrides=tuple(each.choices.overrides), within=None)
 
     same_sweeps = [each.name for each in study.layouts] == [each.name for each in sweeps]

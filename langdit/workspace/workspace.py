@@ -13,16 +13,17 @@ from typing import Any
 from filelock import BaseFileLock, FileLock
 
 from langdit.errors import InputError, StoreError, is_disk_full
-from langdit.spec.layout import Layout
-from langdit.spec.run import Run
-from langdit.spec.sweep import Sweep
-from langdit.spec.values import fingerprint
-from langdit.workspace.documents import DamagedFileError, warn_of_damage
-from langdit.workspace.locations import open_store
+from langdit.files import cache_folder
+from langdit.sweep.plan import SweepPlan
+from langdit.sweep.run import Run
+from langdit.sweep.variants.variant import Sweep
+from langdit.values import fingerprint
 from langdit.workspace.records import SweepRecord, merged_runs, with_history
-from langdit.workspace.run import RunFolder, timestamp
-from langdit.workspace.run_index import RunIndex, about_of, folder_ending
-from langdit.workspace.store import LocalStore, cache_folder
+from langdit.workspace.runs.folder import RunFolder, timestamp
+from langdit.workspace.runs.index import RunIndex, about_of, folder_ending
+from langdit.workspace.stores.base import LocalStore
+from langdit.workspace.stores.documents import DamagedFileError, warn_of_damage
+from langdit.workspace.stores.locations import open_store
 
 _MARKER = "workspace.json"
 
@@ -106,20 +107,23 @@ class Workspace:
     @property
     def id(self) -> str:
         """Tells this workspace's runs from a colleague's on a shared tracking server."""
-        return str((self.store.sound_json(_MARKER) or {"id": fingerprint({"at": self.location})})["id"])
+        return str((self.store.read_json_if_valid(_MARKER) or {"id": fingerprint({"at": self.location})})["id"])
 
-    def find_run(self, run_id: str) -> RunFolder | None:
-        return self._index.find(run_id)
+    def find_run(self, run: Run) -> RunFolder | None:
+        return self._index.find(run.run_id)
+
+    def find_parent(self, run: Run) -> RunFolder | None:
+        return self._index.find(run.parent_run_id) if run.parent_run_id else None
 
     def run_folders(self) -> dict[str, RunFolder]:
         """Every run that the workspace holds now, by its id."""
         return {about["run_id"]: folder for about, folder in self._index.every()}
 
     def make_run(self, run: Run, retrained: bool = False) -> RunFolder:
-        if (found := self.find_run(run.run_id)) and not found.rebuilt_about:
+        if (found := self.find_run(run)) and not found.rebuilt_about:
             return found
         with self.lock("trials"):
-            if (found := self.find_run(run.run_id)) and not found.rebuilt_about:
+            if (found := self.find_run(run)) and not found.rebuilt_about:
                 return found
             path = found.path if found else f"trials/{slug(run.variant)}{folder_ending(run)}"
             held = self.store.children(path)
@@ -131,7 +135,9 @@ class Workspace:
 
     def _lost_only_its_label(self, path: str, held: Sequence[str]) -> bool:
         """Otherwise it is another run, or half of one that was being removed."""
-        return bool({"run.json", "state.json"} & set(held)) and self.store.sound_json(f"{path}/run.json") is None
+        return (
+            bool({"run.json", "state.json"} & set(held)) and self.store.read_json_if_valid(f"{path}/run.json") is None
+        )
 
     def descendants(self, run_ids: set[str]) -> set[str]:
         """These runs, and all that continue from them, in whichever sweep."""
@@ -154,7 +160,7 @@ class Workspace:
         return self.store.url(target)
 
     def decision(self, name: str) -> dict[str, Any] | None:
-        return self.store.sound_json(f"decisions/{name}.json", "It is decided again.")
+        return self.store.read_json_if_valid(f"decisions/{name}.json", "It is decided again.")
 
     def decide_once(self, name: str, choice: Mapping[str, Any]) -> dict[str, Any]:
         """The first choice that anyone made under this name."""
@@ -189,5 +195,5 @@ class Workspace:
     def recorded_runs(self) -> list[Run]:
         return merged_runs(self.sweep_records())
 
-    def runs_of(self, sweep: Layout) -> list[Run]:
+    def runs_of(self, sweep: SweepPlan) -> list[Run]:
         return with_history(sweep.runs, self.sweep_records())

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from langdit.spec.expand import Choices, load_sweeps
+from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.workspace.workspace import Workspace
+from tests.support import record_study
 
 
 def noise(*key, scale=0.002):
@@ -16,23 +17,28 @@ def table_of(summary, name):
     return next(table for table in summary.tables if table.name == name)
 
 
+def run_of(sweep, variant, seed):
+    return next(run for run in sweep.runs if (run.variant, run.seed) == (variant, seed))
+
+
 def plant(location, reference, truth, text="some text", **choices):
     """`truth(variant, seed, step, evaluation)` gives ln GenPPL, a dict of metrics, or None for a missing evaluation.
 
     In a dict, "rows" gives each sample's scores and token ids.
     """
-    workspace, (sweep,) = Workspace(location), load_sweeps([str(reference)], Choices(**choices))
+    workspace, (sweep,) = Workspace(location), plan_sweeps([str(reference)], Overrides(**choices))
     return fill(workspace, sweep, truth, text)
 
 
 def fill(workspace, sweep, truth, text="some text"):
-    workspace.create()
-    workspace.record_sweep(sweep)
+    record_study(workspace, sweep)
     variants = {variant.name: variant for variant in sweep.variants}
     for run in sweep.runs:
         folder, variant = workspace.make_run(run), variants[run.variant]
         for step in variant.spec.evaluated_steps:
-            for evaluation in (due.evaluation for due in run.due.values() if due.step == step and not due.metric):
+            for evaluation in (
+                due.evaluation for due in run.required_evals.values() if due.step == step and not due.metric
+            ):
                 planted = truth(variant, run.seed, step, evaluation)
                 if planted is None:
                     continue

@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from langdit.analysis.statistics import holm
-from langdit.analysis.summary import summarise
+from langdit.api.summary import summarise
+from langdit.stats.intervals import holm
 from tests.analysis.synthetic import plant
 from tests.support import AUTOREGRESSIVE, MASKED, PLAID, langdit_here
 

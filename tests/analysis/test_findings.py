@@ -6,9 +6,10 @@ import subprocess
 
 import pytest
 
-from langdit.analysis import load, report
-from langdit.analysis.summary import summarise
-from langdit.terminal.findings import print_summary
+from langdit.analysis import load
+from langdit.api.summary import summarise
+from langdit.report import writer as report
+from langdit.report.terminal import print_summary
 from tests.analysis.synthetic import noise, plant
 from tests.support import langdit_here, run_here, write_sweep
 

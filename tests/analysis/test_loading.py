@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import langdit
-from langdit.analysis import export
 from langdit.tracking import mirror
-from langdit.workspace.run import RunFolder
+from langdit.workspace import export
+from langdit.workspace.runs.folder import RunFolder
 from langdit.workspace.workspace import Workspace
 from tests.support import AUTOREGRESSIVE, langdit_here, run_here, write_sweep
 
@@ -36,7 +36,9 @@ def test_steps_and_samples_are_chosen_before_they_are_read(place, made, monkeypa
     for name in made.whole.keys():  # noqa: SIM118
         pd.testing.assert_frame_equal(langdit.analysis.load(made.places[place])[name], made.whole[name])
     asked, samples = [], RunFolder.samples
-    monkeypatch.setattr(RunFolder, "samples", lambda self, slot: asked.append(slot[0]) or samples(self, slot))
+    monkeypatch.setattr(
+        RunFolder, "samples", lambda self, eval_key: asked.append(eval_key[0]) or samples(self, eval_key)
+    )
     early = langdit.analysis.load(made.places[place], steps=4)
     for name in ("evaluations", "samples"):
         pd.testing.assert_frame_equal(early[name], made.whole[name].query("step == 4").reset_index(drop=True))

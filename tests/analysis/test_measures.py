@@ -6,9 +6,9 @@ import pytest
 import yaml
 from scipy import stats
 
-from langdit.analysis.figures import pictures
-from langdit.analysis.summary import summarise
-from langdit.spec.expand import Choices, load_sweeps
+from langdit.api.summary import summarise
+from langdit.report.figures import pictures
+from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.workspace.workspace import Workspace
 from tests.analysis.synthetic import plant
 from tests.support import langdit_here
@@ -119,7 +119,7 @@ def test_only_the_steps_that_tables_read_get_all_the_samples(tmp_path):
 
 def test_a_step_that_is_chosen_later_is_read_with_the_samples_that_it_has(tmp_path):
     found = summary(tmp_path, {"eval.steps": "25%,50%,100%", "eval.early_samples": 4}, lambda variant, seed, *_: seed)
-    (sweep,) = load_sweeps([str(found.sweep.path)], Choices(overrides=["report.step=20"]))
+    (sweep,) = plan_sweeps([str(found.sweep.path)], Overrides(overrides=["report.step=20"]))
     later = summarise(Workspace(tmp_path / "runs"), sweep)
     assert set(later.contrasts[["step", "samples"]].itertuples(index=False)) == {(20, 4)}
 

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from langdit.analysis import ladder_table, load
-from langdit.analysis.summary import summarise
-from langdit.spec.expand import Choices, load_sweeps
-from tests.analysis.synthetic import noise, plant, table_of
+from langdit.api.summary import summarise
+from langdit.sweep.planner import Overrides, plan_sweeps
+from tests.analysis.synthetic import noise, plant, run_of, table_of
 from tests.support import ROOT, langdit_here, write_corpus
 
 LONGER = """
@@ -31,7 +31,7 @@ def a_modest_r4(variant, seed, *_):
 
 
 def shown_only(workspace, only, **choices):
-    return summarise(workspace, *load_sweeps(["ladder"], Choices(scale="smoke", only=only, **choices)))
+    return summarise(workspace, *plan_sweeps(["ladder"], Overrides(scale="smoke", only=only, **choices)))
 
 
 @pytest.mark.parametrize("interval", ["pooled", "paired"])
@@ -159,7 +159,9 @@ def troubled(workspace):
             return {"y": a_modest_r4(variant, seed), "scorer_revision": str(variant.rung > 4)}
 
     opened, sweep = plant(workspace, "ladder", truth, scale="smoke")
-    opened.find_run(sweep.variants[2].run_id(43)).update_state(fault="diverged", cause="the loss is not finite")
+    opened.find_run(run_of(sweep, sweep.variants[2].name, 43)).update_state(
+        fault="diverged", cause="the loss is not finite"
+    )
     return summarise(opened, sweep)
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from langdit.analysis.statistics import estimate, judge, p_negligible, pooled
-from langdit.analysis.summary import summarise
+from langdit.api.summary import summarise
+from langdit.stats.intervals import estimate, judge, p_negligible, pooled
 from tests.analysis.synthetic import noise, plant
 
 LADDER = np.eye(7)[1:] - np.eye(7)[:-1]

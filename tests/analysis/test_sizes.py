@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from langdit.analysis.statistics import holm
-from langdit.analysis.summary import summarise
-from langdit.spec.expand import Choices, load_sweeps
+from langdit.api.summary import summarise
+from langdit.stats.intervals import holm
+from langdit.sweep.planner import Overrides, plan_sweeps
 from tests.analysis.synthetic import noise, plant, table_of
 from tests.support import langdit_here
 
@@ -18,7 +18,7 @@ SIZES = "sizes: {s: {model.width: 50%}, m: {}, l: {model.width: 128, model.depth
 
 @pytest.mark.parametrize(("scale", "width", "heads"), [("laptop", 32, 2), ("gpu", 384, 6), ("paper", 768, 12)])
 def test_the_shipped_sizes_follow_the_scale_and_reuse_the_ladders_runs(scale, width, heads):
-    sizes, ladder = load_sweeps(["sizes", "ladder"], Choices(scale=scale))
+    sizes, ladder = plan_sweeps(["sizes", "ladder"], Overrides(scale=scale))
     shapes = [(each.spec.model.width, each.spec.model.heads) for each in sizes.variants if each.base_name == "R7"]
     assert shapes == [(width // 2, heads // 2), (width, heads), (2 * width, 2 * heads)]
     assert [each.key for each in sizes.variants[2:4]] == [ladder.variants[0].key, ladder.variants[6].key]

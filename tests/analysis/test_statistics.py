@@ -5,10 +5,10 @@ import pytest
 from scipy import stats
 
 from langdit.analysis import ladder_table, load
-from langdit.analysis.statistics import estimate, holm, seeds_to_resolve
-from langdit.analysis.summary import summarise
+from langdit.api.summary import summarise
 from langdit.errors import InputError
-from tests.analysis.synthetic import noise, plant, table_of
+from langdit.stats.intervals import estimate, holm, seeds_to_resolve
+from tests.analysis.synthetic import noise, plant, run_of, table_of
 
 
 def rows_of(summary, metric="gen_ppl_byte"):
@@ -129,7 +129,7 @@ def test_the_best_grid_value_goes_by_nelbo_on_common_seeds_and_not_by_genppl(tmp
 
     workspace, sweep = plant(tmp_path, "tuning", truth, scale="smoke", only="R1,R2,R3")
     diverged = next(variant for variant in sweep.variants if variant.name == "R2,lr=0.005")
-    workspace.find_run(diverged.run_id(43)).update_state(fault="diverged")
+    workspace.find_run(run_of(sweep, diverged.name, 43)).update_state(fault="diverged")
     summary = summarise(workspace, sweep)
     assert [row["Best value"] for row in table_of(summary, "best").rows] == ["lr=0.005", "lr=0.001"]
     assert sum(table.name.startswith("table4") for table in summary.tables) == 3

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from langdit.analysis.narrowing import next_round
-from langdit.analysis.statistics import estimate, judge, pooled
-from langdit.analysis.summary import summarise
-from langdit.spec.expand import Choices, load_sweeps
-from langdit.spec.growth import Round
+from langdit.api.summary import summarise
+from langdit.config.adaptive import Round
+from langdit.stats.adaptive import next_round
+from langdit.stats.intervals import estimate, judge, pooled
+from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.workspace.rounds import add_round, record_rule, with_rounds
 from langdit.workspace.workspace import Workspace
 from tests.analysis.synthetic import fill, noise, plant
@@ -81,7 +81,7 @@ def test_a_diverged_seed_counts_toward_the_cap_and_a_parent_gets_its_seed(tmp_pa
 
 def reopened(folder, text, **choices):
     (folder / "sweep.yaml").write_text(text)
-    (sweep,) = load_sweeps([str(folder / "sweep.yaml")], Choices(**choices))
+    (sweep,) = plan_sweeps([str(folder / "sweep.yaml")], Overrides(**choices))
     return with_rounds(Workspace(folder / "runs"), sweep)
 
 
@@ -195,7 +195,7 @@ def test_a_report_keeps_its_results_while_samples_are_added(tmp_path, scorer, wo
     path = write_sweep(tmp_path, scorer, **TWO_RUNGS)
     run_here(path)
     added = Round(within="±1%", widest="R2 vs R1", half_width="±9%", samples={"R1": 12, "R2": 12})
-    add_round(Workspace(workspace), *load_sweeps([str(path)]), added)
+    add_round(Workspace(workspace), *plan_sweeps([str(path)]), added)
     assert "only to evaluate" in run_here(path, expect=130, scheduler=interrupted_in(1))[1]
     assert reported(path, tmp_path / "out")[["samples", "n"]].tolist() == [6, 2]
     run_here(path)

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from langdit.data import cutting
 from langdit.data.tokenizer import fetch_tokenizer
-from langdit.spec.expand import scale_spec
+from langdit.sweep.planner import scale_spec
 from tests.support import documents, langdit_here, run_here, write_sweep
 
 TEXTS = documents(60)
@@ -268,7 +268,7 @@ def test_only_what_was_misread_becomes_another_run(tmp_path, scorer, workspace, 
         }
 
     now = run_ids()
-    monkeypatch.setattr("langdit.spec.misreadings.MARK", "")
+    monkeypatch.setattr("langdit.config.corpus.misreadings.MARK", "")
     moved = {name for name, run_id in run_ids().items() if run_id != now[name]}
     assert moved == {"header.csv", "reordered.csv", "pointer.txt", "thai.txt", "gaps"}
 

@@ -6,11 +6,11 @@ import json
 import pandas as pd
 import pytest
 
+from langdit.config.settings import DataSettings
 from langdit.data.sources import documents
 from langdit.data.tokenizer import ByteTokenizer
 from langdit.errors import InputError
-from langdit.spec.expand import scale_spec
-from langdit.spec.settings import DataSettings
+from langdit.sweep.planner import scale_spec
 
 TEXTS = ["plain", 'commas, "quotes"; semicolons', "café 和平 \u2028 stays", "=1+1", "NA", "007"]
 

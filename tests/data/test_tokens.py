@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from langdit.config.settings import DataSettings
 from langdit.data import prepare
 from langdit.data.order import shuffled_rows
 from langdit.data.tokenizer import ByteTokenizer, fetch_tokenizer, restore_tokenizer
 from langdit.data.tokens import Corpus
-from langdit.spec.settings import DataSettings
 from tests.support import documents, langdit_here, write_corpus, write_sweep
 
 RULES = [{"held_out_every": 7}, {"held_out_last": 30}]

@@ -12,9 +12,10 @@ from langdit import doctor
 from langdit.doctor import agreement, machine
 from langdit.doctor.apart import Check, checked_apart
 from langdit.errors import InputError
-from langdit.model import blocked, blocked_loss, products
+from langdit.model import products
+from langdit.model.head import blocked, blocked_loss
 from langdit.model.randomness import Draws
-from langdit.spec.expand import scale_spec
+from langdit.sweep.planner import scale_spec
 from tests.support import BARE, CPU, langdit_here
 
 FORMULATIONS = ["langflow", "plaid", "masked", "autoregressive"]

@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import langdit
 from langdit.data.tokens import Corpus
 from langdit.evaluation.distances import mauve, mmd
-from langdit.evaluation.measure import Measurer
+from langdit.evaluation.model_evaluator import ModelEvaluator
 from langdit.evaluation.scorer import Scorer
 from tests.support import documents, langdit_here, make_scorer, run_folder, run_here, write_sweep
 
@@ -115,7 +115,7 @@ def test_they_are_filled_in_for_stored_samples_or_come_from_the_one_pass(tmp_pat
     sweep, read, passed = write_sweep(tmp_path, scorer, {"eval.samples": 20}, seeds=[1, 2]), Scorer.read, []
     run_here(sweep, "--seeds", 1)
     with monkeypatch.context() as patched:
-        patched.delattr(Measurer, "samples")
+        patched.delattr(ModelEvaluator, "samples")
         run_here(sweep, "--seeds", 1, "--set", "eval.metrics=mmd,mauve")
     monkeypatch.setattr(Scorer, "read", lambda *given, **more: (passed.extend(given[1]), read(*given, **more))[1])
     output, _ = run_here(sweep, "--set", "eval.metrics=mmd,mauve", mirror=True)

@@ -11,7 +11,7 @@ from scipy import stats
 
 import langdit
 from langdit.data.tokenizer import TrainedTokenizer, fetch_tokenizer
-from langdit.evaluation.measure import stratified_error
+from langdit.evaluation.model_evaluator import stratified_error
 from langdit.model.randomness import Draws
 from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, busy_model, documents, run_here, write_corpus, write_sweep
 

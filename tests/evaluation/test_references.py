@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from langdit.evaluation import references
-from langdit.spec.metrics import METRICS
-from langdit.training.team import Team
+from langdit.registry.metrics import METRICS
+from langdit.training.distributed import DistributedContext
 from langdit.workspace.workspace import Workspace
 
 ENTROPY = [METRICS["entropy"]]
@@ -26,7 +26,7 @@ def test_the_second_waits_for_the_first_but_not_for_ever(patience, measurers, tm
             assert name == "second" or go_on.wait(60)
             return {"entropy": 2.5}
 
-        found = references.References(Workspace(tmp_path), None, None, Team(), ())
+        found = references.References(Workspace(tmp_path), None, None, DistributedContext(), ())
         found._described, found._rows, found._measured = lambda _: {}, lambda _: ([], []), measure
         return found.values(SimpleNamespace(), ENTROPY)
 

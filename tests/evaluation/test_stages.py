@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import langdit
-from langdit.evaluation.measure import Measurer
+from langdit.evaluation.model_evaluator import ModelEvaluator
 from tests.support import (
     FIXTURES,
     MASKED,
@@ -32,9 +32,9 @@ def other_scorer(tmp_path_factory):
 @pytest.fixture
 def work(monkeypatch):
     """Gives the sample ids that were generated, and the likelihoods that were measured, since it was last called."""
-    ids, likelihoods, samples, likelihood = [], [], Measurer.samples, Measurer.likelihood
-    monkeypatch.setattr(Measurer, "samples", lambda self, *rest: (ids.extend(rest[1]), samples(self, *rest))[1])
-    monkeypatch.setattr(Measurer, "likelihood", lambda *rest: (likelihoods.append(1), likelihood(*rest))[1])
+    ids, likelihoods, samples, likelihood = [], [], ModelEvaluator.samples, ModelEvaluator.likelihood
+    monkeypatch.setattr(ModelEvaluator, "samples", lambda self, *rest: (ids.extend(rest[1]), samples(self, *rest))[1])
+    monkeypatch.setattr(ModelEvaluator, "likelihood", lambda *rest: (likelihoods.append(1), likelihood(*rest))[1])
 
     def since():
         done = list(ids), len(likelihoods)
@@ -76,12 +76,12 @@ def test_samples_that_are_added_give_the_evaluation_of_all_at_once(tmp_path, sco
     few = logged(run_folder(workspace, "R1"))[1]
     for location in (workspace, tmp_path / "at once"):
         run_here(sweep, "--workspace", location)
-    added, ((slot, (metrics, samples)),) = (
+    added, ((eval_key, (metrics, samples)),) = (
         logged(run_folder(workspace, "R1"))[1],
         logged(run_folder(tmp_path / "at once", "R1"))[1].items(),
     )
-    assert added[slot][0] == pytest.approx(metrics, rel=1e-5)
-    assert [sample["token_ids"] for sample in added.pop(slot)[1]] == [sample["token_ids"] for sample in samples]
+    assert added[eval_key][0] == pytest.approx(metrics, rel=1e-5)
+    assert [sample["token_ids"] for sample in added.pop(eval_key)[1]] == [sample["token_ids"] for sample in samples]
     assert added == few
 
 

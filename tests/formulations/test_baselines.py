@@ -11,9 +11,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from langdit.formulations.language_model import Sampling
+from langdit.model.head.vocabulary import Features
 from langdit.model.randomness import Draws
-from langdit.model.vocabulary import Features
-from langdit.spec.expand import Choices, load_sweeps
+from langdit.sweep.planner import Overrides, plan_sweeps
 from tests.support import AUTOREGRESSIVE, CPU, MASKED, RUNGS, batch_for, busy_model, tiny_spec
 
 BOTH = pytest.mark.parametrize("change", [MASKED, AUTOREGRESSIVE], ids=["masked", "autoregressive"])
@@ -106,7 +106,7 @@ def test_the_masked_sampler_follows_its_chain():
 
 
 def test_the_last_call_fills_what_is_left_by_argmax(monkeypatch):
-    monkeypatch.setattr("langdit.formulations.masked._END_TIME", 1.0)
+    monkeypatch.setattr("langdit.formulations.discrete.masked._END_TIME", 1.0)
     model = sharp_model(MASKED)
     samples = model.draw_samples(draws(2), model.vocabulary(), Sampling(3))
     assert torch.equal(samples, log_p(model, torch.full((2, 8), 23)).argmax(-1))
@@ -114,7 +114,7 @@ def test_the_last_call_fills_what_is_left_by_argmax(monkeypatch):
 
 @pytest.mark.parametrize("plain", [True, False])
 def test_categories_are_drawn_in_float64(plain, monkeypatch):
-    monkeypatch.setattr("langdit.model.blocked._DRAW_ELEMENTS", {"cpu": 10})  # So that the sum has several pieces.
+    monkeypatch.setattr("langdit.model.head.blocked._DRAW_ELEMENTS", {"cpu": 10})  # So that the sum has several pieces.
     model = busy_model(MASKED, dtype=torch.float32).requires_grad_(False)
     model.network.head.bias.zero_()[-1] = -21  # About 3e-11, which float32 cannot add to the rest.
     uniform = torch.tensor([[0.0, 3.5 / 22, 17.5 / 22, 1 - 1e-9, 1 - 1e-12]], dtype=torch.float64)
@@ -147,7 +147,7 @@ def test_the_later_rungs_are_refused(change, rung):
 def test_the_shipped_sweep_shares_runs_and_ignores_what_does_not_apply():
     def variants(*sweeps, overrides=()):
         return {
-            each.name: each for sweep in load_sweeps(sweeps, Choices(overrides=overrides)) for each in sweep.variants
+            each.name: each for sweep in plan_sweeps(sweeps, Overrides(overrides=overrides)) for each in sweep.variants
         }
 
     ours, others = variants("baselines"), variants("ladder", "plaid")

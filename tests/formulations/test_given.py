@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import langdit
+from langdit.api.pretrained import Model
 from langdit.data.tokenizer import ByteTokenizer
 from langdit.formulations.gaussian.noise import alpha_sigma
 from langdit.formulations.language_model import Given, Sampling
 from langdit.formulations.sampling import draw
 from langdit.model.randomness import Draws
-from langdit.pretrained import Model
 from tests.support import (
     AUTOREGRESSIVE,
     CPU,

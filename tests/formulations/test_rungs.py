@@ -12,9 +12,9 @@ from langdit.formulations.building import build
 from langdit.formulations.gaussian.noise import add_noise
 from langdit.formulations.language_model import Batch
 from langdit.model.gates import confidence_of
+from langdit.model.head.vocabulary import Features
 from langdit.model.layers import rotary_tables
 from langdit.model.randomness import Draws
-from langdit.model.vocabulary import Features
 from tests.support import CPU, RUNGS, batch_for, busy_model, tiny_spec
 
 

@@ -6,8 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from langdit.model.blocked import BlockedVocabulary
-from langdit.model.vocabulary import Features, Precision, Regression, Vocabulary
+from langdit.model.head.blocked import BlockedVocabulary
+from langdit.model.head.vocabulary import Features, Precision, Regression, Vocabulary
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from langdit.model import buffers, logit_table
+from langdit.model import buffers
 from langdit.model.buffers import Recycler, large_empty
-from langdit.training.step import Stepper
-from langdit.training.team import Team
+from langdit.model.head import logit_table
+from langdit.training.distributed import DistributedContext
+from langdit.training.step import TrainStep
 from tests.support import MASKED, PLAID, RUNGS, batch_for, busy_model
 
 LIKE = torch.zeros(())
@@ -51,7 +52,7 @@ def test_recycled_buffers_give_the_plain_gradients(change, monkeypatch):
 
     def gradients(plain):
         model = busy_model(change, dtype=torch.float32)
-        stepper = Stepper(model, 0, Team(), 3, plain)
+        stepper = TrainStep(model, 0, DistributedContext(), 3, plain)
         for step in (1, 2, 3):
             model.zero_grad()
             with stepper.buffers.step():

@@ -1,11 +1,11 @@
 import pytest
 import yaml
 
+from langdit.config.settings import ResourceSettings
 from langdit.errors import InputError
 from langdit.orchestration.capacity import NodeGroup, configured_groups, runs_at_once
-from langdit.spec.expand import load_sweeps
-from langdit.spec.layout import distinct_runs
-from langdit.spec.settings import ResourceSettings
+from langdit.sweep.plan import distinct_runs
+from langdit.sweep.planner import plan_sweeps
 from tests.support import ROOT
 
 CLUSTER = [NodeGroup({"CPU": 0}, 1), NodeGroup({"CPU": 32, "GPU": 4}, 3)]
@@ -42,6 +42,6 @@ def test_the_shipped_cluster_can_hold_a_run_while_only_its_head_is_up():
 
 
 def test_runs_go_seed_by_seed_and_once_each():
-    runs = distinct_runs(load_sweeps(["ladder", "removal"]))
+    runs = distinct_runs(plan_sweeps(["ladder", "removal"]))
     assert [run.seed for run in runs] == [42] * 12 + [43] * 12 + [44] * 12
     assert [run.label for run in runs[:7]] == [f"R{rung} seed 42" for rung in range(1, 8)]

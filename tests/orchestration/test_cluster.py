@@ -155,7 +155,7 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
         node.kill()
     stored = Workspace(remote)
     for name, run in zip(variants, stored.recorded_runs(), strict=True):
-        assert_equal_up_to_rounding(stored.find_run(run.run_id), run_folder(workspace, name))
+        assert_equal_up_to_rounding(stored.find_run(run), run_folder(workspace, name))
     assert langdit.analysis.load(f"http://127.0.0.1:{port}").runs[["status", "attempts"]].to_numpy().tolist() == [
         ["done", 2],
         ["done", 1],

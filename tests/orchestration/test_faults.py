@@ -125,7 +125,7 @@ def test_kill_9_changes_no_bit(settings, victims, tmp_path, scorer, workspace, s
             driver.kill()
         elif victim == "scheduler":
             next(
-                process for process in running.family() if "langdit.orchestration.on_ray.scheduler" in process.cmdline()
+                process for process in running.family() if "langdit.orchestration.ray.scheduler" in process.cmdline()
             ).kill()
             assert "Run the same command again" in running.finish(expect=1)
             assert running.family() == []

@@ -10,7 +10,7 @@ from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from torch.testing import assert_close
 
 import langdit
-from langdit.orchestration.on_ray.ray_train import raised_in_worker
+from langdit.orchestration.ray.ray_train import raised_in_worker
 from langdit.tracking.client import connect
 from langdit.workspace.workspace import Workspace
 from tests.processes import TRAPPED
@@ -101,8 +101,8 @@ def test_workers_launchers_and_other_runs_plugins_change_no_run(tmp_path, scorer
     direct, clean = (run_folder(location, "direct") for location in (workspace, tmp_path / "alone"))
     assert_close(final_state(direct), final_state(clean), rtol=0, atol=0)
     (journal, evaluations), (clean_journal, clean_evaluations) = logged(direct), logged(clean)
-    ((slot, expected),) = clean_evaluations.items()
-    assert (journal, evaluations.pop(slot)) == (clean_journal, expected)
+    ((eval_key, expected),) = clean_evaluations.items()
+    assert (journal, evaluations.pop(eval_key)) == (clean_journal, expected)
     # The patch does have its effect where it belongs: on its own run, and on its own sampler's samples.
     ((metrics, samples),) = evaluations.values()
     assert (metrics["nelbo"], samples != expected[1]) == (expected[0]["nelbo"], True)

@@ -4,15 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from langdit.orchestration.messages import Process, Report
-from langdit.orchestration.stalls import StallWatch, stop_grace
-from langdit.spec.settings import ResourceSettings
-from langdit.training.pulse import Pulse
+from langdit.config.settings import ResourceSettings
+from langdit.orchestration.messages import Process, WorkerReport
+from langdit.orchestration.ray.stalls import StallWatch, stop_grace
+from langdit.training.heartbeat import Heartbeat
 
 
 def report(number, beats, has_a_pace=True, slowest_step=0.1):
     process = Process(pid=1, stacks="")
-    return Report(
+    return WorkerReport(
         node="",
         process=process,
         number=number,
@@ -67,24 +67,24 @@ def test_a_night_of_suspension_is_no_stall():
 
 
 def test_compiling_and_evaluating_are_no_part_of_the_pace(monkeypatch):
-    clock, pulse = [1.0], Pulse()
-    monkeypatch.setattr("langdit.training.pulse.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    clock, heartbeat = [1.0], Heartbeat()
+    monkeypatch.setattr("langdit.training.heartbeat.time", SimpleNamespace(monotonic=lambda: clock[0]))
     for seconds, has_a_pace in ((500, False), (2, True)):
         clock[0] += seconds
-        pulse.stepped()
-        assert pulse.has_a_pace is has_a_pace
-    with pulse.between_steps():
+        heartbeat.stepped()
+        assert heartbeat.has_a_pace is has_a_pace
+    with heartbeat.between_steps():
         clock[0] += 900
-        assert not pulse.has_a_pace
+        assert not heartbeat.has_a_pace
     clock[0] += 3
-    pulse.stepped()
-    assert (pulse.has_a_pace, pulse.slowest_step) == (True, 3)
+    heartbeat.stepped()
+    assert (heartbeat.has_a_pace, heartbeat.slowest_step) == (True, 3)
 
 
 def test_the_grace_covers_two_writes():
-    run, pulse = SimpleNamespace(resources=ResourceSettings(), parameters=334_000_000), Pulse()
-    assert stop_grace(run, pulse) > 2 * 5.2e9 / 50e6
-    pulse.write_seconds = 20
-    assert 40 < stop_grace(run, pulse) < 80
+    run, heartbeat = SimpleNamespace(resources=ResourceSettings(), parameters=334_000_000), Heartbeat()
+    assert stop_grace(run, heartbeat) > 2 * 5.2e9 / 50e6
+    heartbeat.write_seconds = 20
+    assert 40 < stop_grace(run, heartbeat) < 80
     run.resources = ResourceSettings(stop_grace=5)
-    assert stop_grace(run, pulse) == 5
+    assert stop_grace(run, heartbeat) == 5

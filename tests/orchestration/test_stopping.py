@@ -108,4 +108,4 @@ def test_a_reader_that_leaves_changes_nothing(tmp_path, scorer, workspace):
     words = command("sweep", "run", write_sweep(tmp_path, scorer), "--debug")
     script = 'set -o pipefail; "$@" 2>&1 | head -1 && "$@" | head -1'
     subprocess.run(["bash", "-c", script, "-", *words], check=True, capture_output=True, timeout=600)
-    assert len(run_folder(workspace, "R1").slots()) == 1
+    assert len(run_folder(workspace, "R1").eval_keys()) == 1

@@ -8,7 +8,7 @@ import pytest
 
 import langdit
 from langdit import plugins
-from langdit.spec.expand import load_sweeps
+from langdit.sweep.planner import plan_sweeps
 from tests.plugins.sources import FEED_FORWARD, HEADER
 from tests.support import (
     InProcessScheduler,
@@ -105,7 +105,7 @@ def test_a_patch_is_counted_for_its_own_runs_alone(tmp_path, scorer, monkeypatch
     (tmp_path / "layer.py").write_text(f"{HEADER}{FEED_FORWARD}# Not counted before.")
     variants = {"patched": {"set": {"model.norm": "patching"}}, "other": {"set": {"model.ff": "mine"}}}
     sweep = write_sweep(tmp_path, scorer, plugins=["patch.py", "layer.py"], variants=variants)
-    plain, patched, other = (variant.parameters for variant in load_sweeps([str(sweep)])[0].variants)
+    plain, patched, other = (variant.parameters for variant in plan_sweeps([str(sweep)])[0].variants)
     assert patched - plain == 1000 - 3 * 16
     assert other - plain == (16 * 16 + 16) - (2 * 16 * 64 + 64 + 16)
     assert "MKL_CBWR" not in os.environ

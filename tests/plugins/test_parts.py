@@ -10,7 +10,7 @@ import langdit
 from langdit.formulations.building import build
 from langdit.model.counting import count_flops
 from langdit.plugins import Draws, Sampling
-from langdit.spec.expand import load_sweeps
+from langdit.sweep.planner import plan_sweeps
 from tests.support import (
     AUTOREGRESSIVE,
     CPU,
@@ -84,10 +84,10 @@ def test_every_kind_of_part(reference, tmp_path, scorer, workspace):
         (tmp_path / name).write_text(source)
     sweep = write_sweep(tmp_path, scorer, plugins=[reference], ladder={"R1": {}, "mine": CHANGES})
     run_here(sweep)
-    folder, variant = run_folder(workspace, "mine-seed1"), load_sweeps([str(sweep)])[0].variants[1]
+    folder, variant = run_folder(workspace, "mine-seed1"), plan_sweeps([str(sweep)])[0].variants[1]
     values, model = folder.journal.read()[-1]["values"], build(variant.spec, 0)
     assert (values["gate/shortcut"], values["gate/feedback"]) == (0.5, 0.75)
-    assert folder.evaluation(*folder.slots())["cost"]["denoiser_calls"] == 7
+    assert folder.evaluation(*folder.eval_keys())["cost"]["denoiser_calls"] == 7
     assert variant.parameters == sum(value.numel() for value in model.parameters())
     assert (model.network.head_norm.bias == 0.25).all()
     assert langdit_here("export", sweep, "--out", tmp_path / "export")[0] == 0
@@ -138,7 +138,7 @@ def test_the_example_rung_trains_alone_and_its_source_is_its_identity(tmp_path, 
 def test_the_examples_stack_as_rungs(tmp_path, scorer, workspace):
     options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1"]
     options += ["--only", "R1,R7,attention,block,norm,gates,optimizer,sampler,linear,bigram"]
-    (sweep,) = load_sweeps(["examples"])
+    (sweep,) = plan_sweeps(["examples"])
     assert {path.name for path in (ROOT / "sweeps" / "examples").glob("*.py")} == {
         plugin.label.rpartition("/")[2] for plugin in sweep.plugins
     }
@@ -194,7 +194,7 @@ def test_parts_combine_with_the_baselines(change, cached, tmp_path, scorer, work
 
 def test_a_block_that_builds_the_same_parts_starts_from_the_same_weights(tmp_path, scorer):
     sweep = write_sweep(tmp_path, scorer, plugins=EXAMPLES, ladder={"R1": {}, "R2": {"model.block": "parallel"}})
-    built_in, parallel = (build(each.spec, 3).network.blocks[0] for each in load_sweeps([str(sweep)])[0].variants)
+    built_in, parallel = (build(each.spec, 3).network.blocks[0] for each in plan_sweeps([str(sweep)])[0].variants)
     for name in ("attention", "ff"):
         assert_close(parallel.get_submodule(name).state_dict(), built_in.get_submodule(name).state_dict())
 
@@ -237,7 +237,7 @@ def test_a_plugin_and_its_runs_from_the_first_release_work_unchanged(tmp_path, w
     stored = tmp_path / "format-1-plugin"
     shutil.move(stored / "workspace", workspace)
     continued = json.loads((stored / "continued.json").read_text())
-    released = {label: run_folder(workspace, label).slots() for label in continued}
+    released = {label: run_folder(workspace, label).eval_keys() for label in continued}
     assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
     run_here(stored / "stored.yaml", "--set", "train.stop_at=6")
     for label, expected in continued.items():
@@ -248,7 +248,7 @@ def test_a_plugin_and_its_runs_from_the_first_release_work_unchanged(tmp_path, w
         assert (
             langdit.load(workspace / folder.path, step=3, plugins=[stored / "parts.py"]).sample(4).tolist() == recorded
         )
-    theirs, ours = load_sweeps([str(stored / "stored.yaml"), "baselines"])
+    theirs, ours = plan_sweeps([str(stored / "stored.yaml"), "baselines"])
     for sweep, gaussian in ((theirs, True), (ours, False)):
         masked = next(each for each in sweep.variants if each.name == "masked")
         assert (masked.spec.traits.gaussian, "plugins" in masked.identity) == (gaussian, gaussian)
@@ -261,7 +261,7 @@ def test_a_released_subclass_of_plaid_keeps_settings_that_are_refused_now(tmp_pa
     assert "shortcut.detach does not apply" in run_here(stored / "stored.yaml", expect=2)[1]
     shutil.move(stored / "workspace", workspace)
     folder = run_folder(workspace, "mine")
-    (released,) = folder.slots()
+    (released,) = folder.eval_keys()
     assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
     assert langdit_here("report", stored / "stored.yaml", "--out", tmp_path / "report")[0] == 0
     recorded = [sample["token_ids"] for sample in folder.samples(released)]

@@ -6,10 +6,10 @@ import torch
 import langdit
 from langdit.formulations.building import build
 from langdit.model.counting import count_flops
-from langdit.spec import costs
-from langdit.spec.expand import load_sweeps
-from langdit.training.step import Stepper
-from langdit.training.team import Team
+from langdit.sweep import costs
+from langdit.sweep.planner import plan_sweeps
+from langdit.training.distributed import DistributedContext
+from langdit.training.step import TrainStep
 from tests.plugins.sources import FEED_FORWARD, HEADER
 from tests.support import (
     AUTOREGRESSIVE,
@@ -38,16 +38,16 @@ class Branching(nn.Module):
 
 def test_a_plugins_layer_runs_at_every_step(sweep_with):
     """A recording would freeze whatever it works out on the host."""
-    (sweep,) = load_sweeps([str(sweep_with(FEED_FORWARD, ladder={"R1": {}, "R2": {"model.ff": "mine"}}))])
+    (sweep,) = plan_sweeps([str(sweep_with(FEED_FORWARD, ladder={"R1": {}, "R2": {"model.ff": "mine"}}))])
     models = [build(variant.spec, 0) for variant in sweep.variants]
-    assert [Stepper(model, 0, Team(), 8).recorded is None for model in models] == [False, True]
+    assert [TrainStep(model, 0, DistributedContext(), 8).recorded is None for model in models] == [False, True]
 
 
 @pytest.mark.parametrize("last", ["nn.Identity()", "Branching()"])
 def test_swapped_layers_are_counted(last, sweep_with):
     ladder = {"R1": {}, "R2": {"formulation.name": "swapped"}}
     sweep = sweep_with(SWAPPED.replace("LAST", last), {"model.width": 64, "data.length": 32}, ladder=ladder)
-    plain, swapped = load_sweeps([str(sweep)])[0].variants
+    plain, swapped = plan_sweeps([str(sweep)])[0].variants
     assert swapped.parameters - plain.parameters == 64 * 64 + 64
     more = costs.training_flops_per_token(swapped.spec) - costs.training_flops_per_token(plain.spec)
     assert more == pytest.approx((3 + 0.25) * 2 * 64 * 64)
@@ -74,7 +74,7 @@ def test_the_source_is_stored_and_runs_only_when_trusted(reference, tmp_path, sc
     assert (code, "--trust-stored-plugins" in errors, ran.exists()) == (2, True, False)
     with pytest.raises(langdit.InputError, match="exactly as it was"):
         langdit.load(alone, plugins=[tmp_path / "lab" / "parts.py" if reference == "lab.parts" else source])
-    recorded = [sample["token_ids"] for sample in folder.samples(*folder.slots())]
+    recorded = [sample["token_ids"] for sample in folder.samples(*folder.eval_keys())]
     assert langdit.load(alone, trust_stored_plugins=True).sample(6).tolist() == recorded
     assert langdit_here("sample", alone, "--trust-stored-plugins")[0] == 0
 
@@ -221,7 +221,7 @@ def test_an_attention_that_sees_the_future_gives_no_likelihood(start, sweep_with
         in run_here(sweep_with(source, settings), expect=1)[1]
     )
     folder = run_folder(workspace, "R1")
-    assert (folder.slots(), bool(folder.checkpoint_steps())) == (set(), start == "0")
+    assert (folder.eval_keys(), bool(folder.checkpoint_steps())) == (set(), start == "0")
 
 
 SUBCLASS = """
@@ -247,7 +247,7 @@ class Mine(plugins.Autoregressive):
 @pytest.mark.parametrize("source", [SUBCLASS.replace("INPUT", "self.mix(h.mT).mT"), UNSHIFTED], ids=["next", "own"])
 def test_a_subclass_that_sees_its_target_gives_no_likelihood(source, sweep_with, workspace):
     assert "lets a token see later" in run_here(sweep_with(source, {"formulation.name": "mine"}), expect=1)[1]
-    assert run_folder(workspace, "R1").slots() == set()
+    assert run_folder(workspace, "R1").eval_keys() == set()
 
 
 @pytest.mark.parametrize(
@@ -266,10 +266,10 @@ def test_a_wrong_cache_is_not_used_and_the_flops_show_it(source, settings, sweep
     folder = run_folder(workspace, "R1")
     loaded = langdit.load(workspace / folder.path)
     assert not loaded._model.uses_cache
-    assert loaded.sample(6).tolist() == [sample["token_ids"] for sample in folder.samples(*folder.slots())]
+    assert loaded.sample(6).tolist() == [sample["token_ids"] for sample in folder.samples(*folder.eval_keys())]
     model = loaded._model
     whole_row = count_flops(lambda: model.hidden(torch.zeros(1, 8).long(), model.vocabulary()))
-    assert folder.evaluation(*folder.slots())["cost"]["sampling_flops"] == 8 * (whole_row + 2 * 16 * 257)
+    assert folder.evaluation(*folder.eval_keys())["cost"]["sampling_flops"] == 8 * (whole_row + 2 * 16 * 257)
 
 
 RUNNING_MEAN = """

@@ -9,7 +9,7 @@ import langdit
 from langdit.tracking.client import connect
 from langdit.tracking.links import study_links
 from langdit.tracking.mirror import Mirror
-from langdit.training.step import Stepper
+from langdit.training.step import TrainStep
 from langdit.workspace.workspace import Workspace
 from tests.support import langdit_here, run_folder, run_here, write_sweep
 
@@ -79,12 +79,14 @@ def test_a_reused_run_is_in_each_sweeps_experiment(tmp_path, scorer, workspace, 
 
 
 def test_steps_taken_twice_are_read_once(tmp_path, scorer, workspace, client, monkeypatch):
-    sweep, original = write_sweep(tmp_path, scorer, {"resources.retries": 0}), Stepper.step
-    monkeypatch.setattr("langdit.training.loop._PUBLISH_SECONDS", 0)
-    monkeypatch.setattr(Stepper, "step", lambda self, step, tokens: original(self, step, tokens) if step < 8 else 1 / 0)
+    sweep, original = write_sweep(tmp_path, scorer, {"resources.retries": 0}), TrainStep.step
+    monkeypatch.setattr("langdit.training.trainer._PUBLISH_SECONDS", 0)
+    monkeypatch.setattr(
+        TrainStep, "step", lambda self, step, tokens: original(self, step, tokens) if step < 8 else 1 / 0
+    )
     run_here(sweep, mirror=True, expect=1)
     assert runs_of(client, "tiny/mini")["R1-seed1"].info.status == "FAILED"
-    monkeypatch.setattr(Stepper, "step", original)
+    monkeypatch.setattr(TrainStep, "step", original)
     run_here(sweep, mirror=True)
     run = runs_of(client, "tiny/mini")["R1-seed1"]
     assert len(client.get_metric_history(run.info.run_id, "train/loss")) == 12 + 3
@@ -110,7 +112,7 @@ def test_a_missing_database_is_rebuilt_and_a_broken_one_stops_nothing(tmp_path, 
     workspace.mkdir()
     (workspace / "mlflow.db").write_text("not a database " * 100)
     assert "MLflow is behind" in run_here(sweep, mirror=True)[1]
-    assert run_folder(workspace, "R1-seed1").slots()
+    assert run_folder(workspace, "R1-seed1").eval_keys()
     moved = Workspace(shutil.copytree(workspace, tmp_path / "moved", ignore=shutil.ignore_patterns("mlflow*")))
     Mirror(moved).sync(moved.recorded_runs())
     assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(tmp_path / "moved" / "mlflow.db"))
@@ -135,7 +137,7 @@ def test_short_keys_follow_the_headline_evaluation(tmp_path, scorer, workspace, 
 def test_a_duration_is_the_time_worked_on_a_copy_too(tmp_path, scorer, workspace, client):
     run_here(write_sweep(tmp_path, scorer), mirror=True)
     folder = run_folder(workspace, "R1")
-    (cost,) = [folder.evaluation(slot)["cost"] for slot in folder.slots()]
+    (cost,) = [folder.evaluation(eval_key)["cost"] for eval_key in folder.eval_keys()]
     copy = Workspace(shutil.copytree(workspace, tmp_path / "copy", ignore=shutil.ignore_patterns("mlflow*")))
     Mirror(copy).sync(copy.recorded_runs())
     for each in (client, connect(copy)):

@@ -8,9 +8,9 @@ import torch
 import langdit
 from langdit import bench
 from langdit.formulations.building import build
-from langdit.spec.expand import scale_spec
-from langdit.training.step import Stepper
-from langdit.training.team import Team
+from langdit.sweep.planner import scale_spec
+from langdit.training.distributed import DistributedContext
+from langdit.training.step import TrainStep
 from tests.support import (
     AUTOREGRESSIVE,
     MASKED,
@@ -100,7 +100,7 @@ def test_the_gpu_scale_fits_in_six_gigabytes_of_a_card():
     torch.cuda.set_per_process_memory_fraction(share)
     try:
         tokens = torch.randint(spec.model.vocab_rows, (spec.train.batch, spec.data.length), device=device)
-        stepper = Stepper(build(spec, 0).to(device), 0, Team(device=device), rows)
+        stepper = TrainStep(build(spec, 0).to(device), 0, DistributedContext(device=device), rows)
         losses = [float(stepper.step(step, tokens)["train/loss"]) for step in (1, 2)]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -5,13 +5,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from torch import distributed
+import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 from torch.testing import assert_close
 
 from langdit.training import exchange
-from langdit.training.step import Stepper
-from langdit.training.team import Team
+from langdit.training.distributed import DistributedContext
+from langdit.training.step import TrainStep
 from tests.support import AUTOREGRESSIVE, MASKED, PLAID, RUNGS, batch_for, busy_model
 
 DEEP = {"model.depth": 3}
@@ -59,10 +59,10 @@ MODELS = {
 }
 
 
-def trained(name, team):
+def trained(name, distributed):
     """The state after two steps, and the exchanges begun whenever the first block's backward pass starts."""
     model, begun, metrics = MODELS[name](), [], []
-    stepper = Stepper(model, 0, team, 2)
+    stepper = TrainStep(model, 0, distributed, 2)
     with patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as exchanges:
         model.network.blocks[0].ff.down.weight.register_hook(lambda _: begun.append(exchanges.call_count))
         for step in (1, 2):
@@ -73,9 +73,9 @@ def trained(name, team):
 
 def work(rank, folder):
     exchange._LEAST_BUCKET_ELEMENTS = 1
-    distributed.init_process_group("gloo", f"file://{folder}/group", timedelta(seconds=60), WORKERS, rank)
-    torch.save({name: trained(name, Team(rank, WORKERS)) for name in MODELS}, folder / f"{rank}.pt")
-    distributed.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{folder}/group", timedelta(seconds=60), WORKERS, rank)
+    torch.save({name: trained(name, DistributedContext(rank, WORKERS)) for name in MODELS}, folder / f"{rank}.pt")
+    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def workers(tmp_path_factory):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_worker_takes_the_steps_of_one(workers, name):
-    alone = trained(name, Team())
+    alone = trained(name, DistributedContext())
     for part in ("state", "metrics"):
         assert_close(workers[0][name][part], alone[part], rtol=1e-6, atol=1e-8)
         for other in workers[1:]:

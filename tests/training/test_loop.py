@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from langdit.data.tokens import Corpus
 from langdit.training.checkpoint import Checkpoint
-from langdit.training.step import Stepper
+from langdit.training.step import TrainStep
 from tests.support import (
     AUTOREGRESSIVE,
     MASKED,
@@ -44,7 +44,7 @@ def undisturbed(tmp_path):
 
 def failing_at(monkeypatch, step, error, times=1):
     """Makes a training step raise, and gives the list of all steps that were tried."""
-    original, tried = Stepper.step, []
+    original, tried = TrainStep.step, []
 
     def step_or_fail(self, number, tokens):
         tried.append(number)
@@ -52,7 +52,7 @@ def failing_at(monkeypatch, step, error, times=1):
             raise error
         return original(self, number, tokens)
 
-    monkeypatch.setattr(Stepper, "step", step_or_fail)
+    monkeypatch.setattr(TrainStep, "step", step_or_fail)
     return tried
 
 
@@ -64,7 +64,7 @@ def test_stopping_and_crashing_change_no_bit(change, tmp_path, scorer, workspace
     expected = undisturbed(sweep)
     tried = failing_at(monkeypatch, 11, RuntimeError("lost"))
     run_here(sweep, "--set", "train.stop_at=5")
-    assert run_folder(workspace, "R1-seed1").slots() == set()
+    assert run_folder(workspace, "R1-seed1").eval_keys() == set()
     assert "tried again (1 of 2): RuntimeError: lost" in run_here(sweep)[1]
     assert tried == [*range(1, 12), *range(9, 13)]
     assert_identical(run_folder(workspace, "R1-seed1"), expected)
@@ -92,9 +92,9 @@ def test_evaluating_does_not_change_training(tmp_path, scorer, workspace, undist
 
 
 def test_all_rungs_get_the_same_batches(tmp_path, scorer, workspace, monkeypatch):
-    original, seen = Stepper.step, {}
+    original, seen = TrainStep.step, {}
     monkeypatch.setattr(
-        Stepper,
+        TrainStep,
         "step",
         lambda self, step, tokens: (
             seen.setdefault((self._seed, step), []).append(tokens),

@@ -7,10 +7,10 @@ import torch
 
 from langdit.evaluation.scorer import Scorer
 from langdit.evaluation.scorer_files import scorer_bytes
-from langdit.model.blocked import block_tokens
-from langdit.orchestration import worker
-from langdit.spec import costs
-from langdit.spec.expand import scale_spec
+from langdit.model.head.blocked import block_tokens
+from langdit.orchestration.worker import attempt as worker
+from langdit.sweep import costs
+from langdit.sweep.planner import scale_spec
 from langdit.training.memory import fitting_micro_batch, needed_bytes, shortage
 from tests.support import assert_identical, langdit_here, run_folder, run_here, tiny_spec, write_sweep
 
@@ -75,8 +75,8 @@ def test_running_out_while_scoring_names_the_scorer_and_loses_nothing(tmp_path, 
         patches.setattr(Scorer, "read", exhausted)
         said = "".join(run_here(sweep, expect=1))
     assert ("eval.scorer" in said, "micro_batch" in said) == (True, False)
-    monkeypatch.setattr("langdit.training.step.Stepper.step", None)
-    monkeypatch.setattr("langdit.evaluation.measure.Measurer.samples", None)
+    monkeypatch.setattr("langdit.training.step.TrainStep.step", None)
+    monkeypatch.setattr("langdit.evaluation.model_evaluator.ModelEvaluator.samples", None)
     run_here(sweep)
 
 

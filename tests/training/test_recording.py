@@ -10,15 +10,15 @@ from langdit.model import recording
 from langdit.model.randomness import seeded
 from langdit.model.recording import STEPS_BEFORE_REPLAY, Compiled, Replayed
 from langdit.model.replay import replay_of
-from langdit.training.step import Stepper
-from langdit.training.team import Team
+from langdit.training.distributed import DistributedContext
+from langdit.training.step import TrainStep
 from tests.support import CPU, PLAID, RUNGS, batch_for, busy_model, tiny_spec
 
 STEPS = STEPS_BEFORE_REPLAY + 4
 
 
 def trained(model, micro_batch, *, as_written=False, seed=0, steps=STEPS):
-    stepper = Stepper(model, seed, Team(), micro_batch)
+    stepper = TrainStep(model, seed, DistributedContext(), micro_batch)
     if as_written:
         stepper.recorded = None
     metrics = [stepper.step(step, batch_for(model, step).tokens) for step in range(1, steps + 1)]
@@ -94,7 +94,7 @@ def test_a_faulty_recording_is_never_used(fault, monkeypatch):
     "settings", [{"self_cond.gate": "shuffled"}, {"train.precision": "bf16"}, {"model.width": 512}, PLAID]
 )
 def test_other_models_run_as_they_are_written(settings):
-    assert Stepper(busy_model(settings, dtype=torch.float32), 0, Team(), 8).recorded is None
+    assert TrainStep(busy_model(settings, dtype=torch.float32), 0, DistributedContext(), 8).recorded is None
 
 
 @pytest.mark.slow
@@ -119,7 +119,7 @@ def test_one_compiled_graph_serves_every_seed_and_step_and_rounds_alike_each_tim
 def test_a_compiled_graph_gives_the_same_gradients(always_onednn):
     def gradients(compiles):
         model = busy_model(RUNGS["R7"], {"resources.compile": compiles}, dtype=torch.float32)
-        loss = Stepper(model, 0, Team(), 8).accumulate(3, batch_for(model).tokens)["train/loss"]
+        loss = TrainStep(model, 0, DistributedContext(), 8).accumulate(3, batch_for(model).tokens)["train/loss"]
         return float(loss), torch.cat([value.grad.flatten() for value in model.parameters()])
 
     compiled, eager = gradients(True), gradients(False)

@@ -8,8 +8,8 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from langdit.formulations.building import build
-from langdit.training.step import Stepper, rate_factor
-from langdit.training.team import Team
+from langdit.training.distributed import DistributedContext
+from langdit.training.step import TrainStep, rate_factor
 from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, RUNGS, batch_for, busy_model, tiny_spec
 
 EVERY = pytest.mark.parametrize(
@@ -21,7 +21,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def trained(model, micro_batch=8, plain=False, steps=4):
-    stepper = Stepper(model, 0, Team(device=model.device), micro_batch, plain)
+    stepper = TrainStep(model, 0, DistributedContext(device=model.device), micro_batch, plain)
     metrics = [stepper.step(step, batch_for(model, step).tokens.to(model.device)) for step in range(1, steps + 1)]
     return stepper.state(), [{name: float(value) for name, value in row.items()} for row in metrics]
 
@@ -114,7 +114,7 @@ def test_rate_schedules():
 
 
 def gradients(model):
-    stepper = Stepper(model, 0, Team(device=model.device), 8)
+    stepper = TrainStep(model, 0, DistributedContext(device=model.device), 8)
     loss = stepper.accumulate(3, batch_for(model).tokens.to(model.device))["train/loss"]
     return float(loss), torch.cat([value.grad.flatten().cpu() for value in model.parameters()])
 
@@ -150,7 +150,7 @@ def test_dropout_is_keyed_by_step():
     def loss(step, dropout):
         model = busy_model(AUTOREGRESSIVE, {"model.dropout": dropout})  # It draws nothing else.
         torch.rand(step)
-        return float(Stepper(model, 0, Team(), 8).step(step, batch_for(model).tokens)["train/loss"])
+        return float(TrainStep(model, 0, DistributedContext(), 8).step(step, batch_for(model).tokens)["train/loss"])
 
     assert loss(1, 0) == loss(2, 0)
     assert loss(1, 0.5) == loss(1, 0.5) != loss(2, 0.5)
@@ -162,7 +162,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(change, optimizer, monk
     """A tensor on the meta device has no values, so anything that would make the host wait for a GPU raises here."""
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda _: None)
     model = build(tiny_spec(change, {"train.optimizer": optimizer}), 0).to("meta")
-    stepper = Stepper(model, 0, Team(device=model.device), 4)
+    stepper = TrainStep(model, 0, DistributedContext(device=model.device), 4)
     for step in (1, 2):
         metrics = stepper.step(step, torch.zeros(8, 8, dtype=torch.long, device="meta"))
     assert all(value.is_meta for value in metrics.values())

@@ -3,10 +3,10 @@
 import subprocess
 import sys
 
-from torch import distributed
+import torch.distributed as dist
 
-from langdit.orchestration.worker import attempt
-from langdit.training.pulse import Pulse
+from langdit.orchestration.worker.attempt import attempt
+from langdit.training.heartbeat import Heartbeat
 from tests.support import (
     AUTOREGRESSIVE,
     MASKED,
@@ -21,13 +21,14 @@ from tests.support import (
 
 SECOND_WORKER = """
 import sys
-from torch import distributed
-from langdit.orchestration.messages import Plan, Setup
-from langdit.orchestration.worker import attempt
-from langdit.training.pulse import Pulse
-distributed.init_process_group("gloo", sys.argv[1], rank=1, world_size=2)
+import torch.distributed as dist
+from langdit.orchestration.messages import Job, Setup
+from langdit.orchestration.worker.attempt import attempt
+from langdit.training.heartbeat import Heartbeat
+dist.init_process_group("gloo", sys.argv[1], rank=1, world_size=2)
 for line in sys.stdin:
-    attempt(Setup.model_validate_json(line), Plan.model_validate_json(next(sys.stdin)), 1, 2, lambda: False, Pulse())
+    job = Job.model_validate_json(next(sys.stdin))
+    attempt(Setup.model_validate_json(line), job, 1, 2, lambda: False, Heartbeat())
 """
 
 
@@ -52,16 +53,16 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
         class Pair(InProcessScheduler):
             def attempt(self, plan):
                 print(self._setup.model_dump_json(), plan.model_dump_json(), sep="\n", file=second.stdin, flush=True)
-                return attempt(self._setup, plan, 0, 2, lambda: False, Pulse())
+                return attempt(self._setup, plan, 0, 2, lambda: False, Heartbeat())
 
-        distributed.init_process_group("gloo", rendezvous, rank=0, world_size=2)
+        dist.init_process_group("gloo", rendezvous, rank=0, world_size=2)
         try:
             for options in ([], ["--set", "eval.samples=11"]):
                 run_here(sweep, *options, scheduler=Pair)
                 run_here(sweep, *options, "--workspace", tmp_path / "alone")
         finally:
             second.kill()
-            distributed.destroy_process_group()
+            dist.destroy_process_group()
     for name in changes:
         assert {each["workers"] for each in run_folder(workspace, name).state().attempts} == {2}
         assert_equal_up_to_rounding(run_folder(workspace, name), run_folder(tmp_path / "alone", name))

@@ -13,8 +13,8 @@ import torch
 
 import langdit
 from langdit.training.checkpoint import Checkpoint
-from langdit.training.step import Stepper
-from langdit.workspace.store import LocalStore
+from langdit.training.step import TrainStep
+from langdit.workspace.stores.base import LocalStore
 from tests.processes import isolated
 from tests.support import assert_identical, langdit_here, langdit_process, logged, run_folder, run_here, write_sweep
 
@@ -39,9 +39,9 @@ def sweep(finished, workspace):
 @pytest.fixture
 def steps(monkeypatch):
     """Those that are trained."""
-    taken, step = [], Stepper.step
+    taken, step = [], TrainStep.step
     monkeypatch.setattr(
-        Stepper, "step", lambda self, number, tokens: taken.append(number) or step(self, number, tokens)
+        TrainStep, "step", lambda self, number, tokens: taken.append(number) or step(self, number, tokens)
     )
     return taken
 
@@ -237,7 +237,7 @@ def test_other_weights_at_a_redone_step_take_its_evaluations_with_them(sweep, wo
     folder = run_folder(workspace, "R1")
     (workspace / folder.checkpoint_path(8) / "ema.safetensors").write_bytes(b"")
     run_here(sweep, "--set", "eval.nfe=2", "--set", "resources.micro_batch=1")  # Other dropout masks.
-    assert sorted(step for step, _ in folder.slots()) == [4, 4, 8, 12, 12]
+    assert sorted(step for step, _ in folder.eval_keys()) == [4, 4, 8, 12, 12]
 
 
 def test_a_damaged_earlier_checkpoint_of_a_parent_is_trained_again(tmp_path, scorer, workspace):

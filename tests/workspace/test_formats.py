@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import langdit
-from langdit.workspace.journal import Journal
-from langdit.workspace.store import LocalStore
+from langdit.workspace.runs.journal import Journal
+from langdit.workspace.stores.base import LocalStore
 from tests.support import FIXTURES, langdit_here, run_folder, run_here
 
 
@@ -30,7 +30,7 @@ def test_a_stored_workspace_reads_as_its_export(stored, workspace):
 def test_stored_checkpoints_give_their_samples(stored, workspace):
     for label in ("R2-seed1", "plaid-seed1"):
         folder = run_folder(workspace, label)
-        recorded = [sample["token_ids"] for sample in folder.samples(*folder.slots())]
+        recorded = [sample["token_ids"] for sample in folder.samples(*folder.eval_keys())]
         assert langdit.load(workspace / folder.path).sample(len(recorded)).tolist() == recorded
 
 
@@ -119,7 +119,7 @@ def test_a_workspace_of_format_2_opens_whole_and_continues(tmp_path, workspace):
     stored = opened_as_exported("format-2", tmp_path, workspace)
     for label in ("masked", "autoregressive"):
         folder = run_folder(workspace, label)
-        recorded = [sample["token_ids"] for sample in folder.samples(min(folder.slots()))]
+        recorded = [sample["token_ids"] for sample in folder.samples(min(folder.eval_keys()))]
         assert langdit.load(workspace / folder.path, trust_stored_plugins=True).sample(4).tolist() == recorded
     assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
     run_here(stored / "stored.yaml", "--set", "train.stop_at=6")

@@ -3,10 +3,10 @@ from moto.server import DomainDispatcherApplication
 
 import langdit
 from langdit.errors import InputError
-from langdit.spec.values import fingerprint
-from langdit.workspace.documents import encode_json
-from langdit.workspace.lease import Lease
-from langdit.workspace.s3 import S3Store
+from langdit.values import fingerprint
+from langdit.workspace.stores.documents import encode_json
+from langdit.workspace.stores.lease import Lease
+from langdit.workspace.stores.s3 import S3Store
 from langdit.workspace.workspace import Workspace
 from tests.processes import wait_for
 from tests.support import assert_identical, langdit_here, run_folder, run_here, write_sweep
@@ -18,7 +18,7 @@ def test_a_sweep_on_s3_equals_one_on_a_disk(tmp_path, scorer, workspace, aws):
     run_here(sweep, "--workspace", remote, "--set", "train.stop_at=5")
     run_here(sweep, "--workspace", remote)
     local = run_folder(workspace, "R1-seed1")
-    folder = Workspace(remote).find_run(local.about()["run_id"])
+    folder = Workspace(remote).run_folders()[local.about()["run_id"]]
     assert_identical(folder, local)
     assert folder.checkpoint_steps() == [5, 10, 12]
     assert len(langdit.analysis.load(remote).samples) == 6

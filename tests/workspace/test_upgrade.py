@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import langdit
-from langdit.analysis.summary import summarise
-from langdit.evaluation.measure import Measurer
-from langdit.interface.opening import open_for_reading
-from langdit.spec.expand import Choices
+from langdit.api.study_lookup import open_for_reading
+from langdit.api.summary import summarise
+from langdit.evaluation.model_evaluator import ModelEvaluator
+from langdit.sweep.planner import Overrides
 from langdit.workspace.workspace import Workspace
 from tests.analysis.synthetic import plant
 from tests.support import FIXTURES, langdit_here, run_here
@@ -41,7 +41,7 @@ def expected(workspace, estimator):
 
 
 def test_a_report_has_one_estimator_at_every_stage_of_the_update(sweep, workspace, tmp_path, monkeypatch):
-    monkeypatch.delattr(Measurer, "samples")
+    monkeypatch.delattr(ModelEvaluator, "samples")
     before, checkpoints = langdit.analysis.load(workspace).evaluations, sorted(workspace.glob("trials/*/checkpoints/*"))
     assert nelbo_contrast(sweep, tmp_path / "report") == (expected(workspace, 1), True)
     assert statuses(sweep) == {"done"}
@@ -84,10 +84,10 @@ def test_the_laptop_scale_as_it_was_released_is_reported(workspace):
     released = json.loads((FIXTURES / "fingerprints.json").read_text())["ladder/laptop"]["R7"][1]
     assert planted.variants[-1].evaluations[0].id == released
     opened = Workspace(workspace)
-    (sweep,) = open_for_reading(opened, ["ladder"], Choices(), "results")
+    (sweep,) = open_for_reading(opened, ["ladder"], Overrides(), "results")
     found = summarise(opened, sweep)
     assert found.contrasts.query("metric == 'gen_ppl_byte'")["estimate"].tolist() == pytest.approx([1] * 6 + [6])
     assert "missing" not in [table.name for table in found.tables]
     assert len(found.study.history("R7")) == 9
-    (other,) = open_for_reading(opened, ["ladder"], Choices(overrides=["eval.samples=256"]), "results")
+    (other,) = open_for_reading(opened, ["ladder"], Overrides(overrides=["eval.samples=256"]), "results")
     assert summarise(opened, other).contrasts.empty

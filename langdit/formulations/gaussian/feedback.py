@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from langdit.formulations.language_model import Batch
+from langdit.model.head.vocabulary import Features, Vocabulary
 from langdit.model.randomness import Draws, to_device
-from langdit.model.vocabulary import Features, Vocabulary
 
 if TYPE_CHECKING:
     from langdit.formulations.gaussian.formulation import Formulation

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from langdit.config import cost_formulas as formulas
+from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations.gaussian import held_out, samplers
 from langdit.formulations.gaussian.feedback import choose_feedback, fed_back
@@ -20,12 +22,10 @@ from langdit.formulations.gaussian.replacement import Replacement
 from langdit.formulations.language_model import Batch, Given, LanguageModel, Sampling, SamplingStep
 from langdit.model.counting import count_flops, count_parameters
 from langdit.model.gates import confidence_of
+from langdit.model.head.vocabulary import Features, Vocabulary
 from langdit.model.network import Network
 from langdit.model.randomness import Draws
-from langdit.model.vocabulary import Features, Vocabulary
-from langdit.spec import formulas
-from langdit.spec.families import GAUSSIAN
-from langdit.spec.settings import RunSpec
+from langdit.registry.traits import GAUSSIAN
 
 
 class Formulation(LanguageModel):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from langdit.formulations.gaussian.noise import add_noise, prior_loss
+from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
-from langdit.model.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from langdit.formulations.gaussian.formulation import Formulation

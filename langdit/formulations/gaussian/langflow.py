@@ -6,16 +6,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from langdit.config.settings import RunSpec
 from langdit.formulations.gaussian.codebook import normalise_rows
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.noise import add_noise, euler_step
 from langdit.formulations.gaussian.ode import ode_bound
 from langdit.formulations.language_model import Batch, Loss, RateGroup
+from langdit.model.head.vocabulary import Features, Vocabulary
 from langdit.model.layers import ZeroLinear
 from langdit.model.randomness import Draws, named, to_device
-from langdit.model.vocabulary import Features, Vocabulary
-from langdit.spec.families import LANGFLOW, LangFlowSettings
-from langdit.spec.settings import RunSpec
+from langdit.registry.table import implements
+from langdit.registry.traits import LANGFLOW, LangFlowSettings
 
 CUTOFF = 1e-5
 _SMALLEST_BETA = 1e-3
@@ -38,6 +39,7 @@ class GumbelSchedule(nn.Module):
         return self.entropy * torch.exp(-torch.exp((self.mu - gamma) / self.beta))
 
 
+@implements("formulation", "langflow")
 class LangFlow(Formulation):
     traits = LANGFLOW
     precise_input = False  # z itself is added in float32, as in every residual branch.

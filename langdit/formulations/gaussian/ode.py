@@ -5,8 +5,8 @@ from torch import Tensor
 
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
+from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
-from langdit.model.vocabulary import Vocabulary
 
 
 def mean_and_divergence(

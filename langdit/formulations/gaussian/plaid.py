@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from langdit.config.cost_formulas import PLAID_NOISE_FEATURES, PLAID_SCHEDULE_WIDTH
+from langdit.config.settings import RunSpec
 from langdit.formulations.gaussian.codebook import normalise_rows
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.noise import add_noise, alpha_sigma, ddpm_step, prior_loss
 from langdit.formulations.language_model import Batch, Loss, RateGroup
+from langdit.model.head.vocabulary import Regression, Vocabulary
 from langdit.model.layers import ZeroLinear
 from langdit.model.randomness import Draws, named, to_device
-from langdit.model.vocabulary import Regression, Vocabulary
-from langdit.spec.families import PLAID, PlaidSettings
-from langdit.spec.formulas import PLAID_NOISE_FEATURES, PLAID_SCHEDULE_WIDTH
-from langdit.spec.settings import RunSpec
+from langdit.registry.table import implements
+from langdit.registry.traits import PLAID, PlaidSettings
 
 _RATE = 1e-2
 _END_POINT_DECAY = 0.1
@@ -41,6 +42,7 @@ class MonotoneShape(nn.Module):
         return (g[2:] - g[0]) / (g[1] - g[0]), (1 - hidden[2:] ** 2) @ (outer * inner) / (g[1] - g[0])
 
 
+@implements("formulation", "plaid")
 class Plaid(Formulation):
     traits = PLAID
     # e^(−γ) reaches thousands and multiplies ‖x̂ − x‖², so bfloat16's rounding of x̂ would show in the loss.

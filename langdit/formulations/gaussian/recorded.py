@@ -11,9 +11,9 @@ from langdit.formulations.gaussian.langflow import LangFlow, loss_of, noised
 from langdit.formulations.language_model import Batch, LanguageModel, Loss
 from langdit.model.counting import count_parameters
 from langdit.model.gates import ShuffledGate
+from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
 from langdit.model.recording import Compiled, Recording, Replayed
-from langdit.model.vocabulary import Vocabulary
 
 # A larger model gains little, and takes longer to record with every block.
 _MOST_LOGITS, _MOST_PARAMETERS, _MOST_DEPTH = 2**22, 2**21, 4

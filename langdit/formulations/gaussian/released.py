@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from langdit.config.settings import RunSpec
 from langdit.errors import InputError, first_line
-from langdit.spec.settings import RunSpec
 
 _REQUIRED = {
     "model_type": "LangFlow",

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from langdit.formulations.gaussian.noise import add_noise
 from langdit.formulations.language_model import Given
+from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
-from langdit.model.vocabulary import Vocabulary
 
 
 class Replacement:

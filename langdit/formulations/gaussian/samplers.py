@@ -10,8 +10,9 @@ from torch import Tensor
 
 from langdit.formulations.gaussian.noise import ddpm_step, euler_step
 from langdit.formulations.language_model import Sampling
+from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
-from langdit.model.vocabulary import Vocabulary
+from langdit.registry.table import implements
 
 if TYPE_CHECKING:
     from langdit.formulations.gaussian.formulation import Formulation
@@ -40,14 +41,17 @@ def one_call_a_step(
     return _tokens(model, z, levels[-1], self_cond, vocabulary)
 
 
+@implements("sampler", "euler")
 def euler(model: Formulation, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
     return one_call_a_step(model, draws, vocabulary, sampling, lambda z, mean, t, s, _: euler_step(z, mean, t, s))
 
 
+@implements("sampler", "ddpm")
 def ddpm(model: Formulation, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
     return one_call_a_step(model, draws, vocabulary, sampling, ddpm_step)
 
 
+@implements("sampler", "heun")
 def heun(model: Formulation, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
     """Euler's step with the mean of x̂ here and at Euler's end point. A spare call takes a plain step, last."""
     calls = model.denoiser_calls(sampling.nfe) - 1

@@ -1,0 +1,64 @@
+"""What `langdit.run` gives."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from html import escape
+
+import pandas as pd
+
+from langdit.api.summary import Summary
+from langdit.orchestration.session import Failure
+from langdit.workspace.results import read_results
+from langdit.workspace.tables import Tables, build_tables
+from langdit.workspace.workspace import Workspace
+
+
+class Result:
+    """Public: `study`, `findings`, `warnings`, `failures`, `table`, `contrasts` and `tables`."""
+
+    def __init__(
+        self, workspace: Workspace, study: str, summaries: Sequence[Summary], failures: Sequence[Failure]
+    ) -> None:
+        self._workspace, self.summaries, self.failed_runs = workspace, summaries, failures
+        self.study = study
+        self.findings = [text for summary in summaries for text in summary.findings]
+        self.warnings = [text for summary in summaries for text in summary.warnings]
+        self.failures = [f"{each.label} {each.status}: {each.cause}" for each in failures]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """Every comparison under the headline metric, as text."""
+        frame = pd.concat([summary.overview.to_frame() for summary in self.summaries], ignore_index=True).fillna("")
+        frame.attrs["warnings"] = self.warnings
+        return frame
+
+    @cached_property
+    def contrasts(self) -> pd.DataFrame:
+        """As in a report's contrasts.csv."""
+        found = [summary.contrasts for summary in self.summaries if len(summary.contrasts)]
+        return pd.concat(found or [self.summaries[0].contrasts], ignore_index=True)
+
+    @cached_property
+    def tables(self) -> Tables:
+        """As from `langdit.analysis.load` with its study. They are read when first asked for."""
+        runs = (run for summary in self.summaries for run in summary.sweep.runs)
+        return build_tables(read_results(self._workspace, run) for run in runs)
+
+    def __repr__(self) -> str:
+        lines = [*self.findings, *(f"Warning: {text}" for text in (*self.warnings, *self.failures))]
+        return "\n".join([f"Study {self.study}", *(f"- {line}" for line in lines)])
+
+    def _repr_html_(self) -> str:
+        parts = []
+        for summary in self.summaries:
+            table = summary.overview
+            parts += [
+                f"<h4>{escape(summary.sweep.heading)} (study {escape(self.study)})</h4>",
+                f"<ul>{''.join(f'<li>{escape(text)}</li>' for text in summary.findings)}</ul>",
+                *(f"<p><b>Warning:</b> {escape(text)}</p>" for text in summary.warnings),
+                table.to_frame().to_html(index=False, border=0) if table.rows else "",
+                *(f"<p><small>{escape(text)}</small></p>" for text in (*table.notes, summary.scale_note) if text),
+            ]
+        parts += [f"<p><b>Failed:</b> {escape(text)}</p>" for text in self.failures]
+        # The classes keep a notebook from reading dollar signs in users' text as maths.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -1,0 +1,53 @@
+"""How a command's own process treats its output streams and Python's warnings."""
+
+import errno
+import io
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from langdit.console import say
+from langdit.workspace.stores.documents import DamageWarning
+
+
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            return len(data)
+
+
+def _forgiving(stream: TextIO) -> TextIO:
+    # An ASCII terminal still gets its table.
+    raw = io.BufferedWriter(_Forgiving(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
+
+
+def outlive_readers() -> None:
+    """A pipe or terminal that has closed must not end a sweep, or change the exit code."""
+    if sys.__stdout__ and sys.stdout is sys.__stdout__:
+        sys.stdout = _forgiving(sys.__stdout__)
+    if sys.__stderr__ and sys.stderr is sys.__stderr__:
+        sys.stderr = _forgiving(sys.__stderr__)
+
+
+@contextmanager
+def damage_as_messages() -> Iterator[None]:
+    """Each once, like any other warning of a command."""
+    shown, usual = set(), warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *details: Any, **more: Any) -> None:
+        if category is not DamageWarning:
+            usual(message, category, *details, **more)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            say(f"Warning: {message}", "yellow")
+
+    with warnings.catch_warnings(action="always", category=DamageWarning):
+        warnings.showwarning = show
+        yield

@@ -1,0 +1,148 @@
+"""Parameters and FLOPs of the built-in parts. FLOPs count matrix products, at two for a multiply-add."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from langdit.registry.traits import PlaidSettings
+
+if TYPE_CHECKING:
+    from langdit.config.settings import RunSpec
+
+NOISE_FEATURES = 256
+CALIBRATION_WIDTH = 32
+PLAID_NOISE_FEATURES = 64
+PLAID_SCHEDULE_WIDTH = 1024
+EARLIEST_TIME = 0.001
+"""Masked diffusion: t is at least this, and a token is masked with probability (1 − EARLIEST_TIME)·t."""
+
+
+class Cost(NamedTuple):
+    """Some layers: their parameters, and the FLOPs of their forward pass."""
+
+    parameters: int = 0
+    flops: float = 0
+    """A token."""
+    row_flops: int = 0
+    """Further ones that are spent once a row."""
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """A whole model. FLOPs are for one token of a row."""
+
+    parameters: int
+    training_flops: float
+    """Forward and backward, with any bootstrap pass and without detached gradients."""
+    call_flops: float | None = None
+    """Of each sampling call. None if there is no formula, and sampling has to be counted as it runs."""
+    choice_flops: float = 0
+    """Spent once a token in sampling, however many calls there are."""
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Of the weights by name, for a model that was built to be counted."""
+
+
+def layer_cost(spec: RunSpec, kind: str) -> Cost:
+    formula = spec.parts[kind].formula
+    return Cost() if formula is None else Cost(*formula(spec))
+
+
+def gain(spec: RunSpec) -> Cost:
+    return Cost(spec.model.width)
+
+
+def scalar(spec: RunSpec) -> Cost:
+    return Cost(1)
+
+
+def gelu(spec: RunSpec) -> Cost:
+    width, inner = spec.model.width, spec.model.ff_width
+    return Cost(2 * width * inner + inner + width, 4 * width * inner)
+
+
+def rotary_attention(spec: RunSpec) -> Cost:
+    """Causal attention counts in full, as PyTorch's own counter has it."""
+    model = spec.model
+    qk_gains = 2 * model.width // model.heads if model.qk_norm else 0
+    return Cost(4 * model.width**2 + qk_gains, 8 * model.width**2 + 4 * spec.data.length * model.width)
+
+
+def noise_calibration(spec: RunSpec) -> Cost:
+    weights = (spec.model.conditioning + 1) * CALIBRATION_WIDTH
+    return Cost(weights + CALIBRATION_WIDTH + 1, 2 * weights / spec.data.length)
+
+
+def _conditioning(spec: RunSpec, inputs: int, outputs: int) -> Cost:
+    """A linear layer that acts once a row, in a network that has a noise level."""
+    return Cost((inputs + 1) * outputs, 0, 2 * inputs * outputs) if spec.traits.conditioned else Cost()
+
+
+def _total(*costs: Cost) -> Cost:
+    return Cost(*map(sum, zip(*costs, strict=True)))
+
+
+def modulated_block(spec: RunSpec) -> Cost:
+    layers = (layer_cost(spec, kind) for kind in ("norm", "attention", "norm", "feed_forward"))
+    return _total(*layers, _conditioning(spec, spec.model.conditioning, 6 * spec.model.width))
+
+
+def _body(spec: RunSpec, own: Cost) -> Cost:
+    """The network with a formulation's `own` input layers. The head's parameters count here, and its FLOPs do not."""
+    model, calibration = spec.model, layer_cost(spec, "calibration")
+    shared = _total(
+        *[layer_cost(spec, "block")] * model.depth,
+        layer_cost(spec, "norm"),
+        layer_cost(spec, "gate"),
+        Cost(model.vocab_rows * (model.width + 1)),
+        _conditioning(spec, NOISE_FEATURES, model.conditioning),
+        _conditioning(spec, model.conditioning, model.conditioning),
+        _conditioning(spec, model.conditioning, 2 * model.width),
+    )
+    flops = shared.flops + shared.row_flops / spec.data.length + calibration.flops + own.flops
+    return Cost(shared.parameters + calibration.parameters + own.parameters, flops)
+
+
+def _head_flops(spec: RunSpec) -> int:
+    return 2 * spec.model.vocab_rows * spec.model.width
+
+
+def gaussian(spec: RunSpec, body: Cost, state_width: int, trains_mean: bool, detached_flops: float) -> ModelCost:
+    """A call is the body, head, shortcut and posterior mean. `detached_flops` are the body's with a constant input."""
+    codebook_product = 2 * spec.model.vocab_rows * state_width
+    call = body.flops + _head_flops(spec) + 2 * codebook_product
+    forward = call if trains_mean else call - codebook_product
+    detached = detached_flops + (codebook_product if spec.shortcut.detach else 0)
+    return ModelCost(body.parameters, 3 * forward - detached + spec.self_cond.fraction * call, call)
+
+
+def langflow(spec: RunSpec) -> ModelCost:
+    width = spec.model.width
+    projection = 2 * width * width
+    own = Cost(spec.model.vocab_rows * width + projection + 3, 2 * projection)
+    return gaussian(spec, _body(spec, own), width, False, 0)
+
+
+def plaid(spec: RunSpec) -> ModelCost:
+    assert isinstance(spec.formulation, PlaidSettings)
+    width, state = spec.model.width, spec.formulation.state_width
+    per_token, per_row = 2 * state * width, PLAID_NOISE_FEATURES * width
+    parameters = spec.model.vocab_rows * state + per_token + per_row + 3 * PLAID_SCHEDULE_WIDTH + 2
+    own = Cost(parameters, 2 * (per_token + per_row / spec.data.length))
+    return gaussian(spec, _body(spec, own), state, True, 2 * state * width)
+
+
+def masked(spec: RunSpec, body: Cost | None = None) -> ModelCost:
+    """Only masked positions need the head: in training their expected share, and in sampling each position once."""
+    body = body or _body(spec, Cost((spec.model.vocab_rows + 1) * spec.model.width))
+    share = (1 - EARLIEST_TIME) * (1 + EARLIEST_TIME) / 2
+    return ModelCost(body.parameters, 3 * (body.flops + share * _head_flops(spec)), body.flops, _head_flops(spec))
+
+
+def autoregressive(spec: RunSpec, body: Cost | None = None) -> ModelCost:
+    """With the cache, each token passes once, and attends to (L + 1)/2 keys on average."""
+    body = body or _body(spec, Cost(spec.model.vocab_rows * spec.model.width))
+    call = body.flops + _head_flops(spec)
+    unseen_keys = 4 * spec.model.depth * spec.model.width * (spec.data.length - 1) / 2
+    return ModelCost(body.parameters, 3 * call, 0, call - unseen_keys)

@@ -1,0 +1,162 @@
+"""Measurements of one model, with the rows shared out among a run's workers."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from langdit.config.evaluations import OWN_SAMPLER, Evaluation
+from langdit.data.tokens import Corpus
+from langdit.formulations.language_model import Given, LanguageModel, Sampling
+from langdit.formulations.sampling import draw
+from langdit.model.counting import count_flops
+from langdit.model.head.vocabulary import Vocabulary
+from langdit.model.randomness import Draws
+from langdit.registry import table as registry
+from langdit.registry.metrics import LIKELIHOOD
+from langdit.training.distributed import DistributedContext
+
+T = TypeVar("T")
+_CHUNK_TOKENS = {"cpu": 8192, "cuda": 65536}
+_CURVE_TOKENS = 1024
+
+
+class StoppedError(Exception):
+    """The run was told to stop. Every worker raises it at the same point."""
+
+
+def chunk_rows(length: int, device: torch.device) -> int:
+    return max(_CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"] // length, 1)
+
+
+class Sharder:
+    def __init__(self, distributed: DistributedContext, should_stop: Callable[[], bool]) -> None:
+        self._team, self._should_stop = distributed, should_stop
+
+    def map(self, items: range, size: int, work: Callable[[range], Sequence[T]]) -> list[T]:
+        """`work` over the items, in order. The chunks are the same for any number of workers."""
+        chunks = [items[start : start + size] for start in range(0, len(items), size)]
+        mine = [work(chunks[index]) for index in self._team.share(len(chunks)) if not self._should_stop()]
+        results = [item for share in self._team.gather(mine) for chunk in share for item in chunk]
+        if len(results) < len(items):
+            raise StoppedError
+        return results
+
+
+def _by_row(terms: dict[str, Tensor]) -> list[dict[str, float]]:
+    return [dict(zip(terms, row, strict=True)) for row in zip(*(term.tolist() for term in terms.values()), strict=True)]
+
+
+def _means(rows: list[dict[str, float]]) -> dict[str, float]:
+    return {name: sum(row[name] for row in rows) / len(rows) for name in (rows[0] if rows else ())}
+
+
+def _error(values: Sequence[float]) -> float:
+    return float(torch.tensor(values).double().std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+
+
+def stratified_error(values: Sequence[float]) -> float:
+    """The standard error of a mean with one value a stratum, from the differences between neighbouring strata."""
+    count = len(values)
+    squares = math.fsum((after - before) ** 2 for before, after in pairwise(values))
+    return math.sqrt(squares / (2 * count * (count - 1))) if count > 1 else math.nan
+
+
+class ModelEvaluator:
+    def __init__(self, model: LanguageModel, corpus: Corpus, sharder: Sharder, micro_batch: int) -> None:
+        self._model, self._corpus, self._sharder = model.eval().requires_grad_(False), corpus, sharder
+        # Without gradients a row needs far less memory than in training. The ODE bound keeps two passes, in float32.
+        on_gpu = model.device.type == "cuda"
+        self._rows = min(chunk_rows(model.spec.data.length, model.device), (4 if on_gpu else 8) * micro_batch)
+        self._gradient_rows = min(self._rows, max(micro_batch // 4, 1) if on_gpu else micro_batch)
+        if model.spec.resources.compile:
+            model.compile_networks()
+        self._exact = model.vocabulary()
+
+    def _draws(self, evaluation: Evaluation, rows: range) -> Draws:
+        return Draws(evaluation.seed, 0, rows, self._model.device)
+
+    def _held_out(self, evaluation: Evaluation, count: int) -> Tensor:
+        return torch.from_numpy(self._corpus.held_out_rows(evaluation.seed, count)).to(self._model.device)
+
+    def _drawn(self, evaluation: Evaluation, ids: range, vocabulary: Vocabulary) -> tuple[Tensor, float]:
+        sampler = None
+        if evaluation.sampler != OWN_SAMPLER:
+            part = registry.recorded("sampler", evaluation.sampler, evaluation.sampler_plugin)
+            sampler = part, part.options.model_validate_json(evaluation.sampler_options)
+        weighted, given = evaluation.self_cond == "weighted", self._prompts(evaluation, ids)
+        sampling = Sampling(evaluation.nfe, evaluation.temperature, weighted, given=given)
+        return draw(self._model, sampler, self._draws(evaluation, ids), vocabulary, sampling)
+
+    def _prompts(self, evaluation: Evaluation, ids: range) -> Given | None:
+        """Sample i continues held-out row i. The rest of the row is blanked, so that no sampler can see it."""
+        if not evaluation.prompt_tokens:
+            return None
+        rows = torch.from_numpy(self._corpus.held_out_at(evaluation.seed, ids)).to(self._model.device)
+        where = torch.arange(rows.shape[1], device=rows.device) < evaluation.prompt_tokens
+        return Given(rows * where, where)
+
+    def samples(self, evaluation: Evaluation, ids: range) -> list[dict[str, Any]]:
+        """In the precision that the model was trained in."""
+        vocabulary = self._model.vocabulary(bfloat16=self._model.spec.train.precision == "bf16")
+
+        def work(chunk: range) -> list[dict[str, Any]]:
+            tokens, calls = self._drawn(evaluation, chunk, vocabulary)
+            return [{"token_ids": row, "calls": calls} for row in tokens.tolist()]
+
+        return self._sharder.map(ids, self._rows, work)
+
+    def counted_sampling_flops(self, evaluation: Evaluation) -> float:
+        """Of one sample, where no formula is known."""
+        return count_flops(lambda: self._drawn(evaluation, range(1), self._model.vocabulary(plain=True)))
+
+    @torch.no_grad()
+    def likelihood(self, evaluation: Evaluation) -> dict[str, float]:
+        """Nats a token on held-out rows, in float32. Row i of N gets a t from stratum i."""
+        tokens = self._held_out(evaluation, evaluation.nelbo_rows)
+        self._model.uses_first_estimator = evaluation.nelbo_estimator == 1
+
+        def work(rows: range) -> list[dict[str, float]]:
+            draws = self._draws(evaluation, rows)
+            t = (torch.tensor(rows, device=draws.device) + draws.uniform("stratum", 1)[:, 0].double()) / len(tokens)
+            return _by_row(self._model.nelbo_terms(tokens[rows.start : rows.stop], t, draws, self._exact))
+
+        by_row = self._sharder.map(range(len(tokens)), self._rows, work)
+        terms = _means(by_row)
+        named = {f"{LIKELIHOOD.name}_{name}": value for name, value in terms.items()}
+        further = self._error_and_bytes([sum(row.values()) for row in by_row], tokens)
+        return {LIKELIHOOD.name: sum(terms.values()), **named, **further, "held_out_rows": len(tokens)}
+
+    def _error_and_bytes(self, losses: Sequence[float], tokens: Tensor) -> dict[str, float]:
+        """The standard error of the rows' mean, and the same nats over their text's bytes."""
+        nats = [loss * tokens.shape[1] for loss in losses]
+        sizes = [self._corpus.tokenizer.text_bytes(row) for row in tokens.tolist()]
+        mean_size = sum(sizes) / len(sizes) or math.nan
+        per_byte = sum(nats) / len(nats) / mean_size
+        residuals = [(loss - per_byte * size) / mean_size for loss, size in zip(nats, sizes, strict=True)]
+        name = LIKELIHOOD.name
+        return {
+            f"{name}_se": stratified_error(losses),
+            f"{name}_byte": per_byte,
+            f"{name}_byte_se": stratified_error(residuals),
+        }
+
+    def bounds(self, evaluation: Evaluation) -> dict[str, float]:
+        tokens = self._held_out(evaluation, evaluation.ode_rows)
+
+        def work(rows: range) -> list[dict[str, float]]:
+            draws, chosen = self._draws(evaluation, rows), tokens[rows.start : rows.stop]
+            bounds = self._model.further_bounds(chosen, draws, self._exact, evaluation.ode_steps)
+            return _by_row(bounds) or [{}] * len(rows)
+
+        by_row = self._sharder.map(range(len(tokens)), self._gradient_rows, work)
+        errors = {f"{name}_se": _error([row[name] for row in by_row]) for name in by_row[0]}
+        return _means(by_row) | errors
+
+    @torch.no_grad()
+    def curves(self, evaluation: Evaluation) -> dict[str, list[float]]:
+        tokens = self._held_out(evaluation, max(_CURVE_TOKENS // self._model.spec.data.length, 1))
+        return self._model.diagnostic_curves(tokens, self._draws(evaluation, range(len(tokens))), self._exact)

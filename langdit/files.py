@@ -1,0 +1,29 @@
+"""Where files are on this machine, and their checksums."""
+
+import hashlib
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+"""The folder of the langdit package."""
+
+
+def user_path(written: str | Path, base: Path = Path()) -> Path:
+    """An absolute path that keeps its links, since a link's own name says what format its file has."""
+    return Path(os.path.abspath(base / os.path.expanduser(written)))  # noqa: PTH100, PTH111
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_folder() -> Path:
+    """This machine's copies of what a workspace holds elsewhere. It can be deleted at any time between sweeps."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "langdit"
+    return Path(os.environ.get("LANGDIT_CACHE") or default)
+
+
+def shipped(name: str) -> Path:
+    """A shipped file or folder: inside the package when installed, beside it in a checkout."""
+    return PACKAGE / "shipped" / name if (PACKAGE / "shipped").is_dir() else PACKAGE.parent / name

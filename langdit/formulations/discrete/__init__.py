@@ -1,0 +1,1 @@
+"""Diffusion on token ids, and what it shares with the autoregressive baseline."""

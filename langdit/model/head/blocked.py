@@ -1,0 +1,129 @@
+"""The vocabulary operations in blocks of n tokens, in working memory that does not grow with the number of tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from langdit.model.buffers import is_large, large_empty
+from langdit.model.fused import is_ordinary
+from langdit.model.head.blocked_loss import blocked_loss
+from langdit.model.head.logit_table import LogitTable
+from langdit.model.head.vocabulary import Features, Precision, Regression, TokenLosses, Vocabulary
+
+_BYTES_PER_LOGIT = {"cpu": 5, "cuda": 10}
+_CPU_BLOCK_BYTES = 800 * 2**20
+_MOST_GPU_BLOCK_BYTES = 12 * 2**30
+_BLOCK_SHARE_OF_GPU = 1 / 6
+_MOST_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
+_DRAW_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
+"""Logits that are in float64 at once. On a CPU, more would leave the cache and take fresh pages each time."""
+
+
+def block_bytes(device: torch.device, gpu_share: float) -> int:
+    """The most that a block works in."""
+    if device.type != "cuda":
+        return _CPU_BLOCK_BYTES
+    memory = torch.cuda.get_device_properties(device).total_memory * gpu_share
+    return min(int(memory * _BLOCK_SHARE_OF_GPU), _MOST_GPU_BLOCK_BYTES)
+
+
+def block_tokens(device: torch.device, gpu_share: float, vocabulary_rows: int) -> int:
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    fitting = max(block_bytes(device, gpu_share) // (_BYTES_PER_LOGIT[kind] * vocabulary_rows), 1)
+    return min(1 << (fitting.bit_length() - 1), _MOST_BLOCK_TOKENS[kind])
+
+
+class _Rows(torch.autograd.Function):
+    """C[y], with its gradient in a recycled buffer."""
+
+    @staticmethod
+    def forward(ctx: Any, codebook: Tensor, tokens: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens)
+        ctx.shape = codebook.shape
+        return functional.embedding(tokens, codebook)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None]:
+        gradient = large_empty(incoming[0], *ctx.shape).zero_()
+        return gradient.index_add_(0, ctx.saved_tensors[0].flatten(), incoming[0].reshape(-1, ctx.shape[1])), None
+
+
+class BlockedVocabulary(Vocabulary):
+    def __init__(
+        self, head: nn.Linear, codebook: Tensor, detach: bool, precision: Precision, block: int, tile: int | None = None
+    ) -> None:
+        super().__init__(head, codebook, detach, precision)
+        self.block, self._table = block, LogitTable(head, codebook, precision, tile)
+
+    def rows(self, tokens: Tensor) -> Tensor:
+        if not (is_large(self.codebook, *self.codebook.shape) and is_ordinary(self.codebook)):
+            return super().rows(tokens)
+        lookup: Callable[..., Tensor] = _Rows.apply
+        return lookup(self.codebook, tokens)
+
+    def _operands(self, features: Features) -> tuple[Tensor, ...]:
+        return torch.split(torch.cat(features, -1).flatten(0, -2), self.block)
+
+    def posterior_mean(self, features: Features, temperature: float = 1.0) -> Tensor:
+        if torch.is_grad_enabled():  # Each block's logits are dropped, and computed again in the backward pass.
+            size = max(self.block // 2, 1) if self.codebook.is_cpu else self.block  # It keeps more for each logit.
+            plain, blocks = super().posterior_mean, (part.flatten(0, -2).split(size) for part in features)
+            means = [
+                checkpoint(plain, Features(*block), temperature, use_reentrant=False)
+                for block in zip(*blocks, strict=True)
+            ]
+        else:
+            means = [self._table.softmax(each, temperature, with_mean=True).mean for each in self._operands(features)]
+        return torch.cat(means).view_as(features.query)
+
+    @torch.no_grad()
+    def posterior(self, features: Features, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        blocks = [
+            self._table.softmax(each, temperature, with_mean=True, with_entropy=True)
+            for each in self._operands(features)
+        ]
+        entropy = torch.cat([block.entropy for block in blocks])
+        mean = torch.cat([block.mean for block in blocks])
+        return mean.view_as(features.query), entropy.view(features.query.shape[:-1])
+
+    @torch.no_grad()
+    def argmax(self, features: Features) -> Tensor:
+        winners, table = [], self._table
+        for operand in self._operands(features):
+            best = [(table.tile_logits(operand, rows, table.bias[rows]).max(1), rows.start) for rows in table.tiles]
+            winning_tile = torch.stack([found.values for found, _ in best]).argmax(0, keepdim=True)
+            winners.append(torch.stack([found.indices + start for found, start in best]).gather(0, winning_tile)[0])
+        return torch.cat(winners).view(features.query.shape[:-1])
+
+    @torch.no_grad()
+    def draw(self, features: Features, uniform: Tensor, temperature: float = 1.0) -> Tensor:
+        pieces = zip(self._operands(features), uniform.reshape(-1, 1).split(self.block), strict=True)
+        return torch.cat([self._block_draw(*piece, temperature) for piece in pieces]).view_as(uniform)
+
+    def _block_draw(self, operand: Tensor, uniform: Tensor, temperature: float) -> Tensor:
+        """First the group of rows in which the cumulative sum passes uniform·total, and then the row in that group."""
+        logits = self._table.all_logits(operand)
+        size = self._table.row_multiple
+        groups, top = logits.unflatten(1, (-1, size)), logits.amax(1)[:, None, None]
+
+        def weights(some: Tensor) -> Tensor:
+            return some.to(torch.float64, copy=True).sub_(top).div_(temperature).exp_()
+
+        at_once = _DRAW_ELEMENTS["cuda" if logits.is_cuda else "cpu"]
+        pieces = groups.split(max(at_once // (len(operand) * size), 1), 1)
+        sums = torch.cat([weights(piece).sum(2) for piece in pieces], 1)
+        cumulative = sums.cumsum(1)
+        target = uniform * cumulative[:, -1:]
+        group = (cumulative[:, :-1] <= target).sum(1, keepdim=True)
+        within = weights(groups.take_along_dim(group[..., None], 1))[:, 0].cumsum(1)
+        row = (within[:, :-1] <= target - (cumulative - sums).gather(1, group)).sum(1)
+        return (group[:, 0] * size + row).clamp_max(self._table.size - 1)
+
+    def loss(
+        self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None
+    ) -> TokenLosses:
+        return blocked_loss(self, self._table, self.block, features, tokens, weight, regression)

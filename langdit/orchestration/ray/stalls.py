@@ -1,0 +1,60 @@
+"""How long a run may go without progress, and how long it gets to stop. Both follow from its own pace."""
+
+from collections.abc import Mapping
+
+from langdit.config.settings import ResourceSettings
+from langdit.orchestration.messages import STOP_GRACE_SECONDS, WorkerReport
+from langdit.sweep.run import Run
+from langdit.training.heartbeat import Heartbeat
+
+_LEAST_SECONDS, _LEAST_IF_COMPILED, _LEAST_WITHOUT_A_PACE = 120.0, 600.0, 1800.0
+_SLOW_STEPS, _WITHOUT_A_PACE = 20, 10
+_CHECKPOINT_BYTES_PER_PARAMETER = 16
+_SLOW_DISK_BYTES_PER_SECOND = 50e6
+_LONGEST_TICK_SECONDS = 5.0
+
+
+def stall_limit(resources: ResourceSettings, slowest_step: float, has_a_pace: bool) -> float:
+    """Starting, compiling, evaluating and waiting for a checkpoint have no pace."""
+    factor = 1 if has_a_pace else _WITHOUT_A_PACE
+    if resources.stall_after is not None:
+        return factor * resources.stall_after
+    # A compiled model may be compiled again at any step.
+    least = _LEAST_IF_COMPILED if resources.compile else _LEAST_SECONDS
+    return max(factor * _SLOW_STEPS * slowest_step, least if has_a_pace else _LEAST_WITHOUT_A_PACE)
+
+
+def stop_grace(run: Run, heartbeat: Heartbeat) -> float:
+    """For the step and the write that are under way and for one more write, with half as much to spare."""
+    if (given := run.resources.stop_grace) is not None:
+        return given
+    write = heartbeat.write_seconds
+    if write is None:
+        write = _CHECKPOINT_BYTES_PER_PARAMETER * run.parameters / _SLOW_DISK_BYTES_PER_SECOND
+    return STOP_GRACE_SECONDS + 1.5 * (heartbeat.slowest_step + 2 * write)
+
+
+class StallWatch:
+    """Of one attempt. Time counts only while it is watched, so a suspended job or laptop is no stall."""
+
+    def __init__(self, resources: ResourceSettings) -> None:
+        self._resources = resources
+        self._last: dict[int, WorkerReport] = {}
+        self._silent: dict[int, float] = {}
+        self._idle: dict[int, float] = {}
+
+    def stalled_for(self, reports: Mapping[int, WorkerReport], elapsed: float) -> float | None:
+        """`reports` are by rank, and `elapsed` is the time since the last call. None while the attempt is well."""
+        tick = min(elapsed, _LONGEST_TICK_SECONDS)
+        frozen, overdue = [], []
+        for rank, report in reports.items():
+            last = self._last.get(rank)
+            self._silent[rank] = self._silent[rank] + tick if last and last.number == report.number else 0
+            self._idle[rank] = self._idle[rank] + tick if last and last.beats == report.beats else 0
+            self._last[rank] = report
+            if self._silent[rank] > stall_limit(self._resources, report.slowest_step, True):
+                frozen.append(self._silent[rank])
+            if self._idle[rank] > stall_limit(self._resources, report.slowest_step, report.has_a_pace):
+                overdue.append(self._idle[rank])
+        # A worker may wait for others that are busy, so one without progress is no stall. One that is frozen is.
+        return max(frozen) if frozen else min(overdue) if overdue and len(overdue) == len(reports) else None

@@ -1,0 +1,129 @@
+"""A summary in the terminal: the findings, a forest plot, the main table in 80 columns, and then the other tables."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from langdit.api.summary import Summary
+from langdit.console import UNWRAPPED, messages, print_line, print_table, results_console
+from langdit.registry.metrics import ENTROPY
+from langdit.report import formatting
+from langdit.report.overview import change_of, title_of
+from langdit.report.published import COLUMN
+from langdit.report.table import Table
+from langdit.report.tables import ERRORS_NOTE
+from langdit.stats.alignment import likelihood_for
+from langdit.stats.contrasts import shown
+from langdit.stats.measures import shown_further
+from langdit.stats.results import Study
+from langdit.text import printable
+
+_WIDTH, _PLOT_WIDTH = 80, 38
+_IN_THE_MAIN_TABLE = ("table4", "removals", "effects", "controls", "tuned", "final")
+_WRAPPED = ("Comparison", "Step", "Finding", "Variant", "Best value", "Measure")
+_NEVER_SPLIT = ("best", "trends")
+"""Their first column alone does not tell their rows apart."""
+
+
+def _forest_lines(summary: Summary) -> Iterator[tuple[str, str]]:
+    """(label, plot) for each contrast, and last the axis."""
+    study, found = summary.study, [(each.comparison, each.row) for each in summary.headlines if each.row]
+    spans = [(shown(row).low, shown(row).high) if row["n"] > 1 else (row["estimate"],) * 2 for _, row in found]
+    low, high = min(0, *(start for start, _ in spans)), max(0, *(end for _, end in spans))
+
+    def column(value: float) -> int:
+        return round((value - low) / (high - low or 1) * (_PLOT_WIDTH - 1))
+
+    for (comparison, row), (start, end) in zip(found, spans, strict=True):
+        plot = ["-" if column(start) <= place <= column(end) else " " for place in range(_PLOT_WIDTH)]
+        plot[column(0)] = "|"
+        plot[column(row["estimate"])] = "o" if row["finding"] == "open" else "#"
+        yield f"{title_of(study, comparison)}  {change_of(study, comparison)}", "".join(plot)
+    left, right = (formatting.signed(study.metric, end) for end in (low, high))
+    yield "(o open, # settled, | no difference)", left + right.rjust(_PLOT_WIDTH - len(left))
+
+
+def _print_forest(console: Console, summary: Summary) -> None:
+    grid = Grid.grid(padding=(0, 1))
+    grid.add_column(overflow="fold")
+    grid.add_column(no_wrap=True)
+    for label, plot in _forest_lines(summary):
+        grid.add_row(Text(printable(label.strip())), Text(plot))
+    console.print(grid, width=min(console.width, _WIDTH))
+
+
+def _print_narrow(console: Console, table: Table, title: str) -> None:
+    """Names and reasons wrap, and numbers never do."""
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for column, numeric in zip(table.columns, table.numeric, strict=True):
+        whole = column not in _WRAPPED
+        grid.add_column(Text(printable(column)), justify="right" if numeric else "left", overflow="fold", no_wrap=whole)
+    for row in table.cells:
+        grid.add_row(*map(Text, row))
+    console.print(Text(printable(title), "bold"), grid, width=min(console.width, _WIDTH))
+
+
+def print_provisional(summary: Summary) -> None:
+    title = f"Provisional, while other seeds run. {summary.sweep.name}: {summary.overview.title}"
+    _print_narrow(messages, summary.overview, title)
+
+
+def _each_variant(study: Study, quality: Table) -> Table:
+    """The headline with its interval, and the means of the few others that say whether to trust it."""
+    others = [each.label for each in (likelihood_for(study, study.variants), ENTROPY, *shown_further(study))]
+    columns = dict.fromkeys(["Variant", "Step", "Seeds", study.metric.label, *others, "Calls", "Sampling FLOPs"])
+    rows = [{column: row.get(column, "") for column in columns} for row in quality.rows]
+    for row in rows:
+        row |= {column: re.sub(r" \[.*\]", "", row[column]) for column in others if column != study.metric.label}
+    return Table(quality.name, "Each variant", rows, [note for note in quality.notes if note != ERRORS_NOTE])
+
+
+def _further_tables(summary: Summary) -> Iterator[Table]:
+    """What the main table has not said. The report has them all, whole."""
+    for table in summary.tables:
+        if table.name == "quality":
+            yield _each_variant(summary.study, table)
+        elif COLUMN in table.columns or not table.name.startswith(_IN_THE_MAIN_TABLE):
+            yield table
+
+
+def _print_findings(console: Console, findings: Sequence[str]) -> None:
+    width = None if console.width == UNWRAPPED else min(console.width, _WIDTH)
+    for finding in map(printable, findings):
+        lines = textwrap.wrap(finding, width - 2, break_on_hyphens=False) if width else [finding]
+        console.print(Text("- " + "\n  ".join(lines)))
+
+
+def print_summary(summary: Summary) -> None:
+    console, said = results_console(), set(summary.overview.notes)
+    print_line(summary.sweep.heading, "bold")
+    _print_findings(console, summary.findings)
+    for warning in summary.warnings:
+        print_line(f"Warning: {warning}", "yellow")
+    if any(each.row for each in summary.headlines):
+        print_line()
+        _print_forest(console, summary)
+    if summary.overview.rows:
+        print_line()
+        _print_narrow(console, summary.overview, summary.overview.title)
+        for note in summary.overview.notes:
+            print_line(note, "dim")
+    for table in _further_tables(summary):
+        print_line()
+        if table.name in _NEVER_SPLIT:
+            _print_narrow(console, table, table.title)
+        else:
+            left = [column for column, numeric in zip(table.columns, table.numeric, strict=True) if not numeric]
+            print_table(table.title, table.columns, table.cells, left)
+        for note in table.notes:
+            if note not in said:
+                print_line(note, "dim")
+        said.update(table.notes)
+    if summary.scale_note:
+        print_line()
+        print_line(summary.scale_note, "dim")

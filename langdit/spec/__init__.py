@@ -1,1 +1,0 @@
-"""What to run: settings, parts, sweeps and identities. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""From results to contrasts to findings. It works with numbers only."""

@@ -1,0 +1,1 @@
+"""From a sweep file to its plan: variants, comparisons, runs and costs."""

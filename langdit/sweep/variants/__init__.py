@@ -1,0 +1,1 @@
+"""The variants that a sweep file describes: rungs, controls, grids and matched budgets."""

@@ -1,0 +1,215 @@
+"""An expanded sweep: its variants, and the runs that they stand for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from langdit.config.dotted import flatten, show
+from langdit.config.evaluations import Evaluation, evaluations_of, further_metrics
+from langdit.config.identity import data_key, training_identity
+from langdit.config.settings import RunSpec
+from langdit.errors import InputError
+from langdit.registry.metrics import Metric
+from langdit.registry.plugin_code import Plugin
+from langdit.sweep import costs
+from langdit.sweep.plan import SweepPlan
+from langdit.sweep.run import MicroBatchSizing, Run
+from langdit.values import fingerprint
+
+Role = Literal["rung", "removal", "cell", "variant"]
+SIZE = "size"
+"""A size stands among a variant's grid values, under this key."""
+
+
+@dataclass(frozen=True)
+class Match:
+    """How a budget was matched, and how closely."""
+
+    quantity: Literal["parameters", "flops"]
+    target: str
+    by: str
+    value: int
+    mismatch: float
+    """Ours over the target's, minus one."""
+
+    def __str__(self) -> str:
+        quantity = "FLOPs" if self.quantity == "flops" else self.quantity
+        return f"{quantity} of {self.target} {self.mismatch:+.3%}"
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    spec: RunSpec
+    content_hashes: Mapping[str, str]
+    base_name: str = ""
+    """The name without its grid values."""
+    label: str = ""
+    """What tables call it, if not by its name."""
+    role: Role = "variant"
+    rung: int | None = None
+    """Its place on the ladder, from 1."""
+    change: str = ""
+    grid: Mapping[str, Any] = field(default_factory=dict)
+    cell: Mapping[str, bool] = field(default_factory=dict)
+    """In a crossing, which factors are on."""
+    match: Match | None = None
+    parent: Variant | None = None
+    """The variant that it continues from."""
+    written_at: Mapping[str, str] = field(default_factory=dict)
+    """The file and line of each setting that was given."""
+
+    @contextmanager
+    def blamed(self, *keys: str) -> Iterator[None]:
+        """Puts the line of the setting at fault before an input error: the one that it names first, else of `keys`."""
+        try:
+            yield
+        except InputError as error:
+            named = re.match(r"[a-z_]+\.[a-z_]+\b", str(error))
+            where = next(
+                (self.written_at[key] for key in (named[0] if named else "", *keys) if key in self.written_at), None
+            )
+            raise InputError(f"{where}: {error}" if where and named else str(error)) from None
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the weights, apart from the seed."""
+        identity = training_identity(self.spec, self.content_hashes)
+        return identity | {"parent": self.parent.key} if self.parent else identity
+
+    @cached_property
+    def key(self) -> str:
+        return fingerprint(self.identity)
+
+    @cached_property
+    def evaluations(self) -> tuple[Evaluation, ...]:
+        return evaluations_of(self.spec, self.content_hashes)
+
+    @cached_property
+    def metrics(self) -> tuple[Metric, ...]:
+        return further_metrics(self.spec)
+
+    @cached_property
+    def parameters(self) -> int:
+        return costs.parameters(self.spec)
+
+    @property
+    def experiment(self) -> tuple[Any, ...]:
+        """Equal for two variants that are trained and evaluated alike."""
+        spec = self.spec
+        return self.key, self.evaluations, self.metrics, spec.eval.steps, spec.eval.every, spec.train.last_step
+
+    @property
+    def data_key(self) -> str:
+        return data_key(self.identity)
+
+    @property
+    def grid_label(self) -> str:
+        return grid_label(self.grid)
+
+    def with_eval(self, **changes: Any) -> Variant:
+        return replace(self, spec=self.spec.model_copy(update={"eval": self.spec.eval.model_copy(update=changes)}))
+
+    def run_id(self, seed: int) -> str:
+        return fingerprint(self.identity | {"seed": seed})
+
+    def flops_at(self, step: int) -> float:
+        """Training FLOPs up to a step, a parent's included."""
+        start = self.spec.train.first_step
+        inherited = self.parent.flops_at(start) if self.parent else 0
+        return inherited + (step - start) * costs.training_flops_per_step(self.spec)
+
+
+def grid_label(grid: Mapping[str, Any]) -> str:
+    """`lr=0.001`, with whole keys only where two would be confused."""
+    endings = [key.rpartition(".")[2] for key in grid]
+    names = [ending if endings.count(ending) == 1 else key for key, ending in zip(grid, endings, strict=True)]
+    return ",".join(f"{name}={show(value)}" for name, value in zip(names, grid.values(), strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(SweepPlan):
+    """A layout with all that it takes to run it."""
+
+    path: Path
+    all_variants: tuple[Variant, ...]
+    compared_steps: tuple[int, ...] = ()
+    """Those that tables read, of any variant."""
+    ladder_length: int = 0
+    plugins: tuple[Plugin, ...] = ()
+    contents: Mapping[str, str] = field(default_factory=dict)
+    """The pins of local files by path, which let results be read once the files are gone."""
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        return tuple(variant for variant in self.all_variants if self.selects(variant.name))
+
+    @cached_property
+    def planned(self) -> list[Run]:
+        fit = self._fit()
+        described = [(variant, self._described(variant)) for variant in self.all_variants]
+        return [
+            Run(
+                seed=seed,
+                run_id=variant.run_id(seed),
+                parent_run_id=variant.parent.run_id(seed) if variant.parent else None,
+                sizing=fit,
+                **fields,
+            )
+            for seed in self.seeds
+            for variant, fields in described
+        ]
+
+    @cached_property
+    def _continued_at(self) -> list[tuple[str, int]]:
+        return [(each.parent.key, each.spec.train.first_step) for each in self.all_variants if each.parent]
+
+    def _fit(self) -> MicroBatchSizing:
+        """Of every variant, so that `--only` cannot change the micro-batch and with it the dropout masks."""
+        variants = self.all_variants
+        row_bytes = max(costs.activation_bytes_per_row(variant.spec) for variant in variants)
+        resources = variants[0].spec.resources
+        name = fingerprint({"for": [self.name, self.scale, row_bytes, resources.device, resources.gpu_share]})
+        return MicroBatchSizing(
+            name=name, row_bytes=row_bytes, parameters=max(variant.parameters for variant in variants)
+        )
+
+    def _described(self, variant: Variant) -> dict[str, Any]:
+        """What a variant's runs have in common."""
+        spec = variant.spec
+        return {
+            "sweep": self.name,
+            "scale": self.scale,
+            "variant": variant.name,
+            "variant_key": variant.key,
+            "base_variant": variant.base_name,
+            "grid": variant.grid_label,
+            "size": variant.grid.get(SIZE, ""),
+            "variant_label": variant.label,
+            "ladder_length": self.ladder_length,
+            "role": variant.role,
+            "rung": variant.rung,
+            "change": variant.change,
+            "parameters": variant.parameters,
+            "parent_variant": variant.parent.name if variant.parent else None,
+            "settings": flatten(spec),
+            "pins": dict(variant.content_hashes),
+            "last_step": spec.train.last_step,
+            "evaluated_steps": spec.evaluated_steps,
+            "evaluations": variant.evaluations,
+            "metrics": variant.metrics,
+            "identity": variant.identity,
+            "plugin_ids": spec.plugin_ids,
+            "continued_at": [step for key, step in self._continued_at if key == variant.key],
+            "compared_steps": self.compared_steps,
+            "uses_nfe": spec.traits.uses_nfe,
+            "step_flops": costs.training_flops_per_step(spec),
+            "call_flops": costs.model_cost(spec).call_flops,
+            "choice_flops": costs.model_cost(spec).choice_flops,
+        }

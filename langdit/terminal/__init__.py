@@ -1,1 +1,0 @@
-"""What is shown in a terminal or a notebook: progress, plans, findings and tables."""

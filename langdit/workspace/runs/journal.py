@@ -1,0 +1,63 @@
+"""A run's logged values, in segments that are each written whole."""
+
+import re
+import time
+from collections.abc import Mapping
+from typing import TypedDict
+
+from langdit.workspace.stores.base import Store
+
+_SEGMENT_ROWS = 200
+_SEGMENT = re.compile(r"\d+\.json")
+
+
+class Row(TypedDict):
+    step: int
+    attempt: int
+    time: float
+    values: dict[str, float]
+
+
+class Journal:
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path = store, path
+        self._open: list[Row] = []
+        self._unsaved = False
+
+    def _segments(self) -> list[str]:
+        return [f"{self._path}/{name}" for name in self._store.files(self._path) if _SEGMENT.fullmatch(name)]
+
+    def _rows(self, segment: str) -> list[Row]:
+        stored = self._store.read_json_if_valid(segment, "The training curves lack its steps. No result rests on it.")
+        rows: list[Row] = stored["rows"] if stored else []
+        return rows
+
+    def read(self) -> list[Row]:
+        """One row a step, in order."""
+        by_step = {row["step"]: row for segment in self._segments() for row in self._rows(segment)}
+        return [by_step[step] for step in sorted(by_step)]
+
+    def last_attempt(self) -> int:
+        return max((row["attempt"] for segment in self._segments()[-1:] for row in self._rows(segment)), default=0)
+
+    def rewind(self, step: int) -> None:
+        """Forgets what came after a checkpoint, since those steps are taken again."""
+        for segment in reversed(self._segments()):
+            rows = self._rows(segment)
+            if kept := [row for row in rows if row["step"] <= step]:
+                if len(kept) < len(rows):
+                    self._store.write_json(segment, {"rows": kept})
+                return
+            self._store.delete(segment)
+
+    def append(self, step: int, attempt: int, values: Mapping[str, float]) -> None:
+        if len(self._open) == _SEGMENT_ROWS:
+            self.flush()
+            self._open = []
+        self._open.append(Row(step=step, attempt=attempt, time=time.time(), values=dict(values)))
+        self._unsaved = True
+
+    def flush(self) -> None:
+        if self._unsaved:
+            self._store.write_json(f"{self._path}/{self._open[0]['step']:09d}.json", {"rows": self._open})
+            self._unsaved = False

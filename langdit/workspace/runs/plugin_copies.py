@@ -1,0 +1,41 @@
+"""The source of plugins, as it is kept with runs and checkpoints. Reading it back runs nothing."""
+
+from collections.abc import Callable, Iterable
+from pathlib import PurePosixPath
+from typing import Any
+
+from langdit.registry.plugin_code import Plugin
+from langdit.workspace.stores.documents import DamagedFileError, decode_json, encode_json
+
+
+def _described(plugin: Plugin) -> dict[str, Any]:
+    group = [_described(member) for member in plugin.group]
+    return plugin.model_dump() | {"id": plugin.id, "files": list(plugin.files), "group": group}
+
+
+def plugin_files(plugins: Iterable[Plugin]) -> dict[str, bytes]:
+    """By path: each plugin's source as ordinary files, and after them a description."""
+    files: dict[str, bytes] = {}
+    for plugin in plugins:
+        for member in plugin.group or (plugin,):
+            files |= {f"plugins/{member.digest}/{name}": source.encode() for name, source in member.files.items()}
+        files[f"plugins/{plugin.id}.json"] = encode_json(_described(plugin), indent=1)
+    return files
+
+
+def stored_plugin(plugin_id: str, read: Callable[[str], bytes], where: str) -> Plugin:
+    def restored(described: dict[str, Any], expected_id: str) -> Plugin:
+        digest = expected_id.partition("/")[0]
+        inside = [name for name in described["files"] if not {"..", "/"} & set(PurePosixPath(name).parts)]
+        plugin = Plugin(
+            **{key: described[key] for key in ("label", "module", "folder")},
+            files={name: read(f"plugins/{digest}/{name}").decode() for name in inside},
+            group=tuple(restored(member, member["id"]) for member in described["group"]),
+        )
+        if plugin.id != expected_id:
+            raise DamagedFileError(
+                f"the copy of the plugin {plugin.label} in {where} is not the one that was trained with."
+            )
+        return plugin
+
+    return restored(decode_json(read(f"plugins/{plugin_id}.json"), where), plugin_id)

@@ -1,0 +1,1 @@
+"""Trees of files that are written atomically, on a disk or on S3."""

@@ -1,0 +1,247 @@
+import json
+import random
+import shutil
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from langdit.config.dotted import flatten, nest
+from langdit.config.settings import ModelSettings, RunSpec
+from langdit.sweep import costs
+from langdit.sweep.planner import Overrides, plan_sweeps, scale_spec
+from tests.support import FIXTURES, ROOT, RUNGS
+
+SHIPPED = sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml"))
+SCALES = ["smoke", "laptop", "gpu", "paper"]
+
+
+def variants(reference, **choices):
+    return {variant.name: variant for variant in plan_sweeps([str(reference)], Overrides(**choices))[0].variants}
+
+
+def from_text(folder, text, **choices):
+    (folder / "sweep.yaml").write_text(text)
+    return variants(folder / "sweep.yaml", **choices)
+
+
+def test_parameter_counts_at_paper_scale():
+    counts = [variant.parameters for variant in variants("ladder", scale="paper").values()]
+    assert counts == [327_085_955, 327_085_955, 327_087_491, 334_444_163, 334_444_163, 334_452_420, 334_452_420]
+    with_gpt2 = variants("ladder", scale="paper", overrides=["data.tokenizer=gpt2", "model.vocab_rows=null"])
+    assert with_gpt2["R1"].parameters == 170_805_332
+
+
+def test_a_scale_resolves_after_the_current_folder_is_gone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert scale_spec("paper").data.source == "Skylion007/openwebtext"
+
+
+def test_specs_are_frozen_and_closed():
+    with pytest.raises(ValidationError):
+        RunSpec().model.width = 3
+    with pytest.raises(ValidationError):
+        RunSpec.model_validate({"model": {"widht": 3}})
+
+
+def test_released_fingerprints_have_not_moved():
+    """Those of evaluations are for the settings that the scales had then."""
+    former = {"laptop": ["eval.samples=128", "eval.nelbo_rows=1024"]}
+    current = {
+        f"{sweep.name}/{scale}": {
+            variant.name: [variant.run_id(42), variant.evaluations[0].id] for variant in sweep.variants
+        }
+        for scale in SCALES
+        for sweep in plan_sweeps(
+            SHIPPED, Overrides(scale=scale, overrides=["eval.nelbo_estimator=1", *former.get(scale, ())])
+        )
+    }
+    for name, released in json.loads((FIXTURES / "fingerprints.json").read_text()).items():
+        assert current[name] == released, name
+
+
+def test_released_defaults_have_not_moved():
+    """A fingerprint leaves defaults out, so a changed default would serve old runs for new settings."""
+    for formulation, released in json.loads((FIXTURES / "defaults.json").read_text()).items():
+        current = flatten(RunSpec.model_validate({"formulation": {"name": formulation}}))
+        assert {key: current[key] for key in released} == released
+
+
+def test_a_new_setting_at_its_default_moves_no_fingerprint():
+    class Later(ModelSettings):
+        window: int = 0
+
+    assert flatten(Later(width=96), skip_defaults=True) == flatten(ModelSettings(width=96), skip_defaults=True)
+    assert flatten(Later(window=3), skip_defaults=True) == {"window": 3}
+
+
+def test_ladder_removal_and_crossing_are_24_runs_a_seed():
+    sweeps = plan_sweeps(["ladder", "removal", "crossing"], Overrides(seeds="42"))
+    assert [len(sweep.variants) for sweep in sweeps] == [7, 7, 16]
+    assert len({trial.run_id for sweep in sweeps for trial in sweep.runs}) == 24
+    named = {variant.name: variant.key for sweep in sweeps for variant in sweep.variants}
+    assert named["R7-no-R7"] == named["R6"]
+    assert named["x-norm1-width0-detach1-calibration1"] == named["R7-no-R4"] != named["R7"]
+
+
+def test_a_new_rung_moves_no_control(tmp_path):
+    shutil.copytree(ROOT / "sweeps", tmp_path, dirs_exist_ok=True)
+    with (tmp_path / "ladder.yaml").open("a") as file:
+        file.write("  R8: {model.depth: 3}\n")
+    for name in ("removal", "crossing", "gates"):
+        assert [v.key for v in variants(tmp_path / f"{name}.yaml").values()] == [v.key for v in variants(name).values()]
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_matching_finds_the_nearest_whole_number(scale):
+    found = variants("matched", scale=scale)
+    wide, target = found["wide-ff"], found["R4"].parameters
+    per_unit = wide.spec.model.depth * (2 * wide.spec.model.width + 1)
+    assert wide.spec.model.ff_width == found["R3"].spec.model.ff_width + round(
+        (target - found["R3"].parameters) / per_unit
+    )
+    assert wide.match.mismatch == pytest.approx(wide.parameters / target - 1)
+    ratio = costs.training_flops_per_step(found["R7"].spec) / costs.training_flops_per_step(found["R1"].spec)
+    assert found["R1-equal-flops"].spec.train.steps == round(ratio * found["R7"].spec.train.steps)
+    assert found["R1-equal-flops"].spec.evaluated_steps[-1] == found["R1-equal-flops"].spec.train.steps
+
+
+def test_matching_passes_over_invalid_values(tmp_path):
+    text = "ladder: ladder\nvariants: {wide: {from: R3, match: {parameters: R4, by: model.width}}}"
+    found, target = from_text(tmp_path, text), variants("ladder")["R4"].parameters
+    sizes = {
+        width: variants("ladder", overrides=[f"model.width={width}"])["R3"].parameters for width in range(28, 60, 4)
+    }
+    assert found["wide"].spec.model.width == min(sizes, key=lambda width: abs(sizes[width] - target))
+
+
+def test_extended_runs_follow_the_paper():
+    found = variants("extended", scale="paper", only="langflow-extended,plaid-extended")
+    langflow, plaid = found["langflow-extended"].spec, found["plaid-extended"].spec
+    assert len(found) == 4
+    assert (langflow.train.steps, langflow.train.decay_start, langflow.train.first_step) == (10**6, 270_000, 450_000)
+    assert (langflow.evaluated_steps, langflow.eval.nfe) == ((660_000,), (128, 1024))
+    assert (plaid.train.first_step, plaid.train.decay_start, plaid.train.ema) == (250_000, 252_500, 0.999)
+    assert plaid.evaluated_steps == (520_000,)
+
+
+def test_the_later_layer_wins_and_shares_follow_the_steps(tmp_path):
+    text = "scale: laptop\nset: {train: {steps: 1k, lr: 1e-3}, model.depth: 5}\nladder: {A: {}, B: {model.depth: 7}}"
+    found = from_text(tmp_path, text, overrides=["train.steps=400", "train.stop_at=60%"])
+    assert [variant.spec.model.depth for variant in found.values()] == [5, 7]
+    assert (found["A"].spec.train.lr, found["A"].spec.evaluated_steps) == (1e-3, (100, 200))
+
+
+def test_grid_names_and_selection():
+    assert list(variants("tuning", only="R7,lr=0.001,R1")) == [
+        "R1,lr=0.0003",
+        "R1,lr=0.001",
+        "R7,lr=0.001",
+        "R1,lr=0.005",
+    ]
+    assert variants("tuning")["R3,lr=0.005"].key == variants("ladder")["R3"].key
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *("train.stop_at=50%", "eval.nfe=4,8", "eval.protocol=mdlm", "resources.workers=2", "resources.micro_batch=3"),
+        *("report.metric=nelbo", "model.ff_width=128", "model.vocab_rows=257", "self_cond.value=0.3", "train.lr=0.005"),
+    ],
+)
+def test_what_is_no_part_of_an_identity(override):
+    assert variants("ladder", overrides=[override])["R7"].key == variants("ladder")["R7"].key
+
+
+def test_every_training_setting_is_part_of_the_identity(tmp_path):
+    base = variants("ladder")["R1"]
+    words = {"train.decay": "cosine", "train.precision": "bf16", "formulation.name": "plaid", "train.betas": "0.8,0.9"}
+    words |= {"data.source": "lab/corpus", "data.tokenizer": "gpt2", "model.heads": 4, "model.width": 64}
+    words |= RUNGS["R7"] | {"train.optimizer": "muon"}
+    unused = {
+        "shortcut.value",
+        "self_cond.value",
+        "shortcut.float32",
+        "train.stop_at",
+        "train.continue_from",
+        "model.ff",
+        "model.attention",
+        "model.block",
+    }
+    unused |= {
+        f"data.{name}" for name in ("config", "split", "revision", "text_column", "document", "format", "encoding")
+    }
+    keys = {base.key}
+    for key, value in flatten(base.spec).items():
+        if key.startswith(("eval.", "resources.", "report.")) or key in unused:
+            continue
+        changed = not value if isinstance(value, bool) else value / 2 or 0.5 if isinstance(value, float) else None
+        changed = words.get(key, value + 1 if type(value) is int else 3 if changed is None else changed)
+        new = from_text(tmp_path, "ladder: {R1: {}}", overrides=[f"{key}={changed}"])["R1"].key
+        assert new not in keys, key
+        keys.add(new)
+    assert len(keys) > 30
+
+
+def test_how_a_local_corpus_is_read_is_part_of_the_identity(tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    ways = ["format=jsonl", "encoding=cp1252", "separator=END", "document=file", "text_column=body", "framing=true"]
+    keys = {variants("ladder", overrides=[f"data.source={tmp_path}", f"data.{way}"])["R1"].key for way in ways}
+    assert len(keys) == len(ways)
+
+
+def test_local_files_are_identified_by_their_contents(tmp_path):
+    def key(name):
+        return variants("ladder", overrides=[f"data.source={tmp_path / name}"])["R1"].key
+
+    for name, text in {"a.txt": "one", "moved é.txt": "one", "b.txt": "two"}.items():
+        (tmp_path / name).write_text(text)
+    assert key("a.txt") == key("moved é.txt") == key("a*.txt") != key("b.txt")
+
+
+def test_a_child_takes_its_parents_fingerprint_and_not_its_name(tmp_path):
+    def child(parent, rate):
+        own = f"{{train.lr: 1e-3, train.continue_from: {{variant: {parent}, step: 10}}}}"
+        return from_text(tmp_path, f"variants: {{{parent}: {{set: {{train.lr: {rate}}}}}, kid: {{set: {own}}}}}")[
+            "kid"
+        ].run_id(1)
+
+    assert child("one", 1e-2) == child("other", 1e-2) != child("one", 2e-2)
+
+
+CHANGES = {
+    "model.norm": "rms",
+    "model.qk_norm": True,
+    "model.depth": 3,
+    "shortcut.detach": True,
+    "train.lr": 0.001,
+    "self_cond.gate": "learned",
+}
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.permutations(list(CHANGES)), st.integers(1, len(CHANGES)), st.integers(0, 2**32))
+def test_properties_of_any_ladder(tmp_path_factory, order, count, seed):
+    folder, keys, chance = tmp_path_factory.mktemp("ladder"), order[:count], random.Random(seed)
+    spell = lambda change: nest(change) if chance.random() < 0.5 else change  # noqa: E731
+    rungs = {"base": {}} | {f"r{index}": spell({key: CHANGES[key]}) for index, key in enumerate(keys)}
+    names = list(rungs)[1:]
+    crossing = {f"f{name}": [name] for name in names[:3]}
+    found = from_text(
+        folder, yaml.safe_dump({"ladder": rungs, "removal": names, "crossing": crossing}, sort_keys=False)
+    )
+
+    def written_out(subset):
+        change = spell({key: CHANGES[key] for key in chance.sample(subset, len(subset))})
+        return from_text(folder, yaml.safe_dump({"name": "other", "ladder": {"x": change}}, sort_keys=False))["x"].key
+
+    assert len(found) == 1 + 2 * count + 2 ** len(crossing)
+    assert len({found[name].key for name in rungs}) == count + 1
+    assert len({variant.key for variant in found.values() if variant.cell}) == 2 ** len(crossing)
+    for index, name in enumerate(names):
+        assert found[name].key == written_out(keys[: index + 1])
+        assert found[f"{names[-1]}-no-{name}"].key == written_out(keys[:index] + keys[index + 1 :])
+    assert found["base"].run_id(seed) != found["base"].run_id(seed + 1)
