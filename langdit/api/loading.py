@@ -35,7 +35,7 @@ def _runs_of_studies(workspace: Workspace, names: Iterable[str]) -> list[Run]:
 
 def _current_runs(workspace: Workspace) -> list[Run]:
     recorded = workspace.recorded_runs()
-    runs = [run for run in recorded if run.current]
+    runs = [run for run in recorded]
     if left_out := {run.run_id for run in recorded} - {run.run_id for run in runs}:
         names = [each.name for each in studies_of(workspace) if each.has_any(left_out)]
         warnings.warn(

@@ -30,7 +30,7 @@ def _find_model(model: str, location: str) -> str:
     workspace = Workspace(location)
     runs = workspace.recorded_runs()
     names = {f"{run.variant}-seed{run.seed}" for run in runs}
-    named = [run for run in runs if run.run_id == model or (run.current and f"{run.variant}-seed{run.seed}" == model)]
+    named = [run for run in runs if run.run_id == model or (f"{run.variant}-seed{run.seed}" == model)]
     paths = sorted({folder.path for run in named if (folder := workspace.find_run(run))})
     if model in workspace.store.children("trials"):
         paths = [f"trials/{model}"]

@@ -1,6 +1,6 @@
 """Folders that every worker needs, such as token files: stored once in the workspace, and cached on each node."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,6 @@ from filelock import FileLock
 
 from langdit.config.content_hashes import is_local, model_files
 from langdit.config.corpus.files import skipped_files
-from langdit.config.evaluations import further_metrics
 from langdit.config.settings import DataSettings, RunSpec
 from langdit.data.prepare import OnProgress, prepare_tokens, surveyed
 from langdit.data.revisions import commit_to_read, warn_if_moved
@@ -17,7 +16,8 @@ from langdit.data.tokenizer import fetch_tokenizer
 from langdit.data.tokens import row_count, stored_tokenizer
 from langdit.errors import InputError
 from langdit.files import cache_folder, file_digest
-from langdit.registry.metrics import lack_for_distance
+from langdit.registry.metrics import Metric, lack_for_distance
+from langdit.sweep.run import Run
 from langdit.values import fingerprint
 from langdit.workspace.runs.folder import MANIFEST
 from langdit.workspace.stores.base import LocalStore, Store
@@ -108,8 +108,9 @@ def ensure_tokens(
     return manifest
 
 
-def check_corpus(manifest: Mapping[str, Any], spec: RunSpec) -> list[str]:
-    """Refuses a corpus that cannot serve the spec, and gives warnings about one that barely can."""
+def check_corpus(manifest: Mapping[str, Any], run: Run) -> list[str]:
+    """Refuses a corpus that cannot serve the run, and gives warnings about one that barely can."""
+    spec = run.spec()
     data, documents = spec.data, manifest["documents"]
     training, held_out = row_count(manifest, "train", data), row_count(manifest, "held_out", data)
     if documents == 0:
@@ -130,16 +131,16 @@ def check_corpus(manifest: Mapping[str, Any], spec: RunSpec) -> list[str]:
     epochs = spec.train.last_step * spec.train.batch / training
     if epochs > _MANY_EPOCHS:
         warnings.append(f"This budget repeats the corpus {epochs:,.0f} times, so models may memorise it.")
-    return warnings + _too_few_to_evaluate(held_out, spec)
+    return warnings + _too_few_to_evaluate(held_out, spec, run.metrics)
 
 
-def _too_few_to_evaluate(held_out: int, spec: RunSpec) -> list[str]:
+def _too_few_to_evaluate(held_out: int, spec: RunSpec, metrics: Sequence[Metric]) -> list[str]:
     samples, warnings = spec.eval.samples, []
     if held_out < max(spec.eval.nelbo_rows, samples):
         warnings.append(f"Only {held_out:,} rows are held out, so the NELBO and the reference rows rest on those.")
     if spec.eval.prompt_tokens and held_out < samples:
         warnings.append(f"Only {held_out:,} rows are held out, so some of the {samples:,} samples share a prompt.")
-    for metric in further_metrics(spec):
+    for metric in metrics:
         if metric.stage == "features" and (lack := lack_for_distance(metric, samples, held_out)):
             warnings.append(lack)
     return warnings

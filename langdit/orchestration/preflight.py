@@ -10,8 +10,8 @@ from langdit.evaluation.stages import StoredStages
 from langdit.orchestration.capacity import check_this_device, check_this_machine
 from langdit.orchestration.observer import Observer
 from langdit.registry import table as registry
+from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import Run
-from langdit.sweep.variants.variant import Sweep, Variant
 from langdit.training.checkpoint import Checkpoint, require_checkpoint
 from langdit.training.checkpoint_repair import ask_to_redo
 from langdit.workspace.runs.folder import RunFolder
@@ -58,30 +58,28 @@ def check_checkpoints(run: Run, now: RunStatus, find: FindFolder) -> None:
             Checkpoint.of(parent, run.first_step).require_optimizer()
 
 
-def check_machine(variants: Sequence[Variant], one_worker: bool) -> None:
-    for demand, variant in {variant.spec.resources: variant for variant in variants}.items():
+def check_machine(variants: Sequence[Run], one_worker: bool) -> None:
+    for demand, variant in {variant.resources: variant for variant in variants}.items():
         with variant.blamed("resources.workers", "resources.device"):
             check_this_machine([demand.model_copy(update={"workers": 1}) if one_worker else demand])
-    for demand, bfloat16 in dict.fromkeys((each.spec.resources, uses_bfloat16(each)) for each in variants):
+    for demand, bfloat16 in dict.fromkeys((each.resources, uses_bfloat16(each)) for each in variants):
         check_this_device(demand, bfloat16)
 
 
-def uses_bfloat16(variant: Variant) -> bool:
-    return variant.spec.train.precision == "bf16"
+def uses_bfloat16(variant: Run) -> bool:
+    return variant.spec().train.precision == "bf16"
 
 
-def fetch_scorers(variants: Sequence[Variant]) -> dict[str, str]:
+def fetch_scorers(variants: Sequence[Run]) -> dict[str, str]:
     """The local folder of each scorer, by its pin."""
     folders = {}
-    for pin, variant in {
-        each.content_hashes["eval.scorer"]: each for each in variants if each.spec.evaluated_steps
-    }.items():
+    for pin, variant in {each.content_hashes["eval.scorer"]: each for each in variants if each.evaluated_steps}.items():
         with variant.blamed("eval.scorer"):
-            folders[pin] = str(fetch_scorer(variant.spec.eval.scorer))
+            folders[pin] = str(fetch_scorer(variant.spec().eval.scorer))
     return folders
 
 
-def warn_of_idle_plugins(sweeps: Sequence[Sweep], observer: Observer) -> None:
+def warn_of_idle_plugins(sweeps: Sequence[SweepPlan], observer: Observer) -> None:
     plugins = [plugin for sweep in sweeps for plugin in sweep.plugins]
     loaded = {each.id for plugin in plugins if registry.parts_of(plugin.digest) for each in (plugin, *plugin.group)}
     for label in dict.fromkeys(plugin.label for plugin in plugins if plugin.id not in loaded):

@@ -9,7 +9,7 @@ from langdit.data.overview import doubts, what_was_read
 from langdit.data.subprocess_preparation import ensure_tokens_in_subprocess
 from langdit.orchestration.observer import Observer
 from langdit.registry.plugin_code import active_digests
-from langdit.sweep.variants.variant import Variant
+from langdit.sweep.run import Run
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
 
@@ -32,7 +32,7 @@ def sole_writer(workspace: Workspace, observer: Observer) -> Iterator[Callable[[
 
 
 def prepare_data(
-    workspace: Workspace, variants: Sequence[Variant], observer: Observer, shown: Collection[str] = ()
+    workspace: Workspace, variants: Sequence[Run], observer: Observer, shown: Collection[str] = ()
 ) -> dict[str, dict[str, Any]]:
     """The manifests of the variants' token files, by their keys. What was read is told unless its key is `shown`."""
     manifests, warnings = {}, []
@@ -40,19 +40,19 @@ def prepare_data(
     for variant in variants:
         if variant.data_key not in manifests:
 
-            def on_progress(documents: int, tokens: int, source: str = variant.spec.data.source) -> None:
+            def on_progress(documents: int, tokens: int, source: str = variant.spec().data.source) -> None:
                 observer.preparing(source, documents, tokens)
 
             with variant.blamed("data.source"):
                 manifests[variant.data_key] = ensure(
-                    workspace, variant.data_key, variant.spec.data, on_progress, observer.warn
+                    workspace, variant.data_key, variant.spec().data, on_progress, observer.warn
                 )
             if variant.data_key not in shown:
-                observer.note(what_was_read(manifests[variant.data_key], variant.spec.data))
-            for doubt in doubts(manifests[variant.data_key], variant.spec.data):
+                observer.note(what_was_read(manifests[variant.data_key], variant.spec().data))
+            for doubt in doubts(manifests[variant.data_key], variant.spec().data):
                 observer.warn(doubt)
         with variant.blamed("data.source"):
-            warnings += check_corpus(manifests[variant.data_key], variant.spec)
+            warnings += check_corpus(manifests[variant.data_key], variant)
     for warning in dict.fromkeys(warnings):
         observer.warn(warning)
     return manifests

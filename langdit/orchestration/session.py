@@ -15,9 +15,8 @@ from langdit.orchestration.preparation import STARTING, prepare_data, sole_write
 from langdit.orchestration.ray.launcher import SchedulerProcess
 from langdit.orchestration.registration import register
 from langdit.orchestration.signals import LeaseLost
-from langdit.sweep.plan import distinct_runs
+from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.sweep.run import Run
-from langdit.sweep.variants.variant import Sweep, Variant
 from langdit.tracking.background import BackgroundMirror
 from langdit.workspace.runs.folder import RunFolder
 from langdit.workspace.runs.status import run_status
@@ -45,7 +44,7 @@ class Session:
     def __init__(
         self,
         workspace: Workspace,
-        sweeps: Sequence[Sweep],
+        sweeps: Sequence[SweepPlan],
         studies: Sequence[StudyRecord],
         observer: Observer,
         placement: Placement,
@@ -70,7 +69,7 @@ class Session:
                 self._take_lease(stack)
                 checks.repair_parents(workspace, self._runs, self._folder, observer)
             pending = self._pending()
-            variants, demands = self._variants(pending), list(dict.fromkeys(run.resources for run in pending))
+            variants, demands = pending, list(dict.fromkeys(run.resources for run in pending))
             bfloat16 = any(map(checks.uses_bfloat16, variants))
             if self._address is None:
                 checks.check_machine(variants, self._in_process)
@@ -84,7 +83,7 @@ class Session:
                     # Quick checks come before a GPU node is started, and the cluster's before hours of tokenising.
                     for variant in {variant.data_key: variant for variant in variants}.values():
                         with variant.blamed("data.source"):
-                            check_preparable(workspace, variant.data_key, variant.spec.data)
+                            check_preparable(workspace, variant.data_key, variant.spec().data)
                     scheduler = ray.enter_context(
                         SchedulerProcess(workspace, self._address, demands, bfloat16, observer.note)
                     )
@@ -141,11 +140,6 @@ class Session:
                 pending.append(run)
                 checks.check_checkpoints(run, now, self._folder)
         return pending
-
-    def _variants(self, runs: Sequence[Run]) -> list[Variant]:
-        """They know the lines that an error must name."""
-        keys = {run.variant_key for run in runs}
-        return [variant for sweep in self._sweeps for variant in sweep.variants if variant.key in keys]
 
     def _await_cluster(self, scheduler: Scheduler) -> None:
         while (event := scheduler.next_event(POLL_SECONDS)) is None or event.kind != "ready":

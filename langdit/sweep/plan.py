@@ -1,92 +1,111 @@
-"""A sweep as plain data: its runs and comparisons. Reading its results needs no file, corpus or plugin."""
+"""The plan of a sweep: its runs and comparisons, as plain data."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import Self, TypeVar
+from typing import Annotated, Self
+
+from pydantic import Field
 
 from langdit.config.adaptive import Round, Until
+from langdit.registry.plugin_code import Plugin
 from langdit.sweep.comparison import Comparison
-from langdit.sweep.run import Run
+from langdit.sweep.run import FIRST_GENERATION, Run
 from langdit.values import fingerprint
 
 
-def _with_samples(run: Run, count: int) -> Run:
-    """Steps that only draw curves keep the samples that they had."""
-    asked = run.settings["eval.samples"]
-    settings = {
-        "eval.samples": count,
-        "eval.early_samples": min(run.settings.get("eval.early_samples") or asked, asked),
-    }
-    evaluations = tuple(each.model_copy(update={"samples": count}) for each in run.evaluations)
-    return run.model_copy(update={"settings": run.settings | settings, "evaluations": evaluations})
-
-
 @dataclass(frozen=True, kw_only=True)
-class SweepPlan(ABC):
+class SweepPlan:
+    """What a sweep file asks for at one scale. A study stores it, and can then be read without the file."""
+
     name: str
     scale: str
     description: str
     seeds: tuple[int, ...]
-    """Those that were asked for. Rounds add others."""
+    """The seeds that were asked for. Rounds add others."""
+    planned: tuple[Run, ...]
+    """Every variant at each of `seeds`, whatever `--only` selects and the rounds add."""
     all_comparisons: tuple[Comparison, ...]
     only: frozenset[str] | None = None
+    """The variants that `--only` selects, or None for all."""
     until: Until | None = None
-    within_is_a_flag: bool = False
-    rounds: tuple[Round, ...] = ()
-    seeds_left_out: tuple[int, ...] = ()
+    file_hashes: Mapping[str, str] = field(default_factory=dict)
+    """The content hashes of the local corpus, tokenizer and scorer, which stand in for files that are gone."""
+    plugins: Annotated[tuple[Plugin, ...], Field(exclude=True)] = ()
+    """The plugins that workers are sent. A study stores their source with its other files."""
 
-    @property
-    @abstractmethod
-    def planned(self) -> Sequence[Run]:
-        """Seed by seed, as the file gives them: whatever `--only` selects and the rounds add."""
+    # A study fills in the rest.
+    rounds: tuple[Round, ...] = ()
+    generations: Mapping[str, str | None] = field(default_factory=dict)
+    """The generation of each run, by its id."""
+    seeds_left_out: tuple[int, ...] = ()
+    """Other seeds at which the same sweep had results already when the study was made."""
 
     @cached_property
     def described(self) -> dict[str, Run]:
-        """One planned run of every variant."""
+        """One planned run of every variant, by the variant's name."""
         return {run.variant: run for run in self.planned}
 
     @cached_property
     def whole(self) -> Self:
+        """The same plan without its `--only`."""
         return self if self.only is None else replace(self, only=None)
 
     def selects(self, variant: str) -> bool:
+        """Whether `--only` includes the variant."""
         return self.only is None or variant in self.only
 
     @property
     def comparisons(self) -> tuple[Comparison, ...]:
+        """The comparisons among the selected variants."""
         return tuple(each for each in self.all_comparisons if all(map(self.selects, each.weights)))
 
     @cached_property
     def seed_counts(self) -> dict[str, int]:
-        """Each variant has the first so many of `all_seeds`."""
-        asked = dict.fromkeys(self.described, len(self.seeds))
-        return asked | {name: count for each in self.rounds for name, count in each.seeds.items()}
+        """How many seeds each variant has. They are the first so many of `all_seeds`."""
+        counts = dict.fromkeys(self.described, len(self.seeds))
+        for added in self.rounds:
+            counts |= added.seeds
+        return counts
 
     @cached_property
     def sample_counts(self) -> dict[str, int]:
-        asked = {name: run.settings["eval.samples"] for name, run in self.described.items()}
-        return asked | {name: count for each in self.rounds for name, count in each.samples.items()}
+        """How many samples each variant's evaluations have, after the rounds."""
+        counts = {name: run.settings["eval.samples"] for name, run in self.described.items()}
+        for added in self.rounds:
+            counts |= added.samples
+        return counts
 
     @cached_property
     def all_seeds(self) -> tuple[int, ...]:
-        """Added seeds count on from the highest, so that no result can have a part in choosing them."""
-        added, highest = max(self.seed_counts.values()) - len(self.seeds), max(self.seeds)
-        return (*self.seeds, *range(highest + 1, highest + 1 + added))
+        """The seeds with those of the rounds, which count on from the highest so that no result can choose them."""
+        added = max(self.seed_counts.values()) - len(self.seeds)
+        first_added = max(self.seeds) + 1
+        return (*self.seeds, *range(first_added, first_added + added))
 
     @property
     def heading(self) -> str:
+        """The plan's name, scale and seeds, as the title of its output."""
         return f"{self.name}, at {self.scale} scale, seeds {', '.join(map(str, self.all_seeds))}"
 
     def with_parents(self, names: Collection[str]) -> set[str]:
-        """Those of these names that are variants, and the variants that they continue from."""
+        """Those of the names that are variants of this plan, and the variants that they continue from."""
         found = [name for name in names if name in self.described]
         for name in found:
-            found += filter(None, [self.described[name].parent_variant])
+            if parent := self.described[name].parent_variant:
+                found.append(parent)
         return set(found)
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """The selected runs with all that the rounds add. They go seed by seed, so that a whole ladder exists early."""
+        runs = list(self.planned)
+        for place in range(len(self.seeds), len(self.all_seeds)):
+            lacking = [name for name, count in self.seed_counts.items() if place < count]
+            runs += [self._at_seed(name, self.all_seeds[place]) for name in lacking]
+        return [self._as_in_study(run) for run in runs if self.selects(run.variant)]
 
     def _at_seed(self, variant: str, seed: int) -> Run:
         run = self.described[variant]
@@ -94,43 +113,23 @@ class SweepPlan(ABC):
         run_id = fingerprint(run.identity | {"seed": seed})
         return run.model_copy(update={"seed": seed, "run_id": run_id, "parent_run_id": parent})
 
-    @cached_property
-    def runs(self) -> list[Run]:
-        """Seed by seed, so that a whole ladder exists early."""
-        added = [
-            self._at_seed(name, seed)
-            for place, seed in enumerate(self.all_seeds)
-            for name, count in self.seed_counts.items()
-            if len(self.seeds) <= place < count
-        ]
-        grown = {name for each in self.rounds for name in each.samples}
-        return [
-            _with_samples(run, self.sample_counts[run.variant]) if run.variant in grown else run
-            for run in (*self.planned, *added)
-            if self.selects(run.variant)
-        ]
-
-    def stored(self) -> "StoredLayout":
-        shared = {field.name: getattr(self, field.name) for field in fields(SweepPlan)}
-        return StoredLayout(**shared, trials=tuple(self.planned))
+    def _as_in_study(self, run: Run) -> Run:
+        if any(run.variant in added.samples for added in self.rounds):
+            run = run.with_samples(self.sample_counts[run.variant])
+        generations = {
+            "generation": self.generations.get(run.run_id, FIRST_GENERATION),
+            "parent_generation": self.generations.get(run.parent_run_id or "", FIRST_GENERATION),
+        }
+        return run.model_copy(update=generations)
 
 
-@dataclass(frozen=True, kw_only=True)
-class StoredLayout(SweepPlan):
-    trials: tuple[Run, ...]
-
-    @property
-    def planned(self) -> Sequence[Run]:
-        return self.trials
+StoredLayout = L = SweepPlan
 
 
-L = TypeVar("L", bound=SweepPlan)
-
-
-def distinct_runs(sweeps: Sequence[SweepPlan]) -> list[Run]:
-    """One for each identity, with all that is wanted of it. Seed by seed, so that a whole table exists early."""
-    placed = ((sweep.all_seeds.index(run.seed), run) for sweep in sweeps for run in sweep.runs)
-    alike = defaultdict(list)
+def distinct_runs(plans: Sequence[SweepPlan]) -> list[Run]:
+    """One run for each identity, with all that the plans ask of it. They go seed by seed."""
+    placed = [(plan.all_seeds.index(run.seed), run) for plan in plans for run in plan.runs]
+    by_id = defaultdict(list)
     for _, run in sorted(placed, key=itemgetter(0)):
-        alike[run.run_id].append(run)
-    return [first.model_copy(update={"others": tuple(others)}) for first, *others in alike.values()]
+        by_id[run.run_id].append(run)
+    return [first.model_copy(update={"others": tuple(others)}) for first, *others in by_id.values()]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -20,13 +21,15 @@ from langdit.registry import table as registry
 from langdit.registry.metrics import MATCHED, Metric
 from langdit.registry.plugin_code import Plugin, activate_for_planning, grouped
 from langdit.sweep.comparison import Comparison
-from langdit.sweep.plan import L
+from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import Run
 from langdit.sweep.variants.builder import VariantBuilder
 from langdit.sweep.variants.design import Design
 from langdit.sweep.variants.grid import points_of, refuse_clashes, refuse_twin_points
-from langdit.sweep.variants.variant import Sweep, Variant
+from langdit.sweep.variants.variant import Sweep, Variant, planned_runs
 from langdit.values import as_list, doubtful_ratio
+
+P = TypeVar("P", bound=SweepPlan)
 
 
 @dataclass(frozen=True)
@@ -69,15 +72,15 @@ def plan_sweeps(
         loaded[file.path.resolve()] = file
     sweeps = [_expand(file, choices, contents, sources) for file in loaded.values()]
     _refuse_namesakes([plugin for sweep in sweeps for plugin in sweep.plugins])
-    first_with_name: dict[str, Sweep] = {}
-    for sweep in sweeps:
-        other = first_with_name.setdefault(sweep.name, sweep)
-        if other is not sweep:
-            raise InputError(f"{sweep.path}: name: '{sweep.name}' is also the name of {other.path}. Rename one.")
+    paths: dict[str, Path] = {}
+    for sweep, file in zip(sweeps, loaded.values(), strict=True):
+        if sweep.name in paths:
+            raise InputError(f"{file.path}: name: '{sweep.name}' is also the name of {paths[sweep.name]}. Rename one.")
+        paths[sweep.name] = file.path
     return selected(sweeps, choices.only)
 
 
-def selected(sweeps: Sequence[L], only: str | None) -> list[L]:
+def selected(sweeps: Sequence[P], only: str | None) -> list[P]:
     if only is None:
         return list(sweeps)
     names = parse_variant_names(only, [run for sweep in sweeps for run in sweep.described.values()], "--only")
@@ -211,17 +214,16 @@ def _expand(loaded: LoadedSweep, choices: Overrides, contents: ContentHasher, so
     return Sweep(
         name=name,
         scale=scale,
-        path=loaded.path,
         description=str(loaded.file.description or "").strip(),
         seeds=seeds,
         all_variants=tuple(variants.values()),
         all_comparisons=tuple(comparisons),
-        compared_steps=_compared_steps(variants, comparisons),
+        planned=planned_runs(
+            name, scale, list(variants.values()), seeds, _compared_steps(variants, comparisons), len(loaded.rungs)
+        ),
         plugins=plugins,
-        contents=contents.found,
-        ladder_length=len(loaded.rungs),
+        file_hashes=contents.found,
         until=until,
-        within_is_a_flag=choices.within is not None,
     )
 
 

@@ -1,29 +1,38 @@
-"""A run as it is asked for. What it must evaluate and keep, and with which plugins, is derived here alone."""
+"""A run as a plan asks for it: what it must evaluate and keep, and with which plugins."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+from pydantic import Field
 
 from langdit.config.dotted import nest
 from langdit.config.evaluations import Evaluation
 from langdit.config.identity import data_key
 from langdit.config.settings import ResourceSettings, RunSpec
+from langdit.errors import InputError
 from langdit.registry import table as registry
 from langdit.registry.kinds import KINDS
 from langdit.registry.metrics import METRICS, Metric
 from langdit.values import Settings
 
+FIRST_GENERATION = ""
+
 EvalKey = tuple[int, str]
-"""One stored result of a run: its step and its fingerprint."""
+"""Names one stored evaluation of a run, or one further metric of it: the step and a fingerprint."""
 
 
 def metric_key(eval_key: EvalKey, metric: Metric) -> EvalKey:
-    return eval_key[0], f"{eval_key[1]}.{metric.id}"
+    """The key of a further metric of the evaluation."""
+    step, evaluation_id = eval_key
+    return step, f"{evaluation_id}.{metric.id}"
 
 
 def spec_from(settings: Mapping[str, Any], digests: Iterable[str]) -> RunSpec:
-    """It needs the plugins of the run's identity. The parts of evaluations are left out, so it needs no others."""
+    """The spec of flat settings, without the parts of evaluations. So it needs only the plugins that training does."""
     kinds = [kind for kind in KINDS.values() if not kind.shapes_the_run]
     left_out = [setting for kind in kinds for setting in (kind.chosen_by, kind.options_at)]
     if settings["report.metric"] not in METRICS:
@@ -34,7 +43,7 @@ def spec_from(settings: Mapping[str, Any], digests: Iterable[str]) -> RunSpec:
 
 
 class PendingEval(NamedTuple):
-    """An evaluation at a step, or a further metric of one."""
+    """An evaluation to make at a step, or a further metric of one."""
 
     step: int
     evaluation: Evaluation
@@ -57,72 +66,84 @@ class Run(Settings):
     variant: str
     seed: int
     run_id: str
+    generation: str | None = FIRST_GENERATION
+    """Which training of this id is meant: `--retrain` starts a new one. None if the run is no part of its study."""
     variant_key: str
-    base_variant: str
-    grid: str
-    role: str
-    rung: int | None
-    change: str
-    parameters: int
-    parent_variant: str | None
-    parent_run_id: str | None
+    """The fingerprint of the identity without the seed."""
+    identity: dict[str, Any]
     settings: dict[str, Any]
     content_hashes: dict[str, str]
+    """What identifies its corpus, tokenizer and scorer, by setting."""
+    plugin_ids: tuple[str, ...]
+    """The plugins of its identity."""
+    written_at: dict[str, str] = Field(default={}, exclude=True)
+    """The file and line of each setting that was given, for error messages."""
+
+    base_variant: str
+    """The variant's name without its size and grid values."""
+    variant_label: str
+    """What tables call it, if not by its name."""
+    grid: str
+    size: str
+    role: str
+    rung: int | None
+    ladder_length: int | None
+    """The rungs of its ladder, whether or not the sweep runs them all."""
+    change: str
+
+    parent_variant: str | None
+    parent_run_id: str | None
+    parent_generation: str | None = FIRST_GENERATION
+    continued_at: tuple[int, ...]
+    """The steps that other variants continue from."""
+
     last_step: int
     evaluated_steps: tuple[int, ...]
+    compared_steps: tuple[int, ...]
+    """The steps that the sweep's tables read. The others only draw curves."""
     evaluations: tuple[Evaluation, ...]
-    # Records of format 1 end here.
-    metrics: tuple[Metric, ...] = ()
-    """Those beyond the ones that every evaluation has."""
-    identity: dict[str, Any] = {}  # noqa: RUF012
-    plugin_ids: tuple[str, ...] = ()
-    """The plugins of its identity."""
-    continued_at: tuple[int, ...] = ()
-    """The steps that other variants continue from."""
-    uses_nfe: bool = True
-    step_flops: float = 0
-    call_flops: float | None = None
-    choice_flops: float = 0
+    metrics: tuple[Metric, ...]
+    """The metrics beyond those that every evaluation has."""
+    uses_nfe: bool
+
+    parameters: int
+    step_flops: float
+    call_flops: float | None
+    choice_flops: float
     """With `call_flops`, as in a `ModelCost`."""
-    compared_steps: tuple[int, ...] = ()
-    """Those that the sweep's tables read. The others only draw curves."""
-    size: str = ""
-    variant_label: str = ""
-    """What tables call it, if not by its name."""
-    ladder_length: int | None = None
-    """The rungs of its ladder, whether or not the sweep runs them all."""
-    sizing: MicroBatchSizing | None = None
+    sizing: MicroBatchSizing | None
+
     others: tuple[Run, ...] = ()
-    """Other variants of the command that are this same run. One attempt serves them all."""
-    earlier_slots: tuple[EvalKey, ...] = ()
-    """Evaluations that earlier commands asked of this variant."""
-    earlier_metrics: tuple[Metric, ...] = ()
-    current: bool = True
-    """False once the variant's settings have changed, and another run stands for it."""
+    """Other requests for this same run, such as a variant that is its alias. One attempt serves them all."""
 
     @property
     def label(self) -> str:
+        """What messages call the run."""
         return f"{self.variant} seed {self.seed}"
 
     @property
     def address(self) -> tuple[str, str, str, int, str]:
+        """What tells one row of the `runs` table from another."""
         return self.sweep, self.scale, self.variant, self.seed, self.run_id
 
     @property
     def first_step(self) -> int:
+        """The steps that it takes over from its parent."""
         return int(self.settings.get("train.continue_from.step", 0))
 
     @property
     def final_step(self) -> int:
-        """As far as anyone wants it trained."""
+        """The furthest step that this request or one of `others` asks for."""
         return max(run.last_step for run in (self, *self.others))
 
     @property
     def data_key(self) -> str:
+        """The name of its token files."""
         return data_key(self.identity)
 
     @property
     def resources(self) -> ResourceSettings:
+        """Its `resources` settings, which can be read without its plugins."""
         return ResourceSettings.model_validate(nest(self.settings)["resources"])
 
     @property
@@ -136,39 +157,71 @@ class Run(Settings):
 
     @property
     def required_evals(self) -> dict[EvalKey, PendingEval]:
-        """By step, with each evaluation before its further metrics."""
-        found = {}
+        """All that must be stored for the run to be done, by step. An evaluation comes before its further metrics."""
+        found: dict[EvalKey, PendingEval] = {}
         for run in (self, *self.others):
             for full, early in zip(run.evaluations, run.early_evaluations, strict=True):
-                # A distance depends on the number of samples, so fewer would bend its curve.
-                early_metrics = [each for each in run.metrics if early is full or each.stage != "features"]
-                at_compared, at_others = (full, full.id, run.metrics), (early, early.id, early_metrics)
+                full_id = full.id
+                early_id = early.id
                 for step in run.evaluated_steps:
-                    evaluation, name, metrics = at_compared if step in run.compared_steps else at_others
-                    found[step, name] = PendingEval(step, evaluation)
-                    found |= {metric_key((step, name), each): PendingEval(step, evaluation, each) for each in metrics}
+                    is_full = early is full or step in run.compared_steps
+                    evaluation = full if is_full else early
+                    eval_key = step, full_id if is_full else early_id
+                    found[eval_key] = PendingEval(step, evaluation)
+                    for metric in run.metrics:
+                        # A distance depends on the number of samples, so fewer would bend its curve.
+                        if is_full or metric.stage != "features":
+                            found[metric_key(eval_key, metric)] = PendingEval(step, evaluation, metric)
         return dict(sorted(found.items(), key=lambda entry: entry[1].step))
 
     @property
     def required_steps(self) -> list[int]:
+        """The steps at which anything is evaluated."""
         return sorted({step for run in (self, *self.others) for step in run.evaluated_steps})
 
     @property
     def kept_steps(self) -> set[int]:
-        """Those that are evaluated, stopped at, continued from or named in `resources.keep`."""
-        named = ((run.last_step, *run.continued_at, *run.resources.keep) for run in (self, *self.others))
-        return set(self.required_steps).union(*named)
+        """The steps that are evaluated, stopped at, continued from or named in `resources.keep`."""
+        steps = set(self.required_steps)
+        for run in (self, *self.others):
+            steps.update((run.last_step, *run.continued_at, *run.resources.keep))
+        return steps
+
+    def with_samples(self, count: int) -> Run:
+        """The same run with more samples in its evaluations. Steps that only draw curves keep what they had."""
+        asked = self.settings["eval.samples"]
+        early = min(self.settings.get("eval.early_samples") or asked, asked)
+        settings = self.settings | {"eval.samples": count, "eval.early_samples": early}
+        evaluations = tuple(each.model_copy(update={"samples": count}) for each in self.evaluations)
+        return self.model_copy(update={"settings": settings, "evaluations": evaluations})
 
     def sampling_flops(self, calls: float) -> float | None:
-        """Of one sample. None for a model that has no formula."""
+        """The FLOPs of one sample that takes so many calls. None for a model that has no formula."""
         if self.call_flops is None:
             return None
         return int(self.settings["data.length"]) * (calls * self.call_flops + self.choice_flops)
 
-    def plugins_for(self, due: PendingEval) -> tuple[str, ...]:
-        """All that a process may have loaded when it computes this, in the order of loading."""
-        further = due.evaluation.sampler_plugin, due.metric.plugin_id if due.metric else None
-        return tuple(dict.fromkeys([*self.plugin_ids, *filter(None, further)]))
+    def plugins_for(self, pending: PendingEval) -> tuple[str, ...]:
+        """The plugins that a process may have loaded when it computes an evaluation, in the order of loading."""
+        plugin_ids = list(self.plugin_ids)
+        if pending.evaluation.sampler_plugin:
+            plugin_ids.append(pending.evaluation.sampler_plugin)
+        if pending.metric and pending.metric.plugin_id:
+            plugin_ids.append(pending.metric.plugin_id)
+        return tuple(dict.fromkeys(plugin_ids))
 
     def spec(self) -> RunSpec:
+        """Its validated settings. The plugins of its identity must be loaded."""
         return spec_from(self.settings, self.identity.get("plugins", ()))
+
+    @contextmanager
+    def blamed(self, *keys: str) -> Iterator[None]:
+        """Puts a file and line before an input error: of the setting that the error starts with, or else of `keys`."""
+        try:
+            yield
+        except InputError as error:
+            named = re.match(r"[a-z_]+\.[a-z_]+\b", str(error))
+            if named is None:
+                raise
+            places = [self.written_at[key] for key in (named[0], *keys) if key in self.written_at]
+            raise InputError(f"{places[0]}: {error}" if places else str(error)) from None

@@ -168,7 +168,7 @@ class Mirror:
             worked = self._seconds_worked(trial, folder, eval_keys) if folder else 0
             self._client.set_terminated(run_id, status, run.info.start_time + round(worked * 1000))
         described = {key: value for key, value in row.items() if key == "seed" or key not in params}
-        described |= {"data.location": trial.settings["data.source"], CURRENT_TAG: trial.current}
+        described |= {"data.location": trial.settings["data.source"], CURRENT_TAG: True}
         self._client.log_batch(
             run_id, tags=[RunTag(key, show(value)[:_TAG_LENGTH]) for key, value in described.items()]
         )

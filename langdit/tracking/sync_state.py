@@ -38,7 +38,7 @@ def wanted_of(workspace: Workspace, trial: Run, active: Collection[str]) -> Want
     row, eval_keys = run_row(trial, folder, now), shown_slots(trial, now)
     running = now.status != "done" and (trial.run_id in active or workspace.is_locked(trial.run_id))
     status = "RUNNING" if running else _STATUSES[now.status]
-    mark = fingerprint({"row": row, "slots": eval_keys, "status": status, "current": trial.current, "layout": _LAYOUT})
+    mark = fingerprint({"row": row, "slots": eval_keys, "status": status, "current": True, "layout": _LAYOUT})
     created, journal = (folder.about()["created"], folder.journal.read()) if folder else ("", [])
     return Wanted(folder, created, row, eval_keys, status, journal, mark)
 

@@ -72,5 +72,5 @@ def rebuilt_layout(record: SweepRecord, records: Sequence[SweepRecord]) -> Store
         seeds=seeds,
         all_comparisons=tuple(_comparisons(list(places), list({run.variant: run for run in trials}.values()))),
         only=frozenset(own) if own != record.variant_keys.keys() else None,
-        trials=tuple(trials),
+        planned=tuple(trials),
     )

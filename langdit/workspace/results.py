@@ -123,7 +123,7 @@ def run_row(run: Run, folder: RunFolder | None, now: RunStatus) -> dict[str, Any
         "evaluation_ids_early": [evaluation.id for evaluation in run.early_evaluations],
         "compared_steps": list(run.compared_steps),
         "further_metrics": json.dumps([metric.model_dump() for metric in run.metrics]),
-        "metric_ids": [metric.id for metric in (*run.metrics, *run.earlier_metrics)],
+        "metric_ids": [metric.id for metric in run.metrics],
         "uses_nfe": run.uses_nfe,
         "call_flops": run.call_flops,
         "step": now.step,

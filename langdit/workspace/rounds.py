@@ -93,7 +93,7 @@ def rule_of(workspace: Workspace, sweep: SweepPlan) -> Until | None:
         return sweep.until  # A study has its own.
     stored = (workspace.store.read_json_if_valid(f"{folder}/rule.json") for folder in _related(workspace, sweep))
     last = next(filter(None, stored), None)
-    if last is None or sweep.within_is_a_flag:
+    if last is None:
         return sweep.until
     return sweep.until.model_copy(update={"within": last["within"]}) if sweep.until else Until.model_validate(last)
 

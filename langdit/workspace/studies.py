@@ -60,7 +60,7 @@ class StudyRecord(Settings):
 
 def _as_stored(workspace: Workspace, sweeps: Sequence[Sweep]) -> tuple[StoredLayout, ...]:
     """With their rounds and rule as they are now, so that another study's later rounds never change this one."""
-    return tuple(replace(sweep.stored(), until=sweep.until or rule_of(workspace, sweep)) for sweep in sweeps)
+    return tuple(replace(sweep, until=sweep.until or rule_of(workspace, sweep)) for sweep in sweeps)
 
 
 def _asked_of(layouts: Sequence[SweepPlan]) -> set[str]:

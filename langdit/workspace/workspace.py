@@ -173,7 +173,7 @@ class Workspace:
             scale=sweep.scale,
             time=time.time(),
             variant_keys={variant.name: variant.key for variant in sweep.all_variants},
-            contents=dict(sweep.contents),
+            contents=dict(sweep.file_hashes),
             trials=tuple(sweep.runs),
             study_id=study_id,
         ).model_dump(mode="json")

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 from langdit.config.dotted import flatten, show
 from langdit.config.evaluations import Evaluation, evaluations_of, further_metrics
 from langdit.config.identity import data_key, training_identity
 from langdit.config.settings import RunSpec
-from langdit.errors import InputError
 from langdit.registry.metrics import Metric
-from langdit.registry.plugin_code import Plugin
 from langdit.sweep import costs
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import MicroBatchSizing, Run
@@ -65,18 +60,6 @@ class Variant:
     written_at: Mapping[str, str] = field(default_factory=dict)
     """The file and line of each setting that was given."""
 
-    @contextmanager
-    def blamed(self, *keys: str) -> Iterator[None]:
-        """Puts the line of the setting at fault before an input error: the one that it names first, else of `keys`."""
-        try:
-            yield
-        except InputError as error:
-            named = re.match(r"[a-z_]+\.[a-z_]+\b", str(error))
-            where = next(
-                (self.written_at[key] for key in (named[0] if named else "", *keys) if key in self.written_at), None
-            )
-            raise InputError(f"{where}: {error}" if where and named else str(error)) from None
-
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What decides the weights, apart from the seed."""
@@ -113,9 +96,6 @@ class Variant:
     def grid_label(self) -> str:
         return grid_label(self.grid)
 
-    def with_eval(self, **changes: Any) -> Variant:
-        return replace(self, spec=self.spec.model_copy(update={"eval": self.spec.eval.model_copy(update=changes)}))
-
     def run_id(self, seed: int) -> str:
         return fingerprint(self.identity | {"seed": seed})
 
@@ -135,81 +115,78 @@ def grid_label(grid: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep(SweepPlan):
-    """A layout with all that it takes to run it."""
+    """Only the tests still read a plan's variants."""
 
-    path: Path
     all_variants: tuple[Variant, ...]
-    compared_steps: tuple[int, ...] = ()
-    """Those that tables read, of any variant."""
-    ladder_length: int = 0
-    plugins: tuple[Plugin, ...] = ()
-    contents: Mapping[str, str] = field(default_factory=dict)
-    """The pins of local files by path, which let results be read once the files are gone."""
 
     @property
     def variants(self) -> tuple[Variant, ...]:
         return tuple(variant for variant in self.all_variants if self.selects(variant.name))
 
-    @cached_property
-    def planned(self) -> list[Run]:
-        fit = self._fit()
-        described = [(variant, self._described(variant)) for variant in self.all_variants]
-        return [
-            Run(
-                seed=seed,
-                run_id=variant.run_id(seed),
-                parent_run_id=variant.parent.run_id(seed) if variant.parent else None,
-                sizing=fit,
-                **fields,
-            )
-            for seed in self.seeds
-            for variant, fields in described
-        ]
 
-    @cached_property
-    def _continued_at(self) -> list[tuple[str, int]]:
-        return [(each.parent.key, each.spec.train.first_step) for each in self.all_variants if each.parent]
-
-    def _fit(self) -> MicroBatchSizing:
-        """Of every variant, so that `--only` cannot change the micro-batch and with it the dropout masks."""
-        variants = self.all_variants
-        row_bytes = max(costs.activation_bytes_per_row(variant.spec) for variant in variants)
-        resources = variants[0].spec.resources
-        name = fingerprint({"for": [self.name, self.scale, row_bytes, resources.device, resources.gpu_share]})
-        return MicroBatchSizing(
-            name=name, row_bytes=row_bytes, parameters=max(variant.parameters for variant in variants)
+def planned_runs(
+    name: str,
+    scale: str,
+    variants: Sequence[Variant],
+    seeds: Sequence[int],
+    compared_steps: tuple[int, ...],
+    rungs: int,
+) -> tuple[Run, ...]:
+    """Every variant at every seed, seed by seed."""
+    # Of every variant, so that `--only` cannot change the micro-batch and with it the dropout masks.
+    row_bytes = max(costs.activation_bytes_per_row(variant.spec) for variant in variants)
+    resources = variants[0].spec.resources
+    sizing = MicroBatchSizing(
+        name=fingerprint({"for": [name, scale, row_bytes, resources.device, resources.gpu_share]}),
+        row_bytes=row_bytes,
+        parameters=max(variant.parameters for variant in variants),
+    )
+    continued_at = [(each.parent.key, each.spec.train.first_step) for each in variants if each.parent]
+    described = [(variant, _described(variant)) for variant in variants]
+    return tuple(
+        Run(
+            sweep=name,
+            scale=scale,
+            seed=seed,
+            run_id=variant.run_id(seed),
+            parent_run_id=variant.parent.run_id(seed) if variant.parent else None,
+            continued_at=tuple(step for key, step in continued_at if key == variant.key),
+            compared_steps=compared_steps,
+            ladder_length=rungs,
+            sizing=sizing,
+            **fields,
         )
+        for seed in seeds
+        for variant, fields in described
+    )
 
-    def _described(self, variant: Variant) -> dict[str, Any]:
-        """What a variant's runs have in common."""
-        spec = variant.spec
-        return {
-            "sweep": self.name,
-            "scale": self.scale,
-            "variant": variant.name,
-            "variant_key": variant.key,
-            "base_variant": variant.base_name,
-            "grid": variant.grid_label,
-            "size": variant.grid.get(SIZE, ""),
-            "variant_label": variant.label,
-            "ladder_length": self.ladder_length,
-            "role": variant.role,
-            "rung": variant.rung,
-            "change": variant.change,
-            "parameters": variant.parameters,
-            "parent_variant": variant.parent.name if variant.parent else None,
-            "settings": flatten(spec),
-            "pins": dict(variant.content_hashes),
-            "last_step": spec.train.last_step,
-            "evaluated_steps": spec.evaluated_steps,
-            "evaluations": variant.evaluations,
-            "metrics": variant.metrics,
-            "identity": variant.identity,
-            "plugin_ids": spec.plugin_ids,
-            "continued_at": [step for key, step in self._continued_at if key == variant.key],
-            "compared_steps": self.compared_steps,
-            "uses_nfe": spec.traits.uses_nfe,
-            "step_flops": costs.training_flops_per_step(spec),
-            "call_flops": costs.model_cost(spec).call_flops,
-            "choice_flops": costs.model_cost(spec).choice_flops,
-        }
+
+def _described(variant: Variant) -> dict[str, Any]:
+    """What a variant's runs have in common."""
+    spec = variant.spec
+    return {
+        "variant": variant.name,
+        "variant_key": variant.key,
+        "base_variant": variant.base_name,
+        "grid": variant.grid_label,
+        "size": variant.grid.get(SIZE, ""),
+        "variant_label": variant.label,
+        "role": variant.role,
+        "rung": variant.rung,
+        "change": variant.change,
+        "parameters": variant.parameters,
+        "parent_variant": variant.parent.name if variant.parent else None,
+        "settings": flatten(spec),
+        "content_hashes": dict(variant.content_hashes),
+        "last_step": spec.train.last_step,
+        "evaluated_steps": spec.evaluated_steps,
+        "evaluations": variant.evaluations,
+        "written_at": dict(variant.written_at),
+        "metrics": variant.metrics,
+        "identity": variant.identity,
+        "plugin_ids": spec.plugin_ids,
+        "uses_nfe": spec.traits.uses_nfe,
+        "step_flops": costs.training_flops_per_step(spec),
+        "call_flops": costs.model_cost(spec).call_flops,
+        "choice_flops": costs.model_cost(spec).choice_flops,
+    }

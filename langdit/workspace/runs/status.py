@@ -44,6 +44,6 @@ def activity(progress: Mapping[str, Any]) -> str:
 
 def shown_slots(run: Run, now: RunStatus) -> list[EvalKey]:
     """The variant's own evaluations and their further metrics. Variants that share its folder may have others."""
-    own = now.eval_keys & {*run.required_evals, *run.earlier_slots}
-    further = {metric_key(eval_key, metric) for eval_key in own for metric in (*run.metrics, *run.earlier_metrics)}
+    own = now.eval_keys & {*run.required_evals}
+    further = {metric_key(eval_key, metric) for eval_key in own for metric in run.metrics}
     return sorted(own | (now.eval_keys & further))
