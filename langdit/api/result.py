@@ -17,10 +17,10 @@ class Result:
     """Public: `study`, `findings`, `warnings`, `failures`, `table`, `contrasts` and `tables`."""
 
     def __init__(
-        self, workspace: Workspace, study: str, summaries: Sequence[Summary], failures: Sequence[Failure]
+        self, workspace: Workspace, study_name: str, summaries: Sequence[Summary], failures: Sequence[Failure]
     ) -> None:
         self._workspace, self.summaries, self.failed_runs = workspace, summaries, failures
-        self.study = study
+        self.study = study_name
         self.findings = [text for summary in summaries for text in summary.findings]
         self.warnings = [text for summary in summaries for text in summary.warnings]
         self.failures = [f"{each.label} {each.status}: {each.cause}" for each in failures]

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from langdit.config.adaptive import Round
 from langdit.report import warnings as doubts
 from langdit.report.findings import findings_of
 from langdit.report.overview import Headline, headlines_of, overview_table
@@ -40,6 +41,10 @@ class Summary:
     scale_note: str
 
     @property
+    def plan(self) -> SweepPlan:
+        return self.sweep
+
+    @property
     def is_empty(self) -> bool:
         """Without a result, and without a failure to explain."""
         failed = self.study.runs["status"].isin(["failed", "diverged"]).any()
@@ -69,8 +74,9 @@ def _seeds_left_out(sweep: SweepPlan) -> list[str]:
     ]
 
 
-def summarise(workspace: Workspace, sweep: SweepPlan, step: int | None = None) -> Summary:
+def summarise(workspace: Workspace, plan: SweepPlan, step: int | None = None) -> Summary:
     """`--only` chooses what is shown. Findings come from all that the workspace holds of the sweep."""
+    sweep = plan
     runs = sweep.whole.runs
     frames = build_tables(read_results(workspace, run, metrics=False, samples=False) for run in runs)
     whole = Study(frames.runs, frames.evaluations, sweep.all_comparisons, step, _sample_reader(workspace, sweep))
@@ -94,3 +100,14 @@ def summarise(workspace: Workspace, sweep: SweepPlan, step: int | None = None) -
         warnings=[*doubts.warnings(study), *_seeds_left_out(sweep)],
         scale_note=doubts.scale_note(study),
     )
+
+
+def next_round(summary: Summary) -> Round | None:
+    """The seeds or samples that the plan's `until` rule adds next, or None if it adds nothing."""
+    rule = summary.plan.until
+    return narrowing.next_round(summary.plan, summary.study, summary.headlines, rule) if rule else None
+
+
+def announcement(grown_plan: SweepPlan, summary: Summary) -> str:
+    """Says what the plan's last round adds and costs. `summary` is from before that round."""
+    return narrowing.announcement(grown_plan, summary.study)
