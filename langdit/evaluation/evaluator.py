@@ -16,7 +16,7 @@ from langdit.evaluation.metrics import measure
 from langdit.evaluation.model_evaluator import ModelEvaluator, Sharder, StoppedError
 from langdit.evaluation.references import References
 from langdit.evaluation.sample_scorer import SampleScorer
-from langdit.evaluation.stages import Stage, StoredStages, held_out_stages, stage_name
+from langdit.evaluation.stages import Stage, held_out_stages, stage_name
 from langdit.formulations.building import build, check_wiring
 from langdit.registry.metrics import METRICS, Metric
 from langdit.sweep.run import EvalKey, Run
@@ -74,7 +74,7 @@ def _joined(made: Sequence[Mapping[str, str]]) -> dict[str, str]:
 class _Step:
     def __init__(self, evaluator: Evaluator, step: int) -> None:
         self._run, self._folder, self._team, self._step = evaluator.run, evaluator.folder, evaluator.distributed, step
-        self._evaluator, self._stored = evaluator, StoredStages(evaluator.folder, step)
+        self._evaluator = evaluator
         self._sharder = Sharder(evaluator.distributed, evaluator.should_stop)
         corpus, share = evaluator.corpus, evaluator.run.resources.gpu_share
         self._judge = SampleScorer(corpus.tokenizer, evaluator.scorers, self._sharder, self._team.device, share)
@@ -98,8 +98,6 @@ class _Step:
         stage = None
         if self._team.is_rank_zero:
             stage = self._folder.stage(self._step, name)
-            if stage is None and (stage := self._stored.from_format_1(name)):
-                self._folder.write_stage(self._step, name, stage)
         return self._team.broadcast(stage)
 
     def _keep(self, name: str, before: Stage | None, **contents: Any) -> Stage:

@@ -117,7 +117,6 @@ class ModelEvaluator:
     def likelihood(self, evaluation: Evaluation) -> dict[str, float]:
         """Nats a token on held-out rows, in float32. Row i of N gets a t from stratum i."""
         tokens = self._held_out(evaluation, evaluation.nelbo_rows)
-        self._model.uses_first_estimator = evaluation.nelbo_estimator == 1
 
         def work(rows: range) -> list[dict[str, float]]:
             draws = self._draws(evaluation, rows)

@@ -45,11 +45,7 @@ class References:
         data = self._corpus.settings
         described = evaluation.model_dump(include={"samples", "seed", "scorer", "protocol", "prompt_tokens"})
         described |= {"tokens": self._corpus.checksum, "length": data.length, "framing": data.framing}
-        return (
-            described
-            | {"bos": evaluation.gives_bos, "plugins": self._plugin_ids}
-            | device_provenance(self._team.device)
-        )
+        return described | {"bos": True, "plugins": self._plugin_ids} | device_provenance(self._team.device)
 
     def _rows(self, evaluation: Evaluation) -> tuple[Rows, Rows]:
         """Held-out rows, and the same with each row's tokens shuffled. A frame and a prompt stay in place."""

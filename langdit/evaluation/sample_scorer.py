@@ -34,7 +34,7 @@ class SampleScorer:
         """`scorers` gives the local folder of each evaluation's scorer."""
         self._tokenizer, self._scorers, self._sharder = tokenizer, scorers, sharder
         self._device, self._gpu_share = device, gpu_share
-        self._known: dict[tuple[str, str, bool], dict[Passage, Reading]] = {}
+        self._known: dict[tuple[str, str], dict[Passage, Reading]] = {}
 
     def _scorer(self, evaluation: Evaluation) -> "Scorer":
         from langdit.evaluation.scorer import load_scorer  # transformers takes seconds, which a restart need not wait.
@@ -44,7 +44,7 @@ class SampleScorer:
     def revision(self, evaluation: Evaluation) -> str:
         """A hub snapshot's folder is named by its commit, and a node's copy by its contents."""
         files = "" if evaluation.scorer.startswith("sha256:") else self._scorers[evaluation.scorer].name
-        return f"{files}+bos" if evaluation.gives_bos and self._scorer(evaluation).bos is not None else files
+        return f"{files}+bos" if self._scorer(evaluation).bos is not None else files
 
     def _passage(self, row: Sequence[int], evaluation: Evaluation) -> Passage:
         keep_special = evaluation.protocol != "paper"
@@ -59,7 +59,7 @@ class SampleScorer:
         ordered = sorted(passages, key=lambda passage: -len(scorer.encode(passage.prompt + passage.text)))
 
         def work(ids: range) -> list[Reading]:
-            return scorer.read(ordered[ids.start : ids.stop], evaluation.protocol, give_bos=evaluation.gives_bos)
+            return scorer.read(ordered[ids.start : ids.stop], evaluation.protocol)
 
         try:
             scorer.to(self._device, self._gpu_share)
@@ -76,7 +76,7 @@ class SampleScorer:
 
     def _readings(self, rows: Rows, evaluation: Evaluation) -> list[tuple[Passage, Reading]]:
         passages = [self._passage(row, evaluation) for row in rows]
-        known = self._known.setdefault((evaluation.scorer, evaluation.protocol, evaluation.gives_bos), {})
+        known = self._known.setdefault((evaluation.scorer, evaluation.protocol), {})
         if new := [passage for passage in passages if passage not in known]:
             known.update(self._read(new, evaluation))
         return [(passage, known[passage]) for passage in passages]

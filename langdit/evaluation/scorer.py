@@ -82,7 +82,7 @@ class Scorer:
         """The text with its tokens in a random order."""
         return str(self._tokenizer.decode(source.permutation(self.encode(text)).tolist()))
 
-    def _row(self, passage: Passage, give_bos: bool) -> _Row:
+    def _row(self, passage: Passage) -> _Row:
         """Prompt and text are tokenised as one. A token that spans both is context."""
         whole = passage.prompt + passage.text
         encoded = self._tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
@@ -91,7 +91,7 @@ class Scorer:
         if self._context:  # A long prompt loses its start, down to half of the context, before the text loses its end.
             cut = max(min(len(ids) + (self.bos is not None) - self._context, first - self._context // 2), 0)
             ids, first = ids[cut:], first - cut
-        if give_bos and self.bos is not None and ids[:1] != [self.bos]:
+        if self.bos is not None and ids[:1] != [self.bos]:
             ids, first = [self.bos, *ids], first + 1
         return _Row(ids[: self._context], first, added_space)
 
@@ -142,10 +142,8 @@ class Scorer:
         return losses.double().cpu().split(counts), states[0].cpu()
 
     @torch.no_grad()
-    def read(
-        self, passages: Sequence[Passage], protocol: Protocol, batch: int | None = None, *, give_bos: bool = True
-    ) -> list[Reading]:
-        rows, readings = [self._row(passage, give_bos) for passage in passages], [Reading()] * len(passages)
+    def read(self, passages: Sequence[Passage], protocol: Protocol, batch: int | None = None) -> list[Reading]:
+        rows, readings = [self._row(passage) for passage in passages], [Reading()] * len(passages)
         for indices in self._batches(rows, batch):
             for index, losses, states in zip(indices, *self._pass([rows[at].ids for at in indices]), strict=True):
                 own = states[rows[index].first : len(rows[index].ids)]

@@ -6,14 +6,11 @@ checkpoint ─ rows, seed, estimator ─▶ likelihood, bounds, curves
 The number of samples is no part of a name: a stage holds the first so many, and more are added to it.
 """
 
-from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 from langdit.config.dotted import flatten
 from langdit.config.evaluations import Evaluation
-from langdit.registry.metrics import LIKELIHOOD, REFERENCES
-from langdit.sweep.run import EvalKey, PendingEval, Run
+from langdit.sweep.run import PendingEval, Run
 from langdit.values import fingerprint
 from langdit.workspace.runs.folder import RunFolder
 from langdit.workspace.runs.status import RunStatus
@@ -48,13 +45,7 @@ class StoredStages:
         self._folder, self._step = folder, step
 
     def find(self, name: str) -> Stage | None:
-        return self._folder.stage(self._step, name) or self.from_format_1(name)
-
-    def from_format_1(self, name: str) -> Stage | None:
-        found = (
-            stage for eval_key, record in self._whole_records for stage in self._taken_apart(name, eval_key, record)
-        )
-        return max(found, key=lambda stage: len(stage.get("rows", ())), default=None)
+        return self._folder.stage(self._step, name)
 
     def lacks_held_out(self, evaluation: Evaluation) -> bool:
         return any(self.find(stage_name(stage, evaluation)) is None for stage in held_out_stages(evaluation))
@@ -64,41 +55,6 @@ class StoredStages:
             return False
         samples = self.find(stage_name("samples", due.evaluation))
         return samples is None or len(samples["rows"]) < due.evaluation.samples or self.lacks_held_out(due.evaluation)
-
-    @cached_property
-    def _whole_records(self) -> list[tuple[EvalKey, dict[str, Any]]]:
-        records = (
-            (eval_key, self._folder.evaluation(eval_key))
-            for eval_key in sorted(self._folder.eval_keys())
-            if eval_key[0] == self._step
-        )
-        return [(eval_key, record) for eval_key, record in records if "settings" in record and "stages" not in record]
-
-    def _taken_apart(self, name: str, eval_key: EvalKey, record: dict[str, Any]) -> Iterator[Stage]:
-        stage, cost, provenance = name.partition("-")[0], record["cost"], dict(record["provenance"])
-        if stage_name(stage, Evaluation(**record["settings"]), provenance.pop("scorer_revision")) != name:
-            return
-        # Its metrics are in this order: those of the samples, the likelihood, further bounds, the references.
-        names = [metric for metric in record["metrics"] if not metric.startswith(REFERENCES)]
-        first, end = names.index(LIKELIHOOD.name), names.index("held_out_rows") + 1
-        made: Stage = {"provenance": [provenance]}
-        if stage == "samples":
-            rows = [
-                {"token_ids": each["token_ids"], "calls": cost["denoiser_calls"]}
-                for each in self._folder.samples(eval_key)
-            ]
-            yield made | {"rows": rows, "flops": cost["flops"], "train_seconds": cost["train_seconds"]}
-        elif stage == "scores":
-            left_out = ("sample_id", "token_ids")
-            samples = self._folder.samples(eval_key)
-            yield made | {
-                "rows": [{key: value for key, value in each.items() if key not in left_out} for each in samples]
-            }
-        elif stage == "curves":
-            yield made | {"values": record["curves"]}
-        else:
-            kept = names[first:end] if stage == "likelihood" else names[end:]
-            yield made | {"values": {metric: record["metrics"][metric] for metric in kept}}
 
 
 def next_plugins(run: Run, folder: RunFolder | None, now: RunStatus) -> tuple[str, ...]:

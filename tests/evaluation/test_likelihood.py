@@ -38,13 +38,16 @@ def test_the_masked_estimator_is_the_mean_over_all_orders():
             state[0, position] = row[0, position]
     count = 4000
     t, draws = (torch.arange(count).double() + 0.5) / count, Draws(0, 0, range(count), CPU)
-    errors = []
-    for first in (False, True):
-        model.uses_first_estimator = first
-        (values,) = model.nelbo_terms(row.expand(count, 4), t, draws, model.vocabulary()).values()
-        errors.append(stratified_error(values.tolist()))
-        assert float(values.mean()) == pytest.approx(total, abs=4 * errors[-1])
-    assert errors[0] < errors[1] / 3
+    (values,) = model.nelbo_terms(row.expand(count, 4), t, draws, model.vocabulary()).values()
+    error = stratified_error(values.tolist())
+    assert float(values.mean()) == pytest.approx(total, abs=4 * error)
+
+    # It is far less noisy than masking each token independently with probability t, as training does.
+    masked = torch.rand(count, 4, generator=torch.Generator().manual_seed(0)) < t[:, None]
+    logits = model.network.head(model.hidden(torch.where(masked, model.mask, row), model.vocabulary()))
+    losses = torch.nn.functional.cross_entropy(logits.transpose(1, 2), row.expand(count, 4), reduction="none")
+    independent = (losses * masked).mean(1) / t
+    assert error < stratified_error(independent.tolist()) / 3
 
 
 def test_the_error_of_a_stratified_mean_is_its_spread_over_repeats():

@@ -133,14 +133,6 @@ def test_a_scorer_that_wants_a_bos_gets_one(tmp_path, llama):
     assert result["gen_ppl_byte"] == pytest.approx(math.exp(total / len("".join(texts).encode())), rel=1e-5)
 
 
-def test_scores_that_were_stored_without_the_bos_are_not_served(tmp_path, llama, workspace):
-    sweep = write_sweep(tmp_path, llama)
-    run_here(sweep, "--set", "eval.nelbo_estimator=1")
-    run_here(sweep)
-    before, after = langdit.analysis.load(workspace).evaluations.sort_values("nelbo_estimator")["scored_tokens"]
-    assert after == before + 6
-
-
 def test_a_long_prompt_gives_way_to_the_text(scorer):
     """The scorer's context is 48, and each of these words is one token."""
     loaded = load_scorer(scorer)
