@@ -12,7 +12,7 @@ import pytest
 
 isolated = pytest.mark.skipif("LANGDIT_TEST_ISOLATED" not in os.environ, reason="needs tests/isolated")
 
-# A run that chooses this plugin's optimiser, which is AdamW, has its leader stand still once at a chosen point.
+# A run that chooses this plugin's optimiser, which is AdamW, has its rank zero stand still once at a chosen point.
 TRAPPED = {"train.optimizer": "trapped"}
 TRAP = """
 import os, time
@@ -44,6 +44,7 @@ trap(ModelEvaluator, "samples", "evaluation", lambda *arguments: True)
 
 
 def wait_for(condition, what, seconds=300):
+    """Waits until the condition gives something true, and gives that."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -52,17 +53,21 @@ def wait_for(condition, what, seconds=300):
 
 
 def free_port():
+    """A port on loopback that nothing listens on."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def is_listening(port):
+    """Whether something listens on this port of loopback."""
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Started:
+    """A command that runs in the background, in a session of its own, with its output in a file."""
+
     def __init__(self, arguments, folder, environment=None, **options):
         self._mark = uuid.uuid4().hex
         self._log = folder / f"{self._mark}.log"
@@ -81,6 +86,7 @@ class Started:
 
     @property
     def output(self):
+        """All that it has printed so far."""
         return self._log.read_text()
 
     def family(self):
@@ -93,6 +99,8 @@ class Started:
         return found
 
     def wait_for(self, condition, what):
+        """Waits for the condition, and fails at once if the command ends first."""
+
         def reached():
             result = condition()
             assert result or self.process.poll() is None, f"it ended before {what}:\n{self.output}"
@@ -101,10 +109,12 @@ class Started:
         return wait_for(reached, what)
 
     def finish(self, expect=0):
+        """Waits for the command to end with this exit code, and gives its output."""
         assert self.process.wait(600) == expect, self.output
         return self.output
 
     def kill(self):
+        """Kills the command and all that it started."""
         while family := self.family():
             for process in family:
                 with suppress(psutil.Error):
@@ -114,19 +124,23 @@ class Started:
 
 
 class Traps:
+    """Writes the plugin trap.py, which holds a worker still in training, in a checkpoint or in an evaluation."""
+
     def __init__(self, folder):
         self._folder = folder
         (folder / "trap.py").write_text(TRAP)
 
     def arm(self, *phases):
+        """Makes the next worker that reaches each of these phases stand still there."""
         for phase in phases:
             (self._folder / phase).touch()
 
     def caught(self, phase, started):
-        """The worker that stands at the trap."""
+        """Waits for a worker to stand at the trap, and gives its process."""
         sprung = self._folder / f"{phase}.sprung"
         started.wait_for(sprung.exists, f"the {phase} trap")
         return psutil.Process(int(sprung.read_text()))
 
     def release(self, phase):
+        """Lets the worker at the trap go on."""
         (self._folder / f"{phase}.sprung").unlink()

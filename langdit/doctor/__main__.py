@@ -1,3 +1,5 @@
+"""Runs the checks, as `python -m langdit.doctor`."""
+
 from langdit.doctor import main
 
 if __name__ == "__main__":

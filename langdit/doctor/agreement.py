@@ -1,4 +1,4 @@
-"""A formulation's loss, gradients and samples on the device, against the plain path in float64 on the CPU."""
+"""Checks a formulation's loss, gradients and samples on the device against the plain path in float64 on the CPU."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from langdit.config.dotted import nest
 from langdit.config.settings import RunSpec
-from langdit.doctor.apart import SEND_IT
+from langdit.doctor.check import SEND_REPORT
 from langdit.doctor.machine import relative_error, require_near
 from langdit.errors import InputError
 from langdit.formulations.building import build
@@ -68,7 +68,7 @@ class _HostDraws(Draws):
 
 
 def _model(name: str, compiles: bool) -> LanguageModel:
-    """With all of the ladder's changes that apply, and no layer still at zero, so that every path carries signal."""
+    """A small model with the ladder's changes and no layer still at zero, so that every path carries signal."""
     refused = registry.find("formulation", name).traits.refused
     changes = {setting: value for setting, value in _CHANGES.items() if setting not in refused}
     settings = _SMALL | changes | {"formulation.name": name, "resources.compile": compiles}
@@ -90,17 +90,19 @@ def _in_blocks(vocabulary: Vocabulary) -> Vocabulary:
 
 def _results(model: LanguageModel, bfloat16: bool, plain: bool) -> _Results:
     spec = model.spec
-    shape, draws = (spec.train.batch, spec.data.length), _HostDraws(0, 1, range(spec.train.batch), model.device)
+    shape = (spec.train.batch, spec.data.length)
+    draws = _HostDraws(0, 1, range(spec.train.batch), model.device)
     tokens = torch.randint(spec.model.vocab_rows, shape, generator=torch.Generator().manual_seed(0)).to(model.device)
     with model.vocabulary_for_step(bfloat16=bfloat16, plain=plain) as vocabulary:
         loss = model.loss(model.training_batch(tokens, draws), _in_blocks(vocabulary)).value
         loss.backward()
     gradients = {name: each.grad.cpu() for name, each in model.named_parameters() if each.grad is not None}
     vocabulary = _in_blocks(model.eval().vocabulary(bfloat16=bfloat16, plain=plain))
-    return _Results(loss.detach().cpu(), gradients, draw(model, None, draws, vocabulary, Sampling(_NFE))[0].cpu())
+    samples, _ = draw(model, None, draws, vocabulary, Sampling(_NFE))
+    return _Results(loss.detach().cpu(), gradients, samples.cpu())
 
 
-def _compared(label: str, ours: _Results, exact: _Results, limits: _Limits) -> str:
+def _compare(label: str, ours: _Results, exact: _Results, limits: _Limits) -> str:
     loss = require_near(f"The loss in {label}", relative_error(ours.loss, exact.loss), limits.error)
     # One by one, or a small parameter's wrong gradient would be lost beside the head's.
     errors = {name: relative_error(ours.gradients[name], each) for name, each in exact.gradients.items()}
@@ -108,17 +110,18 @@ def _compared(label: str, ours: _Results, exact: _Results, limits: _Limits) -> s
         require_near(f"The gradient of {name} in {label}", error, 10 * limits.error)
     same = float((ours.samples == exact.samples).double().mean())
     if same < limits.same_tokens:
-        raise InputError(f"Only {same:.0%} of the tokens sampled in {label} are those of the plain path. {SEND_IT}")
+        raise InputError(f"Only {same:.0%} of the tokens sampled in {label} are those of the plain path. {SEND_REPORT}")
     return f"In {label}: loss to {loss}, gradients to {max(errors.values()):.0e}, {same:.0%} of sampled tokens."
 
 
 def agreement(name: str, device: torch.device, bfloat16: bool, compiles: bool) -> str:
-    """The last precision is compiled, where the scale is."""
+    """Checks the named formulation in each precision. If `compiles`, the last precision is compiled."""
     torch.set_num_threads(1)
-    exact, found = _results(_model(name, False).double(), False, True), []
+    exact = _results(_model(name, compiles=False).double(), bfloat16=False, plain=True)
+    found = []
     precisions = ["fp32", "bf16"] if bfloat16 else ["fp32"]
     for precision in precisions:
         compiled = compiles and precision == precisions[-1]
-        ours = _results(_model(name, compiled).to(device), precision == "bf16", False)
-        found.append(_compared(f"compiled {precision}" if compiled else precision, ours, exact, _LIMITS[precision]))
+        ours = _results(_model(name, compiled).to(device), bfloat16=precision == "bf16", plain=False)
+        found.append(_compare(f"compiled {precision}" if compiled else precision, ours, exact, _LIMITS[precision]))
     return f"Agrees with float64. {' '.join(found)}"

@@ -1,55 +1,81 @@
-"""The exchange between workers, as a run makes it: among all of this machine's GPUs, or two CPU processes."""
+"""Checks the gradient exchange as a run makes it: among all of this machine's GPUs, or two CPU processes."""
 
 import os
 import sys
 import tempfile
 import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import ProcessException, spawn
 
 from langdit.errors import InputError
+from langdit.processes import Parent, Subprocess, SubprocessDiedError
 from langdit.training.distributed import DistributedContext, backend_for
 
 _ELEMENTS = {"cpu": 2**22, "cuda": 2**26}
-_PATIENCE = timedelta(seconds=60)
+_TIMEOUT = timedelta(seconds=60)
+_POLL_SECONDS = 0.1
 
 
-def _worker(rank: int, size: int, kind: str, folder: str) -> None:
-    distributed = DistributedContext(rank, size, torch.device(kind, rank) if kind == "cuda" else torch.device(kind))
-    if kind == "cuda":
-        torch.cuda.set_device(distributed.device)
-    dist.init_process_group(backend_for(kind), f"file://{folder}/group", _PATIENCE, world_size=size, rank=rank)
-    pattern = (torch.arange(_ELEMENTS[kind], device=distributed.device) % 251).float()
+def _worker(parent: Parent, rank: int, size: int, device_type: str, folder: str) -> float:
+    """Gives the bytes a second that it exchanged."""
+    device = torch.device(device_type)
+    if device_type == "cuda":
+        device = torch.device(device_type, rank)
+        torch.cuda.set_device(device)
+    distributed = DistributedContext(rank, size, device)
+    dist.init_process_group(backend_for(device_type), f"file://{folder}/group", _TIMEOUT, world_size=size, rank=rank)
+    pattern = (torch.arange(_ELEMENTS[device_type], device=device) % 251).float()
     for _ in range(2):  # The first exchange also connects the workers.
-        values, started = pattern * (rank + 1), time.perf_counter()
+        values = pattern * (rank + 1)
+        started = time.perf_counter()
         (values,) = distributed.start_summing([values])()
-        right, seconds = torch.equal(values, pattern * sum(range(size + 1))), time.perf_counter() - started
-        if not right:
+        if not torch.equal(values, pattern * sum(range(size + 1))):
             raise ArithmeticError("the sum that came back is wrong")
+        seconds = time.perf_counter() - started
     if distributed.gather(rank) != list(range(size)) or not distributed.any(rank == size - 1):
         raise ArithmeticError("the workers' messages came back wrong")
-    if distributed.is_rank_zero:
-        Path(folder, "bytes-a-second").write_text(str(values.nbytes / seconds))
     dist.destroy_process_group()
+    return values.nbytes / seconds
+
+
+def _results(workers: Sequence[Subprocess[float]]) -> list[float]:
+    """Raises the first error of any worker, since the others may be waiting for that one."""
+    results = []
+    waiting = deque(workers)
+    while waiting:
+        if waiting[0].has_answered(_POLL_SECONDS):
+            results.append(waiting.popleft().result())
+        else:
+            waiting.rotate()
+    return results
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, SubprocessDiedError):
+        return f"a worker died with code {error.exit_code}"
+    return f"{type(error).__name__}: {error}".strip().splitlines()[-1]
 
 
 def exchange(device: torch.device) -> str:
+    """Checks that workers on this machine sum their gradients exactly, and says how fast."""
     size = torch.cuda.device_count() if device.type == "cuda" else 2
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    with tempfile.TemporaryDirectory() as folder:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        workers = [running.enter_context(Subprocess(_worker, rank, size, device.type, folder)) for rank in range(size)]
         try:
-            spawn(_worker, (size, device.type, folder), size)
-        except ProcessException as error:
+            rate = min(_results(workers))
+        except Exception as error:
             advice = " NCCL_DEBUG=INFO shows why, and NCCL_P2P_DISABLE=1 often helps." if device.type == "cuda" else ""
             raise InputError(
-                f"{size} workers could not add up their gradients: {str(error).strip().splitlines()[-1]}.{advice} "
+                f"{size} workers could not add up their gradients: {_cause(error)}.{advice} "
                 "Until it passes, keep resources.workers at 1."
             ) from None
-        rate = float(Path(folder, "bytes-a-second").read_text())
     if size == 1:
         return "NCCL starts. There is one GPU, so nothing was exchanged."
     return f"{size} workers add up their gradients exactly, at {rate / 1e9:.1f} GB/s. Other machines were not tried."

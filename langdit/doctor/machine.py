@@ -10,12 +10,12 @@ from torch import Tensor
 
 from langdit import bench
 from langdit.config.settings import RunSpec
-from langdit.doctor.apart import SEND_IT
+from langdit.doctor.check import SEND_REPORT
 from langdit.errors import InputError, first_line
 from langdit.model.products import add_product
 from langdit.model.randomness import Draws
 from langdit.sweep import costs
-from langdit.training import preflight as fitness
+from langdit.training import preflight
 from langdit.training.memory import is_out_of_memory, needed_bytes
 
 _FLOAT32_ERROR = 1e-5
@@ -23,12 +23,14 @@ _GIB = 2**30
 
 
 def relative_error(ours: Tensor, exact: Tensor) -> float:
+    """The norm of the difference, relative to the norm of the exact value."""
     return float((ours.cpu().double() - exact).norm() / exact.norm())
 
 
 def require_near(what: str, error: float, limit: float) -> str:
+    """Raises InputError if the error is over the limit, and otherwise gives it as text."""
     if not error <= limit:  # NaN fails too.
-        raise InputError(f"{what} is off by {error:.1e}, where {limit:.0e} is allowed. {SEND_IT}")
+        raise InputError(f"{what} is off by {error:.1e}, where {limit:.0e} is allowed. {SEND_REPORT}")
     return f"{error:.0e}"
 
 
@@ -49,14 +51,16 @@ def _gpus() -> str:
     if not shutil.which("nvidia-smi"):
         return cards
     query = ["nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader"]
-    return f"{cards}, driver {subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip()}"
+    version = subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip()
+    return f"{cards}, driver {version}"
 
 
 def driver(device: torch.device) -> str:
+    """Checks that torch can compute on the device, in true float32."""
     if device.type == "cpu":
         found = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), which needs no driver"
     else:
-        fitness.require_driver()
+        preflight.require_driver()
         found = _gpus()
         try:
             torch.ones(1, device=device).exp().item()
@@ -70,7 +74,8 @@ def driver(device: torch.device) -> str:
 
 
 def bfloat16(device: torch.device) -> str:
-    fitness.require_bfloat16(device)
+    """Checks that products of bfloat16 matrices accumulate in float32."""
+    preflight.require_bfloat16(device)
     error = require_near("A bfloat16 product", _product_error(device, torch.bfloat16), _FLOAT32_ERROR)
     return f"Products of bfloat16 keep a float32 result, to {error}."
 
@@ -80,7 +85,9 @@ def _log_sum(values: Tensor) -> Tensor:
 
 
 def compiler(device: torch.device) -> str:
-    path, values = fitness.require_compiler(device), _operands(torch.float32)[0]
+    """Checks that torch.compile works and gives the right result."""
+    path = preflight.require_compiler(device)
+    values, _ = _operands(torch.float32)
     try:
         compiled = torch.compile(_log_sum, fullgraph=True)(values.to(device))
     except Exception as error:  # Dynamo, Inductor and Triton each have errors of their own.
@@ -92,9 +99,10 @@ def compiler(device: torch.device) -> str:
 
 
 def memory(spec: RunSpec, device: torch.device) -> str:
-    share, rows = spec.resources.gpu_share, bench.micro_batch(spec, device)
-    row_bytes, parameters = costs.activation_bytes_per_row(spec), costs.parameters(spec)
-    needed = needed_bytes(device, share, rows * row_bytes, parameters)
+    """Checks that a run of the spec fits in the device's memory."""
+    rows = bench.micro_batch(spec, device)
+    activation_bytes = rows * costs.activation_bytes_per_row(spec)
+    needed = needed_bytes(device, spec.resources.gpu_share, activation_bytes, costs.parameters(spec))
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         found = f"{free / _GIB:.1f} of {total / _GIB:.1f} GiB are free"
@@ -108,23 +116,26 @@ def memory(spec: RunSpec, device: torch.device) -> str:
 
 
 def randomness(device: torch.device) -> str:
-    """Variants share their luck only if a row's noise does not depend on the rows beside it."""
-    together, alone = (Draws(0, 1, rows, device).normal("noise", 2**18) for rows in (range(4), [2]))
+    """Checks that a row's noise does not depend on the rows beside it, which paired variants rely on."""
+    together = Draws(0, 1, range(4), device).normal("noise", 2**18)
+    alone = Draws(0, 1, [2], device).normal("noise", 2**18)
     if not torch.equal(together[2], alone[0]):
-        raise InputError(f"A row's noise depends on its batch. {SEND_IT}")
+        raise InputError(f"A row's noise depends on its batch. {SEND_REPORT}")
     moments = together.double() @ together.double().T / together.shape[1]
     error = require_near("The noise's covariance", relative_error(moments, torch.eye(4).double()), 0.02)
     return f"Each row has noise of its own, whatever its batch, with unit covariance to {error}."
 
 
 def speed(spec: RunSpec) -> str:
+    """Measures how fast one worker trains the spec."""
     try:
         measured = bench.measure(spec, "train", False, spec.resources.threads)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise InputError("A training step ran out of memory. Lower resources.micro_batch or the scale.") from None
         raise
-    rate, rows = measured["tokens_per_s"], measured["micro_batch"]
+    rate = measured["tokens_per_s"]
+    rows = measured["micro_batch"]
     return (
         f"One worker trains {spec.formulation.name} in {spec.train.precision}"
         f"{', compiled,' if spec.resources.compile else ''} at {rate:,.0f} tokens/s with a micro-batch of {rows}, in "

@@ -39,35 +39,45 @@ def held_out_stages(evaluation: Evaluation) -> list[str]:
 
 
 class StoredStages:
-    """Those of one checkpoint. An evaluation of format 1 was stored in one piece, and is taken apart when asked."""
+    """The stages that are stored for one checkpoint."""
 
     def __init__(self, folder: RunFolder, step: int) -> None:
-        self._folder, self._step = folder, step
+        self._folder = folder
+        self._step = step
 
-    def find(self, name: str) -> Stage | None:
-        return self._folder.stage(self._step, name)
+    def _find(self, kind: str, evaluation: Evaluation) -> Stage | None:
+        return self._folder.stage(self._step, stage_name(kind, evaluation))
 
     def lacks_held_out(self, evaluation: Evaluation) -> bool:
-        return any(self.find(stage_name(stage, evaluation)) is None for stage in held_out_stages(evaluation))
+        """Whether any stage that is measured on held-out rows is missing."""
+        return any(self._find(kind, evaluation) is None for kind in held_out_stages(evaluation))
 
-    def needs_checkpoint(self, due: PendingEval) -> bool:
-        if due.metric is not None:
+    def needs_checkpoint(self, pending: PendingEval) -> bool:
+        """Whether the evaluation lacks a stage that needs the weights. Scoring and metrics need only the samples."""
+        if pending.metric is not None:
             return False
-        samples = self.find(stage_name("samples", due.evaluation))
-        return samples is None or len(samples["rows"]) < due.evaluation.samples or self.lacks_held_out(due.evaluation)
+        samples = self._find("samples", pending.evaluation)
+        lacks_samples = samples is None or len(samples["rows"]) < pending.evaluation.samples
+        return lacks_samples or self.lacks_held_out(pending.evaluation)
 
 
-def next_plugins(run: Run, folder: RunFolder | None, now: RunStatus) -> tuple[str, ...]:
+def missing_evals(run: Run, status: RunStatus) -> list[PendingEval]:
+    """The evaluations and further metrics that a run requires, and that are not stored."""
+    return [pending for eval_key, pending in run.required_evals.items() if eval_key not in status.eval_keys]
+
+
+def next_plugins(run: Run, folder: RunFolder | None, status: RunStatus) -> tuple[str, ...]:
     """The plugins that the next attempt at an unfinished run loads.
 
     Training and the held-out stages get the run's own and no others. A sampler's or metric's plugin has an attempt of
     its own afterwards, so whatever it does at import cannot reach a result that is not stored under its name.
     """
-    missing = [due for eval_key, due in run.required_evals.items() if eval_key not in now.eval_keys]
-    if folder is None or now.step < run.final_step or now.state.redo or not missing:
+    missing = missing_evals(run, status)
+    if folder is None or status.step < run.final_step or status.state.redo or not missing:
         return run.plugin_ids
-    evaluations = [due for due in missing if due.metric is None]
-    for due in evaluations:
-        if run.plugins_for(due) == run.plugin_ids or StoredStages(folder, due.step).lacks_held_out(due.evaluation):
+    evaluations = [pending for pending in missing if pending.metric is None]
+    for pending in evaluations:
+        needs_no_other_plugin = run.plugins_for(pending) == run.plugin_ids
+        if needs_no_other_plugin or StoredStages(folder, pending.step).lacks_held_out(pending.evaluation):
             return run.plugin_ids
     return run.plugins_for((evaluations or missing)[0])

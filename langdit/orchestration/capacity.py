@@ -8,42 +8,57 @@ from typing import Any, NamedTuple
 from langdit.config.settings import ResourceSettings
 from langdit.errors import InputError
 
-UNLIMITED = 10_000
+_UNLIMITED = 10_000
 
 
 class NodeGroup(NamedTuple):
+    """A number of alike nodes, with the resources of each."""
+
     resources: Mapping[str, float]
     nodes: int
+
+
+def total(groups: Iterable[NodeGroup], kind: str) -> float:
+    """How much of a resource, such as "GPU", all the nodes have together."""
+    return sum(group.resources.get(kind, 0) * group.nodes for group in groups)
 
 
 def configured_groups(config: Mapping[str, Any]) -> list[NodeGroup]:
     """The largest cluster that an autoscaler's file allows: the head, then the most capable workers up to the cap."""
     types = config.get("available_node_types", {})
     resources = {name: entry.get("resources", {}) for name, entry in types.items()}
-    groups = [NodeGroup(resources[name], 1) for name in types if name == config.get("head_node_type")]
-    room = config.get("max_workers", UNLIMITED)
+    head = config.get("head_node_type")
+    groups = [NodeGroup(resources[head], 1)] if head in types else []
+    room = config.get("max_workers", _UNLIMITED)
     for name in sorted(types, key=lambda name: [resources[name].get(kind, 0) for kind in ("GPU", "CPU")], reverse=True):
-        nodes = min(types[name].get("max_workers", 0 if name == config.get("head_node_type") else room), room)
+        most = types[name].get("max_workers", 0 if name == head else room)
+        nodes = min(most, room)
         groups.append(NodeGroup(resources[name], nodes))
         room -= nodes
     return groups
 
 
 def worker_bundle(demand: ResourceSettings) -> dict[str, float]:
-    return {"CPU": demand.threads} | ({"GPU": demand.gpu_share} if demand.device == "cuda" else {})
+    """The resources that one worker takes, as Ray names them."""
+    if demand.device == "cuda":
+        return {"CPU": demand.threads, "GPU": demand.gpu_share}
+    return {"CPU": demand.threads}
 
 
 def workers_on(resources: Mapping[str, float], demand: ResourceSettings) -> int:
+    """How many such workers a node with these resources can hold."""
     cores = int(resources.get("CPU", 0) // demand.threads)
     per_gpu = math.floor(1 / demand.gpu_share + 1e-9)
     return min(cores, int(resources.get("GPU", 0)) * per_gpu) if demand.device == "cuda" else cores
 
 
 def runs_at_once(groups: Sequence[NodeGroup], demand: ResourceSettings, where: str) -> int:
+    """How many such runs the nodes can hold. Raises InputError, which calls them `where`, if not even one."""
     workers = sum(workers_on(group.resources, demand) * group.nodes for group in groups)
     if workers >= demand.workers:
-        return min(workers // demand.workers, demand.parallel or UNLIMITED)
-    cores, gpus = (int(sum(group.resources.get(kind, 0) * group.nodes for group in groups)) for kind in ("CPU", "GPU"))
+        return min(workers // demand.workers, demand.parallel or _UNLIMITED)
+    cores = int(total(groups, "CPU"))
+    gpus = int(total(groups, "GPU"))
     if demand.device == "cuda" and gpus == 0:
         raise InputError(
             f"resources.device is cuda, but {where} has no GPU. Use --scale laptop, --set resources.device=cpu, "
@@ -57,12 +72,14 @@ def runs_at_once(groups: Sequence[NodeGroup], demand: ResourceSettings, where: s
 
 
 def allowed_cores() -> int:
-    """`taskset` and Slurm may allow fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use. `taskset` and Slurm may allow fewer than the machine has."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def check_this_machine(demands: Iterable[ResourceSettings]) -> None:
-    """An answer before any data is prepared. The scheduler asks Ray again, which also knows a container's limits."""
+    """Refuses runs that this machine cannot hold. The scheduler later asks Ray, which knows a container's limits."""
     for demand in demands:
         gpus = 0
         if demand.device == "cuda":
@@ -73,7 +90,7 @@ def check_this_machine(demands: Iterable[ResourceSettings]) -> None:
 
 
 def check_this_device(demand: ResourceSettings, bfloat16: bool) -> None:
-    """The driver, the card's age and the compiler. A CPU run that is not compiled needs none of them."""
+    """Checks the GPU's driver and age, and the compiler. A CPU run that is not compiled needs none of them."""
     if demand.device == "cuda" or demand.compile:
         import torch
 

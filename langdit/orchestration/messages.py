@@ -1,4 +1,4 @@
-"""What the sweep's process, the scheduler and the workers tell each other."""
+"""The messages between the sweep's own process, the scheduler and the workers."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol
@@ -10,44 +10,58 @@ from langdit.values import Settings
 from langdit.workspace.runs.folder import State
 
 STOP_GRACE_SECONDS = 13.0
-"""The least that runs get by default to write a checkpoint, once they are told to stop."""
+"""The least time that runs get by default to write a checkpoint, once they are told to stop."""
 
 
 class Setup(Settings):
-    """Where runs go. The scheduler answers it with `ready` or `refused`."""
+    """Where a command's runs go, and what they need there. The scheduler answers it with `ready` or `refused`."""
 
     workspace: str
     address: str | None
-    """None for the embedded cluster."""
-    token: str
-    """Names this session: its keys in Ray, and the file by which nodes prove that they see the workspace."""
-    scratch: str
+    """The cluster's address, or None for this machine."""
     demands: tuple[ResourceSettings, ...]
+    """The distinct resources that the runs ask for."""
     bfloat16: bool
-    """Whether any run trains in it."""
+    """Whether any run trains in bfloat16."""
+    session_id: str = ""
+    """Keeps this command's keys in Ray apart from other commands'."""
+    scratch: str = ""
+    """A temporary folder for Ray."""
     log_path: str = ""
     """Where in the workspace Ray's log goes."""
 
     @property
-    def token_path(self) -> str:
-        return f"sessions/{self.token}.json"
+    def marker_path(self) -> str:
+        """The file that a node reads to prove that it sees the workspace."""
+        return f"sessions/{self.session_id}.json"
 
 
 class Job(Settings):
-    """The runs of a command. One attempt gets a plan of its one run, with just the plugins that it may load."""
+    """Runs, with the plugins and scorers that they need.
+
+    A scheduler is sent all of a command's runs. A worker is sent one, with only the plugins that it may load.
+    """
 
     runs: tuple[Run, ...]
     plugins: tuple[Plugin, ...]
     scorers: dict[str, str]
-    """For each scorer: a local folder, or on a cluster its path in the workspace."""
+    """By content hash, each scorer's local folder, or on a cluster its path in the workspace."""
+
+    @property
+    def run(self) -> Run:
+        """The one run of a worker's job."""
+        (run,) = self.runs
+        return run
 
     @property
     def plugin_ids(self) -> tuple[str, ...]:
+        """The ids of its plugins, in the order of loading."""
         return tuple(plugin.id for plugin in self.plugins)
 
-    def narrowed(self, run: Run, plugin_ids: Sequence[str]) -> "Job":
-        by_id = dict(zip(self.plugin_ids, self.plugins, strict=True))
-        return Job(runs=(run,), plugins=tuple(by_id[each] for each in plugin_ids), scorers=self.scorers)
+    def for_attempt(self, run: Run, plugin_ids: Sequence[str]) -> "Job":
+        """The job of one attempt: this run, with only these plugins."""
+        by_id = {plugin.id: plugin for plugin in self.plugins}
+        return Job(runs=(run,), plugins=tuple(by_id[plugin_id] for plugin_id in plugin_ids), scorers=self.scorers)
 
 
 class Outcome(Settings):
@@ -59,39 +73,52 @@ class Outcome(Settings):
     retry: bool = False
     """Whether another attempt may do better: after a crash, or when another process held the run."""
     may_be_a_bug: bool = False
-    """For an error that a passing fault and a mistake can both raise. Twice the same is taken as a mistake."""
+    """Whether a mistake in the code could have raised the error too. If it then repeats, the run has failed."""
 
 
-class Process(Settings):
+class WorkerProcess(Settings):
+    """A worker's process on its node."""
+
     pid: int
-    stacks: str
-    """The file on its node to which it writes them when it is asked."""
+    stacks_file: str
+    """The file to which it writes its stack traces when it is asked."""
 
 
 class WorkerReport(Settings):
-    """What a worker says of itself, twice a second."""
+    """A worker's heartbeat, which it sends to the watchdog twice a second."""
 
     node: str
-    process: Process
+    process: WorkerProcess
     number: int
+    """Counts the reports, so it stands still only if the whole process is frozen."""
     beats: int
+    """Counts the worker's steps and batches."""
     has_a_pace: bool
+    """Whether it is taking training steps, whose usual length is known."""
     slowest_step: float
     stop_grace: float
+    """The seconds that it needs to stop at a checkpoint."""
 
 
 class Event(Settings):
+    """What a scheduler tells the sweep's own process."""
+
     kind: Literal["ready", "refused", "note", "started", "ended", "stopping", "closed"]
     run_id: str = ""
     message: str = ""
     outcome: Outcome | None = None
-    """None after an attempt from which the run goes back into the queue."""
+    """With `ended`: the run's outcome, or None if it goes back into the queue."""
     seconds: float = 0
-    """How long the runs get to stop."""
+    """With `stopping`: how long the runs get to stop."""
 
 
 class Scheduler(Protocol):
+    """Gets a job's runs done, and tells what happens as events."""
+
     log_url: str
 
-    def send(self, plan: Job, /) -> None: ...
-    def next_event(self, timeout: float) -> Event | None: ...
+    def send(self, job: Job, /) -> None:
+        """Starts on the job's runs."""
+
+    def next_event(self, timeout: float) -> Event | None:
+        """Gives the next event, or None if none comes in `timeout` seconds. The last is `closed`."""

@@ -1,4 +1,4 @@
-"""Following the scheduler's events, and telling the observer how the runs are doing."""
+"""Follows the scheduler's events, and tells the observer how the runs are doing."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,50 +14,68 @@ POLL_SECONDS = 1.0
 
 
 class RunMonitor:
+    """Collects the outcomes of a command's runs, and passes their progress and warnings on to the observer."""
+
     def __init__(self, workspace: Workspace, pending: Sequence[Run], reused: int, observer: Observer) -> None:
-        self._workspace, self._observer, self._runs = workspace, observer, {run.run_id: run for run in pending}
         self.active: dict[str, float] = {}
-        """When each run that is going now was started."""
+        """By run id, when each run that is going now was started."""
         self.outcomes: dict[str, Outcome] = {}
-        found = {run.run_id: run_status(run, workspace.find_run(run)) for run in pending}
-        self._warnings_shown = {run_id: len(now.state.warnings) for run_id, now in found.items()}
-        observer.planned(pending, {run.run_id: max(found[run.run_id].step, run.first_step) for run in pending}, reused)
+        """By run id, how each finished run ended."""
+        self._workspace = workspace
+        self._observer = observer
+        self._runs = {run.run_id: run for run in pending}
+        self._warnings_shown: dict[str, int] = {}
+        steps = {}
+        for run in pending:
+            status = run_status(run, workspace.find_run(run))
+            self._warnings_shown[run.run_id] = len(status.state.warnings)
+            steps[run.run_id] = max(status.step, run.first_step)
+        observer.planned(pending, steps, reused)
 
     def follow(self, scheduler: Scheduler, check_lease: Callable[[], None]) -> None:
-        """Until the scheduler ends."""
-        polled = 0.0
-        while (event := scheduler.next_event(POLL_SECONDS)) is None or event.kind != "closed":
+        """Handles the scheduler's events until it closes."""
+        polled_at = 0.0
+        while True:
+            event = scheduler.next_event(POLL_SECONDS)
             if event is not None:
+                if event.kind == "closed":
+                    return
                 self._handle(event)
             check_lease()
-            if time.monotonic() - polled >= POLL_SECONDS:
-                polled = time.monotonic()
+            if time.monotonic() - polled_at >= POLL_SECONDS:
+                polled_at = time.monotonic()
                 for run_id in self.active:
                     with suppress(OSError):  # The view can wait for a store that is briefly away.
-                        self._poll(run_id)
+                        self._show_progress(self._runs[run_id])
 
     def _handle(self, event: Event) -> None:
-        if event.message:
-            (self._observer.note if event.kind == "note" else self._observer.warn)(event.message)
+        if event.kind == "note":
+            self._observer.note(event.message)
+        elif event.message:
+            self._observer.warn(event.message)
         if event.kind == "started":
             self.active[event.run_id] = time.time()
         elif event.kind == "ended":
+            run = self._runs[event.run_id]
             with suppress(OSError):
-                self._show_warnings(event.run_id)
-            self.active.pop(event.run_id, None)
+                self._show_warnings(run)
+            self.active.pop(run.run_id, None)
             if event.outcome is not None:
-                self.outcomes[event.run_id] = event.outcome
-            self._observer.ended(self._runs[event.run_id], event.outcome)
+                self.outcomes[run.run_id] = event.outcome
+            self._observer.ended(run, event.outcome)
 
-    def _poll(self, run_id: str) -> None:
-        folder, run = self._workspace.find_run(self._runs[run_id]), self._runs[run_id]
+    def _show_progress(self, run: Run) -> None:
+        folder = self._workspace.find_run(run)
         progress = folder.progress() if folder else {}
-        fresh = progress.get("time", 0) >= self.active[run_id]
-        self._observer.advanced(run, progress.get("step", run.first_step), activity(progress) if fresh else "starting")
-        self._show_warnings(run_id)
+        is_of_this_attempt = progress.get("time", 0) >= self.active[run.run_id]
+        phase = activity(progress) if is_of_this_attempt else "starting"
+        self._observer.advanced(run, progress.get("step", run.first_step), phase)
+        self._show_warnings(run)
 
-    def _show_warnings(self, run_id: str) -> None:
-        folder = self._workspace.find_run(self._runs[run_id])
-        for warning in folder.state().warnings[self._warnings_shown[run_id] :] if folder else ():
-            self._warnings_shown[run_id] += 1
-            self._observer.warn(f"{self._runs[run_id].label}: {warning}")
+    def _show_warnings(self, run: Run) -> None:
+        folder = self._workspace.find_run(run)
+        if folder is None:
+            return
+        for warning in folder.state().warnings[self._warnings_shown[run.run_id] :]:
+            self._warnings_shown[run.run_id] += 1
+            self._observer.warn(f"{run.label}: {warning}")

@@ -1,17 +1,18 @@
-"""Counting a model in a process that has loaded just its own plugins. Planning has them all, with any patches.
+"""Counts a model's parameters and FLOPs in a process that has loaded only that model's plugins.
 
-One helper imports torch, and forks for each count. The standard library's fork server would import the caller's script.
+Planning loads all of a sweep's plugins, and one plugin's patches must not change another variant's count. One server
+process imports torch, and forks for each count.
 """
 
 import atexit
+import multiprocessing
 import os
-import pickle
-import subprocess
 import sys
 import tempfile
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import torch
 from pydantic_core import from_json, to_json
@@ -21,77 +22,70 @@ from langdit.config.dotted import flatten
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations.building import counted_cost
-from langdit.processes import python_command
+from langdit.processes import Parent, Subprocess
 from langdit.registry.plugin_code import Plugin, activate, active_plugins, definitions
 from langdit.sweep.run import spec_from
-
-_ANSWERED = 17
-"""An exit code that a plugin's own exit is unlikely to have."""
 
 
 class _Request(NamedTuple):
     plugins: list[Plugin]
-    settings: bytes
+    settings_json: bytes
     environment: dict[str, str]
-    path: list[str]
-    folder: Path
-
-
-@cache
-def _helper() -> "subprocess.Popen[bytes]":
-    # In a session of its own, so that Ctrl-C reaches us alone. It ends when we do, since its input closes.
-    pipe = subprocess.PIPE
-    helper = subprocess.Popen(python_command(__name__), stdin=pipe, stdout=pipe, start_new_session=True)
-    atexit.register(helper.communicate)
-    atexit.register(helper.kill)
-    return helper
+    import_path: list[str]
+    working_folder: Path
 
 
 def count_in_subprocess(spec: RunSpec) -> ModelCost:
-    helper, settings = _helper(), to_json(flatten(spec), inf_nan_mode="constants")
-    assert helper.stdin is not None
-    assert helper.stdout is not None
-    request = _Request(active_plugins(spec.plugin_ids), settings, dict(os.environ), sys.path, Path.cwd())
+    """Builds the spec's model in a clean process, and counts its parameters and FLOPs."""
+    settings_json = to_json(flatten(spec), inf_nan_mode="constants")
+    request = _Request(active_plugins(spec.plugin_ids), settings_json, dict(os.environ), sys.path, Path.cwd())
+    server = _server()
     try:
-        _send(request, helper.stdin)
-        answer: ModelCost | InputError | None = pickle.load(helper.stdout)
-    except BaseException:  # Its late answer must not be taken for the next one.
-        helper.kill()
-        _helper.cache_clear()
+        server.send(request)
+        answer: ModelCost | InputError | None = server.receive()
+    except BaseException:  # A late answer must not be taken for the next request's.
+        server.close()
+        _server.cache_clear()
         raise
-    if isinstance(answer, ModelCost):
-        return answer
-    raise answer or InputError(f"{definitions(spec.parts.values())} ended the process that built it to count it.")
+    if answer is None:
+        raise InputError(f"{definitions(spec.parts.values())} ended the process that built it to count it.")
+    if isinstance(answer, InputError):
+        raise answer
+    return answer
 
 
-def _count(request: _Request) -> ModelCost | InputError:
-    os.environ.clear()
-    os.environ.update(request.environment)
-    os.chdir(request.folder)
-    sys.path[:] = request.path
-    try:
-        activate(request.plugins)
-        return counted_cost(spec_from(from_json(request.settings), [plugin.digest for plugin in request.plugins]))
-    except InputError as error:
-        return error
+@cache
+def _server() -> Subprocess[None]:
+    server = Subprocess(_serve)
+    atexit.register(server.close)
+    return server
 
 
-def _send(message: object, pipe: IO[bytes]) -> None:
-    pickle.dump(message, pipe)
-    pipe.flush()
-
-
-def main() -> None:
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+def _serve(parent: Parent) -> None:
     torch.set_num_threads(1)  # A pool of threads would not survive the fork.
     counted_cost(RunSpec.model_validate({"model": {"depth": 1}}))  # What torch imports on first use is then shared.
-    while requests.peek(1):
-        request = pickle.load(requests)
-        if child := os.fork():
-            if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != _ANSWERED:
-                _send(None, answers)
-            continue
-        with tempfile.TemporaryDirectory() as tempfile.tempdir:  # For the plugins' copies, as no exit handler runs.
-            _send(_count(request), answers)
-        os._exit(_ANSWERED)
+    while True:
+        parent.send(_count_in_fork(parent.receive()))
+
+
+def _count_in_fork(request: _Request) -> ModelCost | InputError | None:
+    """Gives None if a plugin ends the forked process."""
+    fork = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, fork) as pool:
+        try:
+            return pool.submit(_count, request, scratch).result()
+        except InputError as error:
+            return error
+        except (BrokenProcessPool, SystemExit):
+            return None
+
+
+def _count(request: _Request, scratch: str) -> ModelCost:
+    os.environ.clear()
+    os.environ.update(request.environment)
+    os.chdir(request.working_folder)
+    sys.path[:] = request.import_path
+    tempfile.tempdir = scratch  # For the plugins' copies, since a forked process runs no exit handler.
+    activate(request.plugins)
+    digests = [plugin.digest for plugin in request.plugins]
+    return counted_cost(spec_from(from_json(request.settings_json), digests))

@@ -4,19 +4,20 @@ import json
 import os
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
 
 from langdit import doctor
 from langdit.doctor import agreement, machine
-from langdit.doctor.apart import Check, checked_apart
+from langdit.doctor.check import Check, check_in_subprocess
 from langdit.errors import InputError
 from langdit.model import products
 from langdit.model.head import blocked, blocked_loss
 from langdit.model.randomness import Draws
 from langdit.sweep.planner import scale_spec
-from tests.support import BARE, CPU, langdit_here
+from tests.support import BARE, CPU, ROOT, langdit_here
 
 FORMULATIONS = ["langflow", "plaid", "masked", "autoregressive"]
 NAMES = ["driver", "bfloat16", "compiler", "memory", "randomness", "exchange", *FORMULATIONS, "speed"]
@@ -27,7 +28,9 @@ def test_a_bare_machine_without_a_compiler_gets_every_other_answer(tmp_path, sta
     # Every process that the doctor starts reads this first.
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({BARE!r}))")
     arguments = f'"$0" -m langdit.doctor --device cpu --json --set resources.compile=true > "{tmp_path}/report.json"'
-    started = start(["sh", "-c", arguments, sys.executable], {"PYTHONPATH": str(tmp_path), "CXX": "no-such-g++"})
+    started = start(
+        ["sh", "-c", arguments, sys.executable], {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}", "CXX": "no-such-g++"}
+    )
     assert "FAILED compiler" in started.finish(expect=1)
     checks = {check["name"]: check for check in json.loads((tmp_path / "report.json").read_text())["checks"]}
     assert {name: check["ok"] for name, check in checks.items()} == {name: name != "compiler" for name in NAMES}
@@ -43,7 +46,8 @@ def test_a_working_compiler_passes():
 def test_without_a_driver_it_says_so_and_passes_nothing():
     code, output, _ = langdit_here("doctor", "--device", "cuda", "--json")
     checks = json.loads(output)["checks"]
-    assert (code, [check["name"] for check in checks if not check["ok"]]) == (1, NAMES)
+    assert code == 1
+    assert [check["name"] for check in checks if not check["ok"]] == NAMES
     assert f"torch {torch.__version__}" in checks[0]["detail"]
 
 
@@ -55,20 +59,22 @@ def test_bad_input_is_no_failed_check(arguments):
 def test_it_exits_with_zero_when_all_is_well(monkeypatch):
     monkeypatch.setattr(doctor, "checks", lambda spec: [Check("driver", True, "[bold]as it is[/bold]")])
     code, output, _ = langdit_here("doctor", "--device", "cpu")
-    assert (code, output.split()[-5:]) == (0, ["ok", "driver", "[bold]as", "it", "is[/bold]"])
+    assert code == 0
+    assert output.split()[-5:] == ["ok", "driver", "[bold]as", "it", "is[/bold]"]
 
 
 @pytest.mark.parametrize(
     ("call", "seconds", "expected"),
     [
-        ((os._exit, 7), 120, "died with code 7"),
-        ((time.sleep, 600), 0.1, "did not end"),
-        ((int, "x"), 120, "ValueError"),
+        (partial(os._exit, 7), 120, "died with code 7"),
+        (partial(time.sleep, 600), 0.1, "did not end"),
+        (partial(int, "x"), 120, "ValueError"),
     ],
 )
 def test_a_check_that_dies_hangs_or_raises_is_a_failed_check(call, seconds, expected):
-    check = checked_apart("any", *call, seconds=seconds)
-    assert (check.ok, expected in check.detail) == (False, True)
+    (check,) = check_in_subprocess({"any": call}, seconds)
+    assert not check.ok
+    assert expected in check.detail
 
 
 def test_products_that_round_their_result_fail(monkeypatch):

@@ -1,3 +1,5 @@
+"""How many runs a cluster holds, and in which order they go."""
+
 import pytest
 import yaml
 

@@ -33,8 +33,11 @@ BIN = Path(sys.executable).parent
 class Cluster:
     def __init__(self, folder, scratch, start):
         self._scratch = scratch
-        self._folder, self._start, self._count = folder, start, 0
-        self.port, self.dashboard = free_port(), free_port()
+        self._folder = folder
+        self._start = start
+        self._count = 0
+        self.port = free_port()
+        self.dashboard = free_port()
         self.address = f"127.0.0.1:{self.port}"
         # With this file in its home, Ray's API server does not ask the clouds for their metadata.
         (folder / "home").mkdir()
@@ -96,7 +99,9 @@ def cluster(tmp_path, start, monkeypatch):
 def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
     tmp_path, scorer, workspace, start, traps, aws, cluster, monkeypatch
 ):
-    job, remote, port = tmp_path / "job", f"s3://{aws}/runs", free_port()
+    job = tmp_path / "job"
+    remote = f"s3://{aws}/runs"
+    port = free_port()
     variants = {"swiglu": {"set": {"model.ff": "swiglu"}}, "plaid": {"set": PLAID}}
     sweep = write_sweep(job, scorer, ladder={}, variants=variants, plugins=["swiglu.py"], name="alone")
     shutil.copy(ROOT / "sweeps" / "swiglu.py", job)
@@ -108,7 +113,8 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
 
     Workspace(tmp_path / "server").create()
     server = start(command("ui", "--workspace", tmp_path / "server", "--port", port))
-    head, nodes = cluster.head(dashboard=True), [cluster.worker(), cluster.worker()]
+    head = cluster.head(dashboard=True)
+    nodes = [cluster.worker(), cluster.worker()]
     server.wait_for(lambda: is_listening(port), "the tracking server")
     traps.arm("training")
     submit = [
@@ -125,12 +131,12 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
     assert "which Ray deletes" in start([*submit, *tracked, "--workspace", "runs"]).finish(expect=1)
     submitted = start([*submit, *tracked, "--workspace", remote])
 
-    leader = traps.caught("training", submitted)
+    rank_zero = traps.caught("training", submitted)
     assert [sum("RayTrainWorker" in " ".join(process.cmdline()) for process in node.family()) for node in nodes] == [
         1,
         1,
     ]
-    next(node for node in nodes if leader in node.family()).kill()
+    next(node for node in nodes if rank_zero in node.family()).kill()
     replacement = cluster.worker()
     assert "is tried again (1 of 2)" in submitted.finish()
     # Tokens and scorer, cached by both first workers and by the new one.
@@ -185,7 +191,8 @@ AUTOSCALING = {
 
 
 def test_capacity_goes_by_the_autoscalers_maximum_and_a_hidden_workspace_is_refused(tmp_path, scorer, start, cluster):
-    sweep, shared = write_sweep(tmp_path, scorer), tmp_path / "shared"
+    sweep = write_sweep(tmp_path, scorer)
+    shared = tmp_path / "shared"
     shared.mkdir()
     arguments = ["sweep", "run", sweep, "--address", cluster.address, "--workspace", shared / "runs"]
     assert "no Ray cluster answers" in langdit_process(*arguments, expect=2).stderr
@@ -224,8 +231,8 @@ class SpotNotice(BaseHTTPRequestHandler):
 
 @pytest.mark.parametrize("launcher", ["direct", "train"])
 def test_a_spot_notice_moves_a_run_without_losing_a_step(launcher, tmp_path, scorer, workspace, start, cluster):
-    plan = {"train.steps": 100_000, "resources.checkpoint_every": 100_000, "resources.log_every": 1}
-    sweep = write_sweep(tmp_path, scorer, plan | {"resources.launcher": launcher, "resources.retries": 0})
+    endless = {"train.steps": 100_000, "resources.checkpoint_every": 100_000, "resources.log_every": 1}
+    sweep = write_sweep(tmp_path, scorer, endless | {"resources.launcher": launcher, "resources.retries": 0})
     cluster.head(dashboard=False)
     cluster.worker(address="127.0.0.2")
     running = start(command("sweep", "run", sweep, "--address", cluster.address))

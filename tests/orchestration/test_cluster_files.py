@@ -1,3 +1,5 @@
+"""The shipped cluster files, under Ray's own launcher, against stand-ins."""
+
 import os
 import subprocess
 import sys
@@ -19,7 +21,8 @@ RANGE = "192.0.2.7/32"
 @pytest.mark.parametrize("initialised", [False, True])
 def test_rays_own_validation(name, initialised, tmp_path):
     root = tmp_path if initialised else ROOT
-    assert not initialised or langdit_here("init", root)[0] == 0
+    if initialised:
+        assert langdit_here("init", root)[0] == 0
     text = (root / "cluster" / name).read_text()
     config = prepare_config(yaml.safe_load(text))
     validate_config(config)
@@ -37,7 +40,8 @@ def test_rays_own_validation(name, initialised, tmp_path):
 def test_ray_up_and_down(market, spanning, tmp_path, aws):
     """moto hands out addresses that look real, so ssh and rsync are stand-ins that only record their calls."""
     session = boto3.session.Session()
-    ec2, stacks = session.client("ec2"), session.client("cloudformation")
+    ec2 = session.client("ec2")
+    stacks = session.client("cloudformation")
     parameters = [
         {"ParameterKey": key, "ParameterValue": value} for key, value in {"SshRange": RANGE, "Bucket": aws}.items()
     ]
@@ -79,10 +83,8 @@ def test_ray_up_and_down(market, spanning, tmp_path, aws):
 
     ray("up", "--no-config-cache", "--disable-usage-stats")
     (head,) = running()
-    assert (head["InstanceType"], head["IamInstanceProfile"]["Arn"].rpartition("/")[2]) == (
-        "m6i.2xlarge",
-        "langdit-head",
-    )
+    assert head["InstanceType"] == "m6i.2xlarge"
+    assert head["IamInstanceProfile"]["Arn"].rpartition("/")[2] == "langdit-head"
     groups = ec2.describe_security_groups(GroupIds=[entry["GroupId"] for entry in head["SecurityGroups"]])[
         "SecurityGroups"
     ]

@@ -31,6 +31,7 @@ from tests.support import (
 pytestmark = pytest.mark.slow
 NOISY = {"model.dropout": 0.1, "resources.micro_batch": 2}
 TWO = {"resources.workers": 2}
+SCHEDULER = "langdit.orchestration.ray.launcher._run_scheduler"
 
 
 HUNGRY = """
@@ -86,7 +87,8 @@ def on_two_workers(tmp_path_factory, scorer):
 
 def assert_mirrored_once(workspace, address=None):
     address = address or f"sqlite:///{workspace}/mlflow.db"
-    client, stored = MlflowClient(address), langdit.analysis.load(workspace)
+    client = MlflowClient(address)
+    stored = langdit.analysis.load(workspace)
     runs = client.search_runs([client.get_experiment_by_name("tiny/mini").experiment_id])
     assert [run.info.status for run in runs] == ["FINISHED"] * len(stored.runs)
     mirrored = langdit.analysis.load(address).metrics
@@ -124,9 +126,8 @@ def test_kill_9_changes_no_bit(settings, victims, tmp_path, scorer, workspace, s
             (driver,) = [process for process in running.family() if "ImplicitFunc" in " ".join(process.cmdline())]
             driver.kill()
         elif victim == "scheduler":
-            next(
-                process for process in running.family() if "langdit.orchestration.ray.scheduler" in process.cmdline()
-            ).kill()
+            (scheduler,) = [process for process in running.family() if SCHEDULER in process.cmdline()]
+            scheduler.kill()
             assert "Run the same command again" in running.finish(expect=1)
             assert running.family() == []
         if victim in ("sweep", "scheduler"):
@@ -147,8 +148,13 @@ def test_kill_9_changes_no_bit(settings, victims, tmp_path, scorer, workspace, s
 def test_a_signal_checkpoints_and_leaves_nothing_and_any_workers_continue(
     number, settings, tmp_path, scorer, workspace, start
 ):
-    plan = {"train.steps": 100_000, "resources.checkpoint_every": 100_000, "resources.log_every": 1, "train.lr": 1e-4}
-    sweep = write_sweep(tmp_path, scorer, plan)
+    endless = {
+        "train.steps": 100_000,
+        "resources.checkpoint_every": 100_000,
+        "resources.log_every": 1,
+        "train.lr": 1e-4,
+    }
+    sweep = write_sweep(tmp_path, scorer, endless)
     running = start(command("sweep", "run", sweep, *(f"--set={key}={value}" for key, value in settings.items())))
     running.wait_for(lambda: list(workspace.glob("trials/*/journal/*.json")), "training")
     os.killpg(running.process.pid, number)  # As a terminal or a batch system does.
@@ -165,9 +171,8 @@ def test_a_signal_checkpoints_and_leaves_nothing_and_any_workers_continue(
     for location in (workspace, tmp_path / "undisturbed"):
         run_here(sweep, "--set", f"train.stop_at={step + 3}", "--workspace", location)
     assert [attempt["resumed_from"] for attempt in folder.state().attempts] == [0, step]
-    (assert_equal_up_to_rounding if settings else assert_identical)(
-        folder, run_folder(tmp_path / "undisturbed", "R1-seed1")
-    )
+    assert_same = assert_equal_up_to_rounding if settings else assert_identical
+    assert_same(folder, run_folder(tmp_path / "undisturbed", "R1-seed1"))
 
 
 def test_two_sweeps_at_once_train_each_run_once(tmp_path, scorer, workspace, start, traps):
@@ -189,14 +194,16 @@ def test_two_sweeps_at_once_train_each_run_once(tmp_path, scorer, workspace, sta
 
 
 def test_divergence_and_errors_on_two_workers(on_two_workers):
-    errors, workspace = on_two_workers.errors, on_two_workers.workspace
+    errors = on_two_workers.errors
+    workspace = on_two_workers.workspace
     assert re.search(r"wild seed 1 diverged: .*NaN.*\n  Log: .*log\.txt", errors)
     assert re.search(r"hungry seed 1 failed: .*resources\.micro_batch.*\n  Log: .*log\.txt", errors)
     assert [len(run_folder(workspace, name).state().attempts) for name in ("wild", "hungry")] == [1, 1]
 
 
 def test_a_tracking_server_that_is_down_catches_up(tmp_path, scorer, workspace, start, monkeypatch):
-    sweep, port = write_sweep(tmp_path, scorer), free_port()
+    sweep = write_sweep(tmp_path, scorer)
+    port = free_port()
     Workspace(tmp_path / "server").create()
     address = f"http://127.0.0.1:{port}"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
@@ -258,7 +265,9 @@ finally:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_preparation_is_flat_in_memory_and_survives_a_kill(tmp_path, scorer, start):
-    sweep, peaks, reports = write_sweep(tmp_path, scorer, {"data.source": "big.txt"}), [], []
+    sweep = write_sweep(tmp_path, scorer, {"data.source": "big.txt"})
+    peaks = []
+    reports = []
     block = "".join(f"{number} {'some words of text ' * 50}\n" for number in range(1050))
     for megabytes in (30, 250):
         with (tmp_path / "big.txt").open("w") as file:

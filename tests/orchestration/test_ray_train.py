@@ -100,12 +100,15 @@ def test_workers_launchers_and_other_runs_plugins_change_no_run(tmp_path, scorer
 
     direct, clean = (run_folder(location, "direct") for location in (workspace, tmp_path / "alone"))
     assert_close(final_state(direct), final_state(clean), rtol=0, atol=0)
-    (journal, evaluations), (clean_journal, clean_evaluations) = logged(direct), logged(clean)
+    journal, evaluations = logged(direct)
+    clean_journal, clean_evaluations = logged(clean)
     ((eval_key, expected),) = clean_evaluations.items()
-    assert (journal, evaluations.pop(eval_key)) == (clean_journal, expected)
+    assert journal == clean_journal
+    assert evaluations.pop(eval_key) == expected
     # The patch does have its effect where it belongs: on its own run, and on its own sampler's samples.
     ((metrics, samples),) = evaluations.values()
-    assert (metrics["nelbo"], samples != expected[1]) == (expected[0]["nelbo"], True)
+    assert metrics["nelbo"] == expected[0]["nelbo"]
+    assert samples != expected[1]
     assert logged(run_folder(workspace, "spoilt"))[0] != journal
 
 
@@ -113,10 +116,12 @@ def test_workers_launchers_and_other_runs_plugins_change_no_run(tmp_path, scorer
 def test_an_error_as_a_worker_starts_is_the_one_that_is_reported(tmp_path, scorer, workspace, start):
     sweep = write_sweep(tmp_path, scorer, {"resources.launcher": "train"})
     output = start(command("sweep", "run", sweep), {"GLOO_DEVICE_TRANSPORT": "PIGEON"}).finish(expect=1)
-    assert ("unsupported gloo device" in " ".join(output.split()), "memory" in output) == (True, False)
+    assert "unsupported gloo device" in " ".join(output.split())
+    assert "memory" not in output
 
 
 def test_a_workers_own_error_is_told_from_its_death():
-    death, own = WorkerHealthCheckFailedError("lost", ActorDiedError()), RuntimeError("the driver is too old")
+    death = WorkerHealthCheckFailedError("lost", ActorDiedError())
+    own = RuntimeError("the driver is too old")
     assert raised_in_worker(WorkerGroupError("failed", {0: death})) is None
     assert raised_in_worker(WorkerGroupError("failed", {0: death, 1: own})) is own

@@ -44,7 +44,8 @@ def slurm(*words):
 
 @pytest.fixture
 def controller(tmp_path_factory, start, monkeypatch):
-    folder, host = tmp_path_factory.mktemp("slurm"), socket.gethostname().partition(".")[0]
+    folder = tmp_path_factory.mktemp("slurm")
+    host = socket.gethostname().partition(".")[0]
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, host=host, ports=[free_port(), free_port()]))
     (folder / "key").write_bytes(os.urandom(64))
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
@@ -67,7 +68,8 @@ def controller(tmp_path_factory, start, monkeypatch):
 def test_the_job_checkpoints_at_its_time_limit_and_requeues_itself(
     tmp_path, scorer, workspace, traps, controller, monkeypatch
 ):
-    path, log = write_sweep(tmp_path, scorer, TRAPPED, plugins=["trap.py"]), tmp_path / "job.log"
+    path = write_sweep(tmp_path, scorer, TRAPPED, plugins=["trap.py"])
+    log = tmp_path / "job.log"
     traps.arm("training")
     submit = ["sbatch", "--parsable", "--time=30", "--cpus-per-task=1", f"--output={log}", f"--chdir={tmp_path}"]
     job = slurm(*submit, ROOT / "cluster" / "slurm.sbatch", path, "--name", "my study")
@@ -89,7 +91,8 @@ def test_the_job_checkpoints_at_its_time_limit_and_requeues_itself(
         for each in psutil.process_iter(["name"])
         if each.info["name"] == "gcs_server" and str(job) == each.environ().get("SLURM_JOB_ID")
     ]
-    assert (head.environ()["RAY_AUTH_MODE"], len(head.environ()["RAY_AUTH_TOKEN"])) == ("token", 64)
+    assert head.environ()["RAY_AUTH_MODE"] == "token"
+    assert len(head.environ()["RAY_AUTH_TOKEN"]) == 64
     assert {each.laddr.ip for each in head.net_connections() if each.status == "LISTEN"} <= {
         "127.0.0.1",
         "::ffff:127.0.0.1",

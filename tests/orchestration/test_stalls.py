@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from langdit.config.settings import ResourceSettings
-from langdit.orchestration.messages import Process, WorkerReport
-from langdit.orchestration.ray.stalls import StallWatch, stop_grace
+from langdit.orchestration.messages import WorkerProcess, WorkerReport
+from langdit.orchestration.ray.stalls import StallDetector, stop_grace
 from langdit.training.heartbeat import Heartbeat
 
 
 def report(number, beats, has_a_pace=True, slowest_step=0.1):
-    process = Process(pid=1, stacks="")
+    process = WorkerProcess(pid=1, stacks_file="")
     return WorkerReport(
         node="",
         process=process,
@@ -25,8 +25,8 @@ def report(number, beats, has_a_pace=True, slowest_step=0.1):
 
 def seconds_until_stalled(workers, elapsed=1, **resources):
     """`workers` gives their reports at each look."""
-    watch = StallWatch(ResourceSettings(**resources))
-    return next((look for look in range(20_000) if watch.stalled_for(dict(enumerate(workers(look))), elapsed)), None)
+    detector = StallDetector(ResourceSettings(**resources))
+    return next((look for look in range(20_000) if detector.stalled_for(dict(enumerate(workers(look))), elapsed)), None)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,8 @@ def test_a_night_of_suspension_is_no_stall():
 
 
 def test_compiling_and_evaluating_are_no_part_of_the_pace(monkeypatch):
-    clock, heartbeat = [1.0], Heartbeat()
+    clock = [1.0]
+    heartbeat = Heartbeat()
     monkeypatch.setattr("langdit.training.heartbeat.time", SimpleNamespace(monotonic=lambda: clock[0]))
     for seconds, has_a_pace in ((500, False), (2, True)):
         clock[0] += seconds
@@ -78,11 +79,13 @@ def test_compiling_and_evaluating_are_no_part_of_the_pace(monkeypatch):
         assert not heartbeat.has_a_pace
     clock[0] += 3
     heartbeat.stepped()
-    assert (heartbeat.has_a_pace, heartbeat.slowest_step) == (True, 3)
+    assert heartbeat.has_a_pace
+    assert heartbeat.slowest_step == 3
 
 
 def test_the_grace_covers_two_writes():
-    run, heartbeat = SimpleNamespace(resources=ResourceSettings(), parameters=334_000_000), Heartbeat()
+    run = SimpleNamespace(resources=ResourceSettings(), parameters=334_000_000)
+    heartbeat = Heartbeat()
     assert stop_grace(run, heartbeat) > 2 * 5.2e9 / 50e6
     heartbeat.write_seconds = 20
     assert 40 < stop_grace(run, heartbeat) < 80

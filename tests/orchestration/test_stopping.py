@@ -39,10 +39,13 @@ def test_a_run_that_hangs_is_restarted_from_its_checkpoint(workers, tmp_path, sc
     assert "is tried again (1 of 2): it made no progress" in running.finish()
     folder = run_folder(workspace, "R1")
     log = (workspace / folder.path / "log.txt").read_text()
-    assert (" in trapped" in log, " in summed" in log) == (True, workers == 2)
-    assert ([each["resumed_from"] for each in folder.state().attempts], running.family()) == ([0, 4], [])
+    assert " in trapped" in log
+    assert (" in all_reduce" in log) == (workers == 2)
+    assert [each["resumed_from"] for each in folder.state().attempts] == [0, 4]
+    assert running.family() == []
     run_here(write_sweep(tmp_path, scorer, name="plain"), "--workspace", tmp_path / "plain")
-    (assert_identical if workers == 1 else assert_equal_up_to_rounding)(folder, run_folder(tmp_path / "plain", "R1"))
+    assert_same = assert_identical if workers == 1 else assert_equal_up_to_rounding
+    assert_same(folder, run_folder(tmp_path / "plain", "R1"))
 
 
 def on_a_slow_disk(tmp_path, scorer, seconds, settings):
@@ -65,7 +68,8 @@ def test_two_quick_presses_wait_for_a_write_that_is_slower_than_the_least_grace(
         os.killpg(running.process.pid, signal.SIGINT)
         time.sleep(0.2)
     output = running.finish(expect=130)
-    assert ("One more Ctrl-C" in output, "ended before" in output) == (True, False)
+    assert "One more Ctrl-C" in output
+    assert "ended before" not in output
     assert has_stopped_at_a_checkpoint(workspace)
 
 
@@ -77,8 +81,10 @@ def test_a_stop_without_a_checkpoint_says_so(grace, presses, tmp_path, scorer, w
         os.killpg(running.process.pid, signal.SIGINT)
         running.wait_for(lambda said=said: said in running.output, said)
     output = running.finish(expect=130)
-    assert ("ended before they had stopped" in output, "resources.stop_grace" in output) == (True, presses == 1)
-    assert (run_folder(workspace, "R1").checkpoint_steps(), running.family()) == ([], [])
+    assert "ended before they had stopped" in output
+    assert ("resources.stop_grace" in output) == (presses == 1)
+    assert run_folder(workspace, "R1").checkpoint_steps() == []
+    assert running.family() == []
 
 
 def test_a_closed_terminal_leaves_a_checkpoint_and_rays_log(tmp_path, scorer, workspace, start):

@@ -51,9 +51,9 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
     ) as second:
 
         class Pair(InProcessScheduler):
-            def attempt(self, plan):
-                print(self._setup.model_dump_json(), plan.model_dump_json(), sep="\n", file=second.stdin, flush=True)
-                return attempt(self._setup, plan, 0, 2, lambda: False, Heartbeat())
+            def attempt(self, job):
+                print(self.setup.model_dump_json(), job.model_dump_json(), sep="\n", file=second.stdin, flush=True)
+                return attempt(self.setup, job, 0, 2, lambda: False, Heartbeat())
 
         dist.init_process_group("gloo", rendezvous, rank=0, world_size=2)
         try:

@@ -1,5 +1,6 @@
 """The only code that imports Ray.
 
-A session starts `scheduler` as a process of its own. There a Tuner draws runs from the queue and makes each a `trial`,
-whose workers each make an `attempt`.
+`launcher` starts `scheduler` in a process of its own, which starts or joins a `cluster`. There a Tuner takes attempts
+from the queue and makes each a `trial`. Its workers, which `ray_train` starts if there are several, each make an
+`attempt` and post the outcome in `kv_store`. Meanwhile `reporting` sends their heartbeats to the `watchdog`.
 """

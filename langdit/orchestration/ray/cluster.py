@@ -1,9 +1,8 @@
-"""Starting the embedded cluster or joining another, and finding out what it can do."""
+"""Starts the embedded cluster or joins another, and finds out what it can do."""
 
 import os
 import site
 import socket
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,6 +22,7 @@ from langdit.orchestration.capacity import (
     allowed_cores,
     check_this_device,
     configured_groups,
+    total,
     worker_bundle,
     workers_on,
 )
@@ -34,7 +34,8 @@ _CONNECT_SECONDS = 5
 
 
 def start_embedded(scratch: Path) -> None:
-    """Ray's API server asks three clouds for their metadata unless its home holds a cluster file. No flag stops it."""
+    """Starts a cluster on this machine that listens only on loopback, and calls nothing outside."""
+    # Ray's API server asks three clouds for their metadata unless its home holds a cluster file. No flag stops it.
     home = scratch / "home"
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -58,6 +59,7 @@ def start_embedded(scratch: Path) -> None:
 
 
 def join(address: str) -> None:
+    """Connects to a running cluster, or raises InputError within seconds."""
     advice = "Run this on a node of the cluster, with --address auto or its head's host:port, or use `ray job submit`."
     if "://" in address:
         raise InputError(f"--address {address}: a dashboard or client address cannot run a sweep. {advice}")
@@ -76,12 +78,12 @@ def _live_nodes() -> list[dict[str, Any]]:
 
 
 def _autoscaler_config(gcs_address: str) -> Any:
-    """Runs on the head. Ray publishes no maximum, so it is read from the file that the autoscaler was started with."""
+    """Reads, on the head, the file that the autoscaler was started with. Ray publishes no maximum size."""
+    port = gcs_address.rpartition(":")[2]
     for process in psutil.process_iter(["cmdline"]):
-        flags = dict(word.split("=", 1) for word in process.info["cmdline"] or () if word[:2] == "--" and "=" in word)
-        if "--autoscaling-config" in flags and flags.get("--gcs-address", "").endswith(
-            f":{gcs_address.rpartition(':')[2]}"
-        ):
+        words = process.info["cmdline"] or []
+        flags = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
+        if "--autoscaling-config" in flags and flags.get("--gcs-address", "").endswith(f":{port}"):
             return yaml.safe_load(Path(flags["--autoscaling-config"]).expanduser().read_text())
     return None
 
@@ -94,24 +96,22 @@ def node_groups(embedded: bool) -> list[NodeGroup]:
     read: Any = ray.remote(_autoscaler_config)
     config = ray.get(read.options(num_cpus=0, resources={HEAD: 0.001}).remote(ray.get_runtime_context().gcs_address))
 
-    def size(groups: Sequence[NodeGroup]) -> tuple[float, ...]:
-        return tuple(sum(group.resources.get(kind, 0) * group.nodes for group in groups) for kind in ("GPU", "CPU"))
-
     # A list of one's own machines states no resources, so there the live nodes say more.
-    return max(configured_groups(config or {}), live, key=size)
+    return max(configured_groups(config or {}), live, key=lambda groups: (total(groups, "GPU"), total(groups, "CPU")))
 
 
-def _unfitness(setup: Setup, demand: ResourceSettings) -> str | None:
+def _node_problem(setup: Setup, demand: ResourceSettings) -> str | None:
     """Why this node cannot take a worker, if it cannot."""
     try:
         from langdit.workspace.stores.locations import open_store
 
-        open_store(setup.workspace).read(setup.token_path)
+        open_store(setup.workspace).read(setup.marker_path)
     except Exception as error:  # Reported to the user, whatever it is.
-        absent = isinstance(error, FileNotFoundError)
+        cause = first_line(error)
+        if isinstance(error, FileNotFoundError):
+            cause = "the files that the head wrote are not there"
         return (
-            f"cannot see the workspace {setup.workspace}: "
-            f"{'the files that the head wrote are not there' if absent else first_line(error)}. "
+            f"cannot see the workspace {setup.workspace}: {cause}. "
             "Use an s3:// workspace, or a folder that every node mounts at the same path."
         )
     # Asking Ray for a GPU would wait for other sweeps, and Ray may hide them from a task that asks for none.
@@ -125,20 +125,19 @@ def _unfitness(setup: Setup, demand: ResourceSettings) -> str | None:
 
 
 def check_nodes(setup: Setup) -> None:
-    """Asks every node that could take a worker. If none is up, the question itself makes the autoscaler start one."""
-    probe: Any = ray.remote(max_calls=1)(_unfitness)  # Its process may have started CUDA, so no run gets it.
-    asked = {}
+    """Checks every node that could take a worker. If none is up, the check itself makes the autoscaler start one."""
+    probe: Any = ray.remote(max_calls=1)(_node_problem)  # Its process may have started CUDA, so no run gets it.
+    answers = []
     for demand in setup.demands:
         able = [entry for entry in _live_nodes() if workers_on(entry["Resources"], demand)]
         for entry in able:
-            pinned = NodeAffinitySchedulingStrategy(entry["NodeID"], soft=True)
-            asked[f"the node {entry['NodeManagerAddress']} ({entry['NodeID'][:8]})", demand] = probe.options(
-                num_cpus=0, scheduling_strategy=pinned
-            )
+            name = f"the node {entry['NodeManagerAddress']} ({entry['NodeID'][:8]})"
+            strategy = NodeAffinitySchedulingStrategy(entry["NodeID"], soft=True)
+            answers.append((name, probe.options(num_cpus=0, scheduling_strategy=strategy).remote(setup, demand)))
         if not able:
             bundle = worker_bundle(demand)
-            asked["a new worker node", demand] = probe.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))
-    answers = [(name, task.remote(setup, demand)) for (name, demand), task in asked.items()]
+            on_new_node = probe.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))
+            answers.append(("a new worker node", on_new_node.remote(setup, demand)))
     for name, answer in answers:
         try:
             problem = ray.get(answer)
@@ -151,6 +150,7 @@ def check_nodes(setup: Setup) -> None:
 
 
 def has_node_for(demand: ResourceSettings) -> bool:
+    """Whether a node that can hold such a worker is up now."""
     return any(workers_on(entry["Resources"], demand) for entry in _live_nodes())
 
 
@@ -160,9 +160,9 @@ def release_orphaned_reservations() -> None:
     Train's own cleaner does this only with the dashboard on, and may ask the wrong cluster when two are running.
     """
     accessor = state.state._connect_and_get_accessor()
-    job = ray.get_runtime_context().get_job_id()
+    ray_job_id = ray.get_runtime_context().get_job_id()
     for entry in map(PlacementGroupTableData.FromString, accessor.get_placement_group_table()):
-        if entry.creator_job_id.hex() != job or entry.state == PlacementGroupTableData.REMOVED:
+        if entry.creator_job_id.hex() != ray_job_id or entry.state == PlacementGroupTableData.REMOVED:
             continue
         creator = ray.ActorID(entry.creator_actor_id) if entry.creator_actor_id else ray.ActorID.nil()
         described = None if creator.is_nil() else accessor.get_actor_info(creator)

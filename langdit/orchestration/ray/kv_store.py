@@ -1,4 +1,4 @@
-"""A few shared values in Ray's own store: the order to stop, workers' reports, and each attempt's outcome.
+"""A few shared values in Ray's key-value store: the order to stop, workers' reports, and each attempt's outcome.
 
 They do not go through the workspace, which may be full, or slow to show a new file on another node.
 """
@@ -11,37 +11,48 @@ _NAMESPACE = b"langdit"
 
 
 class KVStore:
-    def __init__(self, token: str) -> None:
-        self._token = token
+    """One command's keys in Ray's key-value store, which the scheduler and every worker can reach."""
+
+    def __init__(self, session_id: str) -> None:
+        self._session_id = session_id
 
     def _get(self, name: str) -> bytes | None:
-        value: bytes | None = _internal_kv_get(f"{self._token}/{name}", namespace=_NAMESPACE)
+        value: bytes | None = _internal_kv_get(f"{self._session_id}/{name}", namespace=_NAMESPACE)
         return value
 
-    def _put_first(self, name: str, value: str) -> None:
-        _internal_kv_put(f"{self._token}/{name}", value, overwrite=False, namespace=_NAMESPACE)
+    def _put(self, name: str, value: str, *, overwrite: bool) -> None:
+        _internal_kv_put(f"{self._session_id}/{name}", value, overwrite=overwrite, namespace=_NAMESPACE)
+
+    def _delete(self, name: str) -> None:
+        _internal_kv_del(f"{self._session_id}/{name}", namespace=_NAMESPACE)
 
     def order_stop(self) -> None:
-        self._put_first("stop", "1")
+        """Tells every worker to stop at a checkpoint."""
+        self._put("stop", "1", overwrite=False)
 
     def stop_ordered(self) -> bool:
+        """Whether `order_stop` was called."""
         return self._get("stop") is not None
 
-    def report(self, ticket: str, rank: int, report: WorkerReport) -> None:
-        _internal_kv_put(f"{self._token}/{ticket}/{rank}", report.model_dump_json(), namespace=_NAMESPACE)
+    def post_report(self, trial_id: str, rank: int, report: WorkerReport) -> None:
+        """Replaces a worker's latest report."""
+        self._put(f"{trial_id}/{rank}", report.model_dump_json(), overwrite=True)
 
-    def reports(self, ticket: str, workers: int) -> dict[int, WorkerReport]:
-        posted = {rank: self._get(f"{ticket}/{rank}") for rank in range(workers)}
+    def reports(self, trial_id: str, workers: int) -> dict[int, WorkerReport]:
+        """The latest report of each worker that has one, by rank."""
+        posted = {rank: self._get(f"{trial_id}/{rank}") for rank in range(workers)}
         return {rank: WorkerReport.model_validate_json(report) for rank, report in posted.items() if report}
 
-    def withdraw(self, ticket: str, rank: int) -> None:
-        _internal_kv_del(f"{self._token}/{ticket}/{rank}", namespace=_NAMESPACE)
+    def delete_report(self, trial_id: str, rank: int) -> None:
+        """Deletes the report of a worker that has ended."""
+        self._delete(f"{trial_id}/{rank}")
 
-    def post(self, ticket: str, outcome: Outcome) -> None:
-        """The first word stands: the run's other workers then fail too, with errors that only follow from it."""
-        self._put_first(ticket, outcome.model_dump_json())
+    def post_outcome(self, trial_id: str, outcome: Outcome) -> None:
+        """Stores an attempt's outcome. The first stands, since other workers' errors only follow from it."""
+        self._put(trial_id, outcome.model_dump_json(), overwrite=False)
 
-    def collect(self, ticket: str) -> Outcome | None:
-        posted = self._get(ticket)
-        _internal_kv_del(f"{self._token}/{ticket}", namespace=_NAMESPACE)
+    def pop_outcome(self, trial_id: str) -> Outcome | None:
+        """Removes and gives an attempt's outcome. None if its workers died without posting one."""
+        posted = self._get(trial_id)
+        self._delete(trial_id)
         return Outcome.model_validate_json(posted) if posted else None

@@ -1,45 +1,43 @@
-"""The scheduler's process, seen from the sweep's own.
+"""Starts and stops the scheduler's process, from the sweep's own.
 
-Ray lives apart so that its output stays off the terminal, and so that a signal to the terminal's process group
-reaches us alone, and runs can be told to checkpoint before Ray goes down.
+Ray has a process of its own so that its output stays off the terminal, and so that Ctrl-C does not reach it: the runs
+can then be told to write a checkpoint before Ray goes down.
 """
 
 import os
 import queue
 import secrets
-import shutil
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Self
 
 from langdit.config.settings import ResourceSettings
-from langdit.errors import InputError
+from langdit.errors import InputError, first_line
 from langdit.files import PACKAGE
-from langdit.orchestration.messages import STOP_GRACE_SECONDS, Event, Setup
-from langdit.orchestration.ray.process_group import end_session
+from langdit.orchestration.messages import STOP_GRACE_SECONDS, Event, Job, Setup
+from langdit.orchestration.ray.teardown import LOG_FILE, OUT_OF_TIME, keep_log, kill_session
 from langdit.orchestration.signals import LeaseLost, StopRequests
+from langdit.processes import Parent, Subprocess, SubprocessDiedError
 from langdit.text import duration
-from langdit.values import Settings
 from langdit.workspace.runs.folder import timestamp
 from langdit.workspace.workspace import Workspace
 
-OUT_OF_TIME = 3
-"""The scheduler's exit code when the runs did not stop within their grace."""
 _POLL_SECONDS = 0.1
-SCHEDULER_ENVIRONMENT = {
+_READER_SECONDS = 3.0
+_SCHEDULER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
 }
-EMBEDDED_ENVIRONMENT = {
+_EMBEDDED_ENVIRONMENT = {
     # Despite its name, this is what makes Ray use 127.0.0.1 on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
@@ -50,27 +48,28 @@ EMBEDDED_ENVIRONMENT = {
 
 
 def _environment(embedded: bool) -> dict[str, str]:
-    environment = os.environ | SCHEDULER_ENVIRONMENT
+    environment = os.environ | _SCHEDULER_ENVIRONMENT
     if embedded:
         environment.pop("RAY_ADDRESS", None)
         # A token of our own, or Ray would write one to the user's home.
-        environment |= EMBEDDED_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    package = PACKAGE.parent
-    if package.name not in ("site-packages", "dist-packages"):
-        # From a checkout, the workers must import this very copy.
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")]))
+        environment |= _EMBEDDED_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    home = PACKAGE.parent
+    if home.name not in ("site-packages", "dist-packages"):
+        # From a checkout, Ray's workers must import this very copy.
+        inherited = os.environ.get("PYTHONPATH")
+        environment["PYTHONPATH"] = f"{home}{os.pathsep}{inherited}" if inherited else str(home)
     return environment
 
 
-def keep_log(workspace: Workspace, setup: Setup) -> None:
-    """Moves Ray's log into the workspace, and clears up. Whichever of the two processes ends last does it."""
-    with suppress(OSError):  # A full disk has been reported already.
-        workspace.store.delete(setup.token_path)
-        workspace.store.upload(setup.log_path, Path(setup.scratch, "ray.log"))
-    shutil.rmtree(setup.scratch, ignore_errors=True)
+def _run_scheduler(parent: Parent, setup: Setup) -> None:
+    from langdit.orchestration.ray.scheduler import schedule  # Only the child process imports Ray.
+
+    schedule(parent, setup)
 
 
 class SchedulerProcess:
+    """A `Scheduler` on Ray. Leaving its `with` block stops the runs at a checkpoint, and then ends Ray."""
+
     def __init__(
         self,
         workspace: Workspace,
@@ -79,61 +78,56 @@ class SchedulerProcess:
         bfloat16: bool,
         note: Callable[[str], None],
     ) -> None:
-        self._workspace, self._note = workspace, note
-        # Ray's socket paths must stay short, which the usual temporary folder may not be.
-        self._scratch = Path(tempfile.mkdtemp(prefix="langdit-", dir="/tmp"))
+        self._workspace = workspace
+        self._note = note
         self._setup = Setup(
             workspace=workspace.location,
             address=address,
-            token=uuid.uuid4().hex,
-            scratch=str(self._scratch),
             demands=tuple(demands),
             bfloat16=bfloat16,
+            session_id=uuid.uuid4().hex,
+            # Ray's socket paths must stay short, which the usual temporary folder may not be.
+            scratch=tempfile.mkdtemp(prefix="langdit-", dir="/tmp"),
             log_path=f"logs/ray-{timestamp()}.log",
         )
         self.log_url = workspace.store.url(self._setup.log_path)
-        self._requests, self._signals, self._is_stopping = StopRequests(), ExitStack(), False
+        self._stop_requests = StopRequests()
+        self._signal_handlers = ExitStack()
+        self._is_stopping = False
         self._grace: float | None = None
+        """The seconds that the runs get to stop, once the scheduler has said."""
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read_events, daemon=True)
 
-    def __enter__(self) -> "SchedulerProcess":
-        self._workspace.store.write_json(self._setup.token_path, {})
-        with (self._scratch / "ray.log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "langdit.orchestration.ray.scheduler"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=_environment(self._setup.address is None),
-                start_new_session=True,
-            )
-        threading.Thread(target=self._read_events, daemon=True).start()
-        self._signals.enter_context(self._requests.counted(self._begins_to_stop))
-        self.send(self._setup)
+    def __enter__(self) -> Self:
+        self._workspace.store.write_json(self._setup.marker_path, {})
+        environment = _environment(embedded=self._setup.address is None)
+        with Path(self._setup.scratch, LOG_FILE).open("wb") as log:
+            self._child = Subprocess(_run_scheduler, self._setup, stops_itself=True, log=log, environment=environment)
+        self._reader.start()
+        self._signal_handlers.enter_context(self._stop_requests.counting(self._begins_to_stop))
         return self
 
-    def _begins_to_stop(self) -> bool:
-        """True once, so that no later signal breaks into the stopping."""
-        was_stopping, self._is_stopping = self._is_stopping, True
-        return not was_stopping
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._is_stopping = True
+        with self._signal_handlers:
+            try:
+                self._child.ask_to_stop()
+                self._wait_for_exit(in_a_hurry=kind is LeaseLost)
+            finally:
+                kill_session(self._child.pid)
+                self._reader.join(_READER_SECONDS)
+                self._child.close()
+                keep_log(self._workspace, self._setup)
+        if kind is None and self._stop_requests.any:
+            raise KeyboardInterrupt
 
-    def _read_events(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as lines:
-            for line in lines:
-                event = Event.model_validate_json(line)
-                if event.kind == "stopping":
-                    self._grace = event.seconds
-                self._events.put(event)
-        self._events.put(Event(kind="closed"))
-
-    def send(self, message: Settings) -> None:
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError):  # Its death arrives as the `closed` event.
-            self._process.stdin.write(message.model_dump_json().encode() + b"\n")
-            self._process.stdin.flush()
+    def send(self, job: Job) -> None:
+        """Starts on the job's runs."""
+        self._child.send(job.model_dump_json())
 
     def next_event(self, timeout: float) -> Event | None:
+        """Gives the next event, or None after `timeout` seconds. Raises InputError if the cluster is refused."""
         try:
             event = self._events.get(timeout=timeout)
         except queue.Empty:
@@ -142,9 +136,32 @@ class SchedulerProcess:
             raise InputError(event.message)
         return event
 
-    def _await_the_end(self, in_a_hurry: bool) -> None:
-        began, announced = time.monotonic(), False
-        while self._process.poll() is None and not self._requests.insists:
+    def _begins_to_stop(self) -> bool:
+        """True only once, so that no later signal interrupts the stopping."""
+        is_first = not self._is_stopping
+        self._is_stopping = True
+        return is_first
+
+    def _read_events(self) -> None:
+        """Runs in a thread, where Ctrl-C cannot cut a message in two."""
+        try:
+            self._child.result(self._on_event)
+        except SubprocessDiedError:
+            pass  # The scheduler always ends by exiting, so as not to wait for Ray's exit handlers.
+        except Exception as error:  # Ray could not be imported.
+            self._events.put(Event(kind="refused", message=f"Ray's scheduler did not start: {first_line(error)}"))
+        finally:
+            self._events.put(Event(kind="closed"))
+
+    def _on_event(self, event: Event) -> None:
+        if event.kind == "stopping":
+            self._grace = event.seconds
+        self._events.put(event)
+
+    def _wait_for_exit(self, in_a_hurry: bool) -> None:
+        began = time.monotonic()
+        announced = False
+        while self._child.exit_code is None and not self._stop_requests.insists:
             if self._grace is not None and not announced:
                 announced = True
                 self._note(f"Stopping: the runs have up to {duration(self._grace)} to write their checkpoints.")
@@ -152,24 +169,10 @@ class SchedulerProcess:
             if time.monotonic() - began > grace + 1:
                 break
             if announced:
-                self._requests.answer(self._note)
+                self._stop_requests.answer_second_press(self._note)
             time.sleep(_POLL_SECONDS)
-        if self._grace is not None and self._process.poll() in (None, OUT_OF_TIME):
-            fix = "" if self._requests.insists or in_a_hurry else " To give them longer, set resources.stop_grace."
-            self._note(f"Some runs were ended before they had stopped. They go on from their last checkpoints.{fix}")
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        assert self._process.stdin is not None
-        self._is_stopping = True
-        with self._signals:
-            try:
-                # The end of its input tells the scheduler to stop. It sees the same if this process is killed.
-                with suppress(BrokenPipeError):
-                    self._process.stdin.close()
-                self._await_the_end(kind is LeaseLost)
-            finally:
-                end_session(self._process.pid)
-                self._process.wait()
-                keep_log(self._workspace, self._setup)
-        if kind is None and self._requests.any:
-            raise KeyboardInterrupt
+        if self._grace is not None and self._child.exit_code in (None, OUT_OF_TIME):
+            message = "Some runs were ended before they had stopped. They go on from their last checkpoints."
+            if not self._stop_requests.insists and not in_a_hurry:
+                message += " To give them longer, set resources.stop_grace."
+            self._note(message)

@@ -1,4 +1,4 @@
-"""Running a run's workers with Ray Train."""
+"""Starts a run's workers with Ray Train."""
 
 import os
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from torch import distributed
 
 from langdit.orchestration.capacity import worker_bundle
 from langdit.orchestration.messages import Outcome
-from langdit.orchestration.ray.attempt import unpacked, work
+from langdit.orchestration.ray.attempt import TrialConfig, run_worker
 from langdit.orchestration.ray.kv_store import KVStore
 from langdit.orchestration.worker.failures import outcome_of
 from langdit.training.distributed import backend_for
@@ -29,8 +29,8 @@ _COLLECTIVE_TIMEOUT_SECONDS = 2 * 3600
 
 
 @dataclass
-class FileRendezvous(TorchConfig):
-    """For one machine. torch's usual rendezvous would listen on every network interface."""
+class _FileRendezvous(TorchConfig):
+    """Joins workers on one machine through a file. torch's usual rendezvous would listen on every interface."""
 
     path: str = ""
 
@@ -39,7 +39,7 @@ class FileRendezvous(TorchConfig):
         return _FileBackend
 
 
-def _join_group(config: FileRendezvous, rank: int, size: int) -> None:
+def _join_group(config: _FileRendezvous, rank: int, size: int) -> None:
     timeout = timedelta(seconds=config.timeout_s)
     distributed.init_process_group(config.backend, f"file://{config.path}", timeout, world_size=size, rank=rank)
 
@@ -54,7 +54,9 @@ class _FileBackend(_TorchBackend):
 
 
 @dataclass
-class ClusterRendezvous(TorchConfig):
+class _ClusterRendezvous(TorchConfig):
+    """Joins workers on several nodes, over the network interface that Ray uses."""
+
     @property
     def backend_cls(self) -> type[Backend]:
         return _ClusterBackend
@@ -83,41 +85,52 @@ class _Trainer(TorchTrainer):
 
 def _train_loop(config: dict[str, Any]) -> None:
     context = train.get_context()
-    work(config, context.get_world_rank(), context.get_world_size())
+    run_worker(TrialConfig.from_dict(config), context.get_world_rank(), context.get_world_size())
 
 
 def raised_in_worker(error: Exception) -> Exception | None:
     """The error behind a failure of Train's, such as an old driver's. None if a process died without one."""
-    failures = [error.controller_failure] if isinstance(error, train.ControllerError) else []
-    failures += error.worker_failures.values() if isinstance(error, train.WorkerGroupError) else []
-    causes = [failure.cause if isinstance(failure, RayTaskError) else failure for failure in failures]
-    raised = (cause for cause in causes if not isinstance(cause, RayError | RayTrainError))
-    return next((cause for cause in raised if isinstance(cause, Exception)), None)
+    failures: list[BaseException] = []
+    if isinstance(error, train.ControllerError):
+        failures.append(error.controller_failure)
+    if isinstance(error, train.WorkerGroupError):
+        failures.extend(error.worker_failures.values())
+    for failure in failures:
+        cause = failure.cause if isinstance(failure, RayTaskError) else failure
+        if isinstance(cause, Exception) and not isinstance(cause, RayError | RayTrainError):
+            return cause
+    return None
 
 
-def fit(config: dict[str, Any]) -> None:
-    """Train neither retries nor keeps checkpoints here: the run queue and the workspace do."""
-    ticket, setup, plan = unpacked(config)
-    resources, board = plan.runs[0].resources, KVStore(setup.token)
-    if board.stop_ordered():
-        board.post(ticket, Outcome(status="partial"))
+def run_workers(config: TrialConfig) -> None:
+    """Makes the attempt on Ray Train's workers. Train neither retries nor keeps checkpoints: we do both."""
+    trial_id, setup, job = config
+    resources = job.run.resources
+    kv_store = KVStore(setup.session_id)
+    if kv_store.stop_ordered():
+        kv_store.post_outcome(trial_id, Outcome(status="partial"))
         return
     os.environ.update(_TRAIN_ENVIRONMENT)
-    on_gpu = resources.device == "cuda"
     options: dict[str, Any] = {"backend": backend_for(resources.device), "timeout_s": _COLLECTIVE_TIMEOUT_SECONDS}
-    rendezvous = f"{setup.scratch}/rendezvous-{ticket}"
+    rendezvous: TorchConfig
+    if setup.address:
+        rendezvous = _ClusterRendezvous(**options)
+    else:
+        rendezvous = _FileRendezvous(path=f"{setup.scratch}/rendezvous-{trial_id}", **options)
+    scaling = train.ScalingConfig(
+        num_workers=resources.workers, use_gpu=resources.device == "cuda", resources_per_worker=worker_bundle(resources)
+    )
     trainer = _Trainer(
         _train_loop,
-        train_loop_config=config,
-        torch_config=ClusterRendezvous(**options) if setup.address else FileRendezvous(path=rendezvous, **options),
-        scaling_config=train.ScalingConfig(
-            num_workers=resources.workers, use_gpu=on_gpu, resources_per_worker=worker_bundle(resources)
-        ),
-        run_config=train.RunConfig(name=f"train-{ticket}", storage_path=setup.scratch),
+        train_loop_config=config.to_dict(),
+        torch_config=rendezvous,
+        scaling_config=scaling,
+        run_config=train.RunConfig(name=f"train-{trial_id}", storage_path=setup.scratch),
     )
     try:
         trainer.fit()
     except train.TrainingFailedError as error:
-        if (cause := raised_in_worker(error)) is not None:  # If `work` had begun, it has posted already.
-            board.post(ticket, outcome_of(cause, plan))
+        cause = raised_in_worker(error)
+        if cause is not None:  # If `run_worker` had begun, it has posted already.
+            kv_store.post_outcome(trial_id, outcome_of(cause, job))
         raise

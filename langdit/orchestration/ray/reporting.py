@@ -1,4 +1,4 @@
-"""A worker's side thread: it reports the worker's pulse, and listens for a reason to stop."""
+"""A worker's side thread: it reports the worker's heartbeat, and listens for a reason to stop."""
 
 import threading
 import time
@@ -9,10 +9,10 @@ from itertools import count
 import ray
 from ray._private import state
 
-from langdit.orchestration.messages import Process, Setup, WorkerReport
+from langdit.orchestration.messages import Setup, WorkerProcess, WorkerReport
 from langdit.orchestration.ray.kv_store import KVStore
 from langdit.orchestration.ray.stalls import stop_grace
-from langdit.orchestration.worker.stacks import answering_with_stacks
+from langdit.orchestration.worker.stacks import dumping_stacks_on_signal
 from langdit.sweep.run import Run
 from langdit.training.heartbeat import Heartbeat
 
@@ -21,28 +21,36 @@ _BUSY_SHARE = 0.2
 
 
 class Reporter:
-    def __init__(self, setup: Setup, ticket: str, rank: int, run: Run) -> None:
-        self._board, self._ticket, self._rank, self._run = KVStore(setup.token), ticket, rank, run
+    """Sends one worker's heartbeat to the watchdog, and finds out when the worker should stop."""
+
+    def __init__(self, setup: Setup, trial_id: str, rank: int, run: Run) -> None:
+        self._kv_store = KVStore(setup.session_id)
+        self._trial_id = trial_id
+        self._rank = rank
+        self._run = run
         self._node = ray.get_runtime_context().get_node_id()
         self._may_be_drained = setup.address is not None
         # One batch of an evaluation can take a CPU hours, and a CPU that hangs is idle. A GPU's host spins.
-        self._work_is_progress = run.resources.device == "cpu" and run.resources.stall_after is None
-        self._finished, self._stop = threading.Event(), threading.Event()
+        self._cpu_time_is_progress = run.resources.device == "cpu" and run.resources.stall_after is None
+        self._finished = threading.Event()
+        self._stop = threading.Event()
         self.heartbeat = Heartbeat()
 
     def should_stop(self) -> bool:
-        """Cheap enough for every step."""
+        """Whether to stop at a checkpoint. It is cheap enough for every step."""
         return self._stop.is_set()
 
     def _is_drained(self) -> bool:
-        """As a spot node is on its notice."""
+        """Whether Ray is draining this node, as it does after a spot notice."""
         return self._may_be_drained and self._node in state.state.get_draining_nodes()
 
-    def _report(self, process: Process) -> None:
-        heartbeat, worked = self.heartbeat, time.process_time()
+    def _report(self, process: WorkerProcess) -> None:
+        heartbeat = self.heartbeat
+        cpu_seconds = time.process_time()
         for number in count():
-            before, worked = worked, time.process_time()
-            if self._work_is_progress and not heartbeat.has_a_pace and worked - before > _BUSY_SHARE * _POLL_SECONDS:
+            is_busy = time.process_time() - cpu_seconds > _BUSY_SHARE * _POLL_SECONDS
+            cpu_seconds = time.process_time()
+            if is_busy and self._cpu_time_is_progress and not heartbeat.has_a_pace:
                 heartbeat.beat()
             report = WorkerReport(
                 node=self._node,
@@ -54,16 +62,17 @@ class Reporter:
                 stop_grace=stop_grace(self._run, heartbeat),
             )
             with suppress(Exception):  # Ray's store may be away for a moment.
-                self._board.report(self._ticket, self._rank, report)
-                if self._board.stop_ordered() or self._is_drained():
+                self._kv_store.post_report(self._trial_id, self._rank, report)
+                if self._kv_store.stop_ordered() or self._is_drained():
                     self._stop.set()
             if self._finished.wait(_POLL_SECONDS):
-                self._board.withdraw(self._ticket, self._rank)
+                self._kv_store.delete_report(self._trial_id, self._rank)
                 return
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        with answering_with_stacks() as process:
+        """Reports from a thread for as long as the block runs."""
+        with dumping_stacks_on_signal() as process:
             thread = threading.Thread(target=self._report, args=(process,), daemon=True)
             thread.start()
             try:

@@ -1,4 +1,4 @@
-"""The process that holds Ray: it reads a setup and a plan, runs a Tuner over the runs, and writes events."""
+"""The process that holds Ray: it connects to a cluster, runs a Tuner over a job's runs, and sends events."""
 
 import os
 import signal
@@ -19,13 +19,13 @@ from langdit.errors import InputError, StoreError
 from langdit.orchestration.capacity import runs_at_once
 from langdit.orchestration.messages import Event, Job, Outcome, Setup
 from langdit.orchestration.ray import cluster
-from langdit.orchestration.ray.attempt import packed
+from langdit.orchestration.ray.attempt import TrialConfig
 from langdit.orchestration.ray.kv_store import KVStore
-from langdit.orchestration.ray.launcher import OUT_OF_TIME, keep_log
-from langdit.orchestration.ray.process_group import end_session
+from langdit.orchestration.ray.teardown import OUT_OF_TIME, keep_log, kill_session
 from langdit.orchestration.ray.trial import run_trial, trial_resources
 from langdit.orchestration.ray.watchdog import Watchdog
 from langdit.orchestration.run_queue import RunQueue
+from langdit.processes import Parent
 from langdit.workspace.workspace import Workspace
 
 _ORPHAN_CHECK_SECONDS = 2.0
@@ -38,30 +38,36 @@ Emit = Callable[[Event], None]
 class QueueSearcher(Searcher):
     """Hands Tune one attempt at a time, so that retries, parents and other sweeps' locks need no second Tuner."""
 
-    def __init__(self, setup: Setup, plan: Job, emit: Emit, stopping: threading.Event, watchdog: Watchdog) -> None:
+    def __init__(self, setup: Setup, job: Job, emit: Emit, stopping: threading.Event, watchdog: Watchdog) -> None:
         super().__init__()
-        self._setup, self._stopping, self._watchdog = setup, stopping, watchdog
-        self._queue = RunQueue(Workspace(setup.workspace), plan, emit, _CLUSTER_RETRY_SECONDS if setup.address else 0)
-        self._attempts: dict[str, Job] = {}
+        self._setup = setup
+        self._stopping = stopping
+        self._watchdog = watchdog
+        retry_seconds = _CLUSTER_RETRY_SECONDS if setup.address else 0
+        self._queue = RunQueue(Workspace(setup.workspace), job, emit, retry_seconds)
+        self._running: dict[str, Job] = {}
         self._ended: list[tuple[Job, Outcome]] = []
+        """Attempts that the queue has yet to take back, because the store was away."""
 
     def suggest(self, trial_id: str) -> Any:
         try:
             self._hand_back()
-            attempt = None if self._stopping.is_set() else self._queue.take()
+            job = None if self._stopping.is_set() else self._queue.take()
         except StoreError:
-            attempt = None  # Tune asks again, and the runs go on meanwhile.
-        if attempt is None:
+            job = None  # Tune asks again, and the runs go on meanwhile.
+        if job is None:
             return Searcher.FINISHED if self._stopping.is_set() or self._queue.is_empty else None
-        self._attempts[trial_id] = attempt
-        self._watchdog.watch(trial_id, attempt.runs[0].resources)
-        return packed(trial_id, self._setup, attempt)
+        self._running[trial_id] = job
+        self._watchdog.watch(trial_id, job.run.resources)
+        return TrialConfig(trial_id, self._setup, job).to_dict()
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        posted = KVStore(self._setup.token).collect(trial_id)
-        outcome = self._watchdog.release(trial_id) or posted or Outcome(status="failed", cause=_DIED, retry=True)
-        stopped = self._stopping.is_set() and outcome.retry
-        self._ended.append((self._attempts.pop(trial_id), Outcome(status="partial") if stopped else outcome))
+        posted = KVStore(self._setup.session_id).pop_outcome(trial_id)
+        stalled = self._watchdog.release(trial_id)
+        outcome = stalled or posted or Outcome(status="failed", cause=_DIED, retry=True)
+        if self._stopping.is_set() and outcome.retry:
+            outcome = Outcome(status="partial")
+        self._ended.append((self._running.pop(trial_id), outcome))
         with suppress(StoreError):
             self._hand_back()
 
@@ -85,29 +91,31 @@ def _release_orphans() -> None:
 
 
 def _connect(setup: Setup, emit: Emit) -> int:
-    """Gives the number of runs that can go at once."""
+    """Starts or joins the cluster, checks it, and gives the number of runs that can go at once."""
     if setup.address is None:
         cluster.start_embedded(Path(setup.scratch))
     else:
         cluster.join(setup.address)
-    groups, where = cluster.node_groups(setup.address is None), "the cluster" if setup.address else "this machine"
+    groups = cluster.node_groups(embedded=setup.address is None)
+    where = "the cluster" if setup.address else "this machine"
     limits = [runs_at_once(groups, demand, where) for demand in setup.demands]
     if setup.address is not None:
         if not all(map(cluster.has_node_for, setup.demands)):
             emit(Event(kind="note", message="Waiting for the autoscaler to start a worker node."))
         cluster.check_nodes(setup)
-    return min([max(limits), *(demand.parallel for demand in setup.demands if demand.parallel)])
+    asked = [demand.parallel for demand in setup.demands if demand.parallel]
+    return min([max(limits), *asked])
 
 
-def _tune(setup: Setup, plan: Job, parallel: int, emit: Emit, stopping: threading.Event, watchdog: Watchdog) -> None:
+def _tune(setup: Setup, job: Job, parallel: int, emit: Emit, stopping: threading.Event, watchdog: Watchdog) -> None:
     watchdog.start()
-    if any(run.resources.uses_ray_train for run in plan.runs):
+    if any(run.resources.uses_ray_train for run in job.runs):
         threading.Thread(target=_release_orphans, daemon=True).start()
-    # No scheduler: stopping trials early would bias the comparison.
+    # No Tune scheduler: stopping trials early would bias the comparison.
     tune.Tuner(
         tune.with_resources(run_trial, trial_resources),
         tune_config=tune.TuneConfig(
-            search_alg=QueueSearcher(setup, plan, emit, stopping, watchdog),
+            search_alg=QueueSearcher(setup, job, emit, stopping, watchdog),
             num_samples=-1,
             max_concurrent_trials=parallel,
             reuse_actors=True,
@@ -117,62 +125,47 @@ def _tune(setup: Setup, plan: Job, parallel: int, emit: Emit, stopping: threadin
     ).fit()
 
 
-def _leave(setup: Setup, code: int, parent: int) -> NoReturn:
-    """Everything is in the workspace by now, so the embedded cluster is ended without ceremony."""
+def _exit(setup: Setup, code: int, parent_pid: int) -> NoReturn:
+    """Kills the embedded cluster and exits. Everything is in the workspace by now, so nothing is lost."""
     sys.stderr.flush()
-    end_session(os.getpid())
-    if os.getppid() != parent:
+    kill_session(os.getpid())
+    if os.getppid() != parent_pid:
         with suppress(Exception):  # There is nobody left to tell.
             keep_log(Workspace(setup.workspace), setup)
     os._exit(code)
 
 
-def main() -> None:
-    parent = os.getppid()
-    # Ray and its children print freely, so events get the real output to themselves. The same goes for input.
-    events, orders = os.fdopen(os.dup(1), "w"), os.fdopen(os.dup(0), "rb")
-    os.dup2(2, 1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    setup = Setup.model_validate_json(orders.readline())
-    plans: list[Job] = []
-    watchdog = Watchdog(KVStore(setup.token))
-    planned, tuning, stopping = threading.Event(), threading.Event(), threading.Event()
+def schedule(parent: Parent, setup: Setup) -> NoReturn:
+    """Connects to Ray, waits for the parent's job and runs it. If the parent asks or dies, it stops the runs."""
+    kv_store = KVStore(setup.session_id)
+    watchdog = Watchdog(kv_store)
+    tuning = threading.Event()
 
-    def emit(event: Event) -> None:
-        with suppress(BrokenPipeError):
-            print(event.model_dump_json(), file=events, flush=True)
+    def stop_when_asked() -> None:
+        parent.wants_stop.wait()
+        if not tuning.is_set():
+            _exit(setup, 1, parent.pid)
+        threading.Thread(target=kv_store.order_stop, daemon=True).start()  # It blocks if Ray's store has gone.
+        grace = watchdog.stop_grace()
+        parent.send(Event(kind="stopping", seconds=grace))
+        time.sleep(grace)
+        _exit(setup, OUT_OF_TIME, parent.pid)
 
-    def follow_orders() -> None:
-        for line in orders:
-            plans.append(Job.model_validate_json(line))
-            planned.set()
-        stopping.set()
-        if tuning.is_set():
-            threading.Thread(target=KVStore(setup.token).order_stop, daemon=True).start()
-            emit(Event(kind="stopping", seconds=(grace := watchdog.stop_grace())))
-            time.sleep(grace)
-            _leave(setup, OUT_OF_TIME, parent)
-        _leave(setup, 1, parent)
-
-    threading.Thread(target=follow_orders, daemon=True).start()
+    threading.Thread(target=stop_when_asked, daemon=True).start()
     code = 0
     try:
-        parallel = _connect(setup, emit)
+        parallel = _connect(setup, parent.send)
         # `ray job stop` signals this process too. The sweep's own process then orders the stop, as for Ctrl-C.
         signal.signal(signal.SIGTERM, lambda *_: None)
-        emit(Event(kind="ready"))
-        planned.wait()
+        parent.send(Event(kind="ready"))
+        job = Job.model_validate_json(parent.receive())
         tuning.set()
-        _tune(setup, plans[0], parallel, emit, stopping, watchdog)
+        _tune(setup, job, parallel, parent.send, parent.wants_stop, watchdog)
         if setup.address is not None:
             ray.shutdown()
     except InputError as error:
-        emit(Event(kind="refused", message=str(error)))
+        parent.send(Event(kind="refused", message=str(error)))
     except BaseException:
         traceback.print_exc()
         code = 1
-    _leave(setup, code, parent)
-
-
-if __name__ == "__main__":
-    main()
+    _exit(setup, code, parent.pid)

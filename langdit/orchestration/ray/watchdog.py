@@ -1,4 +1,4 @@
-"""The scheduler's watch over the attempts that are going. It ends one that hangs, so that the queue restarts it."""
+"""Watches the running attempts, and kills one that hangs, so that the queue restarts it."""
 
 import threading
 import time
@@ -14,86 +14,92 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from langdit.config.settings import ResourceSettings
 from langdit.orchestration.messages import STOP_GRACE_SECONDS, Outcome, WorkerReport
 from langdit.orchestration.ray.kv_store import KVStore
-from langdit.orchestration.ray.stalls import StallWatch
-from langdit.orchestration.worker.stacks import stacks_then_kill
+from langdit.orchestration.ray.stalls import StallDetector
+from langdit.orchestration.worker.stacks import collect_stacks_and_kill
 from langdit.text import duration
 
 _POLL_SECONDS = 1.0
-_ENDING_SECONDS = 60.0
+_KILL_SECONDS = 60.0
 
 
 @dataclass
 class _Watched:
     resources: ResourceSettings
-    watch: StallWatch
+    detector: StallDetector
     reports: Mapping[int, WorkerReport] = field(default_factory=dict)
-    verdict: Outcome | None = None
-    being_ended: threading.Lock = field(default_factory=threading.Lock)
+    outcome: Outcome | None = None
+    being_killed: threading.Lock = field(default_factory=threading.Lock)
+
+    def stop_grace(self) -> float:
+        if self.reports:
+            return max(report.stop_grace for report in self.reports.values())
+        return STOP_GRACE_SECONDS if self.resources.stop_grace is None else self.resources.stop_grace
 
 
-def _end(reports: Mapping[int, WorkerReport]) -> str:
-    """Gives the stacks that could be had."""
-    ranks, pieces = defaultdict(list), dict[int, str]()
+def _kill_workers(reports: Mapping[int, WorkerReport]) -> str:
+    """Kills the workers on their nodes, and gives the stack traces that could be had."""
+    ranks_by_node = defaultdict(list)
     for rank, report in reports.items():
-        ranks[report.node].append(rank)
-    task: Any = ray.remote(stacks_then_kill)
-    asked = {
-        node: task.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
-            [reports[rank].process for rank in own]
-        )
-        for node, own in ranks.items()
-    }
-    for node, answer in asked.items():
+        ranks_by_node[report.node].append(rank)
+    task: Any = ray.remote(collect_stacks_and_kill)
+    answers = {}
+    for node, ranks in ranks_by_node.items():
+        on_node = task.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+        answers[node] = on_node.remote([reports[rank].process for rank in ranks])
+    stacks: dict[int, str] = {}
+    for node, answer in answers.items():
         with suppress(ray.exceptions.RayError):  # Its node is lost, which ends the attempt too.
-            pieces |= dict(zip(ranks[node], ray.get(answer, timeout=_ENDING_SECONDS), strict=True))
-    return "\n".join(f"Worker {rank}:\n{pieces.get(rank) or 'No stack could be had.'}" for rank in sorted(reports))
+            stacks.update(zip(ranks_by_node[node], ray.get(answer, timeout=_KILL_SECONDS), strict=True))
+    return "\n".join(f"Worker {rank}:\n{stacks.get(rank) or 'No stack could be had.'}" for rank in sorted(reports))
 
 
 class Watchdog:
-    def __init__(self, board: KVStore) -> None:
-        self._board = board
+    """A thread in the scheduler that reads the workers' reports, and kills the attempts that have stalled."""
+
+    def __init__(self, kv_store: KVStore) -> None:
+        self._kv_store = kv_store
         self._watched: dict[str, _Watched] = {}
 
     def start(self) -> None:
-        threading.Thread(target=self._keep_watch, daemon=True).start()
+        """Starts the thread."""
+        threading.Thread(target=self._check_for_ever, daemon=True).start()
 
-    def watch(self, ticket: str, resources: ResourceSettings) -> None:
-        self._watched[ticket] = _Watched(resources, StallWatch(resources))
+    def watch(self, trial_id: str, resources: ResourceSettings) -> None:
+        """Starts watching an attempt."""
+        self._watched[trial_id] = _Watched(resources, StallDetector(resources))
 
-    def release(self, ticket: str) -> Outcome | None:
-        """The outcome of an attempt that was ended here."""
-        watched = self._watched.pop(ticket)
+    def release(self, trial_id: str) -> Outcome | None:
+        """Stops watching an attempt, and gives its outcome if it was killed here."""
+        watched = self._watched.pop(trial_id)
         for rank in range(watched.resources.workers):
-            self._board.withdraw(ticket, rank)
-        with watched.being_ended:
-            return watched.verdict
+            self._kv_store.delete_report(trial_id, rank)
+        with watched.being_killed:
+            return watched.outcome
 
     def stop_grace(self) -> float:
-        """The longest that any attempt asks for."""
-        asked = [
-            max((report.stop_grace for report in watched.reports.values()), default=watched.resources.stop_grace)
-            for watched in list(self._watched.values())
-        ]
-        return max(
-            (STOP_GRACE_SECONDS if seconds is None else seconds for seconds in asked), default=STOP_GRACE_SECONDS
-        )
+        """The most seconds that any running attempt needs to stop."""
+        return max((watched.stop_grace() for watched in list(self._watched.values())), default=STOP_GRACE_SECONDS)
 
-    def _keep_watch(self) -> None:
-        looked = time.monotonic()
+    def _check_for_ever(self) -> None:
+        checked_at = time.monotonic()
         while True:
             time.sleep(_POLL_SECONDS)
-            before, looked = looked, time.monotonic()
-            for ticket, watched in list(self._watched.items()):
+            elapsed = time.monotonic() - checked_at
+            checked_at += elapsed
+            for trial_id, watched in list(self._watched.items()):
                 with suppress(Exception):  # Tried again in a moment.
-                    self._look_at(ticket, watched, looked - before)
+                    self._check(trial_id, watched, elapsed)
 
-    def _look_at(self, ticket: str, watched: _Watched, elapsed: float) -> None:
-        watched.reports = self._board.reports(ticket, watched.resources.workers)
-        if (seconds := watched.watch.stalled_for(watched.reports, elapsed)) is not None:
-            with watched.being_ended:
-                cause = (
-                    f"it made no progress for {duration(seconds)}, so it was ended. Its log has the stacks. "
-                    "If it was only slow, raise resources.stall_after."
-                )
-                stacks = _end(watched.reports)
-                watched.verdict = watched.verdict or Outcome(status="failed", cause=cause, trace=stacks, retry=True)
+    def _check(self, trial_id: str, watched: _Watched, elapsed: float) -> None:
+        watched.reports = self._kv_store.reports(trial_id, watched.resources.workers)
+        seconds = watched.detector.stalled_for(watched.reports, elapsed)
+        if seconds is None:
+            return
+        cause = (
+            f"it made no progress for {duration(seconds)}, so it was ended. Its log has the stacks. "
+            "If it was only slow, raise resources.stall_after."
+        )
+        with watched.being_killed:
+            stacks = _kill_workers(watched.reports)
+            if watched.outcome is None:
+                watched.outcome = Outcome(status="failed", cause=cause, trace=stacks, retry=True)

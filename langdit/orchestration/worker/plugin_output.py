@@ -19,13 +19,15 @@ _MOST_CHARACTERS = 1_000_000
 """A print in a forward pass would otherwise fill the disk."""
 
 
-class _Printed(io.TextIOBase):
-    """Every write of a log rewrites it, so lines are gathered for a few seconds."""
+class _LogStream(io.TextIOBase):
+    """A text stream into a run's log. Each write rewrites the log, so lines are gathered for a few seconds."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._lock = folder, threading.RLock()
+        self._folder = folder
+        self._lock = threading.RLock()
         self._waiting: list[str] = []
-        self._room, self._logged_at = _MOST_CHARACTERS, -math.inf
+        self._room = _MOST_CHARACTERS
+        self._logged_at = -math.inf
 
     def write(self, text: str) -> int:
         with self._lock:
@@ -35,12 +37,14 @@ class _Printed(io.TextIOBase):
                 if self._room <= 0:
                     self._waiting.append("\n(Later prints are left out. To see them all, use --debug.)")
             if text.endswith("\n") and time.monotonic() - self._logged_at > _FLUSH_SECONDS:
-                self.to_log()
+                self.write_to_log()
         return len(text)
 
-    def to_log(self) -> None:
+    def write_to_log(self) -> None:
         with self._lock:
-            text, self._waiting, self._logged_at = "".join(self._waiting).rstrip(), [], time.monotonic()
+            text = "".join(self._waiting).rstrip()
+            self._waiting = []
+            self._logged_at = time.monotonic()
             if text:
                 with suppress(OSError):  # The run matters more than its prints.
                     self._folder.log(f"Printed:\n{text}")
@@ -52,13 +56,13 @@ def _refuse_breakpoint(*_: object, **__: object) -> NoReturn:
 
 @contextmanager
 def without_terminal(folder: RunFolder | None) -> Iterator[None]:
-    """None for a worker that does not write the log."""
+    """Makes a breakpoint an error, and sends prints to the folder's log, if there is a folder."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(sys, "breakpointhook", _refuse_breakpoint))
         stack.enter_context(patch.object(pdb, "set_trace", _refuse_breakpoint))
         if folder is not None:
-            printed = _Printed(folder)
-            stack.callback(printed.to_log)
+            printed = _LogStream(folder)
+            stack.callback(printed.write_to_log)
             stack.enter_context(redirect_stdout(printed))
             stack.enter_context(redirect_stderr(printed))
         yield

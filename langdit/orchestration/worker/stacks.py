@@ -1,6 +1,7 @@
-"""Asking a worker where it stands, and ending it. It works on one that is frozen, or stuck inside a library."""
+"""Gets a worker's stack traces and kills it, even if it is frozen or stuck inside a library."""
 
 import faulthandler
+import os
 import signal
 import tempfile
 import time
@@ -10,29 +11,31 @@ from pathlib import Path
 
 import psutil
 
-from langdit.orchestration.messages import Process
+from langdit.orchestration.messages import WorkerProcess
 
 _ANSWER_SECONDS = 1.0
 
 
 @contextmanager
-def answering_with_stacks() -> Iterator[Process]:
+def dumping_stacks_on_signal() -> Iterator[WorkerProcess]:
+    """Makes this process write its stack traces to a file on SIGUSR2, and says where."""
     with tempfile.NamedTemporaryFile("w", prefix="langdit-stacks-") as file:
         faulthandler.register(signal.SIGUSR2, file, all_threads=True)
-        own = psutil.Process()
         try:
-            yield Process(pid=own.pid, stacks=str(Path(file.name).resolve()))
+            yield WorkerProcess(pid=os.getpid(), stacks_file=str(Path(file.name).resolve()))
         finally:
             faulthandler.unregister(signal.SIGUSR2)
 
 
-def stacks_then_kill(workers: Sequence[Process]) -> list[str]:
-    """Runs on their node. A worker whose file has gone has finished, and its id may be another process's by now."""
+def collect_stacks_and_kill(workers: Sequence[WorkerProcess]) -> list[str]:
+    """Gives each worker's stack traces, and kills it with its children. It must run on the workers' node."""
     living = []
     for worker in workers:
         with suppress(psutil.Error):
-            if worker.stacks in {file.path for file in psutil.Process(worker.pid).open_files()}:
-                living.append(process := psutil.Process(worker.pid))
+            process = psutil.Process(worker.pid)
+            # A worker whose file is closed has finished, and its id may be another process's by now.
+            if worker.stacks_file in {file.path for file in process.open_files()}:
+                living.append(process)
                 process.send_signal(signal.SIGUSR2)
                 process.resume()
     time.sleep(_ANSWER_SECONDS)
@@ -40,8 +43,8 @@ def stacks_then_kill(workers: Sequence[Process]) -> list[str]:
     for worker in workers:
         text = ""
         with suppress(OSError):
-            text = Path(worker.stacks).read_text(errors="replace")
-            Path(worker.stacks).unlink()
+            text = Path(worker.stacks_file).read_text(errors="replace")
+            Path(worker.stacks_file).unlink()
         stacks.append(text)
     for process in living:
         with suppress(psutil.Error):
