@@ -9,7 +9,8 @@ from filelock import FileLock
 from langdit.config.content_hashes import is_local, model_files
 from langdit.config.corpus.files import skipped_files
 from langdit.config.settings import DataSettings, RunSpec
-from langdit.data.prepare import OnProgress, prepare_tokens, surveyed
+from langdit.data.overview import summarise
+from langdit.data.prepare import OnProgress, prepare_tokens
 from langdit.data.revisions import commit_to_read, warn_if_moved
 from langdit.data.sources import check_source
 from langdit.data.tokenizer import fetch_tokenizer
@@ -28,12 +29,8 @@ _MANY_EPOCHS = 4
 
 
 def data_path(data_key: str) -> str:
+    """Where in a workspace the token files with this key are."""
     return f"data/{data_key}"
-
-
-def _is_sound(folder: Path, manifest: Mapping[str, Any]) -> bool:
-    files = manifest["files"].items()
-    return all((folder / name).is_file() and file_digest(folder / name) == digest for name, digest in files)
 
 
 def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any]) -> None:
@@ -43,67 +40,67 @@ def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any])
 
 
 def check_preparable(workspace: Workspace, data_key: str, data: DataSettings) -> None:
-    """What can be found wrong with a corpus and its tokenizer in seconds."""
+    """Raises InputError for what can be found wrong with a corpus and its tokenizer in seconds."""
     if not workspace.store.files(data_path(data_key)):
         check_source(data, fetch_tokenizer(data.tokenizer))
 
 
-def _brought_up_to_date(folder: Path, manifest: dict[str, Any], data: DataSettings) -> dict[str, Any] | None:
-    """An earlier version's manifest, with what was read. None if it took a tokenizer with gaps to be smaller."""
-    tokenizer = stored_tokenizer(folder, manifest)
-    if tokenizer.size != manifest["tokenizer_size"]:
-        return None
-    manifest = manifest | {"read": surveyed(folder, manifest["dtype"], data, tokenizer)}
-    LocalStore(folder).write_json(MANIFEST, manifest, indent=1)
-    return manifest
+def _match_their_checksums(folder: Path, manifest: Mapping[str, Any]) -> bool:
+    files = manifest["files"].items()
+    return all((folder / name).is_file() and file_digest(folder / name) == digest for name, digest in files)
 
 
-def _usable_manifest(
-    workspace: Workspace, path: str, data: DataSettings, warn: Callable[[str], None]
-) -> dict[str, Any] | None:
-    """Token files that cannot be used are deleted."""
-    store, folder = workspace.store, workspace.local_folder / path
-    is_here = isinstance(store, LocalStore)
+def _sound_manifest(workspace: Workspace, path: str, warn: Callable[[str], None]) -> dict[str, Any] | None:
+    """The manifest of stored token files, or None if there are none. Files that are not sound are deleted."""
+    store = workspace.store
     try:
         manifest = store.find_json(f"{path}/{MANIFEST}")
         if manifest is None:
             return None
-        if is_here and not _is_sound(folder, manifest):
-            raise DamagedFileError
+        is_sound = manifest["documents"] != 1  # Nothing can be held out of one document.
+        if isinstance(store, LocalStore):  # Remote files are checked when a node copies them.
+            folder = workspace.local_folder / path
+            if not _match_their_checksums(folder, manifest):
+                raise DamagedFileError
+            is_sound = is_sound and stored_tokenizer(folder, manifest).size == manifest["tokenizer_size"]
+        if is_sound:
+            return manifest
     except DamagedFileError:
         warn(f"The token files in {store.url(path)} fail their checksum, so they are prepared again.")
-        manifest = None
-    if manifest and "read" not in manifest:
-        if manifest["documents"] == 1:  # No run could use it. Today such a corpus is cut into pieces.
-            manifest = None
-        elif is_here:
-            manifest = _brought_up_to_date(folder, manifest, data)
-    if manifest is None:
-        store.delete(path)
+    store.delete(path)
+    return None
+
+
+def _prepare(
+    workspace: Workspace, path: str, data: DataSettings, on_progress: OnProgress, warn: Callable[[str], None]
+) -> dict[str, Any]:
+    skipped = skipped_files(data.source) if is_local(data.source) else []
+    if skipped:
+        warn(
+            f"{len(skipped)} file(s) in {data.source} are not read as corpus, such as {skipped[0].name}. "
+            "A glob as data.source reads just what it matches."
+        )
+    tokenizer = fetch_tokenizer(data.tokenizer)
+    check_source(data, tokenizer)
+    folder = workspace.local_folder / path
+    manifest = prepare_tokens(folder, data, tokenizer, on_progress, commit_to_read(workspace, data, warn))
+    if not isinstance(workspace.store, LocalStore):
+        _publish(workspace.store, path, folder, manifest)
+        LocalStore(workspace.local_folder).delete(path)
     return manifest
 
 
 def ensure_tokens(
     workspace: Workspace, data_key: str, data: DataSettings, on_progress: OnProgress, warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    """The manifest of the token files, which are made now unless they exist and are sound."""
-    path, store = data_path(data_key), workspace.store
-    folder = workspace.local_folder / path
+    """Gives the manifest of a corpus's token files, and first prepares them unless they exist and are sound."""
+    path = data_path(data_key)
     with workspace.lock(f"data-{data_key}"):
-        manifest = _usable_manifest(workspace, path, data, warn)
-        if manifest is None:
-            if is_local(data.source) and (skipped := skipped_files(data.source)):
-                warn(
-                    f"{len(skipped)} file(s) in {data.source} are not read as corpus, such as {skipped[0].name}. "
-                    "A glob as data.source reads just what it matches."
-                )
-            tokenizer = fetch_tokenizer(data.tokenizer)
-            check_source(data, tokenizer)
-            prepare_tokens(folder, data, tokenizer, on_progress, commit_to_read(workspace, data, warn))
-            manifest = LocalStore(folder).read_json(MANIFEST)
-            if not isinstance(store, LocalStore):
-                _publish(store, path, folder, manifest)
-                LocalStore(workspace.local_folder).delete(path)
+        manifest = _sound_manifest(workspace, path, warn) or _prepare(workspace, path, data, on_progress, warn)
+        if "read" not in manifest and isinstance(workspace.store, LocalStore):
+            folder = workspace.local_folder / path
+            manifest["read"] = summarise(folder, manifest["dtype"], stored_tokenizer(folder, manifest), sources=[])
+            LocalStore(folder).write_json(MANIFEST, manifest, indent=1)  # It takes a pass over all the tokens.
     warn_if_moved(data, manifest.get("commit"), warn)
     return manifest
 
@@ -111,8 +108,10 @@ def ensure_tokens(
 def check_corpus(manifest: Mapping[str, Any], run: Run) -> list[str]:
     """Refuses a corpus that cannot serve the run, and gives warnings about one that barely can."""
     spec = run.spec()
-    data, documents = spec.data, manifest["documents"]
-    training, held_out = row_count(manifest, "train", data), row_count(manifest, "held_out", data)
+    data = spec.data
+    documents = manifest["documents"]
+    training = row_count(manifest, "train", data)
+    held_out = row_count(manifest, "held_out", data)
     if documents == 0:
         raise InputError(f"data.source: the corpus '{data.source}' is empty: it holds no text.")
     if training < spec.train.batch or held_out < 2:
@@ -135,19 +134,21 @@ def check_corpus(manifest: Mapping[str, Any], run: Run) -> list[str]:
 
 
 def _too_few_to_evaluate(held_out: int, spec: RunSpec, metrics: Sequence[Metric]) -> list[str]:
-    samples, warnings = spec.eval.samples, []
+    samples = spec.eval.samples
+    warnings = []
     if held_out < max(spec.eval.nelbo_rows, samples):
         warnings.append(f"Only {held_out:,} rows are held out, so the NELBO and the reference rows rest on those.")
     if spec.eval.prompt_tokens and held_out < samples:
         warnings.append(f"Only {held_out:,} rows are held out, so some of the {samples:,} samples share a prompt.")
     for metric in metrics:
-        if metric.stage == "features" and (lack := lack_for_distance(metric, samples, held_out)):
+        lack = lack_for_distance(metric, samples, held_out) if metric.stage == "features" else None
+        if lack:
             warnings.append(lack)
     return warnings
 
 
 def publish_model(workspace: Workspace, location: str) -> str:
-    """Puts a scorer's files in the workspace, so that workers on other nodes need no hub."""
+    """Copies a scorer's files into the workspace, so that other nodes need no hub, and gives their path."""
     folder = Path(location)
     manifest = {"files": {file.name: file_digest(file) for file in model_files(folder)}}
     path = f"scorers/{fingerprint(manifest)}"
@@ -157,7 +158,7 @@ def publish_model(workspace: Workspace, location: str) -> str:
 
 
 def cached_on_node(store: Store, path: str) -> Path:
-    """A verified copy on this machine's disk, named by its contents and made by the first worker that asks."""
+    """Gives a verified copy of a workspace folder on this machine's disk. The first worker that asks makes it."""
     manifest = store.read_json(f"{path}/{MANIFEST}")
     copy = LocalStore(cache_folder() / "assets" / fingerprint(manifest["files"]))
     copy.folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Cutting a stream of text or tokens into documents, in flat memory."""
+"""Cuts a stream of text or tokens into documents, in flat memory."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
@@ -14,7 +14,9 @@ Document = str | Ids
 D = TypeVar("D", str, Ids)
 Fragments = Iterator[tuple[D, bool]]
 """Parts of documents, each with whether it is its document's last."""
-_LEAST_PIECE, _PIECE = 64, 2**16
+_LEAST_PIECE = 64
+PIECE_SIZE = 2**16
+"""The most characters or ids in a piece of a document that is cut."""
 _PIECES_OF_A_LONE_DOCUMENT = 100
 
 
@@ -25,7 +27,7 @@ def _joined(parts: list[D]) -> D:
 
 
 def _pieces(whole: D, size: int) -> list[D]:
-    """Text is cut before a space where there is one, so that no word is broken."""
+    """Cuts a document into pieces of at most `size`. Text is cut before a space where it can be."""
     pieces: list[D] = []
     start = 0
     while len(whole) - start > size:
@@ -37,27 +39,33 @@ def _pieces(whole: D, size: int) -> list[D]:
     return pieces
 
 
-def assembled(fragments: Fragments[D]) -> Iterator[D]:
-    """A document that is over the limit comes in pieces, which count as documents."""
+def _assemble(fragments: Fragments[D]) -> Iterator[D]:
+    """Joins fragments into documents. One that is over the limit comes in pieces, which count as documents."""
     parts: list[D] = []
-    size, limit = 0, MAX_DOCUMENT_CHARACTERS
+    size = 0
+    limit = MAX_DOCUMENT_CHARACTERS
     for fragment, is_last in fragments:
         parts.append(fragment)
         size += len(fragment)
         if size > limit:
-            pieces = _pieces(_joined(parts), _PIECE)
+            pieces = _pieces(_joined(parts), PIECE_SIZE)
             yield from pieces[:-1]
-            parts, size, limit = pieces[-1:], len(pieces[-1]), _PIECE
+            parts = pieces[-1:]
+            size = len(pieces[-1])
+            limit = PIECE_SIZE
         if is_last:
             yield _joined(parts)
-            parts, size, limit = [], 0, MAX_DOCUMENT_CHARACTERS
+            parts = []
+            size = 0
+            limit = MAX_DOCUMENT_CHARACTERS
 
 
-def with_a_lone_one_cut(documents: Iterator[D], warn: Callable[[str], None]) -> Iterator[D]:
-    """Nothing could be held out of a corpus that is one document."""
+def cut_if_only_one(documents: Iterator[D], warn: Callable[[str], None]) -> Iterator[D]:
+    """Cuts a corpus of one document into pieces, since nothing could be held out of it otherwise."""
     first = list(islice(documents, 2))
     if len(first) == 1:
-        first = _pieces(first[0], min(max(len(first[0]) // _PIECES_OF_A_LONE_DOCUMENT, _LEAST_PIECE), _PIECE))
+        size = max(len(first[0]) // _PIECES_OF_A_LONE_DOCUMENT, _LEAST_PIECE)
+        first = _pieces(first[0], min(size, PIECE_SIZE))
         if len(first) > 1:
             warn(
                 f"The corpus is one document, so it is cut into {len(first):,} pieces that count as documents. "
@@ -67,15 +75,15 @@ def with_a_lone_one_cut(documents: Iterator[D], warn: Callable[[str], None]) -> 
 
 
 def line_fragments(file: TextIO) -> Iterator[str]:
-    """Each line with its newline, and a long one in several parts."""
+    """Yields each line with its newline, and a long line in several parts."""
     starts_a_line = True
     while part := file.readline(BLOCK_CHARACTERS):
         yield without_marks(part) if starts_a_line else part
         starts_a_line = part.endswith("\n")
 
 
-def by_layout(parts: Iterable[str], document: str) -> Iterator[str]:
-    """`document` is line, paragraph or file."""
+def split_by_layout(parts: Iterable[str], document: str) -> Iterator[str]:
+    """Splits text into documents, each of which is a line, a paragraph or the file, as `document` says."""
 
     def fragments() -> Fragments[str]:
         starts_a_line = True
@@ -88,11 +96,11 @@ def by_layout(parts: Iterable[str], document: str) -> Iterator[str]:
             starts_a_line = ends_a_line
         yield "", True
 
-    return (text.strip("\n") for text in assembled(fragments()))
+    return (text.strip("\n") for text in _assemble(fragments()))
 
 
-def by_separator(parts: Iterable[str], separator: str) -> Iterator[str]:
-    """The white space around a separator belongs to it."""
+def split_by_separator(parts: Iterable[str], separator: str) -> Iterator[str]:
+    """Splits text into documents at a separator, and drops the white space around it."""
 
     def fragments() -> Fragments[str]:
         rest = ""
@@ -104,10 +112,12 @@ def by_separator(parts: Iterable[str], separator: str) -> Iterator[str]:
             rest = rest[safe:]
         yield rest, True
 
-    return (text.strip() for text in assembled(fragments()))
+    return (text.strip() for text in _assemble(fragments()))
 
 
-def by_end_token(blocks: Iterable[Ids], end: int) -> Iterator[Ids]:
+def split_by_end_token(blocks: Iterable[Ids], end: int) -> Iterator[Ids]:
+    """Splits blocks of token ids into documents at the id `end`, which is dropped."""
+
     def fragments() -> Fragments[Ids]:
         for block in blocks:
             start = 0
@@ -117,4 +127,4 @@ def by_end_token(blocks: Iterable[Ids], end: int) -> Iterator[Ids]:
             yield block[start:], False
         yield np.empty(0, np.uint16), True
 
-    return assembled(fragments())
+    return _assemble(fragments())

@@ -16,7 +16,7 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def shuffled_rows(seed: int, purpose: str, count: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The rows at these positions of an endless stream, in which each epoch is a new permutation of `count` rows.
+    """Gives the rows at these positions of an endless stream, in which each epoch permutes `count` rows anew.
 
     A Feistel network permutes the next power of four. Values past `count` go through it again until they fit.
     """

@@ -1,4 +1,7 @@
-"""What was read, worked out from the token files themselves, so that a misreading which no rule foresees is seen."""
+"""Summarises what was read from the token files themselves, so that the user sees any misreading of a corpus.
+
+The summary is the optional entry "read" of a manifest.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,26 +12,34 @@ from typing import Any
 import numpy as np
 
 from langdit.config.settings import DataSettings
-from langdit.data.cutting import Ids, by_end_token
+from langdit.data.cutting import Ids, split_by_end_token
 from langdit.data.tokenizer import Tokenizer
 from langdit.text import listed
 
 _COMPARED = 10_000
 """The held-out documents that are looked for in training, and the training documents that are counted."""
 _BLOCK_BYTES = 2**22
-_SHOWN_TOKENS, _SHOWN_CHARACTERS, _SHOWN_FILES = 400, 100, 3
-_MANY_SHARED, _ONE_TOO_COMMON, _SHORT = 0.1, 0.05, 40
+_SHOWN_TOKENS = 400
+_SHOWN_CHARACTERS = 100
+_SHOWN_FILES = 3
+_MANY_SHARED = 0.1
+_ONE_TOO_COMMON = 0.05
+_SHORT_TOKENS = 40
 _USUAL_SEPARATOR = "<|endoftext|>"
 
 
 def _documents(file: Path, dtype: str, end: int) -> Iterator[Ids]:
     with file.open("rb") as raw:
         blocks = (np.frombuffer(block, dtype) for block in iter(lambda: raw.read(_BLOCK_BYTES), b""))
-        yield from (ids.astype(dtype, copy=False) for ids in by_end_token(blocks, end) if len(ids))
+        yield from (ids.astype(dtype, copy=False) for ids in split_by_end_token(blocks, end) if len(ids))
 
 
-def survey(folder: Path, dtype: str, tokenizer: Tokenizer, files: Sequence[Path]) -> dict[str, Any]:
-    """One pass over the token files."""
+def _content_key(ids: Ids) -> tuple[int, int]:
+    return len(ids), hash(ids.tobytes())
+
+
+def summarise(folder: Path, dtype: str, tokenizer: Tokenizer, sources: Sequence[Path]) -> dict[str, Any]:
+    """Summarises the token files in one pass over them. `sources` are the files that they were made from."""
 
     def start(ids: Ids) -> str:
         return tokenizer.decode(ids[:_SHOWN_TOKENS].tolist(), keep_special=True)
@@ -36,22 +47,26 @@ def survey(folder: Path, dtype: str, tokenizer: Tokenizer, files: Sequence[Path]
     def read(split: str) -> Iterator[Ids]:
         return _documents(folder / f"{split}.bin", dtype, tokenizer.eos)
 
-    held_out = Counter((len(ids), hash(ids.tobytes())) for ids in islice(read("held_out"), _COMPARED))
-    lengths, shared, short = {length for length, _ in held_out}, set(), Counter[bytes]()
-    first = longest = next(chain(read("train"), read("held_out")), np.empty(0, dtype))
+    held_out = Counter(map(_content_key, islice(read("held_out"), _COMPARED)))
+    held_out_lengths = {length for length, _ in held_out}
+    first = next(chain(read("train"), read("held_out")), np.empty(0, dtype))
+    longest = first
+    shared = set()
+    short_documents: Counter[bytes] = Counter()
     counted = 0
     for ids in read("train"):
-        if len(ids) in lengths and (key := (len(ids), hash(ids.tobytes()))) in held_out:
-            shared.add(key)
+        if len(ids) in held_out_lengths and _content_key(ids) in held_out:  # The length spares most of the hashing.
+            shared.add(_content_key(ids))
         if counted < _COMPARED:
             counted += 1
-            short.update([ids.tobytes()] if len(ids) <= _SHORT else [])
+            if len(ids) <= _SHORT_TOKENS:
+                short_documents[ids.tobytes()] += 1
         longest = max(longest, ids, key=len)
     longest = max(chain([longest], read("held_out")), key=len)
-    commonest, times = max(short.items(), key=lambda entry: entry[1], default=(b"", 0))
+    commonest, times = max(short_documents.items(), key=lambda entry: entry[1], default=(b"", 0))
     return {
-        "files": len(files),
-        "first_files": [file.name for file in files[:_SHOWN_FILES]],
+        "files": len(sources),
+        "first_files": [file.name for file in sources[:_SHOWN_FILES]],
         "first": start(first),
         "longest": start(longest),
         "longest_tokens": len(longest),
@@ -63,10 +78,12 @@ def survey(folder: Path, dtype: str, tokenizer: Tokenizer, files: Sequence[Path]
 
 
 def _quoted(text: str) -> str:
-    return repr(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS)
+    shown = repr(text[:_SHOWN_CHARACTERS])
+    return f"{shown}..." if len(text) > _SHOWN_CHARACTERS else shown
 
 
 def counts(manifest: Mapping[str, Any]) -> str:
+    """Says how many documents and tokens the token files hold."""
     tokens = manifest["tokens"]
     return (
         f"{manifest['documents']:,} documents: {tokens['train']:,} training and {tokens['held_out']:,} held-out tokens"
@@ -74,37 +91,54 @@ def counts(manifest: Mapping[str, Any]) -> str:
 
 
 def what_was_read(manifest: Mapping[str, Any], data: DataSettings) -> str:
-    if (read := manifest.get("read")) is None:  # An earlier version prepared it, on S3.
+    """Describes a prepared corpus in a few lines: its files, its size, and its first and longest documents."""
+    summary = manifest.get("read")
+    if summary is None:
         return f"Read {data.source}: {counts(manifest)}."
-    names, more = read["first_files"], read["files"] - len(read["first_files"])
-    files = f" ({read['files']:,} file(s): {listed([*names, *[f'{more:,} more'] * bool(more)])})" if names else ""
-    commit = f" at commit {manifest['commit'][:12]}" if manifest.get("commit") else ""
+    heading = f"Read {data.source}"
+    if manifest.get("commit"):
+        heading += f" at commit {manifest['commit'][:12]}"
+    names = list(summary["first_files"])
+    if summary["files"] > len(names):
+        names.append(f"{summary['files'] - len(names):,} more")
+    if names:
+        heading += f" ({summary['files']:,} file(s): {listed(names)})"
     return (
-        f"Read {data.source}{commit}{files}\n  {counts(manifest)}\n"
-        f"  The first starts {_quoted(read['first'])}\n"
-        f"  The longest has {read['longest_tokens']:,} tokens, and starts {_quoted(read['longest'])}"
+        f"{heading}\n  {counts(manifest)}\n"
+        f"  The first starts {_quoted(summary['first'])}\n"
+        f"  The longest has {summary['longest_tokens']:,} tokens, and starts {_quoted(summary['longest'])}"
     )
 
 
-def doubts(manifest: Mapping[str, Any], data: DataSettings) -> list[str]:
-    if (read := manifest.get("read")) is None:
-        return []
-    found, shared, compared = list(read.get("warnings", ())), read["held_out_in_training"], read["held_out_compared"]
-    cause = ""
-    if read["commonest_share"] >= _ONE_TOO_COMMON:
-        cause = (
-            f"{read['commonest_share']:.0%} of the documents are just {_quoted(read['commonest'])}. "
+def _missed_separator(summary: Mapping[str, Any], data: DataSettings) -> str | None:
+    if summary["commonest_share"] >= _ONE_TOO_COMMON:
+        return (
+            f"{summary['commonest_share']:.0%} of the documents are just {_quoted(summary['commonest'])}. "
             "If that stands between documents, name it in data.separator."
         )
-    elif data.separator is None and _USUAL_SEPARATOR in read["first"] + read["longest"]:
-        cause = f"Documents hold {_USUAL_SEPARATOR} as text. If it stands between them, name it in data.separator."
+    if data.separator is None and _USUAL_SEPARATOR in summary["first"] + summary["longest"]:
+        return f"Documents hold {_USUAL_SEPARATOR} as text. If it stands between them, name it in data.separator."
+    return None
+
+
+def doubts(manifest: Mapping[str, Any], data: DataSettings) -> list[str]:
+    """Gives warnings about signs that the corpus was misread."""
+    summary = manifest.get("read")
+    if summary is None:
+        return []
+    warnings = list(summary.get("warnings", ()))
+    separator_warning = _missed_separator(summary, data)
+    shared = summary["held_out_in_training"]
+    compared = summary["held_out_compared"]
     if shared and shared >= _MANY_SHARED * compared:
-        cause = cause or (
+        cause = separator_warning or (
             "The corpus may hold a file twice or repeat its lines, or data.text_column may name a label. "
             "If a document spans lines, set data.document or data.separator."
         )
-        cause = (
+        warnings.append(
             f"{shared:,} of {compared:,} held-out documents also occur in training, so the NELBO and the reference "
             f"rows are not of unseen text. {cause}"
         )
-    return [*found, cause] if cause else found
+    elif separator_warning:
+        warnings.append(separator_warning)
+    return warnings

@@ -1,4 +1,4 @@
-"""Tokenising a corpus into packed files, in flat memory, so that a killed preparation can go on."""
+"""Tokenises a corpus into packed files, in flat memory, and so that a killed preparation can go on."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from langdit.config.settings import DataSettings
 from langdit.data.cutting import Document
-from langdit.data.overview import survey
+from langdit.data.overview import summarise
 from langdit.data.sources import documents, local_files
 from langdit.data.tokenizer import Tokenizer
 from langdit.data.tokens import SPLITS
@@ -23,14 +23,14 @@ from langdit.workspace.runs.folder import MANIFEST
 from langdit.workspace.stores.base import LocalStore
 
 _CHUNK_CHARACTERS = 2**21
-_CHUNK_DOCUMENTS = 2**14
+CHUNK_DOCUMENTS = 2**14
 _MOST_WARNINGS = 5
 _PROGRESS = "progress.json"
 _ENDS = "document_ends"
 """Where each document of the training file ends, kept until the last ones have been held out."""
 _END_TYPE = np.dtype("<u8")
 OnProgress = Callable[[int, int], None]
-"""Told the documents and tokens so far."""
+"""Is called with the numbers of documents and tokens so far."""
 
 
 def _chunks(texts: Iterable[Document]) -> Iterator[list[Document]]:
@@ -39,9 +39,10 @@ def _chunks(texts: Iterable[Document]) -> Iterator[list[Document]]:
     for text in texts:
         chunk.append(text)
         size += len(text)
-        if size >= _CHUNK_CHARACTERS or len(chunk) == _CHUNK_DOCUMENTS:
+        if size >= _CHUNK_CHARACTERS or len(chunk) == CHUNK_DOCUMENTS:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     if chunk:
         yield chunk
 
@@ -51,7 +52,7 @@ def _encode(chunk: list[Any], tokenizer: Tokenizer) -> list[NDArray[Any]]:
 
 
 def _encoded(texts: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[NDArray[Any]]]:
-    """Chunks in order, with a few in flight. The tokenizer spreads each over all cores while the next is read."""
+    """Yields tokenised chunks in order. The tokenizer spreads each over all cores while the next is read."""
     pending: deque[Future[list[NDArray[Any]]]] = deque()
     with ThreadPoolExecutor(2) as pool:
         for chunk in _chunks(texts):
@@ -66,7 +67,10 @@ class _Packer:
     """Appends to the token files. After each chunk it commits their lengths, and a restart cuts them back to those."""
 
     def __init__(self, folder: Path, data: DataSettings, tokenizer: Tokenizer, commit: str | None) -> None:
-        self._folder, self._data, self._tokenizer, self._store = folder, data, tokenizer, LocalStore(folder)
+        self._folder = folder
+        self._data = data
+        self._tokenizer = tokenizer
+        self._store = LocalStore(folder)
         self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
         self.progress = self._store.read_json_if_valid(_PROGRESS) or {}
         lost = any(self._size(name) < size for name, size in self.progress.get("bytes", {}).items())
@@ -115,12 +119,10 @@ class _Packer:
     def finish(self) -> None:
         if self._data.held_out_last is not None:
             kept = self.progress["documents"] - self._data.held_out_last
-            ends = (
-                np.fromfile(self._file(_ENDS), _END_TYPE, 1, offset=(kept - 1) * _END_TYPE.itemsize)
-                if kept > 0
-                else [0]
-            )
-            boundary = int(ends[0]) * self.dtype.itemsize
+            boundary = 0
+            if kept > 0:
+                (end,) = np.fromfile(self._file(_ENDS), _END_TYPE, 1, offset=(kept - 1) * _END_TYPE.itemsize)
+                boundary = int(end) * self.dtype.itemsize
             with self._file("train").open("rb") as source:
                 source.seek(boundary)
                 for block in iter(lambda: source.read(2**24), b""):
@@ -131,39 +133,41 @@ class _Packer:
         self._cut_back()
 
 
-def surveyed(folder: Path, dtype: str, data: DataSettings, tokenizer: Tokenizer) -> dict[str, Any]:
-    return survey(folder, dtype, tokenizer, [file.path for file in local_files(data)])
-
-
 def prepare_tokens(
     folder: Path, data: DataSettings, tokenizer: Tokenizer, on_progress: OnProgress, commit: str | None = None
-) -> None:
-    """Fills a local folder with token files and the tokenizer, and last their manifest. `commit` is a hub's."""
+) -> dict[str, Any]:
+    """Fills a local folder with token files, the tokenizer and last their manifest, which it gives.
+
+    `commit` is the one at which a hub data set is read.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    store, tokenizer_files = LocalStore(folder), tokenizer.files()
+    store = LocalStore(folder)
+    tokenizer_files = tokenizer.files()
     if any((folder / name).exists() and store.read(name) != content for name, content in tokenizer_files.items()):
         shutil.rmtree(folder)  # Half a corpus under another tokenizer cannot be continued.
     for name, content in tokenizer_files.items():
         store.write(name, content)
-    packer, warnings = _Packer(folder, data, tokenizer, commit), list[str]()
+    packer = _Packer(folder, data, tokenizer, commit)
+    warnings: list[str] = []
     if not packer.progress["read_all"]:
-        pinned = data.model_copy(update={"revision": commit or data.revision})
-        remaining = islice(documents(pinned, tokenizer, warnings.append), packer.progress["documents"], None)
+        at_commit = data.model_copy(update={"revision": commit or data.revision})
+        remaining = islice(documents(at_commit, tokenizer, warnings.append), packer.progress["documents"], None)
         for encoded in _encoded(remaining, tokenizer):
             packer.add(encoded)
             on_progress(packer.progress["documents"], sum(map(packer.tokens, SPLITS)))
         packer.finish()
+    summary = summarise(folder, packer.dtype.str, tokenizer, [file.path for file in local_files(data)])
+    file_names = [f"{split}.bin" for split in SPLITS] + list(tokenizer_files)
     manifest = {
         "documents": packer.progress["documents"],
         "tokens": {split: packer.tokens(split) for split in SPLITS},
         "dtype": packer.dtype.str,
         "tokenizer_size": tokenizer.size,
         "commit": commit,
-        "read": surveyed(folder, packer.dtype.str, data, tokenizer) | {"warnings": warnings[:_MOST_WARNINGS]},
-        "files": {
-            name: file_digest(folder / name) for name in (*(f"{split}.bin" for split in SPLITS), *tokenizer_files)
-        },
+        "read": summary | {"warnings": warnings[:_MOST_WARNINGS]},
+        "files": {name: file_digest(folder / name) for name in file_names},
     }
     store.write_json(MANIFEST, manifest, indent=1)
     for leftover in (_PROGRESS, f"{_ENDS}.bin"):
         store.delete(leftover)
+    return manifest

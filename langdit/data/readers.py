@@ -1,4 +1,4 @@
-"""The documents of one local file, by its format."""
+"""Reads the documents of one local file, by its format."""
 
 import io
 import json
@@ -27,18 +27,20 @@ from langdit.config.corpus.files import (
 )
 from langdit.config.corpus.text_file import head_of, usual_encoding, whole_lines
 from langdit.config.settings import DataSettings
-from langdit.data.cutting import Document, Ids, by_end_token, by_layout, by_separator, line_fragments
+from langdit.data.cutting import Document, Ids, line_fragments, split_by_end_token, split_by_layout, split_by_separator
 from langdit.data.tokenizer import Tokenizer
 from langdit.errors import InputError, first_line
 
-TOKEN_TYPES = {"uint16": "<u2", "uint32": "<u4"}
+_TOKEN_TYPES = {"uint16": "<u2", "uint32": "<u4"}
 _TOKEN_BLOCK_BYTES = 2**22
-_TAR_MARK = slice(257, 262), b"ustar"
+_TAR_MAGIC = b"ustar"
+_TAR_MAGIC_OFFSET = 257
 _FOR_TOKENS = "If it holds token ids, set data.format to uint16 or uint32"
 _OTHER_FIXES = f", or name its encoding in data.encoding, such as utf-16-le or cp1252. {_FOR_TOKENS}"
 
 
 def as_text(value: Any, column: str, where: object, setting: str = "data.text_column") -> str:
+    """Gives a field's value as text, with None as empty. Anything else raises InputError."""
     if value is not None and not isinstance(value, str):
         raise InputError(f"{where}: '{column}' holds a {type(value).__name__}, not text. Check {setting}.")
     try:
@@ -49,7 +51,7 @@ def as_text(value: Any, column: str, where: object, setting: str = "data.text_co
 
 
 def json_objects(file: TextIO, name: object, fix: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The place and the object of each line of a JSON Lines file."""
+    """Yields the place and the object of each line of a JSON Lines file. `fix` ends an error's message."""
     for number, line in enumerate(whole_lines(file, name), 1):
         if not line.strip():
             continue
@@ -63,17 +65,20 @@ def json_objects(file: TextIO, name: object, fix: str) -> Iterator[tuple[str, di
         yield where, record
 
 
-def separated(texts: Iterator[str], separator: str | None) -> Iterator[str]:
-    return (part for text in texts for part in by_separator([text], separator)) if separator else texts
+def split_each(texts: Iterator[str], separator: str | None) -> Iterator[str]:
+    """Splits each text at the separator, if there is one."""
+    if not separator:
+        return texts
+    return (part for text in texts for part in split_by_separator([text], separator))
 
 
 def _format_without_a_suffix(file: CorpusFile) -> str:
-    """Text, unless its start shows that this would be a misreading."""
+    """Takes the file for text, unless its start shows that it is not."""
     with file.open() as raw:
         head = head_of(raw)
     encoding = usual_encoding(head)
     start = head.decode(encoding, errors="replace")
-    if head[_TAR_MARK[0]] == _TAR_MARK[1]:  # OpenWebText's inner archives are called just .xz.
+    if head.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):  # OpenWebText's inner archives are called just .xz.
         return "tar"
     if re.match(r'\s*\{\s*"[^"]*"\s*:', start):
         raise InputError(
@@ -85,7 +90,7 @@ def _format_without_a_suffix(file: CorpusFile) -> str:
 
 
 def _refuse_cut_tar(content: IO[bytes], name: object) -> None:
-    """A whole one ends in a block of zeros. Python takes a cut between or inside headers for its end."""
+    """Refuses a tar file without its closing block of zeros. Python takes a cut at a header for the end."""
     content.seek(max(content.seek(0, io.SEEK_END) - tarfile.BLOCKSIZE, 0))
     if content.read() != bytes(tarfile.BLOCKSIZE):
         raise InputError(f"{name}: the file is damaged (it is cut short, or no tar file). Copy or download it again.")
@@ -93,39 +98,48 @@ def _refuse_cut_tar(content: IO[bytes], name: object) -> None:
 
 
 @dataclass(frozen=True)
-class Reader:
+class DocumentReader:
+    """Reads documents from files, as the `data` settings say."""
+
     data: DataSettings
     tokenizer: Tokenizer
     warn: Callable[[str], None]
 
     def documents(self, file: CorpusFile) -> Iterator[Document]:
+        """Yields the file's documents: texts, or arrays of ids from a token file."""
         named = format_of(file.path)
         kind = named if named in ARCHIVES else self.data.format or named or _format_without_a_suffix(file)
         if kind in ARCHIVES:
             return self._archive(file, kind)
-        if kind in TOKEN_TYPES:
+        if kind in _TOKEN_TYPES:
             if named:
                 raise InputError(f"{file.path}: this is no token file. Give data.source the token files themselves.")
-            return by_end_token(self._token_blocks(file, kind), self.tokenizer.eos)
+            return split_by_end_token(self._token_blocks(file, kind), self.tokenizer.eos)
         if kind == "text":
             return self._plain_text(file)
-        records = {"jsonl": self._json_lines, "csv": self._csv}.get(kind, partial(self._table, kind=kind))
-        return separated(records(file), self.data.separator)
+        if kind == "jsonl":
+            texts = self._json_lines(file)
+        elif kind == "csv":
+            texts = self._csv(file)
+        else:
+            texts = self._table(file, kind)
+        return split_each(texts, self.data.separator)
 
     def _text(self, file: CorpusFile) -> AbstractContextManager[TextIO]:
         return file.open_text(self.data.encoding, _OTHER_FIXES)
 
     def _plain_text(self, file: CorpusFile) -> Iterator[str]:
         with self._text(file) as text:
-            parts, separator = line_fragments(text), self.data.separator
-            yield from by_separator(parts, separator) if separator else by_layout(parts, self.data.document)
+            if self.data.separator:
+                yield from split_by_separator(line_fragments(text), self.data.separator)
+            else:
+                yield from split_by_layout(line_fragments(text), self.data.document)
 
     def _json_lines(self, file: CorpusFile) -> Iterator[str]:
         column = self.data.text_column
+        fix = f'Write one object a line, such as {{"{column}": "…"}}.'
         with self._text(file) as text:
-            for where, record in json_objects(
-                text, file.path, f'Write one object a line, such as {{"{column}": "…"}}.'
-            ):
+            for where, record in json_objects(text, file.path, fix):
                 yield as_text(record[text_column(column, record, where)], column, where)
 
     def _csv(self, file: CorpusFile) -> Iterator[str]:
@@ -152,7 +166,8 @@ class Reader:
                 raise InputError(f"{file.path}: cannot read it as {kind.title()}: {first_line(error)}") from None
 
     def _token_blocks(self, file: CorpusFile, kind: str) -> Iterator[Ids]:
-        dtype, size = np.dtype(TOKEN_TYPES[kind]), self.tokenizer.size
+        dtype = np.dtype(_TOKEN_TYPES[kind])
+        size = self.tokenizer.size
         with file.open() as raw:
             while block := raw.read(_TOKEN_BLOCK_BYTES):
                 if len(block) % dtype.itemsize:
@@ -185,7 +200,8 @@ class Reader:
             chosen = of_split(chosen_in_folder(files), self.data.split)
             if not chosen:
                 raise InputError(f"{archive.path}: the archive holds no file of a corpus.")
-            if skipped := left_out(files, chosen):
+            skipped = left_out(files, chosen)
+            if skipped:
                 self.warn(f"{len(skipped)} file(s) in {archive.path} are not read, such as {skipped[0].name}.")
             for file in chosen:
                 yield from self.documents(file)

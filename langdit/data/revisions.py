@@ -1,4 +1,4 @@
-"""Holding a hub data set to the commit that was first read, since its name alone is in a run's identity."""
+"""Holds a hub data set to the commit that was first read, since only its name is in a run's identity."""
 
 import re
 from collections.abc import Callable
@@ -25,21 +25,30 @@ def _commit_now(data: DataSettings) -> str | None:
 
 
 def commit_to_read(workspace: Workspace, data: DataSettings, warn: Callable[[str], None]) -> str | None:
-    """The same for every tokenizer and held-out part, after a kill, and when damaged token files are made again."""
+    """The commit at which this workspace reads a hub data set, every time. None for any other source."""
     if not is_on_the_hub(data.source):
         return None
     if _is_commit(data.revision):
         return data.revision
     name = "commit-" + fingerprint({"source": data.source, "revision": data.revision})
-    if (decided := workspace.decision(name)) is None and (commit := _commit_now(data)):
-        decided = workspace.decide_once(name, {"commit": commit})
+    decided = workspace.decision(name)
     if decided is None:
-        warn(f"The hub did not say which commit {data.source} is at, so it is not pinned. Give one as data.revision.")
-    return decided["commit"] if decided else None
+        commit = _commit_now(data)
+        if not commit:
+            warn(
+                f"The hub did not say which commit {data.source} is at, so it is not pinned. Give one as data.revision."
+            )
+            return None
+        decided = workspace.decide_once(name, {"commit": commit})
+    return str(decided["commit"])
 
 
 def warn_if_moved(data: DataSettings, commit: str | None, warn: Callable[[str], None]) -> None:
-    if commit and not _is_commit(data.revision) and (now := _commit_now(data)) and now != commit:
+    """Warns if a hub data set is no longer at the commit at which it was read."""
+    if not commit or _is_commit(data.revision):
+        return
+    now = _commit_now(data)
+    if now and now != commit:
         warn(
             f"{data.source} has moved on the hub since it was read at commit {commit}. This workspace keeps to that "
             f"one, and others need it as data.revision. For the new data, and new runs, set data.revision={now}."

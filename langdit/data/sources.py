@@ -1,4 +1,4 @@
-"""Documents, one at a time, from the packaged corpus, the hub or local files."""
+"""Reads documents, one at a time, from the packaged corpus, the hub or local files."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -8,8 +8,8 @@ from langdit.config.content_hashes import is_local
 from langdit.config.corpus.csv_file import text_column
 from langdit.config.corpus.files import ARCHIVES, CorpusFile, corpus_files, format_of, of_split
 from langdit.config.settings import DataSettings
-from langdit.data.cutting import Document, with_a_lone_one_cut
-from langdit.data.readers import Reader, as_text, separated
+from langdit.data.cutting import Document, cut_if_only_one
+from langdit.data.readers import DocumentReader, as_text, split_each
 from langdit.data.tokenizer import Tokenizer
 from langdit.errors import InputError, first_line
 
@@ -37,6 +37,7 @@ def _state_of_the_union() -> Iterator[str]:
 
 
 def local_files(data: DataSettings) -> list[CorpusFile]:
+    """The files of a local corpus's split, in the order of reading. Other sources have none."""
     return of_split(corpus_files(data.source), data.split) if is_local(data.source) else []
 
 
@@ -44,7 +45,7 @@ def check_source(data: DataSettings, tokenizer: Tokenizer) -> None:
     """Opens every local file, so that a wrong column in the last is found before the first is tokenised."""
     for file in local_files(data):
         if format_of(file.path) not in ARCHIVES:
-            next(Reader(data, tokenizer, lambda _: None).documents(file), None)
+            next(DocumentReader(data, tokenizer, lambda _: None).documents(file), None)
 
 
 def _is_blank(document: Document) -> bool:
@@ -52,12 +53,14 @@ def _is_blank(document: Document) -> bool:
 
 
 def documents(data: DataSettings, tokenizer: Tokenizer, warn: Callable[[str], None]) -> Iterator[Document]:
-    """The corpus's documents in order: texts, or the ids of a token file. Blank ones do not count."""
+    """Yields the corpus's documents in order: texts, or the ids of a token file. Blank ones are left out."""
     found: Iterator[Any]
     if is_local(data.source):
-        reader = Reader(data, tokenizer, warn)
+        reader = DocumentReader(data, tokenizer, warn)
         found = (document for file in local_files(data) for document in reader.documents(file))
+    elif data.source == "sotu":
+        found = split_each(_state_of_the_union(), data.separator)
     else:
-        found = separated(_state_of_the_union() if data.source == "sotu" else _hub(data), data.separator)
+        found = split_each(_hub(data), data.separator)
     filled = (document for document in found if not _is_blank(document))
-    return islice(with_a_lone_one_cut(filled, warn), data.max_documents)
+    return islice(cut_if_only_one(filled, warn), data.max_documents)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from langdit.config.settings import BYTE_VOCABULARY
+from langdit.data.hub import TOKENIZER_FILES, fetch_folder
 from langdit.errors import InputError, first_line
 from langdit.workspace.stores.documents import decode_json, encode_json
 
@@ -16,40 +17,44 @@ _MODEL_FILE = "tokenizer.json"
 
 
 class Tokenizer(ABC):
+    """Turns text into token ids and back."""
+
     size: int
     bos: int
     eos: int
     pad: int | None = None
-    """Only where padding has a token of its own."""
+    """The id of padding, if it has a token of its own."""
 
     @abstractmethod
-    def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]: ...
+    def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
+        """Gives each document's ids, without special tokens."""
 
     @abstractmethod
     def _decode(self, ids: list[int], keep_special: bool) -> str: ...
 
     @abstractmethod
     def text_bytes(self, ids: Sequence[int]) -> int:
-        """The UTF-8 bytes of the text in a row, which may be cut inside a word or a character."""
+        """Counts the UTF-8 bytes of the text in a row, which may be cut inside a word or a character."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
-        """What `restore_tokenizer` needs."""
+        """The files from which `restore_tokenizer` makes this tokenizer again, by name."""
 
     def without_padding(self, ids: Sequence[int]) -> list[int]:
-        """A model may have more rows than the tokenizer has ids. Those rows are padding too."""
+        """Drops padding, and ids past the vocabulary, which a model with spare embedding rows may give."""
         return [token for token in ids if token < self.size and token != self.pad]
 
     def decode(self, ids: Sequence[int], keep_special: bool) -> str:
-        """Special tokens that are to be dropped still stay if nothing else would."""
+        """Gives the text of the ids. Special tokens stay if `keep_special`, or if the text would be empty without."""
         known = [token for token in ids if token < self.size]
         return self._decode(known, keep_special) or self._decode(known, True)
 
 
 class ByteTokenizer(Tokenizer):
-    """UTF-8 bytes, and one more id for the end of a document."""
+    """A tokenizer of UTF-8 bytes, with one more id for the end of a document."""
 
-    size, bos, eos = BYTE_VOCABULARY, BYTE_VOCABULARY - 1, BYTE_VOCABULARY - 1
+    size = BYTE_VOCABULARY
+    bos = eos = BYTE_VOCABULARY - 1
 
     def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
         return [np.frombuffer(document.encode(), np.uint8) for document in documents]
@@ -66,10 +71,15 @@ class ByteTokenizer(Tokenizer):
 
 
 class TrainedTokenizer(Tokenizer):
+    """A Hugging Face tokenizer, from the contents of its tokenizer.json."""
+
     def __init__(self, model_json: bytes, bos: int, eos: int, pad: int | None) -> None:
         import tokenizers
 
-        self._json, self.bos, self.eos, self.pad = model_json, bos, eos, pad
+        self.bos = bos
+        self.eos = eos
+        self.pad = pad
+        self._json = model_json
         self._model = tokenizers.Tokenizer.from_buffer(model_json)
         self._model.no_truncation()
         self._model.no_padding()
@@ -99,6 +109,7 @@ class TrainedTokenizer(Tokenizer):
 
 
 def restore_tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
+    """Makes a tokenizer from what `Tokenizer.files` gave."""
     roles = decode_json(files[_ROLES_FILE], _ROLES_FILE)
     if roles["kind"] == "bytes":
         return ByteTokenizer()
@@ -106,11 +117,9 @@ def restore_tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
 
 
 def fetch_tokenizer(location: str) -> Tokenizer:
-    """`bytes`, a folder or a hub id. Only this may use the network."""
+    """Loads the tokenizer that `bytes`, a folder or a hub id names. Only this may use the network."""
     if location == "bytes":
         return ByteTokenizer()
-    from langdit.data.hub import TOKENIZER_FILES, fetch_folder
-
     folder = fetch_folder(location, "data.tokenizer", TOKENIZER_FILES)
     from transformers import AutoTokenizer
 
@@ -123,4 +132,5 @@ def fetch_tokenizer(location: str) -> Tokenizer:
     if eos is None:
         raise InputError(f"data.tokenizer: '{location}' has no end-of-text token to put between documents.")
     bos = eos if loaded.bos_token_id is None else loaded.bos_token_id
-    return TrainedTokenizer(model_json, bos, eos, None if loaded.pad_token_id in (bos, eos) else loaded.pad_token_id)
+    pad = None if loaded.pad_token_id in (bos, eos) else loaded.pad_token_id
+    return TrainedTokenizer(model_json, bos, eos, pad)

@@ -1,4 +1,4 @@
-"""Prepared token files, read as rows."""
+"""Reads prepared token files as rows."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +18,7 @@ SPLITS = ("train", "held_out")
 
 
 def row_count(manifest: Mapping[str, Any], split: str, data: DataSettings) -> int:
+    """The number of whole rows in a split of the token files."""
     return int(manifest["tokens"][split]) // _content_length(data)
 
 
@@ -26,12 +27,13 @@ def _content_length(data: DataSettings) -> int:
 
 
 def stored_tokenizer(folder: Path, manifest: Mapping[str, Any]) -> Tokenizer:
+    """Loads the tokenizer that is stored beside token files."""
     names = [name for name in manifest["files"] if name.startswith("tokenizer")]
     return restore_tokenizer({name: (folder / name).read_bytes() for name in names})
 
 
 class Corpus:
-    """Documents joined by EOS, memory-mapped, and cut into rows when they are read."""
+    """A prepared corpus: documents joined by EOS, memory-mapped, and cut into rows when they are read."""
 
     def __init__(self, folder: Path, data: DataSettings) -> None:
         manifest = LocalStore(folder).read_json(MANIFEST)
@@ -56,17 +58,18 @@ class Corpus:
         return np.concatenate([edge * self.tokenizer.bos, rows, edge * self.tokenizer.eos], axis=-1)
 
     def training_rows(self, seed: int, steps: range, rows: range, batch: int) -> NDArray[np.int64]:
-        """[steps, rows, L]: these rows of these steps' global batches. Steps count from 1."""
+        """Gives these rows of these steps' global batches, as [steps, rows, L]. Steps count from 1."""
         return self._read("train", seed, (np.array(steps)[:, None] - 1) * batch + np.array(rows))
 
     @property
     def held_out_count(self) -> int:
+        """The number of held-out rows."""
         return len(self._rows["held_out"])
 
     def held_out_rows(self, seed: int, count: int) -> NDArray[np.int64]:
-        """[count, L] from all over the held-out text, or every row if there are fewer."""
+        """Gives `count` rows from all over the held-out text as [count, L], or every row if there are fewer."""
         return self._read("held_out", seed, np.arange(min(count, self.held_out_count)))
 
     def held_out_at(self, seed: int, positions: range) -> NDArray[np.int64]:
-        """[positions, L] in the same order, which goes round again past the last row."""
+        """Gives the rows at these positions of the order of `held_out_rows`, which goes on past the last row."""
         return self._read("held_out", seed, np.array(positions))

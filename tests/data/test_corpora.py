@@ -18,9 +18,12 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from langdit.config.settings import DataSettings
 from langdit.data import cutting
+from langdit.data.assets import ensure_tokens
 from langdit.data.tokenizer import fetch_tokenizer
 from langdit.sweep.planner import scale_spec
+from langdit.workspace.workspace import Workspace
 from tests.support import documents, langdit_here, run_here, write_sweep
 
 TEXTS = documents(60)
@@ -67,8 +70,10 @@ def prepare(tmp_path, workspace):
         source = source or tmp_path / next(iter(files)).partition("/")[0]
         flags = [f"--set={each}" for each in ("data.length=8", "train.batch=4", f"data.source={source}", *assignments)]
         code, _, errors = langdit_here("data", "prepare", "ladder", "--scale", "smoke", *flags)
-        folder = code == 0 and workspace / "data" / re.search(r"Token files: .*/(\w+)", errors)[1]
-        tokens = folder and [np.fromfile(folder / f"{split}.bin", "<u2").tolist() for split in ("train", "held_out")]
+        if code != 0:
+            return SimpleNamespace(code=code, errors=errors, tokens=None)
+        folder = workspace / "data" / re.search(r"Token files: .*/(\w+)", errors)[1]
+        tokens = [np.fromfile(folder / f"{split}.bin", "<u2").tolist() for split in ("train", "held_out")]
         return SimpleNamespace(code=code, errors=errors, tokens=tokens, folder=folder)
 
     return run
@@ -186,7 +191,7 @@ def test_a_saved_dictionary_gives_its_split_and_not_its_caches(prepare, tmp_path
 def test_one_long_line_is_cut_between_words_and_loses_nothing(limit, prepare, monkeypatch):
     monkeypatch.setattr(cutting, "MAX_DOCUMENT_CHARACTERS", limit)
     monkeypatch.setattr(cutting, "BLOCK_CHARACTERS", 333)
-    monkeypatch.setattr(cutting, "_PIECE", 100)
+    monkeypatch.setattr(cutting, "PIECE_SIZE", 100)
     line = " ".join(TEXTS)
     train, held_out = prepare({"text8": line.encode()}, "data.held_out_last=3").tokens
     pieces = bytes(token % 256 for token in train + held_out).decode().split("\0")[:-1]
@@ -198,7 +203,9 @@ def test_one_long_line_is_cut_between_words_and_loses_nothing(limit, prepare, mo
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.text("ab<> ", max_size=6)), st.text("ab<>", min_size=1, max_size=3))
 def test_a_separator_is_found_across_parts(parts, separator):
-    assert list(cutting.by_separator(parts, separator)) == [each.strip() for each in "".join(parts).split(separator)]
+    assert list(cutting.split_by_separator(parts, separator)) == [
+        each.strip() for each in "".join(parts).split(separator)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -244,7 +251,7 @@ def test_a_tokenizer_with_gaps_reaches_its_highest_id(tmp_path):
 
 
 def test_only_what_was_misread_becomes_another_run(tmp_path, scorer, workspace, monkeypatch):
-    """Without the marks, the pins are those of the first release."""
+    """Without the marks, the content hashes are those of the first release."""
     files = {
         "clean.csv": "\n".join(["text", *TEXTS]).encode(),
         "repeated.csv": b"id,text\n1,a\nid,text\n2,b\n",
@@ -273,36 +280,64 @@ def test_only_what_was_misread_becomes_another_run(tmp_path, scorer, workspace, 
     assert moved == {"header.csv", "reordered.csv", "pointer.txt", "thai.txt", "gaps"}
 
 
-def test_token_files_of_an_earlier_version_are_surveyed_and_kept(prepare):
+def edit_manifest(folder, **changes):
+    """A change to None removes the entry."""
+    manifest = json.loads((folder / "manifest.json").read_text()) | changes
+    kept = {key: value for key, value in manifest.items() if value is not None}
+    (folder / "manifest.json").write_text(json.dumps(kept))
+
+
+def test_token_files_without_a_summary_are_summarised_and_kept(prepare):
     files = {"a.txt": "".join(f"{text}\n<|endoftext|>\n" for text in TEXTS).encode()}
     folder = prepare(files).folder
-    manifest = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(
-        json.dumps({k: v for k, v in manifest.items() if k not in ("read", "commit")})
-    )
+    edit_manifest(folder, read=None, commit=None)
     written = (folder / "train.bin").stat().st_mtime_ns
     assert "also occur in training" in prepare(files).errors
     assert (folder / "train.bin").stat().st_mtime_ns == written
+
+
+def test_stored_token_files_need_no_corpus(prepare, tmp_path, workspace):
+    folder = prepare({"a.txt": LINES}).folder
+    edit_manifest(folder, read=None, commit=None)
+    (tmp_path / "a.txt").unlink()
+    data = DataSettings(source=str(tmp_path / "a.txt"))
+    manifest = ensure_tokens(Workspace(workspace), folder.name, data, pytest.fail, pytest.fail)
+    assert manifest["read"]["first"] == TEXTS[0]
+
+
+@pytest.mark.parametrize("fault", [{"tokenizer_size": 200}, {"documents": 1}])
+def test_token_files_that_no_run_could_use_are_prepared_again(fault, prepare):
+    folder = prepare({"a.txt": LINES}).folder
+    sound = (folder / "manifest.json").read_text()
+    edit_manifest(folder, **fault)
+    assert prepare({"a.txt": LINES}).tokens == split(TEXTS)
+    assert (folder / "manifest.json").read_text() == sound
 
 
 def test_hub_data_stays_at_the_commit_that_was_read(prepare, monkeypatch):
     import datasets
     from huggingface_hub import HfApi
 
-    old, new = "a" * 40, "b" * 40
-    commits, head = {old: TEXTS, new: TEXTS[::-1]}, SimpleNamespace(sha=old)
+    old = "a" * 40
+    new = "b" * 40
+    commits = {old: TEXTS, new: TEXTS[::-1]}
+    head = SimpleNamespace(sha=old)
     monkeypatch.setattr(HfApi, "dataset_info", lambda *_, **__: head)
     monkeypatch.setattr(
         datasets, "load_dataset", lambda *_, revision, **__: [{"text": each} for each in commits[revision]]
     )
     first = prepare({}, source="lab/corpus")
-    assert (first.tokens, "at commit aaaa" in first.errors, "moved" in first.errors) == (split(TEXTS), True, False)
+    assert first.tokens == split(TEXTS)
+    assert "at commit aaaa" in first.errors
+    assert "moved" not in first.errors
     head.sha = new
     (first.folder / "train.bin").write_bytes(b"")
     again = prepare({}, source="lab/corpus")
     assert again.tokens == split(TEXTS)
     assert re.search(f"has moved .*{old}.*data.revision={new}", again.errors)
     fewer = prepare({}, "data.max_documents=50", source="lab/corpus")
-    assert (fewer.tokens, "has moved" in fewer.errors) == (split(TEXTS[:50]), True)
+    assert fewer.tokens == split(TEXTS[:50])
+    assert "has moved" in fewer.errors
     pinned = prepare({}, f"data.revision={new}", source="lab/corpus")
-    assert (pinned.tokens, "moved" in pinned.errors) == (split(TEXTS[::-1]), False)
+    assert pinned.tokens == split(TEXTS[::-1])
+    assert "moved" not in pinned.errors

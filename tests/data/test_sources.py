@@ -1,3 +1,5 @@
+"""The documents that are read from each kind of source."""
+
 import csv
 import gzip
 import io
@@ -45,7 +47,7 @@ FORMS = {
 @pytest.mark.parametrize("zipped", [False, True])
 def test_every_form_gives_the_same_documents(name, encoding, newline, zipped, tmp_path):
     content = FORMS[name].replace("\n", newline).encode(encoding)
-    path = tmp_path / f"{name}{'.gz' * zipped}"
+    path = tmp_path / (f"{name}.gz" if zipped else name)
     path.write_bytes(gzip.compress(content) if zipped else content)
     assert read(path) == TEXTS
 
@@ -121,7 +123,8 @@ def test_a_hub_data_set_is_streamed_by_configuration_split_and_revision(tmp_path
     (tmp_path / "README.md").write_text(card + "---\n")
     for stem in ("en-train", "en-test", "de-train", "de-test"):
         pd.DataFrame({"body": [stem]}).to_parquet(tmp_path / f"{stem}.parquet")
-    asked, load = [], datasets.load_dataset
+    asked = []
+    load = datasets.load_dataset
 
     def redirected(name, *arguments, revision, **options):
         asked.append((name, revision))

@@ -1,3 +1,5 @@
+"""Token files: how they are prepared, read as rows, and checked."""
+
 import json
 
 import numpy as np
@@ -16,7 +18,7 @@ RULES = [{"held_out_every": 7}, {"held_out_last": 30}]
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(prepare, "_CHUNK_DOCUMENTS", 16)
+    monkeypatch.setattr(prepare, "CHUNK_DOCUMENTS", 16)
 
 
 def prepared(folder, tokenizer, on_progress=lambda *counts: None, **settings):
@@ -28,7 +30,8 @@ def prepared(folder, tokenizer, on_progress=lambda *counts: None, **settings):
 @pytest.mark.parametrize("rule", RULES)
 def test_token_files_hold_each_document_once_with_eos_after_it(rule, tmp_path, scorer):
     prepared(tmp_path / "tokens", fetch_tokenizer(str(scorer)), **rule)
-    reference, expected = AutoTokenizer.from_pretrained(scorer), {"train": [], "held_out": []}
+    reference = AutoTokenizer.from_pretrained(scorer)
+    expected = {"train": [], "held_out": []}
     for number, text in enumerate(documents(), 1):
         held_out = number % 7 == 0 if "held_out_every" in rule else number > 170
         expected["held_out" if held_out else "train"] += [*reference.encode(text), reference.eos_token_id]
@@ -96,5 +99,7 @@ def test_damaged_token_files_are_prepared_again(tmp_path, scorer, workspace):
     assert json.loads(tokens.with_name("manifest.json").read_text())["documents"] == 200
     tokens.write_bytes(b"xx" + sound[2:])
     code, second, errors = langdit_here("data", "prepare", sweep)
-    assert (code, second, tokens.read_bytes()) == (0, first, sound)
+    assert code == 0
+    assert second == first
+    assert tokens.read_bytes() == sound
     assert "checksum" in errors
