@@ -24,7 +24,8 @@ def run(*arguments, **options):
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
     """The `bin` of a node, after the mounts and setup commands of the cluster file that `langdit init` writes."""
-    home, project = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("project")
+    home = tmp_path_factory.mktemp("home")
+    project = tmp_path_factory.mktemp("project")
     assert langdit_here("init", project)[0] == 0
     config = yaml.safe_load((project / "cluster" / "gpu.yaml").read_text())
     (home / "langdit-source").mkdir()

@@ -1,1 +1,1 @@
-"""Judging a checkpoint: generation, scoring, diversity and bounds."""
+"""Evaluates checkpoints and texts: sampling, scoring, diversity, distances from real text, and likelihood bounds."""

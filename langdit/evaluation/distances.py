@@ -16,18 +16,23 @@ from langdit.registry.table import implements
 
 TextFeatures = NDArray[np.float32]
 MOST_COMPARED = 10_000
-"""Texts a side, since MMD's memory grows with the square."""
-_MEAN, _LAST = 0, 1
-_KEPT_VARIANCE, _TEXTS_A_CLUSTER, _STARTS = 0.9, 10, 5
-_MIXTURES, _SCALING = np.linspace(1e-6, 1 - 1e-6, 25), 5
+"""The most texts a side, since MMD's memory grows with the square."""
+_MEAN = 0
+_LAST = 1
+_KEPT_VARIANCE = 0.9
+_TEXTS_A_CLUSTER = 10
+_STARTS = 5
+_MIXTURES = np.linspace(1e-6, 1 - 1e-6, 25)
+_SCALING = 5
 
 
-def stacked(features: Iterable[TextFeatures | None]) -> TextFeatures:
-    """A text without a token has none, and is left out."""
+def stack_features(features: Iterable[TextFeatures | None]) -> TextFeatures:
+    """Stacks the features of single texts. A text without a token has none, and is left out."""
     return np.array([each for each in features if each is not None][:MOST_COMPARED], np.float32)
 
 
 def distance(metric: Metric, samples: TextFeatures, real: TextFeatures) -> float:
+    """Computes a metric of features, such as MMD. It is NaN if either side has too few texts."""
     if min(len(samples), len(real)) < FEWEST_COMPARED:
         return math.nan
     part = registry.recorded("metric", metric.name, None)
@@ -39,9 +44,11 @@ def mmd(samples: NDArray[np.float64], real: NDArray[np.float64]) -> float:
     """sign·√|MMD²| by the unbiased estimate, with kernel exp(−‖a − b‖²/2h²) and real texts' median distance as h."""
     from scipy.spatial.distance import cdist, pdist
 
-    ours, theirs = samples[:, _MEAN], real[:, _MEAN]
+    ours = samples[:, _MEAN]
+    theirs = real[:, _MEAN]
     among_real = pdist(theirs)
-    if not (width := np.median(among_real)) > 0:
+    width = np.median(among_real)
+    if not width > 0:
         return math.nan
 
     def kernel(distances: NDArray[np.float64]) -> float:
@@ -67,7 +74,7 @@ def mauve(samples: NDArray[np.float64], real: NDArray[np.float64]) -> float:
 
 
 def _area(p: NDArray[np.float64], q: NDArray[np.float64]) -> float:
-    """Under the points (exp(−5·KL(Q‖R)), exp(−5·KL(P‖R))), for R = λP + (1 − λ)Q."""
+    """The area under the points (exp(−5·KL(Q‖R)), exp(−5·KL(P‖R))), for R = λP + (1 − λ)Q."""
     from scipy.special import rel_entr
 
     mixtures = np.outer(_MIXTURES, p) + np.outer(1 - _MIXTURES, q)

@@ -1,4 +1,7 @@
-"""Evaluates a checkpoint's averaged weights, so it cannot disturb training. Stored stages are reused."""
+"""Evaluates a run's checkpoints, stage by stage, and reuses the stages that are stored.
+
+It loads a checkpoint's averaged weights into a model of its own, so it cannot disturb training.
+"""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -30,128 +33,95 @@ from langdit.workspace.workspace import Workspace
 
 
 class LostSamplesError(Exception):
-    """A further metric found them missing. Their evaluation was set aside, so that the next attempt makes it again."""
+    """A further metric needs samples that are lost. Their evaluation was set aside, for the next attempt to redo."""
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """All of a run's workers call it together, with a step."""
+    """Makes the evaluations that a run lacks at a step. All of the run's workers call it together."""
 
     run: Run
     workspace: Workspace
     folder: RunFolder
     corpus: Corpus
     scorers: Mapping[str, Path]
+    """The local folder of each scorer, by content hash."""
     micro_batch: int
     plugin_ids: tuple[str, ...]
-    """Those that this process has loaded. It computes just the results that have exactly these in their identity."""
+    """The plugins that this process has loaded. It computes only results that have exactly these in their identity."""
     distributed: DistributedContext
     should_stop: Callable[[], bool]
 
     def __call__(self, step: int) -> None:
         if self.distributed.is_rank_zero:
             self.folder.set_aside_evaluations_without_samples()
-        finished, work = self.distributed.broadcast(self.folder.eval_keys()), _Step(self, step)
+        finished = self.distributed.broadcast(self.folder.eval_keys())
+        checkpoint = _CheckpointEvaluator(self, step)
         with suppress(StoppedError):
-            for eval_key, due in self.run.required_evals.items():
-                if due.step != step or eval_key in finished:
+            for eval_key, pending in self.run.required_evals.items():
+                if pending.step != step or eval_key in finished:
                     continue
-                if self.run.plugins_for(due) != self.plugin_ids:
-                    if due.metric is None and self.plugin_ids == self.run.plugin_ids:
-                        work.held_out(due.evaluation)  # No sampler has a part in these.
-                elif due.metric is None:
-                    work.evaluate(eval_key, due.evaluation)
+                if self.run.plugins_for(pending) != self.plugin_ids:
+                    if pending.metric is None and self.plugin_ids == self.run.plugin_ids:
+                        checkpoint.held_out(pending.evaluation)  # These stages need no sampler's plugin.
+                elif pending.metric is None:
+                    checkpoint.evaluate(eval_key, pending.evaluation)
                     finished.add(eval_key)
-                elif (step, due.evaluation.id) in finished:
-                    work.add_metric(eval_key, due.evaluation, due.metric)
+                elif (step, pending.evaluation.id) in finished:
+                    checkpoint.add_metric(eval_key, pending.evaluation, pending.metric)
 
 
-def _joined(made: Sequence[Mapping[str, str]]) -> dict[str, str]:
-    """Stages that were made by different code or devices rest on all of them."""
-    return {key: ",".join(dict.fromkeys(each[key] for each in made if each.get(key))) for key in made[0]}
+def _merge_provenance(stages: Sequence[Stage]) -> dict[str, str]:
+    """Lists every version and device that had a part in the stages."""
+    entries = [entry for stage in stages for entry in stage["provenance"]]
+    merged = {}
+    for key in entries[0]:
+        distinct = dict.fromkeys(entry[key] for entry in entries if entry.get(key))
+        merged[key] = ",".join(distinct)
+    return merged
 
 
-class _Step:
+class _CheckpointEvaluator:
+    """Finds or computes the stages of one checkpoint. Rank zero alone reads and writes them."""
+
     def __init__(self, evaluator: Evaluator, step: int) -> None:
-        self._run, self._folder, self._team, self._step = evaluator.run, evaluator.folder, evaluator.distributed, step
-        self._evaluator = evaluator
-        self._sharder = Sharder(evaluator.distributed, evaluator.should_stop)
-        corpus, share = evaluator.corpus, evaluator.run.resources.gpu_share
-        self._judge = SampleScorer(corpus.tokenizer, evaluator.scorers, self._sharder, self._team.device, share)
-        self._references = References(evaluator.workspace, corpus, self._judge, self._team, evaluator.plugin_ids)
-        self._checkpoint = Checkpoint.of(evaluator.folder, step)
-
-    @cached_property
-    def _measurer(self) -> ModelEvaluator:
-        corpus = self._evaluator.corpus
-        model = build(self._run.spec(), self._run.seed, corpus.tokenizer.eos)
-        try:
-            model.load_state_dict(self._checkpoint.tensors("ema"))
-        except DamagedFileError as damage:
-            raise DamagedCheckpointError(self._step, damage) from None
-        for warning in check_wiring(model.to(self._team.device)):
-            if self._team.is_rank_zero and warning not in self._folder.state().warnings:
-                self._folder.warn(warning)
-        return ModelEvaluator(model, corpus, self._sharder, self._evaluator.micro_batch)
-
-    def _find(self, name: str) -> Stage | None:
-        stage = None
-        if self._team.is_rank_zero:
-            stage = self._folder.stage(self._step, name)
-        return self._team.broadcast(stage)
-
-    def _keep(self, name: str, before: Stage | None, **contents: Any) -> Stage:
-        provenance = [*(before["provenance"] if before else ()), device_provenance(self._team.device)]
-        stage = (before or {}) | contents | {"provenance": provenance}
-        if self._team.is_rank_zero:
-            self._folder.write_stage(self._step, name, stage)
-        return stage
-
-    def held_out(self, evaluation: Evaluation) -> dict[str, Stage]:
-        stages = {}
-        for kind in held_out_stages(evaluation):
-            name = stage_name(kind, evaluation)
-            stages[kind] = self._find(name) or self._keep(name, None, values=getattr(self._measurer, kind)(evaluation))
-        return stages
-
-    def _samples(self, name: str, evaluation: Evaluation) -> Stage:
-        stage = self._find(name)
-        rows = stage["rows"] if stage else []
-        if stage and len(rows) >= evaluation.samples:
-            return stage
-        rows = rows + self._measurer.samples(evaluation, range(len(rows), evaluation.samples))
-        totals = self._checkpoint.manifest()
-        cost = {key: totals[key] for key in ("flops", "train_seconds")}
-        # A formula knows the model's own sampler, and any other only where all calls cost the same.
-        if stage is None and (self._run.call_flops is None or (evaluation.sampler_plugin and self._run.choice_flops)):
-            cost["sampling_flops"] = self._measurer.counted_sampling_flops(evaluation)
-        return self._keep(name, stage, rows=rows, **cost)
-
-    def _scores(self, name: str, evaluation: Evaluation, tokens: list[list[int]]) -> Stage:
-        stage = self._find(name)
-        if stage and not self._judge.are_scores_of(stage["rows"], tokens, evaluation):
-            stage = None  # The samples were lost, and came out otherwise when they were drawn again.
-        rows = stage["rows"] if stage else []
-        if stage and len(rows) >= len(tokens):
-            return stage
-        return self._keep(name, stage, rows=rows + self._judge.scores(tokens[len(rows) :], evaluation))
+        self._step = step
+        self._run = evaluator.run
+        self._folder = evaluator.folder
+        self._corpus = evaluator.corpus
+        self._micro_batch = evaluator.micro_batch
+        self._distributed = evaluator.distributed
+        self._checkpoint = Checkpoint.of(self._folder, step)
+        self._sharder = Sharder(self._distributed, evaluator.should_stop)
+        gpu_share = self._run.resources.gpu_share
+        self._sample_scorer = SampleScorer(
+            self._corpus.tokenizer, evaluator.scorers, self._sharder, self._distributed.device, gpu_share
+        )
+        self._references = References(
+            evaluator.workspace, self._corpus, self._sample_scorer, self._distributed, evaluator.plugin_ids
+        )
 
     def evaluate(self, eval_key: EvalKey, evaluation: Evaluation) -> None:
-        started, revision = time.perf_counter(), self._judge.revision(evaluation)
+        """Makes and stores one evaluation: the held-out stages, the samples, their scores, and the metrics."""
+        started = time.perf_counter()
+        revision = self._sample_scorer.revision(evaluation)
         names = {kind: stage_name(kind, evaluation, revision) for kind in ("samples", "scores")}
-        held_out, samples = self.held_out(evaluation), self._samples(names["samples"], evaluation)
+        held_out = self.held_out(evaluation)
+        samples = self._samples(names["samples"], evaluation)
         drawn = samples["rows"][: evaluation.samples]
-        tokens, calls = [row["token_ids"] for row in drawn], mean(row["calls"] for row in drawn)
+        tokens = [row["token_ids"] for row in drawn]
         scores = self._scores(names["scores"], evaluation, tokens)
-        metrics = measure(self._judge.samples(tokens, scores["rows"][: len(tokens)], evaluation))
-        made = [each for stage in (samples, scores, *held_out.values()) for each in stage["provenance"]]
-        curves = held_out.pop("curves")["values"]
-        for stage in held_out.values():
-            metrics |= stage["values"]
+
+        metrics = measure(self._sample_scorer.samples(tokens, scores["rows"][: len(tokens)], evaluation))
+        for kind, stage in held_out.items():
+            if kind != "curves":
+                metrics |= stage["values"]
+        metrics |= self._references.values(evaluation, list(METRICS.values()))
+        calls = mean(row["calls"] for row in drawn)
         record = {
             "settings": evaluation.model_dump(),
             "stages": names,
-            "metrics": metrics | self._references.values(evaluation, list(METRICS.values())),
+            "metrics": metrics,
             "cost": {
                 "denoiser_calls": calls,
                 "sampling_flops": samples.get("sampling_flops", self._run.sampling_flops(calls)),
@@ -159,35 +129,100 @@ class _Step:
                 "train_seconds": samples["train_seconds"],
                 "eval_seconds": time.perf_counter() - started,
             },
-            "curves": curves,
-            "provenance": _joined(made) | {"scorer_revision": revision},
+            "curves": held_out["curves"]["values"],
+            "provenance": _merge_provenance([samples, scores, *held_out.values()]) | {"scorer_revision": revision},
         }
-        self._record(eval_key, evaluation, record, f"Evaluated step {self._step}")
+        self._write_evaluation(eval_key, evaluation, record, f"Evaluated step {self._step}")
+
+    def add_metric(self, eval_key: EvalKey, evaluation: Evaluation, metric: Metric) -> None:
+        """Computes and stores a further metric of an evaluation's stored samples."""
+        stored = self._stored_samples((self._step, evaluation.id), metric)
+        tokens = [sample["token_ids"] for sample in stored]
+        if metric.stage == "features":
+            values = {metric.name: self._references.distance(tokens, evaluation, metric)}
+        else:
+            values = measure(self._sample_scorer.samples(tokens, stored, evaluation), [metric])
+        record = {"metrics": values | self._references.values(evaluation, [metric])}
+        self._write_evaluation(eval_key, evaluation, record, f"Measured {metric.name} at step {self._step}")
+
+    def held_out(self, evaluation: Evaluation) -> dict[str, Stage]:
+        """Finds or computes the stages that are measured on held-out rows, by kind."""
+        stages = {}
+        for kind in held_out_stages(evaluation):
+            name = stage_name(kind, evaluation)
+            stage = self._read_stage(name)
+            if stage is None:
+                compute = getattr(self._model_evaluator, kind)
+                stage = self._write_stage(name, None, values=compute(evaluation))
+            stages[kind] = stage
+        return stages
+
+    @cached_property
+    def _model_evaluator(self) -> ModelEvaluator:
+        """Loaded only when a stage needs it, since the checkpoint may have been deleted."""
+        model = build(self._run.spec(), self._run.seed, self._corpus.tokenizer.eos)
+        try:
+            model.load_state_dict(self._checkpoint.tensors("ema"))
+        except DamagedFileError as damage:
+            raise DamagedCheckpointError(self._step, damage) from None
+        for warning in check_wiring(model.to(self._distributed.device)):
+            if self._distributed.is_rank_zero and warning not in self._folder.state().warnings:
+                self._folder.warn(warning)
+        return ModelEvaluator(model, self._corpus, self._sharder, self._micro_batch)
+
+    def _samples(self, name: str, evaluation: Evaluation) -> Stage:
+        stage = self._read_stage(name)
+        rows = stage["rows"] if stage else []
+        if stage and len(rows) >= evaluation.samples:
+            return stage
+        rows = rows + self._model_evaluator.samples(evaluation, range(len(rows), evaluation.samples))
+        totals = self._checkpoint.manifest()
+        cost = {key: totals[key] for key in ("flops", "train_seconds")}
+        # A formula knows the model's own sampler, and any other only where all calls cost the same.
+        lacks_formula = self._run.call_flops is None or (evaluation.sampler_plugin and self._run.choice_flops)
+        if stage is None and lacks_formula:
+            cost["sampling_flops"] = self._model_evaluator.counted_sampling_flops(evaluation)
+        return self._write_stage(name, stage, rows=rows, **cost)
+
+    def _scores(self, name: str, evaluation: Evaluation, tokens: list[list[int]]) -> Stage:
+        stage = self._read_stage(name)
+        if stage and not self._sample_scorer.scores_match(stage["rows"], tokens, evaluation):
+            stage = None  # The samples were lost, and came out otherwise when they were drawn again.
+        rows = stage["rows"] if stage else []
+        if stage and len(rows) >= len(tokens):
+            return stage
+        return self._write_stage(name, stage, rows=rows + self._sample_scorer.scores(tokens[len(rows) :], evaluation))
 
     def _stored_samples(self, eval_key: EvalKey, metric: Metric) -> list[dict[str, Any]]:
-        if stored := self._team.broadcast(self._folder.samples(eval_key) if self._team.is_rank_zero else []):
+        stored = self._distributed.broadcast(self._folder.samples(eval_key) if self._distributed.is_rank_zero else [])
+        if stored:
             return stored
         if self._step not in self._folder.checkpoint_steps():
             raise InputError(
                 f"eval.metrics: {metric.name} needs the samples of step {self._step}, which are lost, as is that "
                 "checkpoint. Leave the metric out, or train again with --retrain."
             )
-        if self._team.is_rank_zero:
+        if self._distributed.is_rank_zero:
             self._folder.set_aside_evaluation(eval_key)
         raise LostSamplesError
 
-    def add_metric(self, eval_key: EvalKey, evaluation: Evaluation, metric: Metric) -> None:
-        stored = self._stored_samples((self._step, evaluation.id), metric)
-        rows = [sample["token_ids"] for sample in stored]
-        if metric.stage == "features":
-            values = {metric.name: self._references.distance(rows, evaluation, metric)}
-        else:
-            values = measure(self._judge.samples(rows, stored, evaluation), [metric])
-        record = {"metrics": values | self._references.values(evaluation, [metric])}
-        self._record(eval_key, evaluation, record, f"Measured {metric.name} at step {self._step}")
+    def _read_stage(self, name: str) -> Stage | None:
+        stage = self._folder.stage(self._step, name) if self._distributed.is_rank_zero else None
+        return self._distributed.broadcast(stage)
 
-    def _record(self, eval_key: EvalKey, evaluation: Evaluation, record: Mapping[str, Any], what: str) -> None:
-        if self._team.is_rank_zero:
-            named = {"step": eval_key[0], "id": eval_key[1], "label": evaluation.label}
-            self._folder.write_evaluation(eval_key, {**named, **record, "time": time.time()})
-            self._folder.log(f"{what} under {evaluation.label}.")
+    def _write_stage(self, name: str, before: Stage | None, **contents: Any) -> Stage:
+        """Stores a stage: what it held before, updated with `contents`."""
+        stage = (before or {}) | contents
+        stage["provenance"] = [*stage.get("provenance", ()), device_provenance(self._distributed.device)]
+        if self._distributed.is_rank_zero:
+            self._folder.write_stage(self._step, name, stage)
+        return stage
+
+    def _write_evaluation(
+        self, eval_key: EvalKey, evaluation: Evaluation, record: Mapping[str, Any], log_line: str
+    ) -> None:
+        if self._distributed.is_rank_zero:
+            step, evaluation_id = eval_key
+            heading = {"step": step, "id": evaluation_id, "label": evaluation.label}
+            self._folder.write_evaluation(eval_key, {**heading, **record, "time": time.time()})
+            self._folder.log(f"{log_line} under {evaluation.label}.")

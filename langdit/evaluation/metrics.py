@@ -1,4 +1,4 @@
-"""The metrics that are read from a set of samples. `spec.metrics` declares them."""
+"""The metrics that are read from a set of samples. `registry.metrics` declares them."""
 
 import math
 from collections import Counter
@@ -17,7 +17,7 @@ _NGRAM = 4
 
 
 class Score(NamedTuple):
-    """What the scorer made of one text."""
+    """A text's negative log-likelihood under the scorer, and the tokens and bytes that it covers."""
 
     nll_sum: float = 0.0
     scored_tokens: int = 0
@@ -25,12 +25,14 @@ class Score(NamedTuple):
 
 
 class Passage(NamedTuple):
+    """A text to score, with its prompt."""
+
     text: str
     prompt: str = ""
-    """It comes before the text, as the scorer's context only."""
+    """What comes before the text. The scorer reads it, and does not score it."""
 
 
-class Reading(NamedTuple):
+class ScorerOutput(NamedTuple):
     """What the scorer's one pass gives for a passage."""
 
     score: Score = Score()
@@ -39,30 +41,40 @@ class Reading(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """One generated or held-out row, as a metric sees it. A prompt is no part of it."""
+    """One generated or held-out row, as a metric sees it. A prompt is no part of it.
+
+    Example:
+        @plugins.metric("words", better="higher")
+        def words(samples: list[plugins.Sample]) -> float:
+            return sum(len(sample.text.split()) for sample in samples) / len(samples)
+    """
 
     token_ids: Sequence[int]
-    """The model's own, without padding."""
+    """The ids in the model's own vocabulary, without padding."""
     text: str
     nll_sum: float
-    """The scorer's, in nats."""
+    """The scorer's negative log-likelihood of the text, in nats."""
     scored_tokens: int
+    """The number of the scorer's tokens that `nll_sum` covers."""
     scored_bytes: int
+    """The UTF-8 bytes of those tokens."""
 
 
 def _pooled(losses: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
     """exp(y) with y = ΣL/ΣT, and y's sampling error √(N/(N − 1)·Σ(L − y·T)²)/ΣT."""
-    total, size = sum(counts), len(counts)
+    total = sum(counts)
+    size = len(counts)
     if total == 0:
         return math.nan, math.nan
     mean = math.fsum(losses) / total
     spread = math.fsum((loss - mean * count) ** 2 for loss, count in zip(losses, counts, strict=True))
-    return math.exp(mean), math.sqrt(size / (size - 1) * spread) / total if size > 1 else math.nan
+    error = math.sqrt(size / (size - 1) * spread) / total if size > 1 else math.nan
+    return math.exp(mean), error
 
 
 @implements("metric", "gen_ppl")
 def gen_ppl(samples: Sequence[Sample]) -> dict[str, float]:
-    """Pooled over the texts. The `_se` figure is in ln units."""
+    """Generative perplexity a token, pooled over the texts. The `_se` figure is in ln units."""
     counts = [sample.scored_tokens for sample in samples]
     value, error = _pooled([sample.nll_sum for sample in samples], counts)
     return {"gen_ppl": value, "gen_ppl_se": error, "scored_tokens": sum(counts)}
@@ -70,16 +82,19 @@ def gen_ppl(samples: Sequence[Sample]) -> dict[str, float]:
 
 @implements("metric", "gen_ppl_byte")
 def gen_ppl_byte(samples: Sequence[Sample]) -> dict[str, float]:
+    """Generative perplexity a byte, pooled over the texts."""
     sizes = [sample.scored_bytes for sample in samples]
     value, error = _pooled([sample.nll_sum for sample in samples], sizes)
     return {"gen_ppl_byte": value, "gen_ppl_byte_se": error, "scored_bytes": sum(sizes)}
 
 
 def row_entropy(ids: Sequence[int]) -> float:
+    """The unigram entropy of one row of ids, in nats."""
     return math.fsum(count / len(ids) * math.log(len(ids) / count) for count in Counter(ids).values())
 
 
 def row_repetition(ids: Sequence[int]) -> float:
+    """The share of one row's 4-grams that repeat an earlier one."""
     grams = [tuple(ids[start : start + _NGRAM]) for start in range(len(ids) - _NGRAM + 1)]
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
@@ -98,11 +113,12 @@ def repetition(samples: Sequence[Sample]) -> float:
 
 @implements("metric", "duplicates")
 def duplicates(samples: Sequence[Sample]) -> float:
+    """The share of samples that repeat an earlier one."""
     return 1 - len({tuple(sample.token_ids) for sample in samples}) / len(samples)
 
 
 def measure(samples: Sequence[Sample], metrics: Iterable[Metric] = METRICS.values()) -> dict[str, float]:
-    """The metrics that are read from samples and scores, with any figures that a built-in one gives beside its own."""
+    """Computes the metrics of samples and scores, with any figures that a built-in one gives beside its own."""
     values: dict[str, float] = {}
     for metric in metrics:
         if metric.stage in ("samples", "scores"):

@@ -1,4 +1,4 @@
-"""Measurements of one model, with the rows shared out among a run's workers."""
+"""Samples from one model and measures it on held-out rows, with the rows shared out among a run's workers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,32 +29,37 @@ class StoppedError(Exception):
 
 
 def chunk_rows(length: int, device: torch.device) -> int:
+    """The most rows of this length that are sampled or measured at once on the device."""
     return max(_CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"] // length, 1)
 
 
 class Sharder:
+    """Shares work out among a run's workers, and gathers the results on all of them."""
+
     def __init__(self, distributed: DistributedContext, should_stop: Callable[[], bool]) -> None:
-        self._team, self._should_stop = distributed, should_stop
+        self._distributed = distributed
+        self._should_stop = should_stop
 
     def map(self, items: range, size: int, work: Callable[[range], Sequence[T]]) -> list[T]:
-        """`work` over the items, in order. The chunks are the same for any number of workers."""
+        """Applies `work` to chunks of `size` items, the same for any number of workers, and joins the results."""
         chunks = [items[start : start + size] for start in range(0, len(items), size)]
-        mine = [work(chunks[index]) for index in self._team.share(len(chunks)) if not self._should_stop()]
-        results = [item for share in self._team.gather(mine) for chunk in share for item in chunk]
+        mine = [work(chunks[index]) for index in self._distributed.share(len(chunks)) if not self._should_stop()]
+        results = [item for share in self._distributed.gather(mine) for chunk in share for item in chunk]
         if len(results) < len(items):
             raise StoppedError
         return results
 
 
 def _by_row(terms: dict[str, Tensor]) -> list[dict[str, float]]:
-    return [dict(zip(terms, row, strict=True)) for row in zip(*(term.tolist() for term in terms.values()), strict=True)]
+    columns = [term.tolist() for term in terms.values()]
+    return [dict(zip(terms, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _means(rows: list[dict[str, float]]) -> dict[str, float]:
-    return {name: sum(row[name] for row in rows) / len(rows) for name in (rows[0] if rows else ())}
+    return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
 
 
-def _error(values: Sequence[float]) -> float:
+def _standard_error(values: Sequence[float]) -> float:
     return float(torch.tensor(values).double().std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
 
 
@@ -66,15 +71,19 @@ def stratified_error(values: Sequence[float]) -> float:
 
 
 class ModelEvaluator:
+    """Computes the stages that need a model's weights. Each kind of stage is the method of its name."""
+
     def __init__(self, model: LanguageModel, corpus: Corpus, sharder: Sharder, micro_batch: int) -> None:
-        self._model, self._corpus, self._sharder = model.eval().requires_grad_(False), corpus, sharder
+        self._model = model.eval().requires_grad_(False)
+        self._corpus = corpus
+        self._sharder = sharder
         # Without gradients a row needs far less memory than in training. The ODE bound keeps two passes, in float32.
         on_gpu = model.device.type == "cuda"
         self._rows = min(chunk_rows(model.spec.data.length, model.device), (4 if on_gpu else 8) * micro_batch)
         self._gradient_rows = min(self._rows, max(micro_batch // 4, 1) if on_gpu else micro_batch)
         if model.spec.resources.compile:
             model.compile_networks()
-        self._exact = model.vocabulary()
+        self._vocabulary = model.vocabulary()
 
     def _draws(self, evaluation: Evaluation, rows: range) -> Draws:
         return Draws(evaluation.seed, 0, rows, self._model.device)
@@ -82,13 +91,13 @@ class ModelEvaluator:
     def _held_out(self, evaluation: Evaluation, count: int) -> Tensor:
         return torch.from_numpy(self._corpus.held_out_rows(evaluation.seed, count)).to(self._model.device)
 
-    def _drawn(self, evaluation: Evaluation, ids: range, vocabulary: Vocabulary) -> tuple[Tensor, float]:
+    def _sample(self, evaluation: Evaluation, ids: range, vocabulary: Vocabulary) -> tuple[Tensor, float]:
         sampler = None
         if evaluation.sampler != OWN_SAMPLER:
             part = registry.recorded("sampler", evaluation.sampler, evaluation.sampler_plugin)
             sampler = part, part.options.model_validate_json(evaluation.sampler_options)
-        weighted, given = evaluation.self_cond == "weighted", self._prompts(evaluation, ids)
-        sampling = Sampling(evaluation.nfe, evaluation.temperature, weighted, given=given)
+        weighted = evaluation.self_cond == "weighted"
+        sampling = Sampling(evaluation.nfe, evaluation.temperature, weighted, given=self._prompts(evaluation, ids))
         return draw(self._model, sampler, self._draws(evaluation, ids), vocabulary, sampling)
 
     def _prompts(self, evaluation: Evaluation, ids: range) -> Given | None:
@@ -100,28 +109,28 @@ class ModelEvaluator:
         return Given(rows * where, where)
 
     def samples(self, evaluation: Evaluation, ids: range) -> list[dict[str, Any]]:
-        """In the precision that the model was trained in."""
+        """Draws the samples with these ids, in the precision that the model was trained in."""
         vocabulary = self._model.vocabulary(bfloat16=self._model.spec.train.precision == "bf16")
 
         def work(chunk: range) -> list[dict[str, Any]]:
-            tokens, calls = self._drawn(evaluation, chunk, vocabulary)
+            tokens, calls = self._sample(evaluation, chunk, vocabulary)
             return [{"token_ids": row, "calls": calls} for row in tokens.tolist()]
 
         return self._sharder.map(ids, self._rows, work)
 
     def counted_sampling_flops(self, evaluation: Evaluation) -> float:
-        """Of one sample, where no formula is known."""
-        return count_flops(lambda: self._drawn(evaluation, range(1), self._model.vocabulary(plain=True)))
+        """Counts the FLOPs of one sample by drawing it, for a sampler that has no formula."""
+        return count_flops(lambda: self._sample(evaluation, range(1), self._model.vocabulary(plain=True)))
 
     @torch.no_grad()
     def likelihood(self, evaluation: Evaluation) -> dict[str, float]:
-        """Nats a token on held-out rows, in float32. Row i of N gets a t from stratum i."""
+        """Estimates the NELBO in nats a token on held-out rows, in float32. Row i of N gets a t from stratum i."""
         tokens = self._held_out(evaluation, evaluation.nelbo_rows)
 
         def work(rows: range) -> list[dict[str, float]]:
             draws = self._draws(evaluation, rows)
             t = (torch.tensor(rows, device=draws.device) + draws.uniform("stratum", 1)[:, 0].double()) / len(tokens)
-            return _by_row(self._model.nelbo_terms(tokens[rows.start : rows.stop], t, draws, self._exact))
+            return _by_row(self._model.nelbo_terms(tokens[rows.start : rows.stop], t, draws, self._vocabulary))
 
         by_row = self._sharder.map(range(len(tokens)), self._rows, work)
         terms = _means(by_row)
@@ -144,18 +153,21 @@ class ModelEvaluator:
         }
 
     def bounds(self, evaluation: Evaluation) -> dict[str, float]:
+        """Computes the formulation's further bounds, such as the ODE bound, with their standard errors."""
         tokens = self._held_out(evaluation, evaluation.ode_rows)
 
         def work(rows: range) -> list[dict[str, float]]:
-            draws, chosen = self._draws(evaluation, rows), tokens[rows.start : rows.stop]
-            bounds = self._model.further_bounds(chosen, draws, self._exact, evaluation.ode_steps)
-            return _by_row(bounds) or [{}] * len(rows)
+            draws = self._draws(evaluation, rows)
+            chosen = tokens[rows.start : rows.stop]
+            bounds = self._model.further_bounds(chosen, draws, self._vocabulary, evaluation.ode_steps)
+            return _by_row(bounds) if bounds else [{} for _ in rows]
 
         by_row = self._sharder.map(range(len(tokens)), self._gradient_rows, work)
-        errors = {f"{name}_se": _error([row[name] for row in by_row]) for name in by_row[0]}
+        errors = {f"{name}_se": _standard_error([row[name] for row in by_row]) for name in by_row[0]}
         return _means(by_row) | errors
 
     @torch.no_grad()
     def curves(self, evaluation: Evaluation) -> dict[str, list[float]]:
+        """Computes the formulation's diagnostic curves on a few held-out rows."""
         tokens = self._held_out(evaluation, max(_CURVE_TOKENS // self._model.spec.data.length, 1))
-        return self._model.diagnostic_curves(tokens, self._draws(evaluation, range(len(tokens))), self._exact)
+        return self._model.diagnostic_curves(tokens, self._draws(evaluation, range(len(tokens))), self._vocabulary)

@@ -1,4 +1,4 @@
-"""Scoring rows of tokens. Each passage goes through the scorer once, whatever is read from it."""
+"""Scores rows of a model's tokens. Each passage goes through the scorer once, whatever is read from it."""
 
 from collections.abc import Mapping, Sequence
 from os.path import commonprefix
@@ -10,8 +10,8 @@ import torch
 from langdit.config.evaluations import Evaluation
 from langdit.data.tokenizer import Tokenizer
 from langdit.errors import InputError
-from langdit.evaluation.distances import TextFeatures, stacked
-from langdit.evaluation.metrics import Passage, Reading, Sample
+from langdit.evaluation.distances import TextFeatures, stack_features
+from langdit.evaluation.metrics import Passage, Sample, ScorerOutput
 from langdit.evaluation.model_evaluator import Sharder
 from langdit.training.memory import is_out_of_memory
 
@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from langdit.evaluation.scorer import Scorer
 
 _SCORED_TOGETHER = 128
-Rows = Sequence[Sequence[int]]
+TokenRows = Sequence[Sequence[int]]
 
 
 class SampleScorer:
+    """Decodes rows of tokens and runs an evaluation's scorer on them, shared out among a run's workers."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -32,9 +34,12 @@ class SampleScorer:
         gpu_share: float,
     ) -> None:
         """`scorers` gives the local folder of each evaluation's scorer."""
-        self._tokenizer, self._scorers, self._sharder = tokenizer, scorers, sharder
-        self._device, self._gpu_share = device, gpu_share
-        self._known: dict[tuple[str, str], dict[Passage, Reading]] = {}
+        self._tokenizer = tokenizer
+        self._scorers = scorers
+        self._sharder = sharder
+        self._device = device
+        self._gpu_share = gpu_share
+        self._known: dict[tuple[str, str], dict[Passage, ScorerOutput]] = {}
 
     def _scorer(self, evaluation: Evaluation) -> "Scorer":
         from langdit.evaluation.scorer import load_scorer  # transformers takes seconds, which a restart need not wait.
@@ -42,23 +47,25 @@ class SampleScorer:
         return load_scorer(self._scorers[evaluation.scorer])
 
     def revision(self, evaluation: Evaluation) -> str:
-        """A hub snapshot's folder is named by its commit, and a node's copy by its contents."""
+        """Names the scorer's exact files, and whether it is given a BOS. It is part of a scores stage's name."""
+        # A hub snapshot's folder is named by its commit, and a node's copy by its contents.
         files = "" if evaluation.scorer.startswith("sha256:") else self._scorers[evaluation.scorer].name
         return f"{files}+bos" if self._scorer(evaluation).bos is not None else files
 
     def _passage(self, row: Sequence[int], evaluation: Evaluation) -> Passage:
         keep_special = evaluation.protocol != "paper"
-        whole, start = (self._tokenizer.decode(ids, keep_special) for ids in (row, row[: evaluation.prompt_tokens]))
+        whole = self._tokenizer.decode(row, keep_special)
+        start = self._tokenizer.decode(row[: evaluation.prompt_tokens], keep_special)
         # The prompt may end inside a character, which then belongs to the text.
         prompt = commonprefix([whole, start])  # noqa: RUF071
         return Passage(whole[len(prompt) :], prompt)
 
-    def _read(self, passages: Sequence[Passage], evaluation: Evaluation) -> dict[Passage, Reading]:
+    def _read(self, passages: Sequence[Passage], evaluation: Evaluation) -> dict[Passage, ScorerOutput]:
         scorer = self._scorer(evaluation)
         # Texts of like length share a batch, with little padding.
         ordered = sorted(passages, key=lambda passage: -len(scorer.encode(passage.prompt + passage.text)))
 
-        def work(ids: range) -> list[Reading]:
+        def work(ids: range) -> list[ScorerOutput]:
             return scorer.read(ordered[ids.start : ids.stop], evaluation.protocol)
 
         try:
@@ -74,31 +81,35 @@ class SampleScorer:
         finally:
             scorer.to(torch.device("cpu"))  # Training needs the GPU's memory back.
 
-    def _readings(self, rows: Rows, evaluation: Evaluation) -> list[tuple[Passage, Reading]]:
+    def _outputs(self, rows: TokenRows, evaluation: Evaluation) -> list[tuple[Passage, ScorerOutput]]:
         passages = [self._passage(row, evaluation) for row in rows]
         known = self._known.setdefault((evaluation.scorer, evaluation.protocol), {})
-        if new := [passage for passage in passages if passage not in known]:
+        new = [passage for passage in passages if passage not in known]
+        if new:
             known.update(self._read(new, evaluation))
         return [(passage, known[passage]) for passage in passages]
 
-    def scores(self, rows: Rows, evaluation: Evaluation) -> list[dict[str, Any]]:
-        """Each row's text, and what the scorer made of it."""
-        return [
-            (passage._asdict() if evaluation.prompt_tokens else {"text": passage.text}) | reading.score._asdict()
-            for passage, reading in self._readings(rows, evaluation)
-        ]
+    def scores(self, rows: TokenRows, evaluation: Evaluation) -> list[dict[str, Any]]:
+        """Gives each row's text and `Score`, as a scores stage stores them."""
+        scores = []
+        for passage, output in self._outputs(rows, evaluation):
+            texts = passage._asdict() if evaluation.prompt_tokens else {"text": passage.text}
+            scores.append(texts | output.score._asdict())
+        return scores
 
-    def are_scores_of(self, scores: Sequence[Mapping[str, Any]], rows: Rows, evaluation: Evaluation) -> bool:
-        """As far as both go."""
+    def scores_match(self, scores: Sequence[Mapping[str, Any]], rows: TokenRows, evaluation: Evaluation) -> bool:
+        """Whether stored scores are of these rows' texts, up to the length of the shorter list."""
         pairs = zip(scores, rows, strict=False)
         return all(scored["text"] == self._passage(row, evaluation).text for scored, row in pairs)
 
-    def features(self, rows: Rows, evaluation: Evaluation) -> TextFeatures:
-        return stacked(reading.features for _, reading in self._readings(rows, evaluation))
+    def features(self, rows: TokenRows, evaluation: Evaluation) -> TextFeatures:
+        """Gives the scorer's features of the rows, for MMD and MAUVE."""
+        return stack_features(output.features for _, output in self._outputs(rows, evaluation))
 
-    def samples(self, rows: Rows, scores: Sequence[Mapping[str, Any]], evaluation: Evaluation) -> list[Sample]:
+    def samples(self, rows: TokenRows, scores: Sequence[Mapping[str, Any]], evaluation: Evaluation) -> list[Sample]:
+        """Joins rows with their scores, as metrics take them."""
         generated = (self._tokenizer.without_padding(row[evaluation.prompt_tokens :]) for row in rows)
         return [
-            Sample(ids, *(scored[field] for field in Sample._fields[1:]))
+            Sample(ids, scored["text"], scored["nll_sum"], scored["scored_tokens"], scored["scored_bytes"])
             for ids, scored in zip(generated, scores, strict=True)
         ]

@@ -19,7 +19,7 @@ from transformers.utils import logging
 
 from langdit.config.settings import Protocol
 from langdit.errors import InputError, first_line
-from langdit.evaluation.metrics import Passage, Reading, Score
+from langdit.evaluation.metrics import Passage, Score, ScorerOutput
 from langdit.model.fused import gelu
 from langdit.model.head.blocked import block_tokens
 from langdit.model.products import FastestLinearLayers, prefers_onednn
@@ -29,7 +29,7 @@ _CPU_SOFTMAX_ROWS = 16
 """So many rows of logits stay in the cache."""
 
 
-class _Row(NamedTuple):
+class _EncodedPassage(NamedTuple):
     ids: list[int]
     first: int
     """Where the text starts, after any BOS and prompt."""
@@ -37,7 +37,7 @@ class _Row(NamedTuple):
     """Whether its first token has a space that the text does not."""
 
 
-def _quicken_gpt2_layers(model: nn.Module) -> None:
+def _speed_up_gpt2_layers(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is NewGELUActivation:  # It writes the same function as eight operations.
             layer.forward = gelu  # type: ignore[method-assign,assignment]
@@ -46,6 +46,8 @@ def _quicken_gpt2_layers(model: nn.Module) -> None:
 
 
 class Scorer:
+    """A pretrained causal language model, such as GPT-2, that scores texts."""
+
     def __init__(self, folder: Path) -> None:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
@@ -56,44 +58,50 @@ class Scorer:
             )
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the scorer in {folder}: {first_line(error)}") from None
-        self._model, report = loaded[0].eval(), loaded[1]
+        model, report = loaded
+        self._model = model.eval()
         if report["missing_keys"]:  # transformers would fill them with random numbers.
             raise InputError(f"the scorer in {folder} lacks weights, such as {min(report['missing_keys'])}.")
-        _quicken_gpt2_layers(self._model)
+        _speed_up_gpt2_layers(self._model)
         self._batch_tokens = _CPU_BATCH_TOKENS
         self._context = getattr(self._model.config, "max_position_embeddings", None)
         self._byte_level = isinstance(self._tokenizer.backend_tokenizer.decoder, ByteLevel)
         self._added = {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
         bos = self._tokenizer.bos_token_id
         self.bos: int | None = bos if self._tokenizer("a")["input_ids"][:1] == [bos] else None
-        """Only if its tokenizer puts one first, as Llama's does and GPT-2's does not."""
+        """Its BOS token, if its tokenizer puts one first, as Llama's does and GPT-2's does not."""
 
     def to(self, device: torch.device, gpu_share: float = 1.0) -> "Scorer":
-        """On a GPU, its logits get the memory that a run keeps for its own."""
+        """Moves the model to a device. On a GPU, its logits get the memory that a run keeps for its own."""
         self._model.to(device)
         rows = self._model.get_output_embeddings().weight.shape[0]
         self._batch_tokens = block_tokens(device, gpu_share, rows) if device.type == "cuda" else _CPU_BATCH_TOKENS
         return self
 
     def encode(self, text: str) -> list[int]:
+        """Gives the scorer's own ids of a text, up to its context length."""
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"][: self._context])
 
     def shuffled(self, text: str, source: np.random.Generator) -> str:
         """The text with its tokens in a random order."""
         return str(self._tokenizer.decode(source.permutation(self.encode(text)).tolist()))
 
-    def _row(self, passage: Passage) -> _Row:
-        """Prompt and text are tokenised as one. A token that spans both is context."""
+    def _encode_passage(self, passage: Passage) -> _EncodedPassage:
+        """Tokenises prompt and text as one. A token that spans both is context."""
         whole = passage.prompt + passage.text
         encoded = self._tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
-        ids, first = encoded["input_ids"], sum(start < len(passage.prompt) for start, _ in encoded["offset_mapping"])
+        ids = encoded["input_ids"]
+        first = sum(start < len(passage.prompt) for start, _ in encoded["offset_mapping"])
         added_space = first == 0 and "".join(encoded.tokens()[:1]).startswith(("▁", "Ġ")) and whole[:1] != " "
         if self._context:  # A long prompt loses its start, down to half of the context, before the text loses its end.
-            cut = max(min(len(ids) + (self.bos is not None) - self._context, first - self._context // 2), 0)
-            ids, first = ids[cut:], first - cut
+            length = len(ids) if self.bos is None else len(ids) + 1
+            cut = max(min(length - self._context, first - self._context // 2), 0)
+            ids = ids[cut:]
+            first -= cut
         if self.bos is not None and ids[:1] != [self.bos]:
-            ids, first = [self.bos, *ids], first + 1
-        return _Row(ids[: self._context], first, added_space)
+            ids = [self.bos, *ids]
+            first += 1
+        return _EncodedPassage(ids[: self._context], first, added_space)
 
     def _bytes(self, token: int) -> int:
         """A token's UTF-8 bytes. Decoding it alone would miscount one that holds part of a character."""
@@ -104,17 +112,20 @@ class Scorer:
             return len(piece)
         return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", piece) else len(piece.replace("▁", " ").encode())
 
-    def _score(self, row: _Row, losses: Tensor, protocol: Protocol) -> Score:
-        """`losses` are those of its tokens after the first."""
-        ids, eos = row.ids, self._tokenizer.eos_token_id
+    def _score(self, row: _EncodedPassage, losses: Tensor, protocol: Protocol) -> Score:
+        """Sums the losses that the protocol counts. `losses` are those of the row's tokens after the first."""
+        ids = row.ids
+        eos = self._tokenizer.eos_token_id
         first_eos = ids.index(eos) if eos in ids else None
         positions = [
             at for at in range(max(row.first, 1), len(ids)) if protocol != "mdlm" or ids[at] != eos or at == first_eos
         ]
-        size = sum(self._bytes(ids[at]) for at in positions) - (row.added_space and row.first in positions)
+        size = sum(self._bytes(ids[at]) for at in positions)
+        if row.added_space and row.first in positions:
+            size -= 1
         return Score(float(losses[[at - 1 for at in positions]].sum()), len(positions), size)
 
-    def _batches(self, rows: list[_Row], batch: int | None) -> Iterator[list[int]]:
+    def _batches(self, rows: list[_EncodedPassage], batch: int | None) -> Iterator[list[int]]:
         """Indices of the rows that have text, by falling length, so that little is padding."""
         lengths = {index: len(row.ids) for index, row in enumerate(rows) if len(row.ids) > row.first}
         order = sorted(lengths, key=lambda index: -lengths[index])
@@ -123,11 +134,12 @@ class Scorer:
             yield order[:size]
             order = order[size:]
 
-    def _pass(self, rows: list[list[int]]) -> tuple[Sequence[Tensor], Tensor]:
+    def _forward(self, rows: list[list[int]]) -> tuple[Sequence[Tensor], Tensor]:
         """Each row's losses, and the last layer's states [B, T, width], on the CPU."""
         # Padding goes on the right, where a causal model cannot see it.
         ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self._model.device)
-        counts, states = [len(row) - 1 for row in rows], []
+        counts = [len(row) - 1 for row in rows]
+        states = []
         followed = (torch.arange(ids.shape[1]) < torch.tensor(counts)[:, None]).to(ids.device)
 
         def before_head(_: object, inputs: tuple[Tensor]) -> Tensor:
@@ -142,17 +154,20 @@ class Scorer:
         return losses.double().cpu().split(counts), states[0].cpu()
 
     @torch.no_grad()
-    def read(self, passages: Sequence[Passage], protocol: Protocol, batch: int | None = None) -> list[Reading]:
-        rows, readings = [self._row(passage) for passage in passages], [Reading()] * len(passages)
+    def read(self, passages: Sequence[Passage], protocol: Protocol, batch: int | None = None) -> list[ScorerOutput]:
+        """Gives each passage's score and features. `batch` is the texts at once, by default as many as fit."""
+        rows = [self._encode_passage(passage) for passage in passages]
+        outputs = [ScorerOutput()] * len(passages)
         for indices in self._batches(rows, batch):
-            for index, losses, states in zip(indices, *self._pass([rows[at].ids for at in indices]), strict=True):
+            batch_losses, batch_states = self._forward([rows[index].ids for index in indices])
+            for index, losses, states in zip(indices, batch_losses, batch_states, strict=True):
                 own = states[rows[index].first : len(rows[index].ids)]
                 features = functional.normalize(torch.stack([own.mean(0), own[-1]]), dim=-1)
-                readings[index] = Reading(self._score(rows[index], losses, protocol), features.numpy())
-        return readings
+                outputs[index] = ScorerOutput(self._score(rows[index], losses, protocol), features.numpy())
+        return outputs
 
 
 @lru_cache(maxsize=2)
 def load_scorer(folder: Path) -> Scorer:
-    """Once a process, however many runs and checkpoints it evaluates."""
+    """Loads a scorer once a process, however many runs and checkpoints it evaluates."""
     return Scorer(folder)

@@ -1,4 +1,4 @@
-"""Getting a scorer and checking it, without the seconds that importing transformers takes."""
+"""Fetches a scorer's files and checks them, without the seconds that importing transformers takes."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from langdit.errors import InputError, first_line
 
 
 def fetch_scorer(location: str, setting: str = "eval.scorer") -> Path:
+    """Gives the local folder of a scorer, from a path or a hub id. Errors name `setting`."""
     folder = fetch_folder(location, setting, [*WEIGHT_FILES, *TOKENIZER_FILES])
     try:
         architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or ["ForCausalLM"]
@@ -25,7 +26,7 @@ def fetch_scorer(location: str, setting: str = "eval.scorer") -> Path:
 
 
 def scorer_bytes(folder: Path) -> int:
-    """Of its weights in float32, as it is run."""
+    """The size of a scorer's weights in float32, in which it is run."""
     elements = 0
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "numpy") as weights:

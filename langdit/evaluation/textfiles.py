@@ -1,4 +1,4 @@
-"""Texts as samplers write them: JSON, JSON Lines or plain text."""
+"""Reads texts as samplers write them: JSON, JSON Lines or plain text."""
 
 import io
 import json
@@ -17,23 +17,26 @@ _FORMS = 'Write a JSON list of texts, or one object a line, such as {"text": "â€
 
 
 class Entry(NamedTuple):
+    """One text from a file."""
+
     text: str
     record: Mapping[str, Any] = {}
-    """The whole object, if it was one."""
+    """The JSON object that held it, if any."""
     field: str | None = None
-    """The one that it was read from."""
+    """The field that it was read from."""
 
 
 def _may_list_texts(value: object) -> bool:
-    """Loosely, so that a faulty list is refused, and not passed over for some other field."""
-    return isinstance(value, list) and (
-        not value or any(isinstance(each, str | dict) or (each and _may_list_texts(each)) for each in value)
-    )
+    """Whether a value looks like a list of texts. It is loose, so that a faulty list is refused, not passed over."""
+    if not isinstance(value, list):
+        return False
+    return not value or any(isinstance(each, str | dict) or (each and _may_list_texts(each)) for each in value)
 
 
 def _field(record: dict[str, Any], asked: str | None, where: str, flag: str) -> str:
-    """The one that was asked for, else `text`, else the only one that may hold text."""
-    if (found := find_column(asked or USUAL_FIELD, record)) is not None:
+    """The field to read: the one that was asked for, else `text`, else the only one that may hold text."""
+    found = find_column(asked or USUAL_FIELD, record)
+    if found is not None:
         return found
     if asked:
         raise InputError(f"{where}: there is no field '{asked}' ({flag}). {suggest(asked, record)}")
@@ -46,14 +49,16 @@ def _field(record: dict[str, Any], asked: str | None, where: str, flag: str) -> 
 
 
 def _entries(items: Iterable[tuple[str, Any]], field: str | None, flag: str) -> list[Entry]:
-    """From (where, text or object). The first object fixes the field for all, and that may hold a batch of texts."""
+    """Reads pairs of (where, text or object). The first object fixes the field, which may hold a batch of texts."""
     entries = []
     for where, item in items:
         if isinstance(item, str):
             entries.append(Entry(as_text(item, USUAL_FIELD, where, flag)))
-        elif not isinstance(item, dict):
+            continue
+        if not isinstance(item, dict):
             raise InputError(f"{where}: this is neither a text nor an object. {_FORMS}")
-        elif _may_list_texts(item[field := _field(item, field, where, flag)]):
+        field = _field(item, field, where, flag)
+        if _may_list_texts(item[field]):
             entries += [entry._replace(field=field) for entry in _from_list(item[field], None, where, flag)]
         else:
             entries.append(Entry(as_text(item[field], field, where, flag), item, field))
@@ -65,11 +70,11 @@ def _from_list(items: list[Any], field: str | None, where: object, flag: str) ->
 
 
 def _from_object(document: dict[str, Any], field: str | None, path: Path, flag: str) -> list[Entry]:
-    """Its one list comes before any text beside it, which is then a name or a setting."""
+    """Reads a file that is one object. A list in it wins over a text, which is then a name or a setting."""
     lists = [name for name, value in document.items() if _may_list_texts(value)]
     if find_column(field or USUAL_FIELD, document) is None:
         if field:  # It may be a field of the objects in a list.
-            holders = [each for name in lists if (each := document[name]) and isinstance(each[0], dict)]
+            holders = [document[name] for name in lists if document[name] and isinstance(document[name][0], dict)]
             if len(holders) == 1:
                 return _from_list(holders[0], field, path, flag)
         elif len(lists) > 1:
@@ -87,26 +92,31 @@ def _json(text: str) -> Any:
     return None
 
 
-def _refuse(content: str, path: Path) -> None:
-    """A document of many lines is at fault where its parser stops, not on its first line."""
+def _refuse_invalid_json(content: str, path: Path) -> None:
+    """Raises InputError at the line where the JSON parser stops."""
     try:
         json.loads(content)
     except (ValueError, RecursionError) as error:
-        where, cause = f"{path}:{getattr(error, 'lineno', 1)}", getattr(error, "msg", "too deep")
+        where = f"{path}:{getattr(error, 'lineno', 1)}"
+        cause = getattr(error, "msg", "too deep")
         raise InputError(f"{where}: this is not valid JSON ({cause}). {_FORMS}") from None
 
 
 def read_entries(path: Path, field: str | None, flag: str) -> list[Entry]:
-    """A JSON list, an object that holds one, JSON Lines, or else a text on each line that is not blank."""
+    """Reads a JSON list, an object that holds one, JSON Lines, or else a text on each line that is not blank.
+
+    `flag` is the option that chooses `field`, for error messages.
+    """
     kind = format_of(path)
     if kind not in (None, "text", "jsonl"):
         raise InputError(f"{path}: texts to score must be JSON, JSON Lines or plain text. Save them as one of those.")
     with CorpusFile.at(path).open_text() as file:
         content = file.read().removesuffix("\x1a")
     lines = [line.removeprefix("\ufeff") for line in content.split("\n") if line.strip()]
-    document, is_json_lines = _json(content), bool(lines) and isinstance(_json(lines[0]), dict)
+    document = _json(content)
+    is_json_lines = bool(lines) and isinstance(_json(lines[0]), dict)
     if kind == "jsonl" and lines and document is None and not is_json_lines:
-        _refuse(content, path)
+        _refuse_invalid_json(content, path)
     if isinstance(document, list):
         entries = _from_list(document, field, path, flag)
     elif isinstance(document, dict) and not (is_json_lines and ".jsonl" in path.name.lower()):

@@ -1,4 +1,4 @@
-"""The metrics of texts from anywhere."""
+"""Computes the metrics of texts from any file, for `langdit score`."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +12,8 @@ import numpy as np
 from langdit.config.settings import Protocol
 from langdit.data.tokenizer import ByteTokenizer, Tokenizer, fetch_tokenizer
 from langdit.errors import InputError
-from langdit.evaluation.distances import MOST_COMPARED, TextFeatures, distance, stacked
-from langdit.evaluation.metrics import Passage, Reading, Sample, measure
+from langdit.evaluation.distances import MOST_COMPARED, TextFeatures, distance, stack_features
+from langdit.evaluation.metrics import Passage, Sample, ScorerOutput, measure
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.textfiles import USUAL_FIELD, Entry, read_entries
 from langdit.registry.metrics import FEW_FOR_MAUVE, FEWEST_COMPARED, MAUVE, MMD, REFERENCES
@@ -22,11 +22,13 @@ if TYPE_CHECKING:
     from langdit.evaluation.scorer import Scorer
 
 PADDING_FIELD = "padding_ids"
-"""In a sample's record: those of its ids that stand for no text."""
+"""The field of a sample's record that lists the ids which stand for no text."""
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """The options of `langdit score`."""
+
     scorer: str
     protocol: Protocol = "paper"
     batch: int | None = None
@@ -40,8 +42,8 @@ def _is_id_list(value: object) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)
 
 
-def _wrote(tokenizer: Tokenizer, entries: Sequence[Entry]) -> bool:
-    """Whether the texts are its decoding of their ids."""
+def _decodes_to_texts(tokenizer: Tokenizer, entries: Sequence[Entry]) -> bool:
+    """Whether the tokenizer decodes the entries' ids to their texts."""
     with suppress(ValueError, OverflowError):  # A negative id.
         return all(
             any(tokenizer.decode(record["token_ids"], keep_special) == text for keep_special in (False, True))
@@ -51,11 +53,11 @@ def _wrote(tokenizer: Tokenizer, entries: Sequence[Entry]) -> bool:
 
 
 def _own_ids(entries: Sequence[Entry], scorer_folder: Path, named: Tokenizer | None) -> list[list[int]]:
-    """Without padding. Where a file does not list that, its ids may be those of a tokenizer that is at hand."""
+    """The entries' ids without padding. Where a file does not list that, a tokenizer at hand may know it."""
     at_hand: list[Tokenizer] = [ByteTokenizer()]
     with suppress(InputError):  # A scorer's need not have an end-of-text token.
         at_hand.append(fetch_tokenizer(str(scorer_folder)))
-    tokenizer = named or next((each for each in at_hand if _wrote(each, entries)), None)
+    tokenizer = named or next((each for each in at_hand if _decodes_to_texts(each, entries)), None)
     rows = []
     for _, record, _ in entries:
         listed = set(record[PADDING_FIELD]) if _is_id_list(record.get(PADDING_FIELD)) else set()
@@ -64,7 +66,7 @@ def _own_ids(entries: Sequence[Entry], scorer_folder: Path, named: Tokenizer | N
     return rows
 
 
-def _cautions(samples: int, real: int, has_mmd: bool) -> Iterator[str]:
+def _distance_warnings(samples: int, real: int, has_mmd: bool) -> Iterator[str]:
     if min(samples, real) < FEWEST_COMPARED:
         yield (
             f"MMD and MAUVE have no value, since they need {FEWEST_COMPARED} texts a side or more. "
@@ -82,24 +84,28 @@ def _cautions(samples: int, real: int, has_mmd: bool) -> Iterator[str]:
 
 
 def _distances(
-    scorer: "Scorer", ours: Sequence[Reading], texts: list[str], asked: Scoring, tell: Callable[[str], None]
+    scorer: "Scorer", ours: Sequence[ScorerOutput], texts: list[str], options: Scoring, tell: Callable[[str], None]
 ) -> dict[str, float]:
-    """MMD is from the whole reference. MAUVE depends on the number of texts, so each of its sides has the same."""
+    """Computes MMD against the whole reference, and MAUVE, which depends on the number of texts, at equal numbers."""
 
     def features(texts: Sequence[str]) -> TextFeatures:
-        return stacked(each.features for each in scorer.read(list(map(Passage, texts)), asked.protocol, asked.batch))
+        outputs = scorer.read([Passage(text) for text in texts], options.protocol, options.batch)
+        return stack_features(output.features for output in outputs)
 
-    source, texts = np.random.default_rng(0), [text for text in texts if text]
+    source = np.random.default_rng(0)
+    texts = [text for text in texts if text]
     texts = [texts[index] for index in source.permutation(len(texts))[:MOST_COMPARED]]
-    samples, real = stacked(each.features for each in ours), features(texts)
-    count, half = min(len(samples), len(real)), min(len(samples), len(real) // 2)
+    samples = stack_features(each.features for each in ours)
+    real = features(texts)
+    count = min(len(samples), len(real))
+    half = min(len(samples), len(real) // 2)
     values = {MMD.name: distance(MMD, samples, real), MAUVE.name: distance(MAUVE, samples[:count], real[:count])}
-    others = real[half : 2 * half], features([scorer.shuffled(text, source) for text in texts[half : 2 * half]])
-    for kind, other in zip(REFERENCES, others, strict=True):
+    shuffled = features([scorer.shuffled(text, source) for text in texts[half : 2 * half]])
+    for kind, other in zip(REFERENCES, [real[half : 2 * half], shuffled], strict=True):
         values[f"{kind}_{MMD.name}"] = distance(MMD, other, real[:half])
         values[f"{kind}_{MAUVE.name}"] = distance(MAUVE, other, real[:half]) if half == count else math.nan
-    for caution in _cautions(len(samples), len(real), not math.isnan(values[MMD.name])):
-        tell(caution)
+    for warning in _distance_warnings(len(samples), len(real), not math.isnan(values[MMD.name])):
+        tell(warning)
     return values | {"compared_samples": len(samples), "compared_reference": len(real)}
 
 
@@ -110,30 +116,29 @@ def _read(path: Path, field: str | None, flag: str, tell: Callable[[str], None])
     return entries
 
 
-def score_file(path: Path, reference: Path | None, asked: Scoring, tell: Callable[[str], None]) -> dict[str, Any]:
-    """The texts are scored as they stand: dropping special tokens is part of decoding, which is already done."""
-    entries = _read(path, asked.field, "--field", tell)
-    real = (
-        [entry.text for entry in _read(reference, asked.reference_field, "--reference-field", tell)]
-        if reference
-        else []
-    )
-    folder, named = (
-        fetch_scorer(asked.scorer, "--scorer"),
-        fetch_tokenizer(asked.tokenizer) if asked.tokenizer else None,
-    )
-    from langdit.evaluation.scorer import load_scorer
+def score_file(path: Path, reference: Path | None, options: Scoring, tell: Callable[[str], None]) -> dict[str, Any]:
+    """Gives the metrics of a file's texts, and their distances from the reference's, if there is one.
+
+    The texts are scored as they stand: dropping special tokens is part of decoding, which is already done.
+    """
+    entries = _read(path, options.field, "--field", tell)
+    real = _read(reference, options.reference_field, "--reference-field", tell) if reference else []
+    folder = fetch_scorer(options.scorer, "--scorer")
+    named = fetch_tokenizer(options.tokenizer) if options.tokenizer else None
+    from langdit.evaluation.scorer import load_scorer  # Bad input is refused before these slow imports.
     from langdit.training.distributed import usable_device
 
-    scorer, texts = load_scorer(folder).to(usable_device(asked.device)), [entry.text for entry in entries]
+    scorer = load_scorer(folder).to(usable_device(options.device))
+    texts = [entry.text for entry in entries]
     own_ids = all(_is_id_list(entry.record.get("token_ids")) for entry in entries)
     rows = _own_ids(entries, folder, named) if own_ids else list(map(scorer.encode, texts))
-    readings = scorer.read([Passage(text) for text in texts], asked.protocol, asked.batch)
-    values = measure([Sample(row, text, *each.score) for row, text, each in zip(rows, texts, readings, strict=True)])
-    described = {
+    outputs = scorer.read([Passage(text) for text in texts], options.protocol, options.batch)
+    values = measure([Sample(row, text, *each.score) for row, text, each in zip(rows, texts, outputs, strict=True)])
+    if reference:
+        values |= _distances(scorer, outputs, [entry.text for entry in real], options, tell)
+    return values | {
         "entropy_over": "token_ids" if own_ids else "scorer tokens",
         "samples": len(texts),
-        "protocol": asked.protocol,
-        "scorer": asked.scorer,
+        "protocol": options.protocol,
+        "scorer": options.scorer,
     }
-    return values | (_distances(scorer, readings, real, asked, tell) if reference else {}) | described

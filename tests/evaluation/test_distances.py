@@ -32,7 +32,9 @@ def double_sum(ours, real):
 
 def direct_features(folder, texts, prompts=None):
     """One text at a time, from the base model's own last layer. The prompts must end between tokens."""
-    tokenizer, model, found = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder).eval(), []
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModel.from_pretrained(folder).eval()
+    found = []
     for text, prompt in zip(texts, prompts or [""] * len(texts), strict=True):
         ids = torch.tensor([tokenizer.encode(prompt + text)[: model.config.n_positions]])
         states = model(ids).last_hidden_state[0, len(tokenizer.encode(prompt)) :].detach().double().numpy()
@@ -43,7 +45,8 @@ def direct_features(folder, texts, prompts=None):
 @pytest.mark.parametrize("shift", [0, 0.5])
 def test_mmd_is_the_double_sum(shift):
     source = np.random.default_rng(3)
-    ours, real = source.normal(shift, size=(17, 2, 5)), source.normal(size=(12, 2, 5))
+    ours = source.normal(shift, size=(17, 2, 5))
+    real = source.normal(size=(12, 2, 5))
     expected = double_sum(ours[:, 0], real[:, 0])
     assert (expected < 0) == (shift == 0)
     assert mmd(ours, real) == pytest.approx(expected, rel=1e-10)
@@ -59,11 +62,9 @@ def test_mauve_of_mixtures_whose_overlap_is_known(overlap):
         angles = 2 * np.pi * 7 * np.array(modes) / 40  # Spread round a circle, so that PCA drops no direction.
         return np.stack([np.zeros((400, 2)), np.stack([np.cos(angles), np.sin(angles)], axis=1)], axis=1)
 
-    p, q, mixed = (
-        np.array([overlap, 1 - overlap, 0]),
-        np.array([overlap, 0, 1 - overlap]),
-        np.linspace(1e-6, 1 - 1e-6, 25),
-    )
+    p = np.array([overlap, 1 - overlap, 0])
+    q = np.array([overlap, 0, 1 - overlap])
+    mixed = np.linspace(1e-6, 1 - 1e-6, 25)
     x, y = ([math.exp(-5 * stats.entropy(one, each * p + (1 - each) * q)) for each in mixed[::-1]] for one in (q, p))
     assert mauve(side(20), side(30)) == pytest.approx(integrate.trapezoid([1, *y, 0], [0, *x, 1]), abs=0.01)
 
@@ -79,14 +80,17 @@ def score(tmp_path, scorer, texts, reference):
 
 
 def test_score_gives_both_for_any_texts(tmp_path, scorer):
-    texts, real = ["a", *(text[::-1][:9] for text in documents(29, 1))], documents(70)
+    texts = ["a", *(text[::-1][:9] for text in documents(29, 1))]
+    real = documents(70)
     result, errors = score(tmp_path, scorer, ["", *texts], real)
-    ours, theirs = direct_features(scorer, texts), direct_features(scorer, real)
+    ours = direct_features(scorer, texts)
+    theirs = direct_features(scorer, real)
     assert result["mmd"] == pytest.approx(double_sum(ours[:, 0], theirs[:, 0]), rel=1e-4)
     assert result["mauve"] < result["real_mauve"]
     assert score(tmp_path, scorer, real, real)[0]["mauve"] == pytest.approx(1)
     assert result["real_mmd"] < min(result["mmd"], result["shuffled_mmd"])
-    assert (result["compared_samples"], "thousands" in errors) == (30, True)
+    assert result["compared_samples"] == 30
+    assert "thousands" in errors
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,8 @@ def test_score_gives_both_for_any_texts(tmp_path, scorer):
 def test_too_few_texts_give_a_message_and_no_number(texts, real, missing, message, tmp_path, scorer):
     result, errors = score(tmp_path, scorer, texts, real)
     assert [result[name] for name in missing] == [None] * len(missing)
-    assert (message in errors, result["gen_ppl"] > 1) == (True, True)
+    assert message in errors
+    assert result["gen_ppl"] > 1
 
 
 def held_out(workspace, first, count):
@@ -112,15 +117,23 @@ def held_out(workspace, first, count):
 
 
 def test_they_are_filled_in_for_stored_samples_or_come_from_the_one_pass(tmp_path, scorer, workspace, monkeypatch):
-    sweep, read, passed = write_sweep(tmp_path, scorer, {"eval.samples": 20}, seeds=[1, 2]), Scorer.read, []
+    sweep = write_sweep(tmp_path, scorer, {"eval.samples": 20}, seeds=[1, 2])
+    read = Scorer.read
+    passed = []
     run_here(sweep, "--seeds", 1)
     with monkeypatch.context() as patched:
         patched.delattr(ModelEvaluator, "samples")
         run_here(sweep, "--seeds", 1, "--set", "eval.metrics=mmd,mauve")
-    monkeypatch.setattr(Scorer, "read", lambda *given, **more: (passed.extend(given[1]), read(*given, **more))[1])
+
+    def recording_read(self, passages, *rest):
+        passed.extend(passages)
+        return read(self, passages, *rest)
+
+    monkeypatch.setattr(Scorer, "read", recording_read)
     output, _ = run_here(sweep, "--set", "eval.metrics=mmd,mauve", mirror=True)
     assert len(passed) == 20
-    assert all(words in output for words in ("MMD", "MAUVE wants thousands", "floor"))
+    for words in ("MMD", "MAUVE wants thousands", "floor"):
+        assert words in output
 
     tables = langdit.analysis.load(workspace)
     mirrored = langdit.analysis.load(workspace / "mlflow.db").evaluations
@@ -160,15 +173,18 @@ def test_a_prompt_is_context_and_nothing_else(tmp_path, workspace):
     (tmp_path / "corpus.txt").write_text("\n".join(text.encode("ascii", "ignore").decode() for text in documents(400)))
     scorer = make_scorer(tmp_path / "scorer", rows=257)
     run_here(write_sweep(tmp_path, scorer, {"eval.samples": 12, "eval.prompt_tokens": 3, "eval.metrics": "mmd"}))
-    tables, (tokenizer, rows) = langdit.analysis.load(workspace), held_out(workspace, 0, 24)
-    (row,), samples = tables.evaluations.itertuples(), tables.samples
+    tables = langdit.analysis.load(workspace)
+    tokenizer, rows = held_out(workspace, 0, 24)
+    (row,) = tables.evaluations.itertuples()
+    samples = tables.samples
     assert [ids[:3].tolist() for ids in samples["token_ids"]] == [each[:3] for each in rows[:12]]
     generated = [ids[3:] for ids in samples["token_ids"]]
     assert row.entropy == pytest.approx(np.mean([stats.entropy(np.bincount(ids)) for ids in generated]))
     assert samples["text"].tolist() == [tokenizer.decode(ids, False) for ids in generated]
 
     real = [[tokenizer.decode(part, False) for part in (each[:3], each[3:])] for each in rows]
-    words, model = AutoTokenizer.from_pretrained(scorer), AutoModelForCausalLM.from_pretrained(scorer).eval()
+    words = AutoTokenizer.from_pretrained(scorer)
+    model = AutoModelForCausalLM.from_pretrained(scorer).eval()
     for pairs, stored in (
         (zip(samples["prompt"], samples["text"], strict=True), row.gen_ppl),
         (real[:12], row.real_gen_ppl),

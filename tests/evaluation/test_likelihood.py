@@ -17,7 +17,8 @@ from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, busy_model, docume
 
 
 def test_langflows_levels_are_logistic_over_the_same_range():
-    model, t = busy_model(), torch.linspace(0, 1, 41, dtype=torch.float64)
+    model = busy_model()
+    t = torch.linspace(0, 1, 41, dtype=torch.float64)
     times, stretch = model.held_out_times(t)
     gamma, slope = model.noise_level(times)
     logistic = stats.logistic(model.schedule.mu.item(), model.schedule.beta.item())
@@ -28,7 +29,8 @@ def test_langflows_levels_are_logistic_over_the_same_range():
 
 def test_the_masked_estimator_is_the_mean_over_all_orders():
     """For four tokens, the bound is the mean of −ln p over the 24 orders in which they can be revealed."""
-    model, row = busy_model(MASKED, {"data.length": 4}).eval().requires_grad_(False), torch.tensor([[3, 1, 4, 1]])
+    model = busy_model(MASKED, {"data.length": 4}).eval().requires_grad_(False)
+    row = torch.tensor([[3, 1, 4, 1]])
     total = 0.0
     for order in permutations(range(4)):
         state = torch.full_like(row, model.mask)
@@ -37,7 +39,8 @@ def test_the_masked_estimator_is_the_mean_over_all_orders():
             total -= float(logits.log_softmax(-1)[row[0, position]]) / 24 / 4
             state[0, position] = row[0, position]
     count = 4000
-    t, draws = (torch.arange(count).double() + 0.5) / count, Draws(0, 0, range(count), CPU)
+    t = (torch.arange(count).double() + 0.5) / count
+    draws = Draws(0, 0, range(count), CPU)
     (values,) = model.nelbo_terms(row.expand(count, 4), t, draws, model.vocabulary()).values()
     error = stratified_error(values.tolist())
     assert float(values.mean()) == pytest.approx(total, abs=4 * error)
@@ -51,7 +54,8 @@ def test_the_masked_estimator_is_the_mean_over_all_orders():
 
 
 def test_the_error_of_a_stratified_mean_is_its_spread_over_repeats():
-    source, count = np.random.default_rng(0), 200
+    source = np.random.default_rng(0)
+    count = 200
     t = (np.arange(count) + source.random((2000, count))) / count
     values = 10 * t + (1 + t) * source.standard_normal(t.shape)
     assert np.mean([stratified_error(row) for row in values]) == pytest.approx(values.mean(1).std(), rel=0.05)

@@ -4,41 +4,48 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from langdit.config.evaluations import Evaluation
+from langdit.config.settings import DataSettings
 from langdit.evaluation import references
+from langdit.evaluation.metrics import Sample
 from langdit.registry.metrics import METRICS
 from langdit.training.distributed import DistributedContext
 from langdit.workspace.workspace import Workspace
 
-ENTROPY = [METRICS["entropy"]]
+CORPUS = SimpleNamespace(settings=DataSettings(), checksum="", held_out_rows=lambda *_: np.arange(4)[None])
 
 
-@pytest.mark.parametrize(("patience", "measurers"), [(120, {"first"}), (0, {"first", "second"})])
-def test_the_second_waits_for_the_first_but_not_for_ever(patience, measurers, tmp_path, monkeypatch):
-    monkeypatch.setattr(references, "_PATIENCE_SECONDS", patience)
-    measuring, go_on, measured = threading.Event(), threading.Event(), set()
+@pytest.mark.parametrize(("lock_seconds", "expected"), [(120, {"first"}), (0, {"first", "second"})])
+def test_the_second_waits_for_the_first_but_not_for_ever(lock_seconds, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(references, "LOCK_SECONDS", lock_seconds)
+    scoring = threading.Event()
+    go_on = threading.Event()
+    scored_by = set()
 
     def values(name):
-        def measure(*_):
-            measured.add(name)
-            measuring.set()
-            assert name == "second" or go_on.wait(60)
-            return {"entropy": 2.5}
+        def scores(rows, evaluation):
+            scored_by.add(name)
+            scoring.set()
+            if name == "first":
+                assert go_on.wait(60)
 
-        found = references.References(Workspace(tmp_path), None, None, DistributedContext(), ())
-        found._described, found._rows, found._measured = lambda _: {}, lambda _: ([], []), measure
-        return found.values(SimpleNamespace(), ENTROPY)
+        scorer = SimpleNamespace(scores=scores, samples=lambda rows, *_: [Sample(row, "", 0, 0, 0) for row in rows])
+        found = references.References(Workspace(tmp_path), CORPUS, scorer, DistributedContext(), ())
+        return found.values(Evaluation(scorer="any"), [METRICS["entropy"]])
 
     with ThreadPoolExecutor() as pool:
         first = pool.submit(values, "first")
-        assert measuring.wait(60)
+        assert scoring.wait(60)
         second = pool.submit(values, "second")
-        if patience:
+        if lock_seconds:
             with pytest.raises(TimeoutError):
                 second.result(0.3)
         else:
             second.result(60)
         go_on.set()
-        assert first.result() == second.result() == {"real_entropy": 2.5, "shuffled_entropy": 2.5}
-    assert measured == measurers
+        assert first.result() == pytest.approx({"real_entropy": np.log(4), "shuffled_entropy": np.log(4)})
+        assert second.result() == first.result()
+    assert scored_by == expected

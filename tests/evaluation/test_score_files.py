@@ -51,7 +51,8 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize("saved", ["utf-8", "windows", "gzip"])
 def test_every_form_gives_the_same_scores(name, saved, tmp_path, scorer):
-    (content, *options), path = FORMS[name], tmp_path / (f"{name}.gz" if saved == "gzip" else name)
+    content, *options = FORMS[name]
+    path = tmp_path / (f"{name}.gz" if saved == "gzip" else name)
     encoded = content.replace("\n", "\r\n").encode("utf-16") if saved == "windows" else content.encode()
     path.write_bytes(gzip.compress(encoded) if saved == "gzip" else encoded)
     (tmp_path / "clean.jsonl").write_text(lines({"text": text} for text in TEXTS), encoding="utf-8")
@@ -91,14 +92,16 @@ def test_every_form_gives_the_same_scores(name, saved, tmp_path, scorer):
 def test_what_cannot_be_read_is_named(name, content, options, message, tmp_path, scorer):
     (tmp_path / name).write_text(content)
     code, errors = score(tmp_path / name, scorer, *options)
-    assert (code, message in errors) == (2, True), errors
+    assert code == 2, errors
+    assert message in errors, errors
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "the scorer's", "another"])
 def test_padding_rows_are_no_part_of_entropy(tokenizer, tmp_path, scorer, workspace):
     named = {"bytes": "bytes", "the scorer's": scorer, "another": make_scorer(tmp_path / "other", rows=280)}[tokenizer]
     run_here(write_sweep(tmp_path, scorer, {"data.tokenizer": str(named), "model.vocab_rows": 600, "train.steps": 2}))
-    (recorded,), path = langdit.analysis.load(workspace).evaluations["entropy"], tmp_path / "samples.jsonl"
+    (recorded,) = langdit.analysis.load(workspace).evaluations["entropy"]
+    path = tmp_path / "samples.jsonl"
     assert langdit_here("sample", "R1-seed1", "-n", 6, "--out", path)[0] == 0
     records = [json.loads(line) for line in path.read_text().splitlines()]
     assert recorded < np.mean([stats.entropy(np.bincount(record["token_ids"])) for record in records])
@@ -110,7 +113,8 @@ def test_padding_rows_are_no_part_of_entropy(tokenizer, tmp_path, scorer, worksp
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    folder, words = tmp_path_factory.mktemp("llama"), tokenizers.SentencePieceBPETokenizer()
+    folder = tmp_path_factory.mktemp("llama")
+    words = tokenizers.SentencePieceBPETokenizer()
     words.train_from_iterator(documents(), vocab_size=100, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
     backend = tokenizers.Tokenizer.from_str(words.to_str())
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
@@ -123,7 +127,8 @@ def llama(tmp_path_factory):
 
 def test_a_scorer_that_wants_a_bos_gets_one(tmp_path, llama):
     texts = [*documents(3), "a"]
-    tokenizer, model = AutoTokenizer.from_pretrained(llama), AutoModelForCausalLM.from_pretrained(llama).eval()
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    model = AutoModelForCausalLM.from_pretrained(llama).eval()
     rows = [torch.tensor([tokenizer.encode(text)]) for text in texts]
     assert all(row[0, 0] == tokenizer.bos_token_id for row in rows)
     total = sum(model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in rows)
@@ -138,6 +143,6 @@ def test_a_long_prompt_gives_way_to_the_text(scorer):
     loaded = load_scorer(scorer)
     assert len(loaded.encode(" act" * 9)) == 9
     passages = [Passage(" act" * text, " act" * prompt) for text, prompt in ((5, 100), (5, 43), (100, 100), (100, 3))]
-    scores = [reading.score for reading in loaded.read(passages, "paper")]
+    scores = [output.score for output in loaded.read(passages, "paper")]
     assert [score.scored_tokens for score in scores] == [5, 5, 24, 45]
     assert scores[0] == pytest.approx(scores[1])

@@ -1,3 +1,5 @@
+"""GenPPL and the diversity metrics, against direct computations."""
+
 import json
 import math
 import shutil
@@ -37,15 +39,18 @@ TEXTS = [
 
 def direct(folder, texts, protocol):
     """One text at a time, with transformers' own loss. Gives the summed NLL and the scored tokens."""
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder).eval()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder).eval()
     total = count = 0
     for text in texts:
         ids = torch.tensor([tokenizer.encode(text)[: model.config.n_positions]], dtype=torch.long)
         is_end = ids == tokenizer.eos_token_id
         labels = ids.masked_fill(is_end & (is_end.cumsum(1) > 1), -100) if protocol == "mdlm" else ids
-        if scored := int((labels[:, 1:] != -100).sum()):
+        scored = int((labels[:, 1:] != -100).sum())
+        if scored:
             with torch.no_grad():
-                total, count = total + float(model(ids, labels=labels).loss) * scored, count + scored
+                total += float(model(ids, labels=labels).loss) * scored
+            count += scored
     return total, count
 
 
@@ -61,11 +66,13 @@ def score(tmp_path, texts, *options):
 def test_genppl_equals_a_direct_computation(protocol, batch, tmp_path, scorer):
     total, count = direct(scorer, TEXTS, protocol)
     result = score(tmp_path, TEXTS, "--scorer", scorer, "--protocol", protocol, "--batch", batch)
-    assert (result["gen_ppl"], result["scored_tokens"]) == (pytest.approx(math.exp(total / count), rel=1e-5), count)
+    assert result["gen_ppl"] == pytest.approx(math.exp(total / count), rel=1e-5)
+    assert result["scored_tokens"] == count
 
 
 def test_the_default_scorer_per_token_and_per_byte(tmp_path):
-    folder, texts = fetch_scorer("distilbert/distilgpt2"), [*TEXTS[:5], "The 和平 café"]
+    folder = fetch_scorer("distilbert/distilgpt2")
+    texts = [*TEXTS[:5], "The 和平 café"]
     total, count = direct(folder, texts, "paper")
     first_tokens = ["the", "", "a", "peace", END, "The"]
     size = sum(len(text.encode()) - len(first) for text, first in zip(texts, first_tokens, strict=True))
@@ -78,7 +85,8 @@ def test_the_default_scorer_per_token_and_per_byte(tmp_path):
 
 def test_nothing_to_score_gives_no_number(tmp_path, scorer):
     result = score(tmp_path, ["", "a"], "--scorer", scorer)
-    assert (result["gen_ppl"], result["scored_tokens"]) == (None, 0)
+    assert result["gen_ppl"] is None
+    assert result["scored_tokens"] == 0
 
 
 def test_sampling_error_is_the_standard_error_when_lengths_are_equal():
@@ -154,5 +162,6 @@ def test_a_copied_checkpoint_gives_the_recorded_samples_at_any_batch_size(change
 
 def test_sampling_a_released_folder():
     code, output, errors = langdit_here("sample", FIXTURES / "langflow-tiny", "-n", 2, "--nfe", 4)
-    assert (code, [len(line.split()) for line in output.splitlines()]) == (0, [8, 8])
+    assert code == 0
+    assert [len(line.split()) for line in output.splitlines()] == [8, 8]
     assert "without a tokenizer" in errors
