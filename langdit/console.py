@@ -1,4 +1,7 @@
-"""Results go to standard output and everything else to standard error. Users' text is never read as markup."""
+"""Writing to the terminal. Results go to standard output, and the rest to standard error.
+
+Users' text is never read as markup.
+"""
 
 import os
 import sys
@@ -18,22 +21,25 @@ messages = Console(stderr=True, force_jupyter=False, markup=False, emoji=False, 
 
 
 def say(message: str, style: str = "") -> None:
+    """Writes a message to standard error."""
     messages.print(Text("\n".join(map(printable, message.split("\n"))), style), soft_wrap=True)
 
 
 def results_console() -> Console:
+    """A console for results, on standard output."""
     # A file or a pipe has no width, so its rows are not wrapped unless COLUMNS gives it one.
     has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
     return Console(markup=False, emoji=False, highlight=False, width=None if has_width else UNWRAPPED)
 
 
 def print_line(text: str = "", style: str = "") -> None:
+    """Writes a line of results, wrapped to the terminal."""
     console = results_console()
     console.print(Text(printable(text), style), width=min(console.width, _NOTE_WIDTH) if console.is_terminal else None)
 
 
 def print_unbroken(text: str, style: str = "") -> None:
-    """For a path or a command, which will be copied."""
+    """Writes a line that is never wrapped, such as a path or a command that will be copied."""
     results_console().print(Text(printable(text), style), soft_wrap=True)
 
 
@@ -48,7 +54,9 @@ def _column_groups(widths: Sequence[int], room: int) -> list[list[int]]:
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]], left: Collection[str]) -> None:
-    console, cells = results_console(), [list(map(printable, row)) for row in rows]
+    """Writes a table of results. The columns named in `left` are aligned to the left."""
+    console = results_console()
+    cells = [list(map(printable, row)) for row in rows]
     print_line(title, "bold")
     widths = [max(map(cell_len, column)) for column in zip(columns, *cells, strict=True)]
     for place, group in enumerate(_column_groups(widths, console.width)):
@@ -59,4 +67,6 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
             )
         for row in cells:
             table.add_row(*(Text(row[index]) for index in group))
-        console.print(*[""] * bool(place), table, sep="\n")
+        if place:
+            console.print()
+        console.print(table)

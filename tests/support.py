@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
@@ -24,6 +25,8 @@ from langdit.registry import plugin_code as plugin_source
 from langdit.training.checkpoint import Checkpoint
 from langdit.workspace.runs.folder import RunFolder
 from langdit.workspace.stores.base import LocalStore
+from langdit.workspace.studies.matching import experiment_id
+from langdit.workspace.studies.record import Study, default_name
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -211,7 +214,10 @@ def run_here(*arguments, expect=0, mirror=False, scheduler=InProcessScheduler):
 def record_study(workspace, plan):
     """Records a plan as a study, without running it."""
     workspace.create()
-    workspace.record_sweep(plan)
+    study_id = experiment_id(plan)
+    times = {"created": time.time(), "last_run": time.time()}
+    name = default_name(plan.name, study_id)
+    workspace.studies.write(Study(id=study_id, name=name, is_named=False, command="", plans=[plan], request=None, **times))
 
 
 def run_folder(workspace, label):

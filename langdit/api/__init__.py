@@ -1,1 +1,1 @@
-"""What the commands and `langdit.run` share: opening sweeps and studies, running them, and freeing disk."""
+"""What the commands and the Python interface share: finding, running, reading and removing studies."""

@@ -1,50 +1,42 @@
-"""`rm` and `prune`: what would go, and removing it while no sweep can come to rely on it."""
+"""`rm` and `prune`: listing what would go, and removing it while no sweep can come to rely on it."""
 
 import shlex
 from collections.abc import Callable, Collection, Sequence
 
-from langdit.api.progress import ProgressView
+from langdit.api.study_lookup import require_study
 from langdit.console import say
 from langdit.errors import InputError, first_line
-from langdit.orchestration.preparation import STARTING, sole_writer
-from langdit.workspace.cleanup import Disk, Removal, remove
-from langdit.workspace.studies import find_study, store_earlier_studies
+from langdit.workspace.cleanup.removals import Removal, remove, to_remove
+from langdit.workspace.locks import STARTING
 from langdit.workspace.workspace import Workspace
 
-Choose = Callable[[], list[Removal]]
+ListRemovals = Callable[[], list[Removal]]
 
 
-def _running(workspace: Workspace, disk: Disk) -> set[str]:
-    return {study.id for study in disk.studies if workspace.anyone_present(study.id)}
-
-
-def to_forget(workspace: Workspace, name: str) -> list[Removal]:
-    study, disk = find_study(workspace, name), Disk(workspace)
-    if study.id in _running(workspace, disk):
+def study_removals(workspace: Workspace, name: str) -> list[Removal]:
+    """What `rm` would remove for the study of this name. It refuses one that is running."""
+    study = require_study(workspace, name)
+    if workspace.locks.is_shared(study.id):
         raise InputError(f"the study {shlex.quote(name)} is running. Stop it first.")
-    return disk.to_forget(study)
+    return to_remove(workspace, study)
 
 
-def to_prune(workspace: Workspace, optimizer_state: bool, earlier_checkpoints: bool) -> list[Removal]:
-    disk = Disk(workspace)
-    return disk.to_prune(_running(workspace, disk), optimizer_state, earlier_checkpoints)
+def free(workspace: Workspace, list_removals: ListRemovals, agreed: Collection[Removal]) -> Sequence[Removal]:
+    """Carries out the removals that the user agreed to, and gives those that were made.
 
-
-def free(workspace: Workspace, choose: Choose, agreed: Collection[Removal]) -> Sequence[Removal]:
-    """A sweep may have started while the user read the list, so it is made again, and nothing new is added to it."""
-    with sole_writer(workspace, ProgressView()), workspace.without_newcomers():
-        if workspace.anyone_present(STARTING):
-            raise InputError(
-                "a sweep is preparing its runs, so what it needs is not known yet. Try again once it trains."
-            )
-        paths, before = {each.path for each in agreed}, workspace.recorded_runs()
-        removals = [each for each in choose() if each.path in paths]
-        store_earlier_studies(workspace, [each.path for each in removals])
+    A sweep may have started while the user read the list. So it is made again, and nothing new is added to it.
+    """
+    with workspace.writable(say), workspace.locks.gate():
+        if workspace.locks.is_shared(STARTING):
+            raise InputError("a sweep is preparing its runs, so its needs are not known yet. Try again once it trains.")
+        paths = {each.path for each in agreed}
+        before = workspace.recorded_runs().all
+        removals = [each for each in list_removals() if each.path in paths]
         for removal in removals:
             remove(workspace, removal)
-        left = {run.address for run in workspace.recorded_runs()}
-    if forgotten := [run for run in before if run.address not in left]:
-        from langdit.tracking.mirror import Mirror  # Seconds of imports.
+        left = {(run.address, run.generation) for run in workspace.recorded_runs().all}
+    if forgotten := [run for run in before if (run.address, run.generation) not in left]:
+        from langdit.tracking.mirror import Mirror  # It takes seconds to import.
 
         try:
             Mirror(workspace).forget(forgotten)

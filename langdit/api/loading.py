@@ -5,45 +5,36 @@ from collections.abc import Collection, Iterable
 from operator import index
 from pathlib import Path
 
+from langdit.api.study_lookup import require_study, with_finished_rounds
 from langdit.errors import InputError
 from langdit.files import user_path
 from langdit.sweep.run import Run
 from langdit.workspace.export import read_exported
 from langdit.workspace.results import read_results
-from langdit.workspace.rounds import as_far_as_done
-from langdit.workspace.studies import find_study, studies_of
+from langdit.workspace.studies.merging import merged
 from langdit.workspace.tables import Tables, build_tables
 from langdit.workspace.workspace import Workspace
 
 
 def _runs_of_studies(workspace: Workspace, names: Iterable[str]) -> list[Run]:
-    """A run that two of them share under one name is read once, with the evaluations of both."""
-    runs: dict[object, Run] = {}
-    for name in names:
-        for layout in find_study(workspace, name).layouts:
-            for run in as_far_as_done(workspace, layout).runs:
-                if earlier := runs.get(run.address):
-                    eval_keys = {
-                        *earlier.earlier_slots,
-                        *(eval_key for eval_key, due in earlier.required_evals.items() if not due.metric),
-                    }
-                    metrics = (each for each in (*earlier.metrics, *earlier.earlier_metrics) if each not in run.metrics)
-                    run = run.model_copy(update={"earlier_slots": tuple(eval_keys), "earlier_metrics": tuple(metrics)})
-                runs[run.address] = run
-    return list(runs.values())
+    """A run that two of the studies share under one name is read once, with the evaluations of both."""
+    plans = [plan for name in names for plan in require_study(workspace, name).plans]
+    return merged(run for plan in plans for run in with_finished_rounds(workspace, plan).runs)
 
 
 def _current_runs(workspace: Workspace) -> list[Run]:
     recorded = workspace.recorded_runs()
-    runs = [run for run in recorded]
-    if left_out := {run.run_id for run in recorded} - {run.run_id for run in runs}:
-        names = [each.name for each in studies_of(workspace) if each.has_any(left_out)]
+    left_out = {(run.run_id, run.generation) for run in recorded.superseded}
+    left_out -= {(run.run_id, run.generation) for run in recorded.current}
+    if left_out:
+        studies = workspace.studies.all()
+        names = [each.name for each in studies if any((run.run_id, run.generation) in left_out for run in each.runs)]
         warnings.warn(
-            f"{len(left_out)} run(s) are left out, since a later command ran their sweep with other settings. "
-            f"To read them, give study= one of: {', '.join(names)}.",
+            f"{len(left_out)} run(s) are left out, since a later command ran their sweep with other settings, or "
+            f"retrained them. To read them, give study= one of: {', '.join(names)}.",
             stacklevel=4,
         )
-    return runs
+    return recorded.current
 
 
 def _load(location: str, studies: list[str] | None, samples: bool, steps: Collection[int] | None) -> Tables:
@@ -72,18 +63,31 @@ def load(
     samples: bool = True,
     steps: int | Iterable[int] | None = None,
 ) -> Tables:
-    """The runs, metrics, evaluations and samples of a workspace, an export or an MLflow address.
+    """Reads the runs, metrics, evaluations and samples of a workspace, an export or an MLflow address.
 
-    A workspace or an address gives every sweep as it was last run, with a warning if that leaves runs out. `study`
-    chooses one or several of a workspace's studies instead. `steps` chooses evaluations and their samples, and
-    `samples=False` leaves all samples out. What is not chosen is not read.
+    Args:
+        path: A workspace's folder or s3:// address, the folder of an export, or an MLflow address.
+        study: One or several of a workspace's studies. By default every sweep comes as it was last run, with a
+            warning if that leaves runs out.
+        samples: False leaves the table of samples without rows, and does not read them.
+        steps: The steps whose evaluations and samples to read. By default all.
+
+    Returns:
+        The four tables, as DataFrames.
+
+    Example:
+        >>> runs, metrics, evaluations, samples = langdit.analysis.load("runs", study="slow-rate", steps=2000)
+        >>> evaluations.groupby("variant")["nelbo"].mean()
     """
-    studies = None if study is None else [study] if isinstance(study, str) else list(study)
-    try:
-        chosen = None if steps is None else set(map(index, steps if isinstance(steps, Iterable) else [steps]))
-    except TypeError:
-        raise InputError(f"steps={steps!r}: give a whole number or a list of them.") from None
-    tables = _load(str(path), studies, samples, chosen)
+    if isinstance(study, str):
+        study = [study]
+    chosen = None
+    if steps is not None:
+        try:
+            chosen = set(map(index, steps if isinstance(steps, Iterable) else [steps]))
+        except TypeError:
+            raise InputError(f"steps={steps!r}: give a whole number or a list of them.") from None
+    tables = _load(str(path), None if study is None else list(study), samples, chosen)
     if missing := sorted((chosen or set()) - set(tables.evaluations["step"])):
         warnings.warn(f"Nothing was evaluated at step {', '.join(map(str, missing))}.", stacklevel=2)
     return tables

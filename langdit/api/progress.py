@@ -21,9 +21,12 @@ _EVALUATION_SHARE = 0.1
 
 
 class ProgressView:
+    """Shows what a session reports. Its methods are those of `orchestration.observer.Observer`."""
+
     def __init__(self, on_progress: Callable[[Collection[str]], None] = lambda left: None, live: bool = True) -> None:
         """`on_progress` gets the ids of the runs that are left: at the start, and whenever one has ended."""
-        self._on_progress, self._is_live = on_progress, live and messages.is_terminal
+        self._on_progress = on_progress
+        self._is_live = live and messages.is_terminal
         self._live = Live(console=messages, transient=True, auto_refresh=False)
         self._runs: dict[str, Run] = {}
         self._first_steps: dict[str, int] = {}
@@ -57,23 +60,29 @@ class ProgressView:
     def preparing(self, source: str, documents: int, tokens: int) -> None:
         line = printable(f"Preparing {source}: {documents:,} documents, {tokens:,} tokens")
         if not self._phases.get(source):
-            self._phases[source], self._printed = "preparing", 0
+            self._phases[source] = "preparing"
+            self._printed = 0
         self._show(Text(line), line)
 
     def planned(self, runs: Sequence[Run], steps: dict[str, int], reused: int) -> None:
-        self._runs, self._first_steps, self._steps = {run.run_id: run for run in runs}, dict(steps), dict(steps)
-        self._phases, self._started = {}, time.monotonic()
+        self._runs = {run.run_id: run for run in runs}
+        self._first_steps = dict(steps)
+        self._steps = dict(steps)
+        self._phases = {}
+        self._started = time.monotonic()
         if not runs:
             say(f"Nothing to train: {reused} run(s) done already.")
         else:
             trained = all(steps[run.run_id] >= run.final_step for run in runs)
-            say(f"{len(runs)} run(s) to do, {reused} done already.{' Nothing to train, only to evaluate.' * trained}")
+            remark = " Nothing to train, only to evaluate." if trained else ""
+            say(f"{len(runs)} run(s) to do, {reused} done already.{remark}")
             self._printed = time.monotonic()
             self._on_progress(self._runs.keys())
             self._refresh()
 
     def advanced(self, run: Run, step: int, phase: str) -> None:
-        self._steps[run.run_id], self._phases[run.run_id] = max(step, self._first_steps[run.run_id]), phase
+        self._steps[run.run_id] = max(step, self._first_steps[run.run_id])
+        self._phases[run.run_id] = phase
         self._refresh()
 
     def ended(self, run: Run, outcome: Outcome | None) -> None:
@@ -91,7 +100,8 @@ class ProgressView:
     def _share_done(self) -> float:
         done = total = 0.0
         for run_id, run in self._runs.items():
-            first, step = self._first_steps[run_id], self._steps[run_id]
+            first = self._first_steps[run_id]
+            step = self._steps[run_id]
             evaluation = _EVALUATION_SHARE * (run.final_step - run.first_step)
             due = [at for at in run.required_steps if at > first] or list(run.required_steps)
             whole = max(run.final_step - first, 0) + evaluation * len(due)
@@ -101,7 +111,7 @@ class ProgressView:
         return done / total if total else 0.0
 
     def _time_left(self, share: float) -> str:
-        """From the pace since work was first seen, so that starting Ray does not count."""
+        """Estimates it from the pace since work was first seen, so that starting Ray does not count."""
         now = time.monotonic()
         if self._first_work is None and share > 0:
             self._first_work = now, share
@@ -113,9 +123,11 @@ class ProgressView:
         share = self._share_done()
         elapsed = duration(time.monotonic() - self._started)
         overall = f"{len(self._ended)}/{len(self._runs)} runs, {share:.0%}, {elapsed} gone, {self._time_left(share)}"
-        grid, running = Table.grid(padding=(0, 2)), []
+        grid = Table.grid(padding=(0, 2))
+        running = []
         for run_id, phase in list(self._phases.items())[:_MOST_ROWS]:
-            run, step = self._runs[run_id], self._steps[run_id]
+            run = self._runs[run_id]
+            step = self._steps[run_id]
             status = f"{step:,}/{run.final_step:,} {phase}"
             grid.add_row(Text(printable(run.label)), ProgressBar(run.final_step, step, width=24), Text(status))
             running.append(f"{run.label} {status}")

@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from langdit.api.study_lookup import named_study, request_of
+from langdit.api.study_lookup import named_study, plans_of, request_of
 from langdit.api.sweep_runner import SweepRunner
 from langdit.config.source_files import DICTIONARY
 from langdit.config.sweep_file import check_name
 from langdit.console import say
 from langdit.errors import InputError
-from langdit.evaluation.upgrade import as_possible
 from langdit.files import shipped
 from langdit.orchestration.session import Placement
-from langdit.sweep.planner import Overrides, parse_variant_names, plan_sweeps
-from langdit.sweep.variants.variant import Sweep
-from langdit.workspace.rounds import with_rounds
+from langdit.sweep.plan import SweepPlan
+from langdit.sweep.planner import Overrides, parse_variant_names, selected
+from langdit.text import listed
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE, WORKSPACE_VARIABLE
-from langdit.workspace.studies import Request, StudyRecord, plan_study
+from langdit.workspace.studies.matching import changes_between, has_same_results
+from langdit.workspace.studies.record import Study
 from langdit.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -38,18 +38,6 @@ def _cluster_of_this_job(workspace: str) -> str | None:
     return os.environ.get("RAY_ADDRESS", "auto")
 
 
-def _retrained_runs(sweeps: Sequence[Sweep], written: Sequence[str]) -> set[str]:
-    runs = [run for sweep in sweeps for run in sweep.runs]
-    names = {name for each in written for name in parse_variant_names(each, runs, "--retrain")}
-    return {run.run_id for run in runs if run.variant in names}
-
-
-def _runnable(workspace: Workspace, sweep: Sweep, retrained: set[str]) -> Sweep:
-    if (possible := as_possible(workspace, sweep, retrained)) is not sweep:
-        say(f"{sweep.name}: some checkpoints are gone, so it is evaluated as the earlier version did it.", "yellow")
-    return with_rounds(workspace, possible)
-
-
 def _check_study_name(name: str) -> None:
     check_name(name, "study", "--name")
     if name.startswith("-"):
@@ -58,26 +46,21 @@ def _check_study_name(name: str) -> None:
         raise InputError(f"--name {name}: that is a sweep's own name, which means its file. Choose another name.")
 
 
-def _sweeps_of(workspace: Workspace, request: Request, study: StudyRecord | None) -> list[Sweep]:
-    remembered = workspace.remembered_contents() if study else None
-    sweeps = plan_sweeps(request.references, request.choices, remembered, request.sources)
-    for path in request.sources.edited() if study else ():
-        say(f"Warning: {path} has changed. The study goes on with its own copy; give the file to run that.", "yellow")
-    return sweeps
+def _refuse_other_results(study: Study, plans: Sequence[SweepPlan]) -> None:
+    """A study holds copies of its sweep files and plugins, but only the checksums of its corpus and scorer."""
+    asked = {plan.name: plan for plan in plans}
+    for stored in study.plans:
+        if not has_same_results(stored, asked[stored.name]):
+            changes = listed(changes_between(stored, asked[stored.name]))
+            raise InputError(
+                f"the study {study.name} cannot go on as it was recorded: {changes}. Restore what it had, or start a "
+                f"new study with: {study.command}"
+            )
 
 
-def _refuse_other_runs(study: StudyRecord, sweeps: Sequence[Sweep]) -> None:
-    recorded = {(each.name, run.variant, run.variant_key) for each in study.layouts for run in each.planned}
-    if any((sweep.name, run.variant, run.variant_key) not in recorded for sweep in sweeps for run in sweep.planned):
-        raise InputError(
-            f"the study {study.name} would now be other runs, since its corpus or tokenizer has changed, or an "
-            f"earlier version misread it. Restore it, or start a new study with: {study.command}"
-        )
-
-
-def campaign_for(
+def runner_for(
     references: Sequence[str],
-    choices: Overrides,
+    overrides: Overrides,
     location: str,
     *,
     name: str | None,
@@ -86,23 +69,26 @@ def campaign_for(
     debug: bool,
     document: Mapping[str, Any] | None = None,
 ) -> SweepRunner:
-    """`document` is the sweep that the reference `DICTIONARY` stands for."""
+    """Plans a `sweep run` from its words, and refuses bad ones. `document` is the sweep that `DICTIONARY` stands for."""
     workspace = Workspace(location)
     if name is not None:
         _check_study_name(name)
     if debug and address:
         raise InputError("--debug runs in this process, so it takes no --address.")
-    study = named_study(workspace, references)
-    request = request_of(study, references, choices)
+    resumed = named_study(workspace, references)
+    request = request_of(resumed, references, overrides)
     if document is not None:
         request.sources.hold_sweep(document)
-    asked = _sweeps_of(workspace, request, study)
-    if study and not choices.change_the_runs:
-        _refuse_other_runs(study, asked)
-    sweeps = [_runnable(workspace, sweep, _retrained_runs(asked, retrain)) for sweep in asked]
-    records = plan_study(workspace, request, sweeps, name, study)
+    plans = plans_of(request, [resumed] if resumed else [])
+    if resumed:
+        for path in request.sources.edited():
+            say(f"Warning: {path} has changed. The study goes on with its copy; give the file to run that.", "yellow")
+        if not overrides.change_the_runs:
+            _refuse_other_results(resumed, plans)
+    runs = [run for plan in selected(plans, request.overrides.only) for run in plan.runs]
+    retrained = {variant for written in retrain for variant in parse_variant_names(written, runs, "--retrain")}
     placement = Placement(None if debug else address or _cluster_of_this_job(workspace.location), debug)
-    return SweepRunner(workspace, sweeps, records, placement, _retrained_runs(sweeps, retrain))
+    return SweepRunner(workspace, request, plans, name, resumed, placement, retrained)
 
 
 def _written(value: Any) -> str:
@@ -111,14 +97,15 @@ def _written(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """For paths, and for numpy's numbers and arrays."""
+    """A path, or one of numpy's numbers or arrays, as JSON can hold it."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _joined(value: Any, write: Callable[[Any], str] = str) -> str | None:
+def _joined(value: Any) -> str | None:
+    """An option as it would stand on the command line, with commas between the items of a list."""
     if value is None:
         return None
-    return ",".join(map(write, value)) if isinstance(value, Iterable) and not isinstance(value, str) else write(value)
+    return ",".join(map(str, value)) if isinstance(value, Iterable) and not isinstance(value, str) else str(value)
 
 
 def run(
@@ -135,24 +122,51 @@ def run(
     retrain: str | Sequence[str] = (),
     debug: bool = False,
 ) -> "Result":
-    """Does what `langdit sweep run` does, with the same options, and gives the findings and tables.
+    """Trains and evaluates whatever is missing of a sweep, as `langdit sweep run` does.
 
-    `sweep` is a shipped sweep, a study's name, a path, a list of sweeps, or a dictionary with a sweep file's keys.
-    Bad input raises `InputError` before anything trains. A run that fails is listed in the result's `failures`.
+    Args:
+        sweep: A shipped sweep's or a study's name, a path, a list of sweeps, or a dictionary with a sweep file's keys.
+        scale: The name of a scale, or the path of a scale file.
+        seeds: The seeds, in place of the file's.
+        only: The variants to run, if not all.
+        set: Settings for every variant, as a dictionary or as "key=value" strings.
+        within: Adds seeds or samples until every headline interval is this narrow, such as "5%".
+        workspace: A folder or an s3:// address. By default $LANGDIT_WORKSPACE, or else "runs".
+        name: The study's name. By default a short one is made.
+        address: A Ray cluster to join. By default Ray starts embedded.
+        retrain: Variants to train anew in this study, with those that continue from them.
+        debug: Runs in this process without Ray, so that prints and breakpoints work.
+
+    Returns:
+        The findings and tables. A run that fails raises nothing, and is listed in the result's `failures`.
+
+    Raises:
+        InputError: For bad input, before anything trains.
+
+    Example:
+        >>> result = langdit.run("ladder", only=["R1", "R7"], set={"train.lr": 1e-3}, name="slow-rate")
+        >>> print(result.findings[0])
     """
-    document = json.loads(json.dumps(dict(sweep), default=_plain)) if isinstance(sweep, Mapping) else None
-    references = [DICTIONARY] if document is not None else [sweep] if isinstance(sweep, str | Path) else sweep
-    if isinstance(set, Mapping):
-        overrides = [f"{key}={_written(value)}" for key, value in set.items()]
+    document = None
+    if isinstance(sweep, Mapping):
+        document = json.loads(json.dumps(dict(sweep), default=_plain))
+        references = [DICTIONARY]
+    elif isinstance(sweep, str | Path):
+        references = [str(sweep)]
     else:
-        overrides = [set] if isinstance(set, str) else list(set)
-    return campaign_for(
-        [str(each) for each in references],
-        Overrides(_joined(scale), _joined(seeds), _joined(only), tuple(overrides), _joined(within)),
+        references = [str(each) for each in sweep]
+    if isinstance(set, Mapping):
+        assignments = [f"{key}={_written(value)}" for key, value in set.items()]
+    else:
+        assignments = [set] if isinstance(set, str) else list(set)
+    runner = runner_for(
+        references,
+        Overrides(_joined(scale), _joined(seeds), _joined(only), tuple(assignments), _joined(within)),
         str(workspace or os.environ.get(WORKSPACE_VARIABLE) or DEFAULT_WORKSPACE),
         name=name,
         address=address,
         retrain=[retrain] if isinstance(retrain, str) else retrain,
         debug=debug,
         document=document,
-    ).run()
+    )
+    return runner.run()

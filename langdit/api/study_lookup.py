@@ -1,127 +1,225 @@
-"""From the words of a command to its sweeps: files, shipped sweeps, or the name of a study."""
+"""Finding the study that a command's words mean: a study's name, or sweep files with options."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 from langdit.config.content_hashes import LOCATED_SETTINGS, ContentHasher
 from langdit.config.resolve import parse_overrides
 from langdit.config.source_files import SourceFiles
+from langdit.config.sweep_file import find_sweep
 from langdit.console import say
-from langdit.errors import InputError
-from langdit.evaluation.upgrade import as_begun, as_stored
+from langdit.errors import InputError, suggest
 from langdit.files import user_path
-from langdit.sweep.plan import L, SweepPlan
+from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides, plan_sweeps, rule_with, selected
-from langdit.sweep.variants.variant import Sweep
-from langdit.workspace.earlier_studies import LACKS_COMPARISONS, lacks_comparisons
-from langdit.workspace.rounds import as_far_as_done, with_rounds
+from langdit.text import listed
 from langdit.workspace.runs.status import run_status
-from langdit.workspace.studies import Request, StudyRecord, studies_of
+from langdit.workspace.studies.matching import (
+    changes_between,
+    earlier_names,
+    experiment_id,
+    has_same_results,
+    with_rounds_of,
+)
+from langdit.workspace.studies.record import Request, Study
 from langdit.workspace.workspace import Workspace
 
-Reading = Literal["results", "progress"]
-_AS_STORED = "this reads an earlier version's evaluations. `langdit sweep run` updates them, and retrains nothing."
+_MOST_CHANGES = 4
 
 
-def named_study(workspace: Workspace, references: Sequence[str]) -> StudyRecord | None:
-    """A file outranks a study of the same name."""
-    names = [each for each in references if not Path(each).is_file()]
-    found = next((study for study in studies_of(workspace) if study.name in names), None) if names else None
-    if found and len(references) > 1:
-        raise InputError(f"{found.name} is a study, so give it alone.")
-    return found
+class NoStudyError(InputError):
+    """No study has the plan that a sweep file and its options give."""
 
 
-def _anchored(choices: Overrides) -> Overrides:
+class Found(NamedTuple):
+    """One sweep of a study, as a command is to show it."""
+
+    study: Study
+    plan: SweepPlan
+
+
+def require_study(workspace: Workspace, name: str) -> Study:
+    """The study of this name, which must exist."""
+    study = workspace.studies.named(name)
+    if study is None:
+        names = [each.name for each in workspace.studies.all()]
+        raise InputError(f"there is no study '{name}' in {workspace.location}. {suggest(name, names)}")
+    return study
+
+
+def named_study(workspace: Workspace, references: Sequence[str]) -> Study | None:
+    """The study that a command names, if it names one. A file of the same name has to be written as `./NAME`."""
+    for reference in references:
+        if workspace.exists and (study := workspace.studies.named(reference)):
+            if len(references) > 1:
+                raise InputError(f"{reference} is a study, so give it alone.")
+            return study
+    return None
+
+
+def _with_absolute_paths(overrides: Overrides) -> Overrides:
     """A study's own paths start from the folder of its first command. Those that are given now start from here."""
-    given = parse_overrides(choices.overrides)
+    given = parse_overrides(overrides.overrides)
     located = [
         f"{key}={ContentHasher().locate(key, given[key].value, Path())}"
         for key in LOCATED_SETTINGS
         if key in given and isinstance(given[key].value, str)
     ]
-    scale = str(user_path(choices.scale)) if choices.scale and Path(choices.scale).is_file() else choices.scale
-    return replace(choices, scale=scale, overrides=(*choices.overrides, *located))
+    scale = str(user_path(overrides.scale)) if overrides.scale and Path(overrides.scale).is_file() else overrides.scale
+    return replace(overrides, scale=scale, overrides=(*overrides.overrides, *located))
 
 
-def request_of(study: StudyRecord | None, references: Sequence[str], choices: Overrides) -> Request:
-    """Options that are given with a study's name go on top of its own."""
+def request_of(study: Study | None, references: Sequence[str], overrides: Overrides) -> Request:
+    """What a command asks for. Options that are given with a study's name go on top of its own."""
     if study is None:
-        return Request(references=tuple(references), choices=choices, sources=SourceFiles())
+        return Request(references=tuple(references), overrides=overrides, sources=SourceFiles())
     if study.request is None:
-        raise InputError(
-            f"an earlier version recorded {study.name} without its files. Give its command in place of its name: "
-            f"{study.command}"
+        raise InputError(f"{study.name} holds no copy of its files. Give its command in place of it: {study.command}")
+    if study.request.sources.folder != Path.cwd():
+        overrides = _with_absolute_paths(overrides)
+    return study.request.model_copy(update={"overrides": study.request.overrides.under(overrides)}, deep=True)
+
+
+def plans_of(request: Request, studies: Sequence[Study]) -> list[SweepPlan]:
+    """Plans a request, without its `--only`. The studies' content hashes stand in for local files that are gone."""
+    by_last_run = sorted(studies, key=lambda study: study.last_run)
+    remembered = {key: value for study in by_last_run for plan in study.plans for key, value in plan.file_hashes.items()}
+    return list(plan_sweeps(request.references, replace(request.overrides, only=None), remembered, request.sources))
+
+
+def _as_asked(stored: SweepPlan, asked: SweepPlan, has_within: bool) -> SweepPlan:
+    """A study's runs, evaluations and rounds, under the names and report settings that its file has now."""
+    names = earlier_names(stored, asked)
+    planned = tuple(
+        run.model_copy(update={"evaluations": stored.described[names[run.variant]].evaluations})
+        for run in asked.planned
+    )
+    until = asked.until or stored.until
+    if stored.until and not has_within:
+        until = rule_with(until, stored.until.within)
+    own = {"generations": stored.generations, "seeds_left_out": stored.seeds_left_out}
+    return replace(with_rounds_of(stored, asked), planned=planned, until=until, **own)
+
+
+def _sweeps_called(studies: Sequence[Study], name: str) -> list[Found]:
+    return [Found(study, plan) for study in studies for plan in study.plans if plan.name == name]
+
+
+def _no_study(asked: SweepPlan, studies: Sequence[Study]) -> NoStudyError:
+    namesakes = _sweeps_called(studies, asked.name)
+    if not namesakes:
+        return NoStudyError(f"nothing of {asked.name} has been run here. `langdit list` shows the studies.")
+
+    def distance(found: Found) -> tuple[bool, int, float]:
+        return found.plan.scale != asked.scale, len(changes_between(found.plan, asked)), -found.study.last_run
+
+    study, plan = min(namesakes, key=distance)
+    return NoStudyError(
+        f"nothing of {asked.name} has been run as it stands now. Against the nearest study, {study.name}, "
+        f"{listed(changes_between(plan, asked), _MOST_CHANGES)}. To read that study, give its name: "
+        f"{shlex.quote(study.name)}. `langdit sweep run` does what is missing, and reuses the rest."
+    )
+
+
+def _study_of(asked: SweepPlan, together: Sequence[SweepPlan], studies: Sequence[Study], has_within: bool) -> Found:
+    """Of several studies with the plan, this takes the fullest, and then the one that `sweep run` would continue."""
+    candidates = [found for found in _sweeps_called(studies, asked.name) if has_same_results(found.plan, asked)]
+    if not candidates:
+        raise _no_study(asked, studies)
+
+    def preference(found: Found) -> tuple[int, ...]:
+        evaluation_ids = [{run.evaluations[0].id for run in plan.described.values()} for plan in (found.plan, asked)]
+        return (
+            evaluation_ids[0] == evaluation_ids[1],
+            len({run.variant for run in found.plan.whole.runs if run.generation is not None}),
+            found.plan.only is None,
+            {plan.name for plan in found.study.plans} == {plan.name for plan in together},
+            experiment_id(found.plan) == experiment_id(asked),
+            found.plan.until == asked.until,
         )
-    later = choices if study.request.sources.folder == Path.cwd() else _anchored(choices)
-    return study.request.model_copy(update={"choices": study.request.choices.under(later)}, deep=True)
+
+    study, stored = max(candidates, key=preference)
+    plan = _as_asked(stored, asked, has_within)
+    if len({(each.plan.rounds == stored.rounds, each.plan.generations == stored.generations) for each in candidates}) > 1:
+        say(f"Several studies have this plan. Reading {study.name}: {study.command}")
+    return Found(study, plan)
 
 
-def sweeps_for_reading(workspace: Workspace, request: Request, reading: Reading) -> list[Sweep]:
-    """They can do without a local corpus that has gone, and show what an earlier version left."""
-    sweeps = []
-    for asked in plan_sweeps(request.references, request.choices, workspace.remembered_contents(), request.sources):
-        sweeps.append((as_stored if reading == "results" else as_begun)(workspace, asked))
-        if sweeps[-1] is not asked:
-            say(f"{asked.name}: {_AS_STORED}", "yellow")
-    return _for(reading, workspace, [with_rounds(workspace, sweep) for sweep in sweeps])
-
-
-def _for(reading: Reading, workspace: Workspace, sweeps: Sequence[L]) -> list[L]:
-    return [as_far_as_done(workspace, sweep) if reading == "results" else sweep for sweep in sweeps]
-
-
-def _as_recorded(workspace: Workspace, study: StudyRecord, choices: Overrides, reading: Reading) -> Sequence[SweepPlan]:
-    layouts = selected(study.layouts, choices.only)
-    if choices.within:
-        layouts = [replace(each, until=rule_with(each.until, choices.within)) for each in layouts]
-    if reading == "results" and study.request is None and any(map(lacks_comparisons, layouts)):
-        say(f"Warning: {LACKS_COMPARISONS}", "yellow")
-    return _for(reading, workspace, layouts)
-
-
-def _has_results(workspace: Workspace, sweep: SweepPlan) -> bool:
-    """Of its own: a run that it merely shares with another sweep does not count."""
-    recorded = {run.address for run in workspace.recorded_runs()}
-    own = (run for run in sweep.runs if run.address in recorded)
-    return any(run_status(run, workspace.find_run(run)).eval_keys & run.required_evals.keys() for run in own)
-
-
-def _only_study_of(workspace: Workspace, name: str) -> StudyRecord | None:
-    found = [study for study in studies_of(workspace) if any(each.name == name for each in study.layouts)]
-    if len(found) > 1:
-        lines = "".join(f"\n  {study.name}: {study.command}" for study in found)
-        raise InputError(f"{name} has no results without options, and several studies with them. Name one:{lines}")
-    if not found:
+def _under_its_own_options(file: Path, found: Found) -> Found | None:
+    """The study, if the file as it is now gives its plan under the options that it was run with."""
+    request = found.study.request
+    if request is None:
         return None
-    say(f"Reading the study {found[0].name}: {found[0].command}")
-    return found[0].model_copy(update={"layouts": tuple(each for each in found[0].layouts if each.name == name)})
-
-
-def _bare(workspace: Workspace, reference: str, reading: Reading) -> Sequence[SweepPlan]:
-    """The sweep without options if that has results, or else its only study."""
+    scales = {key: path for key, path in request.sources.paths.items() if key.startswith("scale ") and path.is_file()}
+    sources = SourceFiles(folder=request.sources.folder, paths=scales)
     try:
-        (sweep,) = sweeps_for_reading(workspace, request_of(None, [reference], Overrides()), reading)
+        (asked,) = plans_of(Request(references=(str(file),), overrides=request.overrides, sources=sources), [found.study])
+        return _study_of(asked, [asked], [found.study], has_within=False)
     except InputError:
-        study = None if Path(reference).is_file() else _only_study_of(workspace, Path(reference).stem)
-        if study is None:
+        return None
+
+
+def _only_one(candidates: Sequence[Found], reference: str) -> Found:
+    if len(candidates) > 1:
+        lines = "".join(f"\n  {study.name}: {study.command}" for study, _ in candidates)
+        raise InputError(f"{reference} has no study without options, and several with them. Name one:{lines}")
+    say(f"Reading the study {candidates[0].study.name}: {candidates[0].study.command}")
+    return candidates[0]
+
+
+def _without_options(reference: str, studies: Sequence[Study]) -> Found:
+    """The study of a sweep without options, or else its only study with some."""
+    try:
+        file = user_path(find_sweep(reference, Path()))
+    except InputError:
+        candidates = _sweeps_called(studies, Path(reference).stem)
+        if not candidates:
             raise
-        return _as_recorded(workspace, study, Overrides(), reading)
-    if _has_results(workspace, sweep) or any(each.is_of([sweep]) for each in studies_of(workspace)):
-        return [sweep]
-    study = _only_study_of(workspace, sweep.name)
-    return _as_recorded(workspace, study, Overrides(), reading) if study else [sweep]
+        found = _only_one(candidates, reference)
+        for path in found.study.request.sources.edited() if found.study.request else []:
+            say(f"Warning: {path} has changed since. These are the figures of the study's own copy.", "yellow")
+        return found
+    (asked,) = plans_of(request_of(None, [reference], Overrides()), studies)
+    try:
+        return _study_of(asked, [asked], studies, has_within=False)
+    except NoStudyError:
+        replanned = (_under_its_own_options(file, found) for found in _sweeps_called(studies, asked.name))
+        candidates = [found for found in replanned if found]
+        if not candidates:
+            raise
+        return _only_one(candidates, reference)
 
 
-def open_for_reading(
-    workspace: Workspace, references: Sequence[str], choices: Overrides, reading: Reading
-) -> Sequence[SweepPlan]:
-    """A study is read as it was recorded, so none of its files or plugins is opened."""
+def _selecting(sweeps: Sequence[Found], only: str | None) -> list[Found]:
+    studies = {plan.name: study for study, plan in sweeps}
+    return [Found(studies[plan.name], plan) for plan in selected([plan for _, plan in sweeps], only)]
+
+
+def find_sweeps(workspace: Workspace, references: Sequence[str], overrides: Overrides) -> list[Found]:
+    """The stored sweeps that a reading command means. A study's name alone opens none of its files or plugins."""
     study = named_study(workspace, references)
-    if study and not choices.change_the_runs:
-        return _as_recorded(workspace, study, choices, reading)
-    if study is None and workspace.exists and len(references) == 1 and choices == Overrides():
-        return _bare(workspace, references[0], reading)
-    return sweeps_for_reading(workspace, request_of(study, references, choices), reading)
+    if study and not overrides.change_the_runs:
+        plans = [replace(plan, until=rule_with(plan.until, overrides.within)) for plan in study.plans]
+        return _selecting([Found(study, plan) for plan in plans], overrides.only)
+    studies = workspace.studies.all() if workspace.exists else []
+    if study is None and len(references) == 1 and overrides == Overrides():
+        return [_without_options(references[0], studies)]
+    request = request_of(study, references, overrides)
+    asked = selected(plans_of(request, [study] if study else studies), request.overrides.only)
+    studies.sort(key=lambda each: study is None or each.id != study.id)
+    return [_study_of(plan, asked, studies, request.overrides.within is not None) for plan in asked]
+
+
+def with_finished_rounds(workspace: Workspace, plan: SweepPlan) -> SweepPlan:
+    """The plan without a last round of samples that is still under way, in which a contrast's sides would differ."""
+    if not plan.rounds or not plan.rounds[-1].samples:
+        return plan
+    before = replace(plan, rounds=plan.rounds[:-1])
+
+    def done(version: SweepPlan) -> int:
+        return sum(run_status(run, workspace.find_run(run)).status == "done" for run in version.whole.runs)
+
+    return before if done(before) > done(plan) else plan

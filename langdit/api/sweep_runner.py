@@ -1,16 +1,24 @@
-"""One `sweep run` from start to end: the runs that were asked for, then the rounds that `until` adds."""
+"""One `sweep run` from start to end: its study is recorded, its runs are done, and `until` adds rounds."""
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+import shlex
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from langdit.api.progress import ProgressView
+from langdit.api.study_update import StudyUpdate, plan_study, save_study, with_generations
 from langdit.console import say
 from langdit.errors import InputError
 from langdit.orchestration.session import Failure, Placement, Session
-from langdit.sweep.variants.variant import Sweep
-from langdit.workspace.rounds import add_round, record_rule
-from langdit.workspace.studies import StudyRecord
+from langdit.sweep.plan import SweepPlan
+from langdit.sweep.planner import selected
+from langdit.sweep.run import Run
+from langdit.text import listed
+from langdit.workspace.cleanup.needs import key_of
+from langdit.workspace.cleanup.removals import set_aside
+from langdit.workspace.locks import STARTING
+from langdit.workspace.studies.record import Request, Study
 from langdit.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -19,80 +27,145 @@ if TYPE_CHECKING:
 
 
 class SweepRunner:
+    """Runs one command. It holds the workspace's locks, and on S3 its lease, until the last round has ended."""
+
     def __init__(
         self,
         workspace: Workspace,
-        sweeps: Sequence[Sweep],
-        studies: Sequence[StudyRecord],
+        request: Request,
+        plans: Sequence[SweepPlan],
+        name: str | None,
+        resumed: Study | None,
         placement: Placement,
-        retrain: Collection[str],
+        retrained: Collection[str],
     ) -> None:
-        """The last of `studies` is this command's own."""
-        self._workspace, self._sweeps, self._studies = workspace, list(sweeps), studies
-        self._placement, self._retrain = placement, retrain
-        self._session: Session | None = None
+        """`retrained` names the variants to train anew. The arguments before it are as for `plan_study`."""
+        self._workspace = workspace
+        self._plan_study: Callable[[], StudyUpdate] = lambda: plan_study(workspace, request, plans, name, resumed)
+        self._only = request.overrides.only
+        self._adds_rounds = {plan.name for plan in plans if plan.until}
+        self._placement = placement
+        self._retrained = retrained
+        self._replaced: list[Run] = []
+        self._held = ExitStack()
+        self._starting = ExitStack()
+        self._lease_is_lost: Callable[[], bool] | None = None
         self._shown_early: set[str] = set()
-
-    @property
-    def has_yet_to_set_aside(self) -> bool:
-        return bool(self._retrain) and (self._session is None or self._session.has_yet_to_set_aside)
+        self.is_recorded = False
+        """Whether the study has been stored. From then on, continuing it takes no `--retrain`."""
 
     def run(self) -> "Result":
-        *renamed, study = self._studies
-        say(f"Study: {study.name}", "bold")
-        for earlier in renamed:
-            say(f"Its files have changed, so what it gave before is now the study {earlier.name}.")
-        if self._placement.in_process and any(run.resources.workers > 1 for s in self._sweeps for run in s.runs):
-            say("--debug trains with one worker, so rounding and dropout masks may differ from a normal run.", "yellow")
-        summaries, failures = self._until_narrow()
+        """Raises InputError before anything has trained, and KeyboardInterrupt once the runs have stopped."""
+        with self._held:
+            if self._workspace.exists:
+                self._lock_workspace()
+            update = self._plan_study()
+            self._study = update.study
+            self._displaced = update.displaced
+            self._announce()
+            if self._retrained:
+                self._start_new_generations()
+            summaries, failures = self._run_rounds()
+
         from langdit.api.result import Result
 
-        return Result(self._workspace, study.name, summaries, failures)
+        return Result(self._workspace, self._study.name, summaries, failures)
 
-    def _until_narrow(self) -> tuple[list["Summary"], list[Failure]]:
+    @property
+    def _plans(self) -> list[SweepPlan]:
+        return selected(self._study.plans, self._only)
+
+    def _lock_workspace(self) -> Callable[[], bool]:
+        """Makes the workspace if need be, and gives a check for a lost lease. Only the first call does anything."""
+        if self._lease_is_lost is None:
+            self._lease_is_lost = self._held.enter_context(self._workspace.writable(say))
+            self._held.enter_context(self._starting).enter_context(self._workspace.locks.shared(STARTING))
+        return self._lease_is_lost
+
+    def _announce(self) -> None:
+        say(f"Study: {self._study.name}", "bold")
+        if self._displaced:
+            say(f"Its files have changed, so what it gave before is now the study {self._displaced.name}.")
+        if self._placement.in_process and any(run.resources.workers > 1 for run in self._study.runs):
+            say("--debug trains with one worker, so rounding and dropout masks may differ from a normal run.", "yellow")
+
+    def _start_new_generations(self) -> None:
+        if self._workspace.locks.is_shared(self._study.id):
+            raise InputError(f"--retrain: another sweep is training {shlex.quote(self._study.name)}. Stop it first.")
+        before = [run for plan in self._study.plans for run in plan.whole.runs]
+        run_ids = {run.run_id for plan in self._plans for run in plan.runs if run.variant in self._retrained}
+        plans = with_generations(self._workspace, self._study.plans, run_ids)
+        self._study = self._study.model_copy(update={"plans": tuple(plans)})
+        after = {key_of(run) for plan in plans for run in plan.whole.runs}
+        self._replaced = [run for run in before if key_of(run) not in after]
+
+    def _record_study(self) -> None:
+        """The first session calls this once its checks have passed, so that bad input leaves no study behind."""
+        if self.is_recorded:
+            return
+        self._held.enter_context(self._workspace.locks.shared(self._study.id))
+        if self._displaced:
+            self._workspace.studies.write(self._displaced)
+        self._study = save_study(self._workspace, self._study)
+        self.is_recorded = True
+        self._starting.close()
+        if self._replaced:
+            self._retire_replaced_runs()
+
+    def _retire_replaced_runs(self) -> None:
+        successors = {run.run_id: run for run in self._study.runs}
+        for run in self._replaced:
+            if run.run_id in successors and (old := self._workspace.find_run(run)):
+                # Later studies may evaluate or continue the new run at the steps that the old one kept.
+                self._workspace.make_run(successors[run.run_id]).protect(old.protected_steps())
+        for location in set_aside(self._workspace, self._replaced):
+            say(f"Set aside: {location}")
+        replaced = set(map(key_of, self._replaced))
+        studies = self._workspace.studies.all()
+        if keepers := [study.name for study in studies if replaced.intersection(map(key_of, study.needed_runs))]:
+            say(f"The earlier runs stay as they are for {listed(keepers)}. Give --retrain there to redo those too.")
+
+    def _run_rounds(self) -> tuple[list["Summary"], list[Failure]]:
         while True:
             # A live view would draw over a debugger's prompt.
             with ProgressView(self._show_provisional, live=not self._placement.in_process) as view:
-                self._session = Session(
-                    self._workspace, self._sweeps, self._studies, view, self._placement, self._retrain
-                )
-                failures = self._session.run()
-            self._retrain, self._shown_early = (), {sweep.name for sweep in self._sweeps}
-            for sweep in self._sweeps:
-                if sweep.until:
-                    record_rule(self._workspace, sweep, sweep.until)
-            summaries = list(map(self._summary, self._sweeps))
+                session = Session(self._workspace, self._plans, view, self._placement)
+                failures = session.run(self._lock_workspace, self._record_study)
+            self._shown_early = {plan.name for plan in self._plans}
+            summaries = [self._summary(plan) for plan in self._plans]
             # A failure can be mended, so nothing is decided without its run. A divergence is a result.
-            if any(failure.status != "diverged" for failure in failures):
+            if any(failure.status != "diverged" for failure in failures) or not self._add_round(summaries):
                 return summaries, failures
-            grown = list(map(self._after_next_round, self._sweeps, summaries))
-            if not any(grown):
-                return summaries, failures
-            self._sweeps = [new or old for new, old in zip(grown, self._sweeps, strict=True)]
-            self._studies = [self._studies[-1].with_sweeps(self._workspace, self._sweeps)]
 
-    def _summary(self, sweep: Sweep) -> "Summary":
-        from langdit.api.summary import summarise  # pandas takes a second, which the start need not wait.
+    def _summary(self, plan: SweepPlan) -> "Summary":
+        from langdit.api.summary import summarise  # pandas takes a second, which the start need not wait for.
 
-        return summarise(self._workspace, sweep)
+        return summarise(self._workspace, plan)
 
-    def _after_next_round(self, sweep: Sweep, summary: "Summary") -> Sweep | None:
-        from langdit.stats.adaptive import announcement, next_round
+    def _add_round(self, summaries: Sequence["Summary"]) -> bool:
+        """Records the next round of each sweep whose intervals are too wide. False if none needs one."""
+        from langdit.api.summary import announcement, next_round
 
-        added = next_round(sweep, summary.study, summary.headlines, sweep.until) if sweep.until else None
-        if added is None:
-            return None
-        grown = add_round(self._workspace, sweep, added)
-        say(announcement(grown, summary.study), "bold")
-        return grown
+        plans = {plan.name: plan for plan in self._study.plans}
+        grown = []
+        for summary in summaries:
+            name = summary.plan.name
+            if name in self._adds_rounds and (added := next_round(summary)):
+                plans[name] = replace(plans[name], rounds=(*plans[name].rounds, added))
+                grown.append(summary)
+        if grown:
+            self._study = save_study(self._workspace, self._study.model_copy(update={"plans": tuple(plans.values())}))
+        for summary in grown:
+            say(announcement(next(plan for plan in self._plans if plan.name == summary.plan.name), summary), "bold")
+        return bool(grown)
 
     def _show_provisional(self, left: Collection[str]) -> None:
-        """Once for each sweep, when its first seed is complete and others are not."""
-        for sweep in self._sweeps:
-            seeds = {run.seed for run in sweep.runs if run.run_id in left}
-            if seeds and sweep.seeds[0] not in seeds and sweep.comparisons and sweep.name not in self._shown_early:
+        """Shows each sweep's table once, when its first seed is complete and others are not."""
+        for plan in self._plans:
+            seeds = {run.seed for run in plan.runs if run.run_id in left}
+            if seeds and plan.seeds[0] not in seeds and plan.comparisons and plan.name not in self._shown_early:
                 from langdit.report.terminal import print_provisional
 
-                self._shown_early.add(sweep.name)
+                self._shown_early.add(plan.name)
                 with suppress(OSError, InputError):  # The runs matter more. The final summary will name the cause.
-                    print_provisional(self._summary(sweep))
+                    print_provisional(self._summary(plan))

@@ -40,8 +40,8 @@ for _command in (
     app.command()(_command)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_given: bool) -> None:
+    if is_given:
         print(f"langdit {__version__}")
         raise typer.Exit
 
@@ -62,6 +62,7 @@ def _global_options(
 
 
 def main() -> None:
+    """Runs the command line, and turns the errors that a user can mend into one message and an exit code."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     outlive_readers()
     try:

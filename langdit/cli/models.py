@@ -28,9 +28,10 @@ def _find_model(model: str, location: str) -> str:
     from langdit.workspace.workspace import Workspace
 
     workspace = Workspace(location)
-    runs = workspace.recorded_runs()
-    names = {f"{run.variant}-seed{run.seed}" for run in runs}
-    named = [run for run in runs if run.run_id == model or (f"{run.variant}-seed{run.seed}" == model)]
+    recorded = workspace.recorded_runs()
+    names = {f"{run.variant}-seed{run.seed}" for run in recorded.all}
+    named = [run for run in recorded.all if run.run_id == model]
+    named += [run for run in recorded.current if f"{run.variant}-seed{run.seed}" == model]
     paths = sorted({folder.path for run in named if (folder := workspace.find_run(run))})
     if model in workspace.store.children("trials"):
         paths = [f"trials/{model}"]

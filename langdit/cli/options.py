@@ -60,6 +60,7 @@ Device = Annotated[str, typer.Option("--device", help="cpu or cuda.")]
 
 
 def parse_step(step: str | None) -> int | None:
+    """The number that `--step` gives, which may be written as 50k."""
     try:
         parsed: int | None = parse_whole(step)
     except ValueError as error:
@@ -68,6 +69,7 @@ def parse_step(step: str | None) -> int | None:
 
 
 def existing_workspace(location: str) -> "Workspace":
+    """Opens a workspace, and refuses a location that holds none."""
     from langdit.workspace.workspace import Workspace
 
     workspace = Workspace(location)

@@ -57,7 +57,8 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", file_okay=False, help="Made if it does not exist.")] = Path(),
 ) -> None:
     """Copy the shipped sweeps and cluster files, to edit. No file is overwritten."""
-    sweeps, cluster = _tree(shipped("sweeps"), "sweeps"), _tree(shipped("cluster"), "cluster")
+    sweeps = _tree(shipped("sweeps"), "sweeps")
+    cluster = _tree(shipped("cluster"), "cluster")
     header = f"# yaml-language-server: $schema={_SCHEMA_FILE}\n".encode()
     files = {path: header + content if path.suffix == ".yaml" else content for path, content in sweeps.items()}
     files[Path("sweeps", _SCHEMA_FILE)] = json.dumps(sweep_schema(), indent=1).encode()

@@ -22,38 +22,46 @@ from langdit.cli.options import (
 )
 from langdit.console import print_line, print_unbroken, say
 from langdit.errors import InputError, first_line
-from langdit.sweep.plan import StoredLayout, SweepPlan
+from langdit.values import fingerprint
 from langdit.sweep.planner import Overrides
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
+    from langdit.api.study_lookup import Found
     from langdit.api.summary import Summary
     from langdit.workspace.workspace import Workspace
 
 
-def _opened(files: Sequence[str], choices: Overrides, location: str) -> tuple["Workspace", Sequence[SweepPlan]]:
-    from langdit.api.study_lookup import open_for_reading
+def _found(files: Sequence[str], overrides: Overrides, location: str) -> tuple["Workspace", list["Found"]]:
+    from langdit.api.study_lookup import Found, NoStudyError, find_sweeps, with_finished_rounds
     from langdit.workspace.workspace import Workspace
 
     workspace = Workspace(location)
-    sweeps = open_for_reading(workspace, files, choices, "results")
-    workspace.require()
-    return workspace, sweeps
+    try:
+        sweeps = find_sweeps(workspace, files, overrides)
+    except NoStudyError:
+        workspace.require()
+        raise
+    return workspace, [Found(study, with_finished_rounds(workspace, plan)) for study, plan in sweeps]
 
 
-def _summaries(
-    files: Sequence[str], choices: Overrides, location: str, step: str | None
-) -> tuple["Workspace", list["Summary"]]:
-    workspace, sweeps = _opened(files, choices, location)
+def _summaries(workspace: "Workspace", sweeps: Sequence["Found"], step: str | None) -> list["Summary"]:
     from langdit.api.summary import summarise
 
-    summaries = [summarise(workspace, sweep, parse_step(step)) for sweep in sweeps]
+    summaries = [summarise(workspace, plan, parse_step(step)) for _, plan in sweeps]
     if all(summary.is_empty for summary in summaries):
-        raise InputError(
-            f"nothing of {' or '.join(files)} has been evaluated under these settings. "
-            "`langdit list` shows the studies that there are; give one's name."
-        )
-    return workspace, summaries
+        names = " or ".join(dict.fromkeys(study.name for study, _ in sweeps))
+        raise InputError(f"nothing of {names} has been evaluated yet. `langdit status` shows how far it has come.")
+    return summaries
+
+
+def _report_folder(workspace: "Workspace", sweeps: Sequence["Found"]) -> Path:
+    """Each study has a folder of its own, and so has each set of several."""
+    reports = Path("reports") if "://" in workspace.location else workspace.local_folder / "reports"
+    first, *others = {study.id: study for study, _ in sweeps}.values()
+    if not others:
+        return reports / first.folder_name
+    return reports / f"{first.folder_name}+{fingerprint({'of': [study.id for study in (first, *others)]})[:8]}"
 
 
 def show(
@@ -67,7 +75,8 @@ def show(
     step: Step = None,
 ) -> None:
     """Print the findings and tables. It starts nothing."""
-    _, summaries = _summaries(files, Overrides(scale, seeds, only, overrides or (), within), workspace, step)
+    opened, sweeps = _found(files, Overrides(scale, seeds, only, overrides or (), within), workspace)
+    summaries = _summaries(opened, sweeps, step)
     from langdit.report.terminal import print_summary
 
     for summary in summaries:
@@ -89,25 +98,21 @@ def report(
     step: Step = None,
 ) -> None:
     """Write report.html, tables as Markdown and LaTeX, figures, and contrasts.csv."""
-    choices = Overrides(scale, seeds, only, overrides or (), within)
-    opened, summaries = _summaries(files, choices, workspace, step)
-    from langdit.api.study_lookup import named_study
+    opened, sweeps = _found(files, Overrides(scale, seeds, only, overrides or (), within), workspace)
+    summaries = _summaries(opened, sweeps, step)
+
     from langdit.report.writer import write_report
-    from langdit.workspace.workspace import slug
 
     for summary in summaries:
         for warning in summary.warnings:
-            say(f"Warning: {summary.sweep.name}: {warning}", "yellow")
-    reports = Path("reports") if "://" in opened.location else opened.local_folder / "reports"
-    of_sweeps = [*(summary.sweep.name for summary in summaries), summaries[0].sweep.scale]
-    study = None if choices.change_the_runs else named_study(opened, files)
-    name = f"studies/{slug(study.name)}" if study else slug("-".join(of_sweeps))
+            say(f"Warning: {summary.plan.name}: {warning}", "yellow")
+    folder = out or _report_folder(opened, sweeps)
     try:
-        print(write_report(opened, summaries, out or reports / name))
+        print(write_report(opened, summaries, folder))
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
-        raise InputError(f"cannot write to {out or reports}: {error.strerror}. Choose a folder with --out.") from None
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose a folder with --out.") from None
 
 
 def export(
@@ -122,15 +127,14 @@ def export(
     no_samples: Annotated[bool, typer.Option("--no-samples", help="Leave samples.parquet without rows.")] = False,
 ) -> None:
     """Write runs, metrics, evaluations and samples as Parquet."""
-    opened, sweeps = _opened(files, Overrides(scale, seeds, only, overrides or (), within), workspace)
+    opened, sweeps = _found(files, Overrides(scale, seeds, only, overrides or (), within), workspace)
     from langdit.workspace.export import read_exported, write_export
     from langdit.workspace.results import read_results
 
-    # A study is its own evaluations. A sweep's file gives all that its variants ever had.
-    runs = (sweep.runs if isinstance(sweep, StoredLayout) else opened.runs_of(sweep) for sweep in sweeps)
-    counts = write_export((read_results(opened, run, samples=not no_samples) for run in chain.from_iterable(runs)), out)
+    runs = [run for _, plan in sweeps for run in plan.runs]
+    counts = write_export((read_results(opened, run, samples=not no_samples) for run in runs), out)
     if not counts["evaluations"]:
-        say("Warning: nothing has been evaluated under these settings. `langdit list` shows the studies.", "yellow")
+        say("Warning: nothing has been evaluated yet.", "yellow")
     if unfinished := int((read_exported(out, "runs")["status"] != "done").sum()):
         say(f"Warning: {unfinished} of {counts['runs']} runs are not done; runs.parquet says which.", "yellow")
     for name, count in counts.items():
@@ -147,6 +151,7 @@ def ui(
     from langdit.tracking.links import study_links
     from langdit.tracking.locations import tracking_uri
     from langdit.tracking.mirror import Mirror
+    from langdit.tracking.sync_state import mirrored_runs
 
     address = tracking_uri(opened)
     served_elsewhere = address.startswith("http")
@@ -155,7 +160,7 @@ def ui(
     say("Bringing MLflow up to date.")
     try:
         mirror = Mirror(opened)
-        mirror.sync(opened.recorded_runs())
+        mirror.sync(mirrored_runs(opened, active=()))
         links = list(study_links(opened, mirror))
     except InputError:
         raise

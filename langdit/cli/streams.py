@@ -12,7 +12,7 @@ from langdit.console import say
 from langdit.workspace.stores.documents import DamageWarning
 
 
-class _Forgiving(io.FileIO):
+class _IgnoringClosedReader(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -22,24 +22,25 @@ class _Forgiving(io.FileIO):
             return len(data)
 
 
-def _forgiving(stream: TextIO) -> TextIO:
+def _ignoring_closed_reader(stream: TextIO) -> TextIO:
     # An ASCII terminal still gets its table.
-    raw = io.BufferedWriter(_Forgiving(stream.fileno(), "w", closefd=False))
+    raw = io.BufferedWriter(_IgnoringClosedReader(stream.fileno(), "w", closefd=False))
     return io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def outlive_readers() -> None:
-    """A pipe or terminal that has closed must not end a sweep, or change the exit code."""
+    """Keeps a pipe or terminal that has closed from ending a sweep, or changing the exit code."""
     if sys.__stdout__ and sys.stdout is sys.__stdout__:
-        sys.stdout = _forgiving(sys.__stdout__)
+        sys.stdout = _ignoring_closed_reader(sys.__stdout__)
     if sys.__stderr__ and sys.stderr is sys.__stderr__:
-        sys.stderr = _forgiving(sys.__stderr__)
+        sys.stderr = _ignoring_closed_reader(sys.__stderr__)
 
 
 @contextmanager
 def damage_as_messages() -> Iterator[None]:
-    """Each once, like any other warning of a command."""
-    shown, usual = set(), warnings.showwarning
+    """Shows each warning about a damaged file once, like any other warning of a command."""
+    shown = set()
+    usual = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *details: Any, **more: Any) -> None:
         if category is not DamageWarning:

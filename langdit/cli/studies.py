@@ -2,9 +2,10 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,38 +16,45 @@ from langdit.text import file_size
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
-    from langdit.api.cleanup import Choose
-    from langdit.workspace.cleanup import Removal
+    from langdit.api.cleanup import ListRemovals
+    from langdit.workspace.cleanup.removals import Removal
+    from langdit.workspace.studies.record import Study
     from langdit.workspace.workspace import Workspace
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would go, with every path.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 
 
+def _study_row(workspace: "Workspace", study: "Study", folder_sizes: Counter[str]) -> dict[str, Any]:
+    from langdit.workspace.runs.status import run_status
+
+    folders = {run.run_id: workspace.find_run(run) for run in study.runs}
+    unfinished = {run.run_id for run in study.runs if run_status(run, folders[run.run_id]).status != "done"}
+    return {
+        "name": study.name,
+        "sweep": ",".join(plan.name for plan in study.plans),
+        "scale": ",".join(dict.fromkeys(plan.scale for plan in study.plans)),
+        "command": study.command,
+        "runs": len(folders),
+        "done": len(folders) - len(unfinished),
+        "bytes": sum(folder_sizes[folder.path] for folder in folders.values() if folder),
+    }
+
+
 def list_studies(workspace: WorkspaceOption = DEFAULT_WORKSPACE, as_json: Json = False) -> None:
     """Show the studies that have been run, oldest first, with their progress, disk and command."""
-    from langdit.workspace.cleanup import Disk
-
-    disk = Disk(existing_workspace(workspace))
-    rows = [
-        {
-            "name": study.name,
-            "sweep": ",".join(layout.name for layout in study.layouts),
-            "scale": ",".join(dict.fromkeys(layout.scale for layout in study.layouts)),
-            "command": study.command,
-            "runs": len({run.run_id for run in disk.runs_of(study)}),
-            "done": len(disk.done_of(study)),
-            "bytes": disk.bytes_of(study),
-        }
-        for study in disk.studies
-    ]
+    opened = existing_workspace(workspace)
+    sizes: Counter[str] = Counter()
+    for file, size in opened.store.sizes("trials").items():
+        sizes[f"trials/{file.partition('/')[0]}"] += size
+    rows = [_study_row(opened, study, sizes) for study in opened.studies.all()]
     if as_json:
         print(json.dumps({"studies": rows}, indent=1))
         return
-    for study, row in zip(disk.studies, rows, strict=True):
-        size = file_size(disk.bytes_of(study))
-        print_line(f"{study.name}: {row['done']} of {row['runs']} runs done, {size}, at {row['scale']} scale", "bold")
-        print_unbroken(f"  {study.command}")
+    for row in rows:
+        progress = f"{row['done']} of {row['runs']} runs done"
+        print_line(f"{row['name']}: {progress}, {file_size(row['bytes'])}, at {row['scale']} scale", "bold")
+        print_unbroken(f"  {row['command']}")
     say("A run that several studies share counts for each." if rows else "There is no study yet.", "dim")
 
 
@@ -61,10 +69,10 @@ def _show(removals: Sequence["Removal"], every_path: bool) -> None:
     print_table(f"To remove: {total}", ["What", "How many", "Size"], rows, ["What"])
 
 
-def _free(workspace: "Workspace", choose: "Choose", dry_run: bool, yes: bool) -> None:
+def _free(workspace: "Workspace", list_removals: "ListRemovals", dry_run: bool, yes: bool) -> None:
     from langdit.api.cleanup import free
 
-    if not (removals := choose()):
+    if not (removals := list_removals()):
         print_line("There is nothing to remove.")
         return
     _show(removals, every_path=dry_run)
@@ -77,7 +85,7 @@ def _free(workspace: "Workspace", choose: "Choose", dry_run: bool, yes: bool) ->
         if answer.strip().lower() not in ("y", "yes"):
             say("Nothing was removed.")
             raise typer.Exit(1)
-    print_line(f"Freed {file_size(sum(each.size for each in free(workspace, choose, removals)))}.")
+    print_line(f"Freed {file_size(sum(each.size for each in free(workspace, list_removals, removals)))}.")
 
 
 def rm(
@@ -87,10 +95,10 @@ def rm(
     yes: Yes = False,
 ) -> None:
     """Forget a study, and remove the runs and token files that no other study or continued run needs."""
-    from langdit.api.cleanup import to_forget
+    from langdit.api.cleanup import study_removals
 
     opened = existing_workspace(workspace)
-    _free(opened, partial(to_forget, opened, study), dry_run, yes)
+    _free(opened, partial(study_removals, opened, study), dry_run, yes)
 
 
 def prune(
@@ -105,7 +113,7 @@ def prune(
     yes: Yes = False,
 ) -> None:
     """Free set-aside runs, damaged checkpoints and unused token files. Every result stays."""
-    from langdit.api.cleanup import to_prune
+    from langdit.workspace.cleanup.removals import to_prune
 
     opened = existing_workspace(workspace)
     _free(opened, partial(to_prune, opened, optimizer_state, earlier_checkpoints), dry_run, yes)

@@ -4,7 +4,8 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,8 +21,12 @@ from langdit.cli.options import (
 )
 from langdit.console import print_line, print_unbroken, say
 from langdit.orchestration.signals import interrupt_on_stop_signals
-from langdit.sweep.planner import Overrides, plan_sweeps
+from langdit.sweep.planner import Overrides, selected
+from langdit.sweep.plan import SweepPlan
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
+
+if TYPE_CHECKING:
+    from langdit.workspace.workspace import Workspace
 
 app = typer.Typer(no_args_is_help=True, help="Plan, run and watch sweeps.")
 data_app = typer.Typer(no_args_is_help=True, help="Token files.")
@@ -35,7 +40,7 @@ def _without_retrain(words: Sequence[str]) -> list[str]:
 
 @contextmanager
 def _interruptible(retrain_is_spent: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Once the old runs are set aside, continuing with `--retrain` would set the new ones aside as well."""
+    """Says how to continue after Ctrl-C. Once the study has its new runs, a second `--retrain` would discard them."""
     interrupt_on_stop_signals()
     try:
         yield
@@ -43,6 +48,19 @@ def _interruptible(retrain_is_spent: Callable[[], bool] = lambda: False) -> Iter
         words = _without_retrain(sys.argv[1:]) if retrain_is_spent() else sys.argv[1:]
         say(f"Interrupted. To continue, run the same command:\n  {shlex.join(['langdit', *words])}", "yellow")
         raise typer.Exit(INTERRUPTED) from None
+
+
+def _plans_to_run(workspace: "Workspace", files: Sequence[str], overrides: Overrides) -> list[SweepPlan]:
+    """The plans that `sweep run` would work on, with the rounds and generations of the study that it would continue."""
+    from langdit.api.study_lookup import named_study, plans_of, request_of
+    from langdit.api.study_update import plan_study
+
+    resumed = named_study(workspace, files)
+    request = request_of(resumed, files, overrides)
+    plans = plans_of(request, [resumed] if resumed else workspace.studies.all())
+    study = plan_study(workspace, request, plans, None, resumed).study
+    rules = {plan.name: plan.until for plan in plans}
+    return [replace(plan, until=rules[plan.name]) for plan in selected(study.plans, request.overrides.only)]
 
 
 @app.command()
@@ -57,18 +75,16 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show each variant's change, size, cost and status. It starts nothing."""
-    from langdit.api.study_lookup import named_study, request_of, sweeps_for_reading
-    from langdit.cli.plan_view import entries, print_json, print_plan
+    from langdit.cli.plan_view import print_json, print_plan, run_entries
     from langdit.workspace.workspace import Workspace
 
     opened = Workspace(workspace)
-    request = request_of(named_study(opened, files), files, Overrides(scale, seeds, only, overrides or (), within))
-    sweeps = sweeps_for_reading(opened, request, "progress")
-    runs = entries(opened, sweeps)
+    plans = _plans_to_run(opened, files, Overrides(scale, seeds, only, overrides or (), within))
+    entries = run_entries(opened, plans)
     if as_json:
-        print_json(runs, sweeps)
+        print_json(entries, plans)
     else:
-        print_plan(sweeps, runs)
+        print_plan(plans, entries)
 
 
 @app.command()
@@ -85,7 +101,7 @@ def run(
     ] = None,
     retrain: Annotated[
         list[str] | None,
-        typer.Option(metavar="VARIANT", help="Set these runs and their descendants aside, and redo them."),
+        typer.Option(metavar="VARIANT", help="Train these variants anew in this study, with those that continue them."),
     ] = None,
     name: Annotated[str | None, typer.Option(help="The study's name. By default a short one is made.")] = None,
     debug: Annotated[
@@ -93,15 +109,13 @@ def run(
     ] = False,
 ) -> None:
     """Prepare, train, evaluate and record whatever is missing, then print the findings."""
-    campaign = None
-    with _interruptible(lambda: campaign is not None and not campaign.has_yet_to_set_aside):
-        from langdit.api.running import campaign_for
+    runner = None
+    with _interruptible(lambda: runner is not None and runner.is_recorded):
+        from langdit.api.running import runner_for
 
-        choices = Overrides(scale, seeds, only, overrides or (), within)
-        campaign = campaign_for(
-            files, choices, workspace, name=name, address=address, retrain=retrain or (), debug=debug
-        )
-        result = campaign.run()
+        given = Overrides(scale, seeds, only, overrides or (), within)
+        runner = runner_for(files, given, workspace, name=name, address=address, retrain=retrain or (), debug=debug)
+        result = runner.run()
         from langdit.report.terminal import print_summary
 
         for summary in result.summaries:
@@ -124,17 +138,21 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show progress, and failures with their causes. It is safe beside a running sweep."""
-    from langdit.api.study_lookup import open_for_reading
-    from langdit.cli.plan_view import entries, print_json, print_status
+    from langdit.api.study_lookup import NoStudyError, find_sweeps
+    from langdit.cli.plan_view import print_json, print_status, run_entries
     from langdit.workspace.workspace import Workspace
 
     opened = Workspace(workspace)
-    sweeps = open_for_reading(opened, files, Overrides(scale, seeds, only, overrides or (), within), "progress")
-    runs = entries(opened, sweeps)
+    given = Overrides(scale, seeds, only, overrides or (), within)
+    try:
+        plans = [plan for _, plan in find_sweeps(opened, files, given)]
+    except NoStudyError:
+        plans = _plans_to_run(opened, files, given)
+    entries = run_entries(opened, plans)
     if as_json:
-        print_json(runs)
+        print_json(entries)
     else:
-        print_status(sweeps, runs)
+        print_status(plans, entries)
 
 
 @data_app.command()
@@ -151,19 +169,19 @@ def prepare(
     """Tokenise a sweep's corpus ahead of time."""
     with _interruptible():
         from langdit.api.progress import ProgressView
-        from langdit.api.study_lookup import named_study, request_of
+        from langdit.api.study_lookup import named_study, plans_of, request_of
         from langdit.data.overview import counts
-        from langdit.orchestration.preparation import STARTING, prepare_data, sole_writer
+        from langdit.orchestration.preparation import prepare_data
+        from langdit.workspace.locks import STARTING
         from langdit.workspace.workspace import Workspace
 
-        opened, references = Workspace(workspace), files or ["ladder"]
-        request = request_of(
-            named_study(opened, references), references, Overrides(scale, seeds, only, overrides or ())
-        )
-        sweeps = plan_sweeps(request.references, request.choices, sources=request.sources)
-        opened.create()
-        with ProgressView() as view, sole_writer(opened, view), opened.present(STARTING):
-            manifests = prepare_data(opened, [variant for sweep in sweeps for variant in sweep.variants], view)
+        opened = Workspace(workspace)
+        references = files or ["ladder"]
+        given = Overrides(scale, seeds, only, overrides or ())
+        request = request_of(named_study(opened, references), references, given)
+        runs = [run for plan in selected(plans_of(request, []), request.overrides.only) for run in plan.runs]
+        with ProgressView() as view, opened.writable(view.note), opened.locks.shared(STARTING):
+            manifests = prepare_data(opened, runs, view)
     for key, manifest in manifests.items():
         print_unbroken(f"{counts(manifest)}, checksum {manifest['files']['train.bin'][:16]}")
         say(f"Token files: {opened.store.url(f'data/{key}')}")

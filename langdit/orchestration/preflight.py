@@ -1,54 +1,57 @@
-"""What is checked before anything trains."""
+"""What is checked before anything trains: checkpoints, the machine, corpora, scorers and plugins."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from filelock import Timeout
 
+from langdit.data.assets import check_preparable
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.stages import StoredStages
 from langdit.orchestration.capacity import check_this_device, check_this_machine
 from langdit.orchestration.observer import Observer
 from langdit.registry import table as registry
-from langdit.sweep.plan import SweepPlan
+from langdit.registry.plugin_code import Plugin
 from langdit.sweep.run import Run
 from langdit.training.checkpoint import Checkpoint, require_checkpoint
 from langdit.training.checkpoint_repair import ask_to_redo
-from langdit.workspace.runs.folder import RunFolder
 from langdit.workspace.runs.status import RunStatus
 from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.workspace import Workspace
 
-FindFolder = Callable[[str | None], RunFolder | None]
 
-
-def repair_parents(workspace: Workspace, runs: Sequence[Run], find: FindFolder, observer: Observer) -> None:
-    """A damaged checkpoint that a new run would start from is found now, so that its parent redoes it."""
+def repair_parents(workspace: Workspace, runs: Sequence[Run], observer: Observer) -> None:
+    """Verifies each checkpoint that a new run would start from, and has the parent train a damaged one again."""
     for run in runs:
-        parent, own = find(run.parent_run_id), find(run.run_id)
-        if parent is None or run.first_step not in parent.checkpoint_steps() or (own and own.checkpoint_steps()):
+        parent = workspace.find_parent(run)
+        if parent is None or run.first_step not in parent.checkpoint_steps():
             continue
-        try:
-            with workspace.lock(str(run.parent_run_id)).acquire(timeout=0):
-                try:
-                    Checkpoint.of(parent, run.first_step).verify()
-                except DamagedFileError as damage:
-                    ask_to_redo(parent, run.first_step, damage)
-                    observer.warn(parent.state().warnings[-1])
-        except Timeout:
-            continue  # Another sweep is writing it.
+        own = workspace.find_run(run)
+        if own and own.checkpoint_steps():
+            continue
+        # If the lock is taken, another sweep is writing the parent.
+        with suppress(Timeout), workspace.lock(parent.label.run_id).acquire(timeout=0):
+            try:
+                Checkpoint.of(parent, run.first_step).verify()
+            except DamagedFileError as damage:
+                ask_to_redo(parent, run.first_step, damage)
+                observer.warn(parent.state().warnings[-1])
 
 
-def check_checkpoints(run: Run, now: RunStatus, find: FindFolder) -> None:
-    folder, parent = find(run.run_id), find(run.parent_run_id)
+def check_checkpoints(workspace: Workspace, run: Run, now: RunStatus) -> None:
+    """Refuses a run that needs a checkpoint which was pruned or deleted, its own or its parent's."""
+    folder = workspace.find_run(run)
     kept = folder.checkpoint_steps() if folder else []
-    if folder is not None and kept:
-        with suppress(DamagedFileError):  # The worker mends damage. A newer format is refused here.
+    if folder and kept:
+        with suppress(DamagedFileError):  # The worker repairs damage. A newer format is refused here.
             Checkpoint.of(folder, kept[-1]).manifest()
-        for eval_key, due in run.required_evals.items():
-            pruned = due.step <= kept[-1] and due.step not in (*kept, *now.state.redo)
-            if pruned and eval_key not in now.eval_keys and StoredStages(folder, due.step).needs_checkpoint(due):
-                require_checkpoint(folder, due.step, "eval.steps")
+    for eval_key, pending in run.required_evals.items():
+        is_gone = pending.step <= now.step and pending.step not in (*kept, *now.state.redo)
+        is_missing = is_gone and eval_key not in now.eval_keys
+        if folder and is_missing and StoredStages(folder, pending.step).needs_checkpoint(pending):
+            require_checkpoint(folder, pending.step, "eval.steps")
+
+    parent = workspace.find_parent(run)
     if parent is None or kept or run.first_step in parent.state().redo:
         return
     if max(parent.checkpoint_steps(), default=0) > run.first_step:
@@ -58,29 +61,38 @@ def check_checkpoints(run: Run, now: RunStatus, find: FindFolder) -> None:
             Checkpoint.of(parent, run.first_step).require_optimizer()
 
 
-def check_machine(variants: Sequence[Run], one_worker: bool) -> None:
-    for demand, variant in {variant.resources: variant for variant in variants}.items():
-        with variant.blamed("resources.workers", "resources.device"):
+def uses_bfloat16(run: Run) -> bool:
+    """Whether the run trains in bfloat16, which an old GPU lacks."""
+    return bool(run.settings["train.precision"] == "bf16")
+
+
+def check_machine(runs: Sequence[Run], one_worker: bool) -> None:
+    """Refuses runs that this machine cannot hold or compute. With `one_worker`, a run counts as a single worker."""
+    for demand, run in {run.resources: run for run in runs}.items():
+        with run.blamed("resources.workers", "resources.device"):
             check_this_machine([demand.model_copy(update={"workers": 1}) if one_worker else demand])
-    for demand, bfloat16 in dict.fromkeys((each.resources, uses_bfloat16(each)) for each in variants):
+    for demand, bfloat16 in dict.fromkeys((run.resources, uses_bfloat16(run)) for run in runs):
         check_this_device(demand, bfloat16)
 
 
-def uses_bfloat16(variant: Run) -> bool:
-    return variant.spec().train.precision == "bf16"
+def check_corpora(workspace: Workspace, runs: Sequence[Run]) -> None:
+    """Refuses a corpus or tokenizer with a fault that can be found in seconds."""
+    for key, run in {run.data_key: run for run in runs}.items():
+        with run.blamed("data.source"):
+            check_preparable(workspace, key, run.spec().data)
 
 
-def fetch_scorers(variants: Sequence[Run]) -> dict[str, str]:
-    """The local folder of each scorer, by its pin."""
+def fetch_scorers(runs: Sequence[Run]) -> dict[str, str]:
+    """Downloads the runs' scorers where need be, and gives the local folder of each by its content hash."""
     folders = {}
-    for pin, variant in {each.content_hashes["eval.scorer"]: each for each in variants if each.evaluated_steps}.items():
-        with variant.blamed("eval.scorer"):
-            folders[pin] = str(fetch_scorer(variant.spec().eval.scorer))
+    for key, run in {run.content_hashes["eval.scorer"]: run for run in runs if run.required_steps}.items():
+        with run.blamed("eval.scorer"):
+            folders[key] = str(fetch_scorer(run.settings["eval.scorer"]))
     return folders
 
 
-def warn_of_idle_plugins(sweeps: Sequence[SweepPlan], observer: Observer) -> None:
-    plugins = [plugin for sweep in sweeps for plugin in sweep.plugins]
+def warn_of_idle_plugins(plugins: Sequence[Plugin], observer: Observer) -> None:
+    """Warns of each plugin that registers no part, and that no other plugin imports."""
     loaded = {each.id for plugin in plugins if registry.parts_of(plugin.digest) for each in (plugin, *plugin.group)}
     for label in dict.fromkeys(plugin.label for plugin in plugins if plugin.id not in loaded):
         observer.warn(f"The plugin {label} registers no part, so no run loads it. Register one, and choose it.")

@@ -1,31 +1,30 @@
-"""One `sweep run`: check everything, prepare what is missing, then follow the scheduler to the end."""
+"""One pass over the runs of some plans: check everything, prepare what is missing, and follow the scheduler."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from langdit.data.assets import check_preparable, publish_model
+from langdit.data.assets import publish_model
 from langdit.errors import InputError
-from langdit.orchestration import preflight as checks
+from langdit.orchestration import preflight
 from langdit.orchestration.in_process import InProcessScheduler
 from langdit.orchestration.messages import Job, Outcome, Scheduler
 from langdit.orchestration.monitor import POLL_SECONDS, RunMonitor
 from langdit.orchestration.observer import Observer
-from langdit.orchestration.preparation import STARTING, prepare_data, sole_writer
+from langdit.orchestration.preparation import make_run_folders, prepare_data
 from langdit.orchestration.ray.launcher import SchedulerProcess
-from langdit.orchestration.registration import register
 from langdit.orchestration.signals import LeaseLost
 from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.sweep.run import Run
 from langdit.tracking.background import BackgroundMirror
-from langdit.workspace.runs.folder import RunFolder
 from langdit.workspace.runs.status import run_status
-from langdit.workspace.studies import StudyRecord
 from langdit.workspace.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class Failure:
+    """A run that did not get done, with its cause and the location of its log."""
+
     label: str
     status: str
     cause: str
@@ -34,131 +33,113 @@ class Failure:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the runs go. By default Ray starts embedded."""
+    """Where the runs go: to a Ray cluster's address, to this process, or by default to an embedded Ray."""
 
     address: str | None = None
     in_process: bool = False
 
 
 class Session:
-    def __init__(
-        self,
-        workspace: Workspace,
-        sweeps: Sequence[SweepPlan],
-        studies: Sequence[StudyRecord],
-        observer: Observer,
-        placement: Placement,
-        retrain: Collection[str],
-    ) -> None:
-        """`retrain` holds the ids of runs to redo. The last of `studies` is this command's own."""
-        self._workspace, self._sweeps, self._studies, self._observer = workspace, sweeps, studies, observer
-        self._address, self._in_process = placement.address, placement.in_process
-        self._starting = ExitStack()
-        self._runs = distinct_runs(sweeps)
-        self._retrained = workspace.descendants(set(retrain)) if retrain else set()
+    """Does whatever is missing of the plans' runs. A command has one session, and one more for each round."""
+
+    def __init__(self, workspace: Workspace, plans: Sequence[SweepPlan], observer: Observer, placement: Placement):
+        self._workspace = workspace
+        self._observer = observer
+        self._placement = placement
+        self._runs = distinct_runs(plans)
+        self._plugins = tuple({plugin.id: plugin for plan in plans for plugin in plan.plugins}.values())
         self._outcomes: dict[str, Outcome] = {}
-        self._lease_lost: Callable[[], bool] = lambda: False
 
-    def run(self) -> list[Failure]:
-        """Raises InputError before anything has trained, and KeyboardInterrupt once the runs have stopped."""
-        workspace, observer, cut_short = self._workspace, self._observer, []
-        checks.warn_of_idle_plugins(self._sweeps, observer)
-        with ExitStack() as stack:
-            if workspace.exists:
-                workspace.create()  # It mends a damaged marker, and finds out if nothing can be written.
-                self._take_lease(stack)
-                checks.repair_parents(workspace, self._runs, self._folder, observer)
-            pending = self._pending()
-            variants, demands = pending, list(dict.fromkeys(run.resources for run in pending))
-            bfloat16 = any(map(checks.uses_bfloat16, variants))
-            if self._address is None:
-                checks.check_machine(variants, self._in_process)
-            scorers = checks.fetch_scorers(variants)
-            if not workspace.exists:
-                workspace.create()
-                self._take_lease(stack)
-            with ExitStack() as ray:
-                scheduler: Scheduler | None = None
-                if pending and self._address is not None:
-                    # Quick checks come before a GPU node is started, and the cluster's before hours of tokenising.
-                    for variant in {variant.data_key: variant for variant in variants}.values():
-                        with variant.blamed("data.source"):
-                            check_preparable(workspace, variant.data_key, variant.spec().data)
-                    scheduler = ray.enter_context(
-                        SchedulerProcess(workspace, self._address, demands, bfloat16, observer.note)
-                    )
-                    self._await_cluster(scheduler)
-                begun = {run.data_key for run in self._runs if self._folder(run.run_id)}
-                prepare_data(workspace, variants, observer, begun)
-                self._check_lease()
-                register(workspace, self._sweeps, self._studies, self._runs, self._retrained, observer)
-                self._starting.close()
-                self._retrained = set()
-                follower = RunMonitor(
-                    workspace, pending, len(self._runs) - len(pending) - len(self._outcomes), observer
-                )
-                stack.enter_context(BackgroundMirror(workspace, lambda: list(follower.active), observer.warn))
-                stack.callback(follower.active.clear)
-                if pending:
-                    if self._in_process:
-                        scheduler = InProcessScheduler(workspace, None, demands, bfloat16)
-                    scheduler = scheduler or ray.enter_context(
-                        SchedulerProcess(workspace, None, demands, bfloat16, observer.note)
-                    )
-                    scheduler.send(self._plan(pending, scorers))
-                    follower.follow(scheduler, self._check_lease)
-                    self._outcomes |= follower.outcomes
-                    if left := len(pending) - len(follower.outcomes):
-                        cause = "Ray ended before they did. Run the same command again."
-                        cut_short = [Failure(f"{left} run(s)", "stopped", cause, scheduler.log_url)]
-        return self._failures() + cut_short
+    def run(self, lock_workspace: Callable[[], Callable[[], bool]], record_study: Callable[[], None]) -> list[Failure]:
+        """Gives the runs that failed or diverged.
 
-    @property
-    def has_yet_to_set_aside(self) -> bool:
-        return bool(self._retrained)
+        `lock_workspace` is called before anything is written, and gives a check for a lost lease. `record_study` is
+        called once the input is known to be good.
+        """
+        workspace = self._workspace
+        observer = self._observer
+        preflight.warn_of_idle_plugins(self._plugins, observer)
+        preflight.repair_parents(workspace, self._runs, observer)
+        pending = self._pending_runs()
+        if self._placement.address is None:
+            preflight.check_machine(pending, one_worker=self._placement.in_process)
+        scorers = preflight.fetch_scorers(pending)
+        self._lease_is_lost = lock_workspace()
 
-    def _take_lease(self, stack: ExitStack) -> None:
-        self._lease_lost = stack.enter_context(sole_writer(self._workspace, self._observer))
-        stack.enter_context(self._starting).enter_context(self._workspace.present(STARTING))
-        stack.enter_context(self._workspace.present(self._studies[-1].id))
+        # The mirror is closed last, so that its final update sees the runs as they ended.
+        with ExitStack() as mirroring, ExitStack() as scheduling:
+            scheduler = None
+            if pending and self._placement.address is not None:
+                # Quick checks come before a GPU node is started, and the cluster's before hours of tokenising.
+                preflight.check_corpora(workspace, pending)
+                scheduler = self._start_scheduler(pending, scheduling)
+                self._await_cluster(scheduler)
+                scorers = {key: publish_model(workspace, folder) for key, folder in scorers.items()}
+            already_shown = {run.data_key for run in self._runs if workspace.find_run(run)}
+            prepare_data(workspace, pending, observer, already_shown)
+            self._check_lease()
+            record_study()
+            make_run_folders(workspace, self._runs, self._plugins)
 
-    def _check_lease(self) -> None:
-        if self._lease_lost():
-            self._observer.warn("The lease on the workspace could not be renewed.")
-            raise LeaseLost
+            done = len(self._runs) - len(pending) - len(self._outcomes)
+            monitor = RunMonitor(workspace, pending, done, observer)
+            mirroring.enter_context(BackgroundMirror(workspace, lambda: list(monitor.active), observer.warn))
+            mirroring.callback(monitor.active.clear)
+            if not pending:
+                return self._failures()
+            scheduler = scheduler or self._start_scheduler(pending, scheduling)
+            scheduler.send(Job(runs=tuple(pending), plugins=self._plugins, scorers=scorers))
+            monitor.follow(scheduler, self._check_lease)
 
-    def _folder(self, run_id: str | None) -> RunFolder | None:
-        return None if run_id is None or run_id in self._retrained else self._workspace._index.find(run_id)
+        self._outcomes |= monitor.outcomes
+        failures = self._failures()
+        if left := len(pending) - len(monitor.outcomes):
+            cause = "Ray ended before they did. Run the same command again."
+            failures.append(Failure(f"{left} run(s)", "stopped", cause, scheduler.log_url))
+        return failures
 
-    def _pending(self) -> list[Run]:
+    def _pending_runs(self) -> list[Run]:
+        """The runs with work left. One that diverged is a result, and is never tried again."""
         pending = []
         for run in self._runs:
-            now = run_status(run, self._folder(run.run_id))
+            now = run_status(run, self._workspace.find_run(run))
             if now.status == "diverged":
                 self._outcomes[run.run_id] = Outcome(status="diverged", cause=now.cause)
             elif now.status != "done":
+                preflight.check_checkpoints(self._workspace, run, now)
                 pending.append(run)
-                checks.check_checkpoints(run, now, self._folder)
         return pending
 
-    def _await_cluster(self, scheduler: Scheduler) -> None:
-        while (event := scheduler.next_event(POLL_SECONDS)) is None or event.kind != "ready":
-            if event is not None and event.kind == "closed":
-                raise InputError(f"could not join the cluster at {self._address}. Ray's log is {scheduler.log_url}")
-            if event is not None:
-                self._observer.note(event.message)
+    def _start_scheduler(self, pending: Sequence[Run], stack: ExitStack) -> Scheduler:
+        demands = list(dict.fromkeys(run.resources for run in pending))
+        bfloat16 = any(map(preflight.uses_bfloat16, pending))
+        if self._placement.in_process:
+            return InProcessScheduler(self._workspace, None, demands, bfloat16)
+        address = self._placement.address
+        return stack.enter_context(SchedulerProcess(self._workspace, address, demands, bfloat16, self._observer.note))
 
-    def _plan(self, pending: Sequence[Run], scorers: dict[str, str]) -> Job:
-        if self._address is not None:
-            scorers = {pin: publish_model(self._workspace, folder) for pin, folder in scorers.items()}
-        plugins = {plugin.id: plugin for sweep in self._sweeps for plugin in sweep.plugins}
-        return Job(runs=tuple(pending), plugins=tuple(plugins.values()), scorers=scorers)
+    def _await_cluster(self, scheduler: Scheduler) -> None:
+        while True:
+            event = scheduler.next_event(POLL_SECONDS)
+            if event is None:
+                continue
+            if event.kind == "ready":
+                return
+            if event.kind == "closed":
+                address = self._placement.address
+                raise InputError(f"could not join the cluster at {address}. Ray's log is {scheduler.log_url}")
+            self._observer.note(event.message)
+
+    def _check_lease(self) -> None:
+        if self._lease_is_lost():
+            self._observer.warn("The lease on the workspace could not be renewed.")
+            raise LeaseLost
 
     def _failures(self) -> list[Failure]:
-        return [
-            Failure(
-                run.label, outcome.status, outcome.cause, folder.log_url if (folder := self._folder(run.run_id)) else ""
-            )
-            for run in self._runs
-            if (outcome := self._outcomes.get(run.run_id)) and outcome.status != "done"
-        ]
+        failures = []
+        for run in self._runs:
+            outcome = self._outcomes.get(run.run_id)
+            if outcome and outcome.status != "done":
+                folder = self._workspace.find_run(run)
+                failures.append(Failure(run.label, outcome.status, outcome.cause, folder.log_url if folder else ""))
+        return failures

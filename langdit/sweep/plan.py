@@ -123,9 +123,6 @@ class SweepPlan:
         return run.model_copy(update=generations)
 
 
-StoredLayout = L = SweepPlan
-
-
 def distinct_runs(plans: Sequence[SweepPlan]) -> list[Run]:
     """One run for each identity, with all that the plans ask of it. They go seed by seed."""
     placed = [(plan.all_seeds.index(run.seed), run) for plan in plans for run in plan.runs]

@@ -137,6 +137,11 @@ class Run(Settings):
         return max(run.last_step for run in (self, *self.others))
 
     @property
+    def checkpoint_bytes(self) -> int:
+        """The size of a checkpoint: weights, their average and AdamW's two moments, in float32. Muon keeps less."""
+        return 4 * 4 * self.parameters
+
+    @property
     def data_key(self) -> str:
         """The name of its token files."""
         return data_key(self.identity)

@@ -6,6 +6,7 @@ from typing import Any
 
 
 def create() -> Any:
+    """The application that MLflow's server is to run."""
     # Each request tries to import MLflow's optional sign-in. Of two at once, one finds it half imported, and fails.
     sys.modules["mlflow.server.auth"] = None  # type: ignore[assignment]
     warnings.filterwarnings("ignore", message="starlette.middleware.wsgi is deprecated")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from langdit.errors import first_line
 from langdit.sweep.run import Run
-from langdit.tracking.sync_state import Receipt
+from langdit.tracking.sync_state import Receipt, mirrored_runs
 from langdit.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -19,11 +19,15 @@ _HURRIED_SECONDS = 2.0
 
 
 class BackgroundMirror:
+    """Updates MLflow from a thread during a `with` block. `active` gives the ids of the runs that are training."""
+
     def __init__(
         self, workspace: Workspace, active: Callable[[], Collection[str]], warn: Callable[[str], None]
     ) -> None:
         # A workspace object of its own, because its index of folders is not shared between threads.
-        self._workspace, self._active, self._warn = Workspace(workspace.location), active, warn
+        self._workspace = Workspace(workspace.location)
+        self._active = active
+        self._warn = warn
         self._closing = threading.Event()
         self._behind = False
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -34,32 +38,34 @@ class BackgroundMirror:
 
         return Mirror(self._workspace)
 
-    def _sync_all(self, trials: list[Run], active: Collection[str]) -> None:
-        receipt = Receipt(self._workspace, trials, active)
-        if not receipt.holds():
-            self._mirror.sync(trials, active)
+    def _sync_all(self, active: Collection[str]) -> None:
+        runs = mirrored_runs(self._workspace, active)
+        receipt = Receipt(self._workspace, runs)
+        if not receipt.is_valid():
+            self._mirror.sync(runs)
             receipt.write()
 
     def _follow(self) -> None:
-        trials: list[Run] = []
         watched: set[str] | None = None
         while True:
-            last, active = self._closing.is_set(), set(self._active())
+            last = self._closing.is_set()
+            active = set(self._active())
             try:
                 if watched is None or last:
-                    trials = self._workspace.recorded_runs()
-                    self._sync_all(trials, active)
+                    self._sync_all(active)
                 else:
-                    self._mirror.sync_few([trial for trial in trials if trial.run_id in watched | active], active)
+                    self._mirror.sync_few(mirrored_runs(self._workspace, active, among=watched | active))
             except Exception as error:  # Whatever is wrong with the mirror, the runs must go on.
                 if not self._behind:
                     self._warn(
                         f"MLflow cannot be updated: {first_line(error)[:300]}\n"
                         "Nothing is lost: the run folders hold everything."
                     )
-                self._behind, watched = True, None
+                self._behind = True
+                watched = None
             else:
-                self._behind, watched = False, active
+                self._behind = False
+                watched = active
             if last:
                 return
             self._closing.wait(_INTERVAL_SECONDS)

@@ -16,7 +16,8 @@ from langdit.workspace.workspace import Workspace
 RUN_ARTIFACT = "run.json"
 EVALUATION_ARTIFACTS = "evaluations"
 EVALUATION_PREFIX = "eval/"
-CURRENT_TAG, HEADLINE_KEYS_TAG = "langdit.current", "langdit.headline_keys"
+CURRENT_TAG = "langdit.current"
+HEADLINE_KEYS_TAG = "langdit.headline_keys"
 
 
 def _was_moved(database: Path, root: str) -> bool:
@@ -27,7 +28,7 @@ def _was_moved(database: Path, root: str) -> bool:
 
 
 def connect(workspace: Workspace) -> MlflowClient:
-    """Call it under the workspace's `mlflow` lock: creating the database races between processes."""
+    """Opens the workspace's MLflow. Call it under the `mlflow` lock, since creating the database races."""
     database = database_of(workspace)
     if team_server() is None and database.exists() and _was_moved(database, str(artifact_root(workspace))):
         database.rename(database.with_name(f"mlflow-before-move-{timestamp()}.db"))
@@ -42,7 +43,9 @@ def connect(workspace: Workspace) -> MlflowClient:
 
 
 def search_runs(client: MlflowClient, experiment_ids: list[str], tags: Mapping[str, str]) -> Iterator[Run]:
-    token, wanted = None, " and ".join(f"tags.`{tag}` = '{value}'" for tag, value in tags.items())
+    """Every run of the experiments that has all of these tags."""
+    token = None
+    wanted = " and ".join(f"tags.`{tag}` = '{value}'" for tag, value in tags.items())
     while experiment_ids:
         page = client.search_runs(experiment_ids, wanted, page_token=token)
         yield from page

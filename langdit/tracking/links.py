@@ -8,12 +8,11 @@ from langdit.registry.metrics import ENTROPY, LIKELIHOOD
 from langdit.sweep.run import Run
 from langdit.tracking.client import EVALUATION_PREFIX
 from langdit.tracking.mirror import Mirror
-from langdit.workspace.studies import studies_of
 from langdit.workspace.workspace import Workspace
 
 
 def _charts(metrics: list[str]) -> dict[str, Any]:
-    """One a row, so that their titles fit, and above the sections that the UI adds for the other metrics."""
+    """The headline charts. They stand one to a row, so that their titles fit, above the UI's own sections."""
     section = {"uuid": "headline", "name": "Headline", "display": True, "isReordered": True, "columns": 1}
     charts = [
         {"uuid": name, "type": "LINE", "metricKey": name, "metricSectionId": section["uuid"], "xAxisKey": "step"}
@@ -23,7 +22,7 @@ def _charts(metrics: list[str]) -> dict[str, Any]:
 
 
 def _view(run: Run, tag: str) -> str:
-    """As the UI's own Share button stores one. An address alone cannot choose columns."""
+    """A view as the UI's own Share button stores one, since an address alone cannot choose columns."""
     metrics = list(dict.fromkeys([run.settings["report.metric"], "gen_ppl_byte", LIKELIHOOD.name, ENTROPY.name]))
     columns = [f"metrics.`{name}`" for name in metrics]
     view = {
@@ -38,11 +37,11 @@ def _view(run: Run, tag: str) -> str:
 
 
 def study_links(workspace: Workspace, mirror: Mirror) -> Iterator[tuple[str, str]]:
-    """(title, what follows the server's address) for each sweep of each study."""
-    for study in studies_of(workspace):
+    """A title and a link for each sweep of each study. The link is what follows the server's address."""
+    for study in workspace.studies.all():
         tag = f"langdit.study.{study.id}"
-        for layout in study.layouts:
-            title = study.name if len(study.layouts) == 1 else f"{study.name}, {layout.name}"
-            view = {f"mlflow.sharedViewState.{study.id}": _view(layout.runs[0], tag)}
-            experiment = mirror.mark(layout.runs, tag, view)
+        for plan in study.plans:
+            title = study.name if len(study.plans) == 1 else f"{study.name}, {plan.name}"
+            view = {f"mlflow.sharedViewState.{study.id}": _view(plan.runs[0], tag)}
+            experiment = mirror.tag(plan.runs, tag, view)
             yield title, f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={study.id}"

@@ -7,22 +7,26 @@ from langdit.workspace.workspace import Workspace
 
 
 def team_server() -> str | None:
+    """The address that MLFLOW_TRACKING_URI names, if it is set."""
     return os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
 def database_of(workspace: Workspace) -> Path:
+    """The file of the workspace's own database."""
     return workspace.local_folder / "mlflow.db"
 
 
 def tracking_uri(workspace: Workspace) -> str:
+    """The address of the MLflow that mirrors the workspace."""
     return team_server() or f"sqlite:///{database_of(workspace)}"
 
 
 def has_database(workspace: Workspace) -> bool:
+    """Whether there is an MLflow to update, without making one."""
     return team_server() is not None or database_of(workspace).exists()
 
 
 def artifact_root(workspace: Workspace) -> str | None:
-    """None leaves it to the server."""
+    """Where MLflow keeps the runs' files. None leaves it to the server."""
     served = tracking_uri(workspace).startswith(("http", "databricks"))
     return None if served else (workspace.local_folder / "mlflow-artifacts").as_uri()

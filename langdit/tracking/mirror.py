@@ -24,26 +24,36 @@ from langdit.tracking.client import (
     search_runs,
 )
 from langdit.tracking.locations import artifact_root, has_database
-from langdit.tracking.sync_state import position, wanted_of
+from langdit.tracking.sync_state import MirroredRun, journal_position
+from langdit.workspace.results import StoredRun
 from langdit.values import fingerprint
 from langdit.workspace.runs.folder import MANIFEST, RunFolder
-from langdit.workspace.runs.journal import Row
+from langdit.workspace.runs.journal import JournalEntry
 from langdit.workspace.stores.documents import encode_json
 from langdit.workspace.workspace import Workspace
 
-_WORKSPACE_TAG, _TRIAL_TAG, _FOLDER_TAG = "langdit.workspace", "langdit.trial", "langdit.folder_created"
-_CURSOR_TAG, _MIRRORED_TAG, _HEADLINE_TAG = "langdit.journal_cursor", "langdit.mirrored", "langdit.headline"
+_WORKSPACE_TAG = "langdit.workspace"
+_ADDRESS_TAG = "langdit.trial"
+_FOLDER_TAG = "langdit.folder_created"
+_CURSOR_TAG = "langdit.journal_cursor"
+_DIGEST_TAG = "langdit.mirrored"
+_HEADLINE_TAG = "langdit.headline"
 _TAG_LENGTH = 4000
-_COPIED_TOKENS = 2**15
+COPIED_TOKENS = 2**15
 """An evaluation with more sampled tokens gets a link to them, and no copy."""
 
 
-def _experiment_name(trial: Run) -> str:
-    return f"{trial.sweep}/{trial.scale}"
+def _experiment_name(run: Run) -> str:
+    return f"{run.sweep}/{run.scale}"
 
 
-def _address(trial: Run) -> str:
-    return fingerprint({"address": trial.address})
+def _address(run: Run) -> str:
+    return fingerprint({"address": run.address}) + (run.generation or "")
+
+
+def _train_seconds(folder: RunFolder, step: int) -> float:
+    manifest = folder.store.read_json_if_valid(f"{folder.checkpoint_path(step)}/{MANIFEST}") or {}
+    return float(manifest.get("train_seconds", 0))
 
 
 def _metrics(values: Mapping[str, float], step: int, seconds: float, prefix: str = "") -> list[Metric]:
@@ -54,14 +64,16 @@ def _metrics(values: Mapping[str, float], step: int, seconds: float, prefix: str
     ]
 
 
-def _identity_params(trial: Run) -> dict[str, Any]:
-    """Params can never change, so they hold just what the run's identity rests on."""
-    params = {key: value for key, value in trial.settings.items() if is_training_setting(key)}
-    params |= {key: pin for key, pin in trial.content_hashes.items() if key in params}
-    return params | {"seed": trial.seed} | ({"parent_run_id": trial.parent_run_id} if trial.parent_run_id else {})
+def _identity_params(run: Run) -> dict[str, Any]:
+    """The run's params. MLflow never lets them change, so they hold just what its identity rests on."""
+    params = {key: value for key, value in run.settings.items() if is_training_setting(key)}
+    params |= {key: digest for key, digest in run.content_hashes.items() if key in params}
+    return params | {"seed": run.seed} | ({"parent_run_id": run.parent_run_id} if run.parent_run_id else {})
 
 
 class Mirror:
+    """The writer of a workspace's MLflow."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._connected: MlflowClient | None = None
@@ -71,47 +83,63 @@ class Mirror:
         self._connected = self._connected or connect(self._workspace)
         return self._connected
 
-    def sync(self, trials: Iterable[Run], active: Collection[str] = ()) -> None:
-        """`active` holds the ids of runs that are known to be training now."""
+    def sync(self, runs: Iterable[MirroredRun]) -> None:
+        """Brings MLflow up to date with all runs of the workspace."""
         experiments = defaultdict(list)
-        for trial in trials:
-            experiments[_experiment_name(trial)].append(trial)
+        for each in runs:
+            experiments[_experiment_name(each.stored.run)].append(each)
         with self._workspace.lock("mlflow"):
             for name, members in experiments.items():
                 experiment = self._experiment(name)
-                runs = search_runs(self._client, [experiment], {_WORKSPACE_TAG: self._workspace.id})
-                known = {run.data.tags[_TRIAL_TAG]: run for run in runs}
-                for trial in members:
-                    self._sync_trial(experiment, trial, known.get(_address(trial)), active)
+                found = search_runs(self._client, [experiment], {_WORKSPACE_TAG: self._workspace.id})
+                known = {mlflow_run.data.tags[_ADDRESS_TAG]: mlflow_run for mlflow_run in found}
+                for each in members:
+                    self._sync_run(experiment, each, known.pop(_address(each.stored.run), None))
+                for mlflow_run in known.values():
+                    self._retire(mlflow_run, [each.stored.run for each in members])
 
-    def sync_few(self, trials: Iterable[Run], active: Collection[str]) -> None:
-        """Its cost does not grow with the other runs of their experiments."""
+    def sync_few(self, runs: Iterable[MirroredRun]) -> None:
+        """Brings some runs up to date, at a cost that does not grow with the others of their experiments."""
         with self._workspace.lock("mlflow"):
-            for trial in trials:
-                experiment = self._experiment(_experiment_name(trial))
-                self._sync_trial(experiment, trial, self._find(experiment, trial), active)
+            for each in runs:
+                experiment = self._experiment(_experiment_name(each.stored.run))
+                self._sync_run(experiment, each, self._find(experiment, each.stored.run))
 
-    def forget(self, trials: Iterable[Run]) -> None:
-        """MLflow keeps them among its deleted runs."""
+    def forget(self, runs: Iterable[Run]) -> None:
+        """Deletes runs from MLflow, which keeps them among its deleted runs."""
+        if not has_database(self._workspace):
+            return
         with self._workspace.lock("mlflow"):
-            for trial in trials if has_database(self._workspace) else ():
-                experiment = self._client.get_experiment_by_name(_experiment_name(trial))
-                if run := experiment and self._find(experiment.experiment_id, trial):
-                    self._client.delete_run(run.info.run_id)
+            for run in runs:
+                experiment = self._client.get_experiment_by_name(_experiment_name(run))
+                mlflow_run = self._find(experiment.experiment_id, run) if experiment else None
+                if mlflow_run:
+                    self._client.delete_run(mlflow_run.info.run_id)
 
-    def mark(self, trials: Sequence[Run], tag: str, experiment_tags: Mapping[str, str]) -> str:
-        """Tags the mirrored runs of one sweep, so that a filter can choose them. Gives their experiment's id."""
+    def tag(self, runs: Sequence[Run], tag: str, experiment_tags: Mapping[str, str]) -> str:
+        """Tags exactly these runs of one sweep, so that a filter can choose them. Gives their experiment's id."""
+        addresses = set(map(_address, runs))
         with self._workspace.lock("mlflow"):
-            experiment, wanted = self._experiment(_experiment_name(trials[0])), set(map(_address, trials))
-            for run in list(search_runs(self._client, [experiment], {_WORKSPACE_TAG: self._workspace.id})):
-                if run.data.tags[_TRIAL_TAG] in wanted and tag not in run.data.tags:
-                    self._client.set_tag(run.info.run_id, tag, "true")
+            experiment = self._experiment(_experiment_name(runs[0]))
+            for mlflow_run in list(search_runs(self._client, [experiment], {_WORKSPACE_TAG: self._workspace.id})):
+                belongs = mlflow_run.data.tags[_ADDRESS_TAG] in addresses
+                if belongs and tag not in mlflow_run.data.tags:
+                    self._client.set_tag(mlflow_run.info.run_id, tag, "true")
+                elif not belongs and tag in mlflow_run.data.tags:
+                    self._client.delete_tag(mlflow_run.info.run_id, tag)
             for key, value in experiment_tags.items():
                 self._client.set_experiment_tag(experiment, key, value)
         return experiment
 
-    def _find(self, experiment: str, trial: Run) -> MlflowRun | None:
-        tags = {_TRIAL_TAG: _address(trial), _WORKSPACE_TAG: self._workspace.id}
+    def _retire(self, mlflow_run: MlflowRun, recorded: Sequence[Run]) -> None:
+        """No study has this run any more. It is deleted if it was retrained or renamed, and else only superseded."""
+        if mlflow_run.data.tags.get("run_id") in {run.run_id for run in recorded}:
+            self._client.delete_run(mlflow_run.info.run_id)
+        elif mlflow_run.data.tags.get(CURRENT_TAG) == "true":
+            self._client.log_batch(mlflow_run.info.run_id, tags=[RunTag(CURRENT_TAG, "false"), RunTag(_DIGEST_TAG, "")])
+
+    def _find(self, experiment: str, run: Run) -> MlflowRun | None:
+        tags = {_ADDRESS_TAG: _address(run), _WORKSPACE_TAG: self._workspace.id}
         return next(search_runs(self._client, [experiment], tags), None)
 
     def _experiment(self, name: str) -> str:
@@ -123,73 +151,75 @@ class Mirror:
             self._client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)
 
-    def _run_for(self, experiment: str, trial: Run, created: str, known: MlflowRun | None) -> MlflowRun:
+    def _run_for(self, experiment: str, run: Run, created: str, known: MlflowRun | None) -> MlflowRun:
         if known is not None:
             if known.data.tags[_FOLDER_TAG] == created:
                 return known
-            self._client.delete_run(known.info.run_id)  # Set aside by --retrain. MLflow keeps it among the deleted.
-        tags = {_WORKSPACE_TAG: self._workspace.id, _TRIAL_TAG: _address(trial), _FOLDER_TAG: created}
-        return self._client.create_run(experiment, tags=tags, run_name=f"{trial.variant}-seed{trial.seed}")
+            self._client.delete_run(known.info.run_id)  # Its folder was made anew.
+        tags = {_WORKSPACE_TAG: self._workspace.id, _ADDRESS_TAG: _address(run), _FOLDER_TAG: created}
+        return self._client.create_run(experiment, tags=tags, run_name=f"{run.variant}-seed{run.seed}")
 
-    def _seconds_worked(self, trial: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> float:
-        """Training and evaluating, without the time in the queue, between attempts, or of a run that it continues."""
-
-        def trained(of: RunFolder | None, step: int | None) -> float:
-            manifest = of.store.read_json_if_valid(f"{of.checkpoint_path(step)}/{MANIFEST}") if of and step else None
-            return float((manifest or {}).get("train_seconds", 0))
-
-        costs = [record["cost"] for record in map(folder.evaluation, eval_keys) if "cost" in record]
-        latest = trained(folder, max(folder.checkpoint_steps(), default=None))
+    def _seconds_worked(self, stored: StoredRun) -> float:
+        """The time of training and evaluating. That in the queue, between attempts and of a parent is left out."""
+        folder = stored.folder
+        if folder is None:
+            return 0
+        costs = [record["cost"] for record in map(folder.evaluation, stored.eval_keys) if "cost" in record]
+        latest = _train_seconds(folder, max(folder.checkpoint_steps(), default=0))
         total = max([latest, *(cost["train_seconds"] for cost in costs)])
-        parent = self._workspace.find_parent(trial)
-        return float(max(total - trained(parent, trial.first_step), 0) + sum(cost["eval_seconds"] for cost in costs))
+        parent = self._workspace.find_parent(stored.run)
+        inherited = _train_seconds(parent, stored.run.first_step) if parent else 0
+        return float(max(total - inherited, 0) + sum(cost["eval_seconds"] for cost in costs))
 
-    def _sync_trial(self, experiment: str, trial: Run, known: MlflowRun | None, active: Collection[str]) -> None:
-        folder, created, row, eval_keys, status, journal, mirrored = wanted_of(self._workspace, trial, active)
-        run = self._run_for(experiment, trial, created, known)
-        run_id, tags = run.info.run_id, run.data.tags
+    def _sync_run(self, experiment: str, wanted: MirroredRun, known: MlflowRun | None) -> None:
+        stored = wanted.stored
+        run = stored.run
+        mlflow_run = self._run_for(experiment, run, wanted.folder_created, known)
+        mlflow_id = mlflow_run.info.run_id
+        tags = mlflow_run.data.tags
         cursor = tuple(json.loads(tags.get(_CURSOR_TAG, "[0, 0]")))
-        if fresh := [entry for entry in journal if (entry["attempt"], entry["step"]) > cursor]:
-            self._send_journal(run_id, fresh)
-        if tags.get(_MIRRORED_TAG) == mirrored:
+        if fresh := [entry for entry in wanted.journal if (entry["attempt"], entry["step"]) > cursor]:
+            self._send_journal(mlflow_id, fresh)
+        if tags.get(_DIGEST_TAG) == wanted.digest:
             return
-        params = _identity_params(trial)
-        if _MIRRORED_TAG not in tags:
-            logged = self._client.get_run(run_id).data.params
-            self._client.log_batch(run_id, params=[Param(k, show(v)) for k, v in params.items() if k not in logged])
-        if folder is not None:
-            self._send_evaluations(run_id, trial, folder, eval_keys)
-            self._send_headline(run, trial, folder, eval_keys)
-        self._client.log_text(run_id, encode_json(row, indent=1).decode(), RUN_ARTIFACT)
-        if status in ("SCHEDULED", "RUNNING"):
-            self._client.update_run(run_id, status)
+        params = _identity_params(run)
+        if _DIGEST_TAG not in tags:
+            logged = self._client.get_run(mlflow_id).data.params
+            missing = [Param(key, show(value)) for key, value in params.items() if key not in logged]
+            self._client.log_batch(mlflow_id, params=missing)
+        if stored.folder is not None:
+            self._send_evaluations(mlflow_id, run, stored.folder, stored.eval_keys)
+            self._send_headline(mlflow_run, run, stored.folder, stored.eval_keys)
+        self._client.log_text(mlflow_id, encode_json(stored.row, indent=1).decode(), RUN_ARTIFACT)
+        if wanted.status in ("SCHEDULED", "RUNNING"):
+            self._client.update_run(mlflow_id, wanted.status)
         else:
             # MLflow shows the end minus the start, and a start cannot be moved.
-            worked = self._seconds_worked(trial, folder, eval_keys) if folder else 0
-            self._client.set_terminated(run_id, status, run.info.start_time + round(worked * 1000))
-        described = {key: value for key, value in row.items() if key == "seed" or key not in params}
-        described |= {"data.location": trial.settings["data.source"], CURRENT_TAG: True}
-        self._client.log_batch(
-            run_id, tags=[RunTag(key, show(value)[:_TAG_LENGTH]) for key, value in described.items()]
-        )
-        self._client.set_tag(run_id, _MIRRORED_TAG, mirrored)
+            end = mlflow_run.info.start_time + round(self._seconds_worked(stored) * 1000)
+            self._client.set_terminated(mlflow_id, wanted.status, end)
+        described = {key: value for key, value in stored.row.items() if key == "seed" or key not in params}
+        described |= {"data.location": run.settings["data.source"], CURRENT_TAG: wanted.is_current}
+        new_tags = [RunTag(key, show(value)[:_TAG_LENGTH]) for key, value in described.items()]
+        self._client.log_batch(mlflow_id, tags=new_tags)
+        self._client.set_tag(mlflow_id, _DIGEST_TAG, wanted.digest)
 
-    def _send_journal(self, run_id: str, rows: list[Row]) -> None:
+    def _send_journal(self, mlflow_id: str, rows: list[JournalEntry]) -> None:
         # MLflow ignores identical rows, so a batch that is sent twice does no harm.
         metrics = [metric for row in rows for metric in _metrics(row["values"], row["step"], row["time"])]
-        self._client.log_batch(run_id, metrics=metrics)
-        self._client.set_tag(run_id, _CURSOR_TAG, json.dumps(position(rows)))
+        self._client.log_batch(mlflow_id, metrics=metrics)
+        self._client.set_tag(mlflow_id, _CURSOR_TAG, json.dumps(journal_position(rows)))
 
-    def _send_headline(self, run: MlflowRun, trial: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> None:
-        """The sweep's first evaluation again, under keys that fit a column and a chart's title."""
-        ids = (trial.evaluations[0].id, trial.early_evaluations[0].id)
+    def _send_headline(self, mlflow_run: MlflowRun, run: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> None:
+        """Sends the sweep's first evaluation again, under keys that fit a column and a chart's title."""
+        required = run.model_copy(update={"others": ()}).required_evals
+        ids = (run.evaluations[0].id, run.early_evaluations[0].id)
         own = [
             eval_key
             for eval_key in eval_keys
-            if eval_key in trial.required_evals and eval_key[1].partition(".")[0] in ids
+            if eval_key in required and eval_key[1].partition(".")[0] in ids
         ]
         # MLflow shows a step's latest value, and ignores a row that it has. So the stamp moves with the headline alone.
-        label, _, stamp = run.data.tags.get(_HEADLINE_TAG, "").partition(" ")
+        label, _, stamp = mlflow_run.data.tags.get(_HEADLINE_TAG, "").partition(" ")
         stamp = stamp if label == ids[0] else str(time.time())
         # A name that a plugin logs in training stays its own.
         logged = {name for row in folder.journal.read()[-1:] for name in row["values"]}
@@ -198,17 +228,17 @@ class Mirror:
             record = folder.evaluation(eval_key)
             values = {name: value for name, value in record["metrics"].items() if name not in logged}
             metrics += _metrics(values, eval_key[0], max(record["time"], float(stamp)))
-        keys = sorted({*json.loads(run.data.tags.get(HEADLINE_KEYS_TAG, "[]")), *(metric.key for metric in metrics)})
+        keys = sorted({*json.loads(mlflow_run.data.tags.get(HEADLINE_KEYS_TAG, "[]")), *(metric.key for metric in metrics)})
         tags = [
-            RunTag("headline", trial.evaluations[0].label),
+            RunTag("headline", run.evaluations[0].label),
             RunTag(_HEADLINE_TAG, f"{ids[0]} {stamp}"),
             RunTag(HEADLINE_KEYS_TAG, json.dumps(keys)),
         ]
-        self._client.log_batch(run.info.run_id, metrics=metrics, tags=tags)
+        self._client.log_batch(mlflow_run.info.run_id, metrics=metrics, tags=tags)
 
-    def _send_evaluations(self, run_id: str, trial: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> None:
+    def _send_evaluations(self, mlflow_id: str, run: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> None:
         sent = (
-            {entry.path for entry in self._client.list_artifacts(run_id, EVALUATION_ARTIFACTS)} if eval_keys else set()
+            {entry.path for entry in self._client.list_artifacts(mlflow_id, EVALUATION_ARTIFACTS)} if eval_keys else set()
         )
         for eval_key in eval_keys:
             record = folder.evaluation(eval_key)
@@ -219,10 +249,10 @@ class Mirror:
             path = f"{EVALUATION_ARTIFACTS}/{eval_key[0]:09d}-{name}-{record['time']:.0f}.json"
             if path not in sent:
                 prefix = f"{EVALUATION_PREFIX}{record['label']}/"
-                self._client.log_batch(run_id, metrics=_metrics(record["metrics"], eval_key[0], record["time"], prefix))
-                tokens = record.get("settings", {}).get("samples", 0) * trial.settings["data.length"]
+                self._client.log_batch(mlflow_id, metrics=_metrics(record["metrics"], eval_key[0], record["time"], prefix))
+                tokens = record.get("settings", {}).get("samples", 0) * run.settings["data.length"]
                 link = {"workspace": self._workspace.location, "folder": folder.path}
                 samples = (
-                    {"samples": folder.samples(eval_key)} if tokens <= _COPIED_TOKENS else {"samples": [], "in": link}
+                    {"samples": folder.samples(eval_key)} if tokens <= COPIED_TOKENS else {"samples": [], "in": link}
                 )
-                self._client.log_text(run_id, encode_json({"record": record, **samples}).decode(), path)
+                self._client.log_text(mlflow_id, encode_json({"record": record, **samples}).decode(), path)

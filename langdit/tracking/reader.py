@@ -23,7 +23,7 @@ from langdit.tracking.client import (
     RUN_ARTIFACT,
     search_runs,
 )
-from langdit.workspace.results import Row, Rows, Stored, result_rows
+from langdit.workspace.results import TableRow, RunRows, StoredEvaluation, result_rows
 from langdit.workspace.runs.folder import RunFolder
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.stores.locations import open_store
@@ -38,9 +38,10 @@ def _history(client: MlflowClient, run: Run) -> Iterator[tuple[int, str, float]]
             yield from ((step, name, value) for step, value in {point.step: point.value for point in points}.items())
 
 
-def _linked_samples(record: Mapping[str, Any], link: Mapping[str, str]) -> list[Row]:
+def _linked_samples(record: Mapping[str, Any], link: Mapping[str, str]) -> list[TableRow]:
     with suppress(OSError, InputError):
-        folder, eval_key = RunFolder(open_store(link["workspace"]), link["folder"]), (record["step"], record["id"])
+        folder = RunFolder(open_store(link["workspace"]), link["folder"])
+        eval_key = record["step"], record["id"]
         if folder.evaluation(eval_key)["time"] == record["time"]:  # Else the run was retrained since.
             return folder.samples(eval_key)
     warnings.warn(
@@ -50,18 +51,18 @@ def _linked_samples(record: Mapping[str, Any], link: Mapping[str, str]) -> list[
     return []
 
 
-def _results(client: MlflowClient, run: Run, samples: bool, steps: Collection[int] | None) -> Rows:
+def _results(client: MlflowClient, run: Run, samples: bool, steps: Collection[int] | None) -> RunRows:
     def artifact(path: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(prefix="langdit-") as folder:
             file = Path(client.download_artifacts(run.info.run_id, path, folder))
             return LocalStore(file.parent).read_json(file.name)
 
-    def stored(entry: dict[str, Any]) -> Stored:
+    def stored(entry: dict[str, Any]) -> StoredEvaluation:
         if not samples:
             return entry["record"], list
         if "in" in entry:
             return entry["record"], partial(_linked_samples, entry["record"], entry["in"])
-        for sample in entry["samples"]:  # Earlier versions copied large ones too, and Python's numbers are large.
+        for sample in entry["samples"]:  # Python's own numbers would take several times the memory.
             sample["token_ids"] = np.array(sample["token_ids"], np.int32)
         return entry["record"], entry["samples"].copy
 
@@ -73,14 +74,15 @@ def _results(client: MlflowClient, run: Run, samples: bool, steps: Collection[in
     )
 
 
-def read_mlflow(address: str, samples: bool, steps: Collection[int] | None) -> list[Rows]:
+def read_mlflow(address: str, samples: bool, steps: Collection[int] | None) -> list[RunRows]:
+    """The rows of every current run at an MLflow address."""
     if address.startswith("sqlite:///") and not Path(address.removeprefix("sqlite:///")).is_file():
         raise InputError(f"there is no database at {address}.")  # MLflow would make an empty one.
     try:
         client = MlflowClient(address)
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
         runs = sorted(search_runs(client, experiments, {CURRENT_TAG: "true"}), key=lambda run: run.info.start_time)
-        # Two workspaces may have mirrored the same trial. It counts once: the later, finished if one is.
+        # Two workspaces may have mirrored the same run. It counts once: the later, finished if one is.
         runs.sort(key=lambda run: run.info.status == "FINISHED")
         chosen = {
             tuple(run.data.tags[key] for key in ("sweep", "scale", "variant", "seed", "run_id")): run for run in runs

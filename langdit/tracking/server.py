@@ -14,6 +14,7 @@ HOST = "127.0.0.1"
 
 
 def check_port(port: int) -> None:
+    """Refuses a port on which the UI could not listen."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -23,7 +24,7 @@ def check_port(port: int) -> None:
 
 
 def serve(workspace: Workspace, port: int) -> NoReturn:
-    """Becomes the server, so that whatever ends this process ends the server."""
+    """Replaces this process by MLflow's server, so that whatever ends the command ends the server."""
     # The server talks to Docker whenever it finds it.
     path = [folder for folder in os.get_exec_path() if not shutil.which("docker", path=folder)]
     environment = os.environ | {"PATH": os.pathsep.join(path), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

@@ -1,15 +1,13 @@
-"""What MLflow should show, and whether it already does. This spares a finished sweep the seconds of importing it."""
+"""What MLflow should show of a run, and whether it already does. This spares a finished sweep the import of MLflow."""
 
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-from langdit.sweep.run import EvalKey, Run
+from langdit.sweep.run import Run
 from langdit.tracking.locations import database_of, team_server
 from langdit.values import fingerprint
-from langdit.workspace.results import run_row
-from langdit.workspace.runs.folder import RunFolder
-from langdit.workspace.runs.journal import Row
-from langdit.workspace.runs.status import run_status, shown_slots
+from langdit.workspace.results import StoredRun
+from langdit.workspace.runs.journal import JournalEntry
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
 
@@ -19,45 +17,60 @@ _LAYOUT = 2
 _RECEIPT = "mlflow-receipt.txt"
 
 
-class Wanted(NamedTuple):
-    """Of one run."""
+@dataclass(frozen=True)
+class MirroredRun:
+    """A run as MLflow should show it."""
 
-    folder: RunFolder | None
-    created: str
-    row: dict[str, Any]
-    eval_keys: list[EvalKey]
+    stored: StoredRun
+    is_current: bool
     status: str
-    journal: list[Row]
-    mark: str
-    """Changes whenever more than the journal must be sent again."""
+    """In MLflow's words."""
+    journal: list[JournalEntry]
+
+    @classmethod
+    def read(cls, workspace: Workspace, run: Run, is_current: bool, active: Collection[str]) -> "MirroredRun":
+        """Reads the run's folder. `active` holds the ids of the runs that are known to be training now."""
+        stored = StoredRun.read(workspace, run)
+        is_running = stored.status != "done" and (run.run_id in active or workspace.is_locked(run.run_id))
+        return cls(stored, is_current, "RUNNING" if is_running else _STATUSES[stored.status], stored.journal())
+
+    @property
+    def folder_created(self) -> str:
+        """Changes when the run's folder is made anew."""
+        return self.stored.folder.label.created if self.stored.folder else ""
+
+    @property
+    def digest(self) -> str:
+        """Changes whenever more than the journal must be sent again."""
+        return fingerprint({"of": [self.stored.row, self.stored.eval_keys, self.status, self.is_current, _LAYOUT]})
 
 
-def wanted_of(workspace: Workspace, trial: Run, active: Collection[str]) -> Wanted:
-    folder = workspace.find_run(trial)
-    now = run_status(trial, folder)
-    row, eval_keys = run_row(trial, folder, now), shown_slots(trial, now)
-    running = now.status != "done" and (trial.run_id in active or workspace.is_locked(trial.run_id))
-    status = "RUNNING" if running else _STATUSES[now.status]
-    mark = fingerprint({"row": row, "slots": eval_keys, "status": status, "current": True, "layout": _LAYOUT})
-    created, journal = (folder.about()["created"], folder.journal.read()) if folder else ("", [])
-    return Wanted(folder, created, row, eval_keys, status, journal, mark)
+def mirrored_runs(workspace: Workspace, active: Collection[str], among: Collection[str] | None = None) -> list[MirroredRun]:
+    """The runs of all studies as MLflow should show them, or only those whose ids are `among` these."""
+    recorded = workspace.recorded_runs()
+    runs = [*((run, False) for run in recorded.superseded), *((run, True) for run in recorded.current)]
+    return [
+        MirroredRun.read(workspace, run, is_current, active)
+        for run, is_current in runs
+        if among is None or run.run_id in among
+    ]
 
 
-def position(rows: Iterable[Row]) -> tuple[int, int]:
-    """The last attempt and step."""
-    return max(((row["attempt"], row["step"]) for row in rows), default=(0, 0))
+def journal_position(entries: Iterable[JournalEntry]) -> tuple[int, int]:
+    """The last attempt and step of a journal."""
+    return max(((entry["attempt"], entry["step"]) for entry in entries), default=(0, 0))
 
 
 class Receipt:
-    """Says that the workspace's database, as it is now, holds the runs as they were when this was made.
+    """A file which says that the workspace's database, as it is now, holds these runs.
 
     A team's server can change unseen, so it never has one.
     """
 
-    def __init__(self, workspace: Workspace, trials: Iterable[Run], active: Collection[str]) -> None:
-        self._workspace, self._store = workspace, LocalStore(workspace.local_folder)
-        wanted = (wanted_of(workspace, trial, active) for trial in ([] if team_server() else trials))
-        self._runs = [(each.mark, each.created, position(each.journal)) for each in wanted]
+    def __init__(self, workspace: Workspace, runs: Iterable[MirroredRun]) -> None:
+        self._workspace = workspace
+        self._store = LocalStore(workspace.local_folder)
+        self._runs = [(run.digest, run.folder_created, journal_position(run.journal)) for run in runs]
 
     def _text(self) -> bytes | None:
         database = database_of(self._workspace)
@@ -67,12 +80,14 @@ class Receipt:
         described = [str(database), found.st_size, found.st_mtime_ns, self._workspace.id]
         return fingerprint({"runs": self._runs, "database": described}).encode()
 
-    def holds(self) -> bool:
+    def is_valid(self) -> bool:
+        """Whether the stored receipt is for these runs and this database."""
         try:
             return self._store.read(_RECEIPT) == self._text()
         except FileNotFoundError:
             return False
 
     def write(self) -> None:
+        """Stores the receipt, once the database has been brought up to date."""
         if text := self._text():
             self._store.write(_RECEIPT, text)

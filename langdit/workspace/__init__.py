@@ -1,1 +1,1 @@
-"""Where results live: run folders, journals, sweep records and locks, on a disk or on S3."""
+"""Where results live: studies, run folders and token files, on a disk or on S3."""

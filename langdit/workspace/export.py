@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -11,13 +12,13 @@ import pyarrow
 from pyarrow import parquet
 
 from langdit.errors import InputError, first_line
-from langdit.workspace.results import Row, Rows
+from langdit.workspace.results import TableRow, RunRows
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.stores.documents import FORMAT, check_format
 from langdit.workspace.tables import TABLES, frame_of
 
 _FORMAT_KEY = b"langdit_format"
-_ROWS_AT_ONCE = {"metrics": 50_000, "samples": 1024}
+ROWS_AT_ONCE = {"metrics": 50_000, "samples": 1024}
 """The tables that are too large to hold."""
 
 
@@ -35,16 +36,18 @@ class _Parts:
     """A table's parts wait on disk, since a later run may bring a column that the file's schema must have."""
 
     def __init__(self, name: str, folder: Path) -> None:
-        self._name, self._folder = name, folder
+        self._name = name
+        self._folder = folder
         self._files: list[Path] = []
         self._schema = pyarrow.schema([])
-        self._waiting: list[Row] = []
+        self._waiting: list[TableRow] = []
         self.count = 0
 
-    def add(self, rows: Iterable[Row]) -> None:
-        most, remaining = _ROWS_AT_ONCE.get(self._name), iter(rows)
+    def add(self, rows: Iterable[TableRow]) -> None:
+        most = ROWS_AT_ONCE.get(self._name)
+        remaining = iter(rows)
         while True:
-            self._waiting += islice(remaining, most and most - len(self._waiting))
+            self._waiting += islice(remaining, None if most is None else most - len(self._waiting))
             if len(self._waiting) != most:
                 return
             self._spill()
@@ -54,7 +57,8 @@ class _Parts:
         self._schema = pyarrow.unify_schemas([self._schema, table.schema], promote_options="permissive")
         self._files.append(self._folder / f"{self._name}-{len(self._files)}")
         parquet.write_table(table, self._files[-1])
-        self.count, self._waiting = self.count + len(table), []
+        self.count += len(table)
+        self._waiting = []
 
     def write(self, file: Path) -> None:
         if self._waiting or not self._files:
@@ -67,8 +71,18 @@ class _Parts:
                 part.unlink()
 
 
-def write_export(results: Iterable[Rows], folder: Path) -> dict[str, int]:
-    """Gives the rows of each table."""
+def _refuse_foreign_files(folder: Path) -> None:
+    for file in (folder / f"{name}.parquet" for name in TABLES):
+        metadata = None
+        with suppress(OSError, pyarrow.ArrowException):
+            metadata = parquet.read_schema(file).metadata
+        if file.exists() and _FORMAT_KEY not in (metadata or {}):
+            raise InputError(f"{file} is not from an export, so it is not written over. Choose another --out.")
+
+
+def write_export(results: Iterable[RunRows], folder: Path) -> dict[str, int]:
+    """Writes the four Parquet files, and gives the number of rows in each."""
+    _refuse_foreign_files(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".langdit-", dir=folder) as scratch:
         tables = {name: _Parts(name, Path(scratch)) for name in TABLES}
@@ -82,7 +96,7 @@ def write_export(results: Iterable[Rows], folder: Path) -> dict[str, int]:
 
 
 def read_exported(folder: Path, name: str, steps: Collection[int] | None = None) -> pd.DataFrame:
-    """Only the rows of `steps` are read, if they are given."""
+    """One table of an export. Only the rows of `steps` are read, if they are given."""
     file = folder / f"{name}.parquet"
     try:
         schema = parquet.read_schema(file)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,16 +11,17 @@ import numpy as np
 from langdit.config.evaluations import OWN_SAMPLER, Evaluation, own_sampler_name
 from langdit.errors import InputError
 from langdit.registry.metrics import LIKELIHOOD, METRICS, REFERENCES, Metric
-from langdit.sweep.run import Run
-from langdit.workspace.runs.folder import RunFolder
-from langdit.workspace.runs.status import RunStatus, run_status, shown_slots
+from langdit.sweep.run import EvalKey, Run
+from langdit.workspace.runs.folder import RunFolder, State
+from langdit.workspace.runs.journal import JournalEntry
+from langdit.workspace.runs.status import run_status
 from langdit.workspace.workspace import Workspace
 
-Row = dict[str, Any]
-Rows = dict[str, Iterable[Row]]
-"""By table. The samples are read as they are taken, an evaluation at a time, so they can be taken once."""
-Stored = tuple[Row, Callable[[], list[Row]]]
-"""A slot's record, and what reads its samples."""
+TableRow = dict[str, Any]
+RunRows = dict[str, Iterable[TableRow]]
+"""One run's rows, by table. The samples are read as they are taken, an evaluation at a time, so they can be taken once."""
+StoredEvaluation = tuple[TableRow, Callable[[], list[TableRow]]]
+"""The record of an evaluation or a further metric, and a function that reads its samples."""
 RUN_KEYS = ["sweep", "variant", "seed", "run_id"]
 EVALUATION_KEYS = ["step", "nfe", "temperature", "protocol", "scorer", "evaluation_id"]
 _DESCRIBED = (
@@ -38,7 +40,7 @@ _HEADINGS = (
 
 
 def refuse_taken_column(metric: Metric) -> None:
-    """A metric becomes a column of `evaluations` under its name, and of the report's tables under its label."""
+    """Refuses a plugin's metric whose name is a column of `evaluations` already, or whose label is one of a report."""
     taken = {
         *RUN_KEYS,
         *EVALUATION_KEYS,
@@ -52,27 +54,27 @@ def refuse_taken_column(metric: Metric) -> None:
         raise InputError(f"the tables have a column '{metric.label}' already. Give your metric another label.")
 
 
-def _evaluation_row(run: Row, record: Mapping[str, Any]) -> Row:
+def _evaluation_row(run: TableRow, record: Mapping[str, Any]) -> TableRow:
     settings = Evaluation.model_validate(record["settings"]).model_dump()
     settings["eval_seed"] = settings.pop("seed")
     if settings["sampler"] == OWN_SAMPLER:
         settings["sampler"] = own_sampler_name(run["formulation.name"])
     cost = dict(record["cost"])
-    if "sampling_flops" not in cost and run.get("call_flops"):  # Format 1 did not record it.
+    if "sampling_flops" not in cost and run.get("call_flops"):
         cost["sampling_flops"] = cost["denoiser_calls"] * run["call_flops"] * run["data.length"]
     curves = {f"curve_{name}": values for name, values in record["curves"].items()}
     named = {"step": record["step"], "evaluation_id": record["id"], "label": record["label"]}
     return {**named, **settings, **record["metrics"], **cost, **curves, **record["provenance"]}
 
 
-def _sample_rows(keys: Row, evaluations: Iterable[tuple[Row, Callable[[], list[Row]]]]) -> Iterator[Row]:
+def _sample_rows(keys: TableRow, evaluations: Iterable[tuple[TableRow, Callable[[], list[TableRow]]]]) -> Iterator[TableRow]:
     for evaluation, read in evaluations:
         named = keys | {key: evaluation[key] for key in EVALUATION_KEYS}
         yield from (named | each | {"token_ids": np.array(each["token_ids"], np.int32)} for each in read())
 
 
-def result_rows(run: Row, logged: Iterable[tuple[int, str, float]], stored: list[Stored]) -> Rows:
-    """From the run's own row, its (step, metric, value)s, and its slots."""
+def result_rows(run: TableRow, logged: Iterable[tuple[int, str, float]], stored: list[StoredEvaluation]) -> RunRows:
+    """A run's rows, from its row of `runs`, its logged (step, metric, value)s and its stored evaluations."""
     keys = {key: run[key] for key in (*RUN_KEYS, "scale")}
     metrics = [keys | {"step": step, "metric": name, "value": value} for step, name, value in sorted(logged)]
     values = {(record["step"], record["id"]): record["metrics"] for record, _ in stored}
@@ -87,51 +89,84 @@ def result_rows(run: Row, logged: Iterable[tuple[int, str, float]], stored: list
     return {"runs": [run], "metrics": metrics, "evaluations": rows, "samples": _sample_rows(keys, evaluations)}
 
 
+def _attempts(run: Run, attempts: Iterable[dict[str, Any]], last_result: float) -> list[dict[str, Any]]:
+    """The attempts that had a part in the run's results. Later ones trained or evaluated it for another study."""
+    return [each for each in attempts if each.get("resumed_from", 0) < run.final_step or each["time"] <= last_result]
+
+
+def _provenance(attempts: list[dict[str, Any]]) -> dict[str, Any]:
+    trained = [attempt for attempt in attempts if attempt["trains"]] or attempts
+    if not trained:
+        return {}
+    provenance = {key: value for key, value in trained[-1].items() if key not in ("trains", "time")}
+    # A run that was resumed under other code rests on both.
+    for key in ("code_version", "code_digest", "code_revision"):
+        provenance[key] = ",".join(dict.fromkeys(attempt[key] for attempt in trained))
+    return provenance
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """The part of a run's folder that a study asked for. What other studies have added to the folder is left out."""
+
+    run: Run
+    folder: RunFolder | None
+    status: State
+    eval_keys: list[EvalKey]
+    row: TableRow
+    """Its row of the `runs` table."""
+
+    @classmethod
+    def read(cls, workspace: Workspace, run: Run) -> "StoredRun":
+        """Reads a run's status and which of its evaluations exist. Those of `run.others` are shown, and not needed."""
+        folder = workspace.find_run(run)
+        now = run_status(run.model_copy(update={"others": ()}), folder)
+        eval_keys = sorted(now.eval_keys.intersection(run.required_evals))
+        last_result = max((now.evaluation_times[key] for key in eval_keys), default=0)
+        attempts = _attempts(run, now.state.attempts, last_result)
+        metric_ids = {metric.name: metric.id for request in (*run.others, run) for metric in request.metrics}
+        row = {
+            **{key: getattr(run, key) for key in RUN_KEYS},
+            "status": now.status,
+            "parameters": run.parameters,
+            **{key: getattr(run, key) for key in _DESCRIBED},
+            "evaluated_steps": list(run.evaluated_steps),
+            "evaluation_ids": [evaluation.id for evaluation in run.evaluations],
+            "evaluation_ids_early": [evaluation.id for evaluation in run.early_evaluations],
+            "compared_steps": list(run.compared_steps),
+            "further_metrics": json.dumps([metric.model_dump() for metric in run.metrics]),
+            "metric_ids": list(metric_ids.values()),
+            "uses_nfe": run.uses_nfe,
+            "call_flops": run.call_flops,
+            "step": min(now.step, run.final_step),
+            "cause": now.cause,
+            **run.settings,
+            "data_pin": run.content_hashes["data.source"],
+            "tokenizer_pin": run.content_hashes["data.tokenizer"],
+            "folder": folder.path if folder else None,
+            "attempts": len(attempts),
+            **_provenance(attempts),
+        }
+        return cls(run, folder, now.status, eval_keys, row)
+
+    def journal(self) -> list[JournalEntry]:
+        """The values that were logged up to the run's last step."""
+        entries = self.folder.journal.read() if self.folder else []
+        return [entry for entry in entries if entry["step"] <= self.run.final_step]
+
+
 def read_results(
     workspace: Workspace, run: Run, *, metrics: bool = True, samples: bool = True, steps: Collection[int] | None = None
-) -> Rows:
-    folder = workspace.find_run(run)
-    now = run_status(run, folder)
+) -> RunRows:
+    """A run's rows of the four tables. `steps` chooses evaluations, and the two flags leave out a table's rows."""
+    stored = StoredRun.read(workspace, run)
+    folder = stored.folder
     if folder is None:
-        return result_rows(run_row(run, None, now), [], [])
-    journal = folder.journal.read() if metrics else []
-    eval_keys = [eval_key for eval_key in shown_slots(run, now) if steps is None or eval_key[0] in steps]
-    return result_rows(
-        run_row(run, folder, now),
-        [(row["step"], name, value) for row in journal for name, value in row["values"].items()],
-        [
-            (folder.evaluation(eval_key), partial(folder.samples, eval_key) if samples else list)
-            for eval_key in eval_keys
-        ],
-    )
-
-
-def run_row(run: Run, folder: RunFolder | None, now: RunStatus) -> dict[str, Any]:
-    attempts = now.state.attempts
-    trained = [attempt for attempt in attempts if attempt["trains"]] or list(attempts)
-    provenance = {key: value for key, value in trained[-1].items() if key not in ("trains", "time")} if trained else {}
-    # A run that was resumed under other code rests on both.
-    for key in ("code_digest", "code_revision") if trained else ():
-        provenance[key] = ",".join(dict.fromkeys(attempt[key] for attempt in trained))
-    return {
-        **{key: getattr(run, key) for key in RUN_KEYS},
-        "status": now.status,
-        "parameters": run.parameters,
-        **{key: getattr(run, key) for key in _DESCRIBED},
-        "evaluated_steps": list(run.evaluated_steps),
-        "evaluation_ids": [evaluation.id for evaluation in run.evaluations],
-        "evaluation_ids_early": [evaluation.id for evaluation in run.early_evaluations],
-        "compared_steps": list(run.compared_steps),
-        "further_metrics": json.dumps([metric.model_dump() for metric in run.metrics]),
-        "metric_ids": [metric.id for metric in run.metrics],
-        "uses_nfe": run.uses_nfe,
-        "call_flops": run.call_flops,
-        "step": now.step,
-        "cause": now.cause,
-        **run.settings,
-        "data_pin": run.content_hashes["data.source"],
-        "tokenizer_pin": run.content_hashes["data.tokenizer"],
-        "folder": folder.path if folder else None,
-        "attempts": len(attempts),
-        **provenance,
-    }
+        return result_rows(stored.row, [], [])
+    journal = stored.journal() if metrics else []
+    logged = [(entry["step"], name, value) for entry in journal for name, value in entry["values"].items()]
+    eval_keys = [key for key in stored.eval_keys if steps is None or key[0] in steps]
+    evaluations: list[StoredEvaluation] = [
+        (folder.evaluation(key), partial(folder.samples, key) if samples else list) for key in eval_keys
+    ]
+    return result_rows(stored.row, logged, evaluations)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import pandas as pd
 
 from langdit.registry.metrics import METRICS
-from langdit.workspace.results import EVALUATION_KEYS, RUN_KEYS, Row, Rows
+from langdit.workspace.results import EVALUATION_KEYS, RUN_KEYS, TableRow, RunRows
 
 _ALWAYS_MEASURED = [name for name, metric in METRICS.items() if metric.stage != "bounds"]
 _LEADING_COLUMNS = {
@@ -20,7 +20,20 @@ TABLES = tuple(_LEADING_COLUMNS)
 
 @dataclass(frozen=True)
 class Tables:
-    """Read them as `tables.runs` or `tables["runs"]`, or unpack them in this order."""
+    """The four DataFrames that `langdit.analysis.load` gives.
+
+    Attributes:
+        runs: A row for each variant and seed, with its status and settings.
+        metrics: A row for each value that was logged in training.
+        evaluations: A row for each evaluation of a checkpoint.
+        samples: A row for each generated text.
+
+    Example:
+        >>> tables = langdit.analysis.load("runs", study="slow-rate")
+        >>> tables.runs is tables["runs"]
+        True
+        >>> runs, metrics, evaluations, samples = tables
+    """
 
     runs: pd.DataFrame
     metrics: pd.DataFrame
@@ -28,6 +41,7 @@ class Tables:
     samples: pd.DataFrame
 
     def keys(self) -> list[str]:
+        """The names of the four tables."""
         return [field.name for field in fields(self)]
 
     def __getitem__(self, name: str) -> pd.DataFrame:
@@ -38,15 +52,18 @@ class Tables:
         return iter(vars(self).values())
 
 
-def frame_of(name: str, rows: list[Row]) -> pd.DataFrame:
-    frame, leading = pd.DataFrame(rows), RUN_KEYS + _LEADING_COLUMNS[name]
+def frame_of(name: str, rows: list[TableRow]) -> pd.DataFrame:
+    """The rows of one of the four tables as a DataFrame, with its key columns first."""
+    frame = pd.DataFrame(rows)
+    leading = RUN_KEYS + _LEADING_COLUMNS[name]
     for curve in frame.filter(regex="^curve_"):  # A baseline has none, which an export gives as None.
         frame[curve] = frame[curve].where(frame[curve].notna(), None)
     return frame.reindex(columns=leading + [column for column in frame if column not in leading])
 
 
-def build_tables(results: Iterable[Rows]) -> Tables:
-    rows: dict[str, list[Row]] = {name: [] for name in TABLES}
+def build_tables(results: Iterable[RunRows]) -> Tables:
+    """The four tables, from the rows of each run."""
+    rows: dict[str, list[TableRow]] = {name: [] for name in TABLES}
     for of_one_run in results:
         for name, members in of_one_run.items():
             rows[name] += members

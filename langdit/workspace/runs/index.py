@@ -1,98 +1,114 @@
-"""Which folder holds which run. A name says where to look first, and run.json decides."""
+"""Which folder holds which run. A folder's name says where to look first, and its run.json decides."""
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from langdit.sweep.run import Run
-from langdit.workspace.stores.documents import warn_of_damage
-from langdit.workspace.runs.folder import RunFolder
+from langdit.sweep.run import FIRST_GENERATION, Run
+from langdit.workspace.runs.folder import RUN_FILE, STATE_FILE, RunFolder, RunLabel
 from langdit.workspace.stores.base import Store
+from langdit.workspace.stores.documents import warn_of_damage
 
-_ENDING = re.compile(r"-seed\d+-([0-9a-f]{8})$")
+_ENDING = re.compile(r"-seed\d+-([0-9a-f]{8})(-\d{8}T[\d.]{10})?$")
 _COPIES = "decisions/copies.json"
-"""The folders that users copied from runs which were then retrained or removed."""
+"""Lists the folders that users copied from runs which were then set aside or removed."""
 
 
 def folder_ending(run: Run) -> str:
-    return f"-seed{run.seed}-{run.run_id[:8]}"
-
-
-def about_of(run: Run, created: str) -> dict[str, Any]:
-    named = {"run_id": run.run_id, "seed": run.seed, "identity": run.identity}
-    return named | {"parent": run.parent_run_id, "created": created}
+    """How the name of a run's folder ends, unless the user has renamed it."""
+    ending = f"-seed{run.seed}-{run.run_id[:8]}"
+    return ending if run.generation == FIRST_GENERATION else f"{ending}-{run.generation}"
 
 
 def _short_id(name: str) -> str | None:
-    return found[1] if (found := _ENDING.search(name)) else None
+    found = _ENDING.search(name)
+    return found[1] if found else None
 
 
 def _preference(name: str) -> tuple[bool, int, str]:
-    """A copy's name has lost the usual ending, or is longer than its original's."""
+    """Sorts an original before its copies, whose names have lost the usual ending or are longer."""
     return _short_id(name) is None, len(name), name
 
 
 class RunIndex:
+    """Finds run folders, and reads only those that could hold the run that is wanted."""
+
     def __init__(self, store: Store, recorded_runs: Callable[[], list[Run]]) -> None:
-        self._store, self._recorded_runs = store, recorded_runs
+        """`recorded_runs` gives the studies' runs, from which a damaged run.json is rebuilt."""
+        self._store = store
+        self._recorded_runs = recorded_runs
         self._names: list[str] = []
         self._copies: list[list[str]] = []
-        self._read: dict[str, tuple[dict[str, Any], RunFolder]] = {}
+        self._labels: dict[str, RunLabel] = {}
 
     def refresh(self) -> None:
+        """Lists the folders again."""
         self._names = sorted(self._store.children("trials"), key=_preference)
-        self._read = {name: self._read[name] for name in self._names if name in self._read}
-        copies = self._store.read_json_if_valid(_COPIES, "A copy of a run that was retrained may be taken for that run.")
+        self._labels = {name: self._labels[name] for name in self._names if name in self._labels}
+        copies = self._store.read_json_if_valid(_COPIES, "A copy of a run that was removed may be taken for that run.")
         self._copies = copies["folders"] if copies else []
 
-    def _rebuilt(self, name: str) -> dict[str, Any] | None:
-        """From the records. A removal that was cut short has neither run.json nor state.json, and stays removed."""
-        if not {"run.json", "state.json"} & set(self._store.children(f"trials/{name}")):
+    def has_lost_its_label(self, path: str) -> bool:
+        """Whether a folder holds a run without a valid run.json. One that is half removed has no state.json either."""
+        if self._store.read_json_if_valid(f"{path}/{RUN_FILE}") is not None:
+            return False
+        return bool({RUN_FILE, STATE_FILE} & set(self._store.children(path)))
+
+    def _read_label(self, name: str) -> RunLabel | None:
+        path = f"trials/{name}"
+        if stored := self._store.read_json_if_valid(f"{path}/{RUN_FILE}"):
+            return RunLabel.model_validate(stored)
+        if _short_id(name) is None or not self.has_lost_its_label(path):
             return None
+        warn_of_damage(self._store.url(f"{path}/{RUN_FILE}"), "`langdit sweep run` writes it again.")
         run = next((run for run in self._recorded_runs() if name.endswith(folder_ending(run))), None)
-        warn_of_damage(self._store.url(f"trials/{name}/run.json"), "`langdit sweep run` writes it again.")
-        return about_of(run, "rebuilt") if run else None
+        return RunLabel.of(run, created="rebuilt") if run else None
 
-    def _entry(self, name: str) -> tuple[dict[str, Any], RunFolder] | None:
-        if name not in self._read:
-            stored = self._store.read_json_if_valid(f"trials/{name}/run.json")
-            about = stored or (self._rebuilt(name) if _short_id(name) else None)
-            if about is None:
-                return None
-            self._read[name] = about, RunFolder(self._store, f"trials/{name}", None if stored else about)
-        return self._read[name]
-
-    def _holders(self, run_id: str | None) -> Iterator[tuple[dict[str, Any], RunFolder]]:
-        """Of one run, or of any. Only the folders that could hold it are read."""
+    def _folders(self, run_id: str | None) -> Iterator[RunFolder]:
+        """The folders of one run id, or for None of any, with originals first."""
         for name in self._names:
-            could_hold = run_id is None or _short_id(name) in (None, run_id[:8])
-            if could_hold and (entry := self._entry(name)):
-                about = entry[0]
-                if run_id in (None, about["run_id"]) and [entry[1].path, about["created"]] not in self._copies:
-                    yield entry
+            if run_id is not None and _short_id(name) not in (None, run_id[:8]):
+                continue
+            label = self._labels.get(name) or self._read_label(name)
+            if label is None:
+                continue
+            self._labels[name] = label
+            path = f"trials/{name}"
+            if run_id in (None, label.run_id) and [path, label.created] not in self._copies:
+                yield RunFolder(self._store, path, label)
 
-    def find(self, run_id: str) -> RunFolder | None:
-        if (found := next(self._holders(run_id), None)) is None:
-            self.refresh()
-            found = next(self._holders(run_id), None)
-        return found[1] if found else None
+    def find(self, run_id: str, generation: str) -> RunFolder | None:
+        """The folder of one generation of a run."""
 
-    def every(self) -> list[tuple[dict[str, Any], RunFolder]]:
-        """What run.json says of each run, and its folder."""
-        self._read = {}
+        def known() -> RunFolder | None:
+            return next((each for each in self._folders(run_id) if each.label.generation == generation), None)
+
+        if found := known():
+            return found
         self.refresh()
-        return list(
-            {about["run_id"]: (about, folder) for about, folder in reversed(list(self._holders(None)))}.values()
-        )
+        return known()
 
-    def release(self, folder: RunFolder) -> None:
-        """Before a run's folder goes. No copy of it may then stand in for it."""
+    def generations(self, run_id: str) -> list[RunLabel]:
+        """The labels of a run's generations, as of the last `refresh`."""
+        return [folder.label for folder in self._folders(run_id)]
+
+    def all(self) -> list[RunFolder]:
+        """The folder of every run that the workspace holds now."""
+        self._labels = {}
         self.refresh()
-        holders = self._holders(folder.about()["run_id"])
-        if copies := [[other.path, about["created"]] for about, other in holders if other.path != folder.path]:
+        originals: dict[tuple[str, str], RunFolder] = {}
+        for folder in self._folders(None):
+            originals.setdefault(folder.label.key, folder)
+        return list(originals.values())
+
+    def disown_copies(self, folder: RunFolder) -> None:
+        """Keeps the user's copies of a folder from standing in for it once it is gone."""
+        self.refresh()
+        same_run = [other for other in self._folders(folder.label.run_id) if other.label.key == folder.label.key]
+        if copies := [[other.path, other.label.created] for other in same_run if other.path != folder.path]:
             self._copies += copies
             self._store.write_json(_COPIES, {"folders": self._copies})
         self.forget(folder.path)
 
     def forget(self, path: str) -> None:
-        self._read.pop(path.removeprefix("trials/"), None)
+        """Drops what was read from a folder that is about to change."""
+        self._labels.pop(path.removeprefix("trials/"), None)

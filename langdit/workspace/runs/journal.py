@@ -11,7 +11,9 @@ _SEGMENT_ROWS = 200
 _SEGMENT = re.compile(r"\d+\.json")
 
 
-class Row(TypedDict):
+class JournalEntry(TypedDict):
+    """The values that were logged at one step."""
+
     step: int
     attempt: int
     time: float
@@ -19,25 +21,29 @@ class Row(TypedDict):
 
 
 class Journal:
+    """Reads and appends a run's logged values."""
+
     def __init__(self, store: Store, path: str) -> None:
-        self._store, self._path = store, path
-        self._open: list[Row] = []
+        self._store = store
+        self._path = path
+        self._open: list[JournalEntry] = []
         self._unsaved = False
 
     def _segments(self) -> list[str]:
         return [f"{self._path}/{name}" for name in self._store.files(self._path) if _SEGMENT.fullmatch(name)]
 
-    def _rows(self, segment: str) -> list[Row]:
+    def _rows(self, segment: str) -> list[JournalEntry]:
         stored = self._store.read_json_if_valid(segment, "The training curves lack its steps. No result rests on it.")
-        rows: list[Row] = stored["rows"] if stored else []
+        rows: list[JournalEntry] = stored["rows"] if stored else []
         return rows
 
-    def read(self) -> list[Row]:
-        """One row a step, in order."""
+    def read(self) -> list[JournalEntry]:
+        """The entries, one for each logged step, in order."""
         by_step = {row["step"]: row for segment in self._segments() for row in self._rows(segment)}
         return [by_step[step] for step in sorted(by_step)]
 
     def last_attempt(self) -> int:
+        """The number of the attempt that logged last, or 0."""
         return max((row["attempt"] for segment in self._segments()[-1:] for row in self._rows(segment)), default=0)
 
     def rewind(self, step: int) -> None:
@@ -51,13 +57,15 @@ class Journal:
             self._store.delete(segment)
 
     def append(self, step: int, attempt: int, values: Mapping[str, float]) -> None:
+        """Adds a step's values. They are stored by the next `flush`."""
         if len(self._open) == _SEGMENT_ROWS:
             self.flush()
             self._open = []
-        self._open.append(Row(step=step, attempt=attempt, time=time.time(), values=dict(values)))
+        self._open.append(JournalEntry(step=step, attempt=attempt, time=time.time(), values=dict(values)))
         self._unsaved = True
 
     def flush(self) -> None:
+        """Stores what has been appended."""
         if self._unsaved:
             self._store.write_json(f"{self._path}/{self._open[0]['step']:09d}.json", {"rows": self._open})
             self._unsaved = False

@@ -14,7 +14,7 @@ def _described(plugin: Plugin) -> dict[str, Any]:
 
 
 def plugin_files(plugins: Iterable[Plugin]) -> dict[str, bytes]:
-    """By path: each plugin's source as ordinary files, and after them a description."""
+    """The files that store these plugins, by path: each one's source, and after that its description."""
     files: dict[str, bytes] = {}
     for plugin in plugins:
         for member in plugin.group or (plugin,):
@@ -24,6 +24,8 @@ def plugin_files(plugins: Iterable[Plugin]) -> dict[str, bytes]:
 
 
 def stored_plugin(plugin_id: str, read: Callable[[str], bytes], where: str) -> Plugin:
+    """Reads a plugin back from its stored files, and refuses a copy that has been changed."""
+
     def restored(described: dict[str, Any], expected_id: str) -> Plugin:
         digest = expected_id.partition("/")[0]
         inside = [name for name in described["files"] if not {"..", "/"} & set(PurePosixPath(name).parts)]

@@ -23,6 +23,7 @@ def _revision() -> str:
 
 @cache
 def code_provenance() -> dict[str, str]:
+    """This package's version, its git commit if it is a checkout, and a digest of its source."""
     digest = hashlib.sha256()
     for file in sorted(PACKAGE.rglob("*.py")):
         digest.update(file.relative_to(PACKAGE).as_posix().encode() + b"\0" + file.read_bytes())

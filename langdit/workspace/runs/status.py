@@ -1,11 +1,11 @@
-"""What the workspace holds of a run, against what is asked of it."""
+"""How far a run has come: what its folder holds, against what is asked of it."""
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from langdit.sweep.run import Run, EvalKey, metric_key
+from langdit.sweep.run import EvalKey, Run
 from langdit.text import duration
 from langdit.workspace.runs.folder import RunFolder, RunState, State
 
@@ -14,36 +14,46 @@ _QUIET_SECONDS = 60
 
 @dataclass(frozen=True)
 class RunStatus:
+    """A run's folder at one moment. Only `status` depends on what was asked."""
+
     status: State
     step: int = 0
-    """The latest checkpoint."""
-    eval_keys: frozenset[EvalKey] = frozenset()
-    state: RunState = RunState()  # noqa: RUF009
+    """The furthest step that was reached."""
+    evaluation_times: Mapping[EvalKey, float] = field(default_factory=dict)
+    state: RunState = field(default_factory=RunState)
+
+    @property
+    def eval_keys(self) -> frozenset[EvalKey]:
+        """The evaluations that the folder holds."""
+        return frozenset(self.evaluation_times)
 
     @property
     def cause(self) -> str:
+        """Why the run failed or diverged, if it did."""
         return self.state.cause if self.status in ("failed", "diverged") else ""
 
 
 def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
+    """Reads how far a run has come. `folder` is None for a run that has none yet."""
     if folder is None:
         return RunStatus("new")
-    eval_keys, state = frozenset(folder.eval_keys()), folder.state()
+    times = folder.evaluation_times()
+    state = folder.state()
     # An evaluation proves that its step was reached, even if the checkpoints have been deleted to save space.
-    step = max([*folder.checkpoint_steps(), *(step for step, _ in eval_keys)], default=0)
-    if step >= run.final_step and eval_keys.issuperset(run.required_evals) and not state.redo:
-        return RunStatus("done", step, eval_keys, state)
-    return RunStatus(state.fault or ("partial" if state.attempts or step else "new"), step, eval_keys, state)
+    step = max([*folder.checkpoint_steps(), *(step for step, _ in times)], default=0)
+    needs_repair = any(damaged <= run.final_step for damaged in state.redo)
+    status: State = "new"
+    if step >= run.final_step and times.keys() >= run.required_evals.keys() and not needs_repair:
+        status = "done"
+    elif state.fault:
+        status = state.fault
+    elif state.attempts or step:
+        status = "partial"
+    return RunStatus(status, step, times, state)
 
 
 def activity(progress: Mapping[str, Any]) -> str:
-    """What a run that is going does. One that trains reports every few seconds."""
-    phase, quiet = str(progress.get("phase", "starting")), time.time() - progress.get("time", 0)
+    """What a running run is doing, from its last report. One that trains reports every few seconds."""
+    phase = str(progress.get("phase", "starting"))
+    quiet = time.time() - progress.get("time", 0)
     return f"no step for {duration(quiet)}" if phase == "training" and quiet > _QUIET_SECONDS else phase
-
-
-def shown_slots(run: Run, now: RunStatus) -> list[EvalKey]:
-    """The variant's own evaluations and their further metrics. Variants that share its folder may have others."""
-    own = now.eval_keys & {*run.required_evals}
-    further = {metric_key(eval_key, metric) for eval_key in own for metric in run.metrics}
-    return sorted(own | (now.eval_keys & further))

@@ -1,4 +1,4 @@
-"""Stored JSON, stamped with a format version, and what is said when it is damaged."""
+"""Stored JSON documents, which carry a format version, and the error and warning for damaged ones."""
 
 import json
 import warnings
@@ -7,8 +7,10 @@ from typing import Any
 
 from langdit.errors import InputError
 
-FORMAT = 3
-"""The version of everything stored. Raise it with a migration, and keep reading the older ones."""
+FORMAT = 4
+"""The version of everything that is stored. Raising it takes a migration, in `workspace.migrations`."""
+MARKER = "workspace.json"
+"""The file that makes a folder a workspace. It holds the format version and the workspace's id."""
 
 
 class DamagedFileError(InputError):
@@ -20,11 +22,12 @@ class DamageWarning(UserWarning):
 
 
 def warn_of_damage(where: object, consequence: str, fault: str = "damaged") -> None:
-    if consequence:
-        warnings.warn(f"{where} is {fault}. {consequence}", DamageWarning, stacklevel=2)
+    """Warns that a file is damaged, and says what follows from that."""
+    warnings.warn(f"{where} is {fault}. {consequence}", DamageWarning, stacklevel=2)
 
 
 def check_format(version: object, where: object) -> None:
+    """Refuses a file without a format version, or with that of a later release."""
     if not isinstance(version, int):
         raise DamagedFileError(f"{where} is damaged: it has no format version.")
     if version > FORMAT:
@@ -34,10 +37,12 @@ def check_format(version: object, where: object) -> None:
 
 
 def encode_json(document: Mapping[str, Any], indent: int | None = None) -> bytes:
+    """The bytes of a document, with the format version added."""
     return json.dumps({"format": FORMAT, **document}, indent=indent).encode()
 
 
 def decode_json(data: bytes, where: object) -> dict[str, Any]:
+    """The document that `encode_json` was given. Errors name it as `where`."""
     try:
         document = json.loads(data)
     except ValueError:

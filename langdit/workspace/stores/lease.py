@@ -25,8 +25,11 @@ class _Held(NamedTuple):
 class Lease:
     """Lets one sweep at a time write to a workspace. It expires when its holder stops renewing it."""
 
-    def __init__(self, store: S3Store, notify: Callable[[str], None], seconds: float = LEASE_SECONDS) -> None:
-        self._store, self._notify, self._seconds = store, notify, seconds
+    def __init__(self, store: S3Store, notify: Callable[[str], None] | None, seconds: float = LEASE_SECONDS) -> None:
+        """Without `notify`, it does not wait for the lease of another holder to end."""
+        self._store = store
+        self._notify = notify
+        self._seconds = seconds
         self._owner = uuid.uuid4().hex
         self._tag: str | None = None
         self._renewed = 0.0
@@ -34,11 +37,11 @@ class Lease:
         self._renewer = threading.Thread(target=self._renew, daemon=True)
 
     def is_lost(self) -> bool:
-        """True with time to spare, so that the runs have stopped before another sweep can start."""
+        """Whether the lease is gone or soon will be. It says so early, so that the runs stop before another's start."""
         return self._tag is None or time.time() - self._renewed > self._seconds / 2
 
     def _current(self) -> _Held:
-        """The time left is by S3's clock alone."""
+        """Reads the stored lease. Its time left is by S3's clock alone."""
         try:
             content, reply = self._store.get_with_metadata(_FILE)
         except FileNotFoundError:
@@ -55,7 +58,8 @@ class Lease:
         started = time.time()
         content = encode_json({"seconds": seconds, "owner": self._owner, "nonce": uuid.uuid4().hex})
         if written := self._store.put_if(_FILE, content, tag):
-            self._tag, self._renewed = written, started
+            self._tag = written
+            self._renewed = started
             return
         # A write of ours may have landed while its reply was lost.
         held = self._current()
@@ -63,10 +67,10 @@ class Lease:
 
     def __enter__(self) -> Self:
         first = held = self._current()
-        if held.seconds_left > 0:
+        if held.seconds_left > 0 and self._notify:
             wait = f"If it is dead, its lease ends in {held.seconds_left:.0f} s."
             self._notify(f"Another sweep holds {self._store.root}. {wait}")
-        while held.seconds_left > 0 and held.tag == first.tag:
+        while self._notify and held.seconds_left > 0 and held.tag == first.tag:
             time.sleep(min(1.0, held.seconds_left))
             held = self._current()
         if held.seconds_left <= 0:

@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError
 from s3fs import S3FileSystem
 
 from langdit.errors import InputError, StoreError, first_line, is_disk_full
-from langdit.workspace.stores.base import COMMIT_MARKERS, Store
+from langdit.workspace.stores.base import Store, commit_markers_first
 
 _MISSING = ("NoSuchKey", "404")
 _LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
@@ -25,6 +25,8 @@ def _code(error: BaseException | None) -> str:
 
 
 class S3Store(Store):
+    """A store under a prefix of an S3 bucket."""
+
     def __init__(self, url: str) -> None:
         # Runs ride out an outage. Other nodes write too, so no listing may be remembered.
         files = S3FileSystem(config_kwargs=_PATIENT, use_listings_cache=False, skip_instance_cache=True)
@@ -53,6 +55,7 @@ class S3Store(Store):
             raise StoreError(f"{self.url(path)}: {first_line(error).rstrip('.')}.") from error
 
     def get_with_metadata(self, path: str) -> tuple[bytes, dict[str, Any]]:
+        """A file's contents, and S3's whole reply with its ETag and times."""
         with self._at(path) as full:
             reply = self._hasty.get_object(Bucket=self._bucket, Key=full.partition("/")[2])
             return reply["Body"].read(), reply
@@ -71,14 +74,14 @@ class S3Store(Store):
 
     def write(self, path: str, data: bytes) -> None:
         with self._at(path) as full:
-            self._files.pipe_file(full, data)
+            self._file_system.pipe_file(full, data)
 
     def create(self, path: str, data: bytes) -> None:
         self.put_if(path, data, None)
 
     def upload(self, path: str, source: Path) -> None:
         with self._at(path) as full:
-            self._files.put_file(str(source), full)
+            self._file_system.put_file(str(source), full)
 
     @contextmanager
     def writing(self, path: str) -> Iterator[Path]:
@@ -93,15 +96,14 @@ class S3Store(Store):
             yield Path(folder, "file")
 
     def delete(self, path: str) -> None:
-        inside = self.files(path)
-        ordered = dict.fromkeys([*(name for name in COMMIT_MARKERS if name in inside), *inside])
+        ordered = commit_markers_first(self.files(path))
         with self._at(path) as full:
             for file in [f"{full}/{name}" for name in ordered] or [full]:
-                self._files.rm_file(file)
+                self._file_system.rm_file(file)
 
     def move(self, source: str, target: str) -> None:
         # Everything is copied before anything is deleted, so that a kill in between loses nothing.
         for suffix in [f"/{file}" for file in self.files(source)] or [""]:
             with self._at(source + suffix) as origin:
-                self._files.cp_file(origin, f"{self._base}/{target}{suffix}")
+                self._file_system.cp_file(origin, f"{self._base}/{target}{suffix}")
         self.delete(source)

@@ -1,0 +1,224 @@
+"""The study that a `sweep run` continues or starts, and how its record changes.
+
+A study fixes the generation of each of its runs. `--retrain` gives its own study new ones, so no other study changes.
+"""
+
+import shlex
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from langdit.errors import InputError
+from langdit.sweep.plan import SweepPlan
+from langdit.sweep.planner import selected
+from langdit.sweep.run import FIRST_GENERATION, Run
+from langdit.values import fingerprint
+from langdit.workspace.runs.folder import timestamp
+from langdit.workspace.runs.status import run_status
+from langdit.workspace.studies.matching import experiment_id, selected_work, with_rounds_of
+from langdit.workspace.studies.record import Request, Study, default_name
+from langdit.workspace.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class StudyUpdate:
+    """What a command will record. Nothing is stored until `save_study`."""
+
+    study: Study
+    displaced: Study | None
+    """The study that gives up its name to this one, under its new name."""
+
+
+def _selection(plan: SweepPlan) -> set[str]:
+    return {key for *_, key in selected_work(plan)}
+
+
+def _covers(study: Study, whole: Sequence[SweepPlan], asked: Sequence[SweepPlan]) -> bool:
+    """Whether the study is the command's experiment, and selects at least the variants that the command does."""
+    stored = {plan.name: plan for plan in study.plans}
+    experiments = {plan.name: experiment_id(plan) for plan in whole if plan.name in stored}
+    if any(experiments.get(name) != experiment_id(plan) for name, plan in stored.items()):
+        return False
+    return all(plan.name in stored and _selection(plan) <= _selection(stored[plan.name]) for plan in asked)
+
+
+def _work(plans: Sequence[SweepPlan]) -> set[tuple[str, str, int, str]]:
+    return {key for plan in plans for key in selected_work(plan)}
+
+
+def _has_same_command(study: Study, request: Request, asked: Sequence[SweepPlan]) -> bool:
+    """Whether the study came from these sweeps and options, whatever the files held then."""
+    if study.request is None or [plan.name for plan in study.plans] != [plan.name for plan in asked]:
+        return False
+    stored, given = (
+        replace(each.overrides, overrides=tuple(each.overrides.overrides), within=None)
+        for each in (study.request, request)
+    )
+    return stored == given
+
+
+def _continued(
+    studies: Sequence[Study], request: Request, whole: Sequence[SweepPlan], name: str | None, holder: Study | None
+) -> Study | None:
+    """The study that the command continues. `holder` has the name that the command gives, in either way."""
+    asked = selected(whole, request.overrides.only)
+    work = _work(asked)
+    if holder and (_covers(holder, whole, asked) or (name and _work(holder.plans) <= work)):
+        return holder
+    # A name that a user chose is never taken from its study by a second one.
+    free = [study for study in studies if not (name and study.is_named)]
+    same = [study for study in free if _covers(study, whole, asked)]
+    exactly = [study for study in same if _work(study.plans) == work]
+    if exactly or (same and not name):
+        rules = [plan.until for plan in asked]
+        return max(exactly or same, key=lambda study: [plan.until for plan in study.plans] == rules)
+    # The same command on a file that has only gained runs. A named study grows only by its name.
+    unnamed = [study for study in free if not study.is_named and _has_same_command(study, request, asked)]
+    return next((study for study in unnamed if _work(study.plans) < work), None)
+
+
+def _displaced(holder: Study, request: Request, asked: Sequence[SweepPlan]) -> Study:
+    """The same command on edited files keeps the name. What they gave before stays, under a name of its own."""
+    if holder.request is None or not _has_same_command(holder, request, asked):
+        raise InputError(
+            f"--name {holder.name}: that is the study of `{holder.command}`. Choose another name, or free this one "
+            f"with `langdit rm {shlex.quote(holder.name)}`."
+        )
+    name = default_name(holder.plans[0].name, holder.id)
+    return holder.model_copy(update={"name": name, "is_named": False, "command": holder.request.command(name, False)})
+
+
+def _new_id(asked: Sequence[SweepPlan], name: str | None, studies: Sequence[Study]) -> str:
+    """The id follows from the experiment, so that one command which is given twice at once is one study."""
+    study_id = fingerprint({"of": sorted(_work(asked)), "plans": sorted(map(experiment_id, asked)), "name": name})
+    while any(study.id[:5] == study_id[:5] for study in studies):
+        study_id = fingerprint({"after": study_id})
+    return study_id
+
+
+def _with_selection_of(stored: SweepPlan, plan: SweepPlan) -> SweepPlan:
+    """The plan, selecting what the stored one does under the names that those variants have now."""
+    if stored.only is None:
+        return plan
+    kept = _selection(stored)
+    names = [name for name in plan.described if _selection(replace(plan, only=frozenset([name]))) <= kept]
+    return replace(plan, only=frozenset(names))
+
+
+def _seeds_left_out(workspace: Workspace, plan: SweepPlan, studies: Sequence[Study]) -> tuple[int, ...]:
+    """The seeds at which other studies have results of the same variants. Picking among those can make any finding."""
+    variants = {(plan.name, plan.scale, run.variant_key) for run in plan.described.values()}
+    own = {run.run_id for run in plan.whole.runs}
+    others = [run for study in studies for run in study.runs if (run.sweep, run.scale, run.variant_key) in variants]
+    left_out = [run for run in others if run.run_id not in own]
+    return tuple(sorted({run.seed for run in left_out if run_status(run, workspace.find_run(run)).eval_keys}))
+
+
+def _latest_generation(workspace: Workspace, run: Run, parent_generation: str) -> str:
+    """Of the run's folders that continue this generation of its parent, the latest. Else that of a new folder."""
+    labels = workspace.index.generations(run.run_id)
+    fitting = [label.generation for label in labels if label.parent_generation == parent_generation]
+    return max(fitting, default=parent_generation)
+
+
+def with_generations(workspace: Workspace, plans: Sequence[SweepPlan], retrained: Collection[str] = ()) -> list[SweepPlan]:
+    """The plans with a generation for every run that has none yet, and a new one for the run ids `retrained`.
+
+    A run that `--only` leaves out becomes part of the study only if it is done now, so that it cannot change later.
+    """
+    workspace.index.refresh()
+    generations = {run_id: each for plan in plans for run_id, each in plan.generations.items()}
+    selected_ids = {run.run_id for plan in plans for run in plan.runs}
+    renewed = set(retrained)
+    new_generation = timestamp()
+    for run in sorted((run for plan in plans for run in plan.whole.runs), key=lambda run: run.first_step):
+        is_selected = run.run_id in selected_ids
+        parent_generation = generations[run.parent_run_id] if run.parent_run_id else FIRST_GENERATION
+        if parent_generation is None:
+            generations[run.run_id] = None
+        elif run.run_id in renewed or run.parent_run_id in renewed:
+            renewed.add(run.run_id)
+            generations[run.run_id] = new_generation if is_selected else None
+        elif run.run_id not in generations or (is_selected and generations[run.run_id] is None):
+            latest = run.model_copy(update={"generation": _latest_generation(workspace, run, parent_generation)})
+            is_part = is_selected or run_status(latest, workspace.find_run(latest)).status == "done"
+            generations[run.run_id] = latest.generation if is_part else None
+    return [replace(plan, generations={run.run_id: generations[run.run_id] for run in plan.whole.runs}) for plan in plans]
+
+
+def _carried_over(workspace: Workspace, plan: SweepPlan, earlier: Study | None, studies: Sequence[Study]) -> SweepPlan:
+    """The plan with the rounds and generations that its own study, or its command's earlier one, has recorded."""
+    stored = next((each for each in earlier.plans if each.name == plan.name), None) if earlier else None
+    if stored is not None:
+        plan = replace(with_rounds_of(stored, plan), until=plan.until or stored.until, generations=stored.generations)
+    if stored is not None and experiment_id(stored) == experiment_id(plan):
+        return replace(plan, seeds_left_out=stored.seeds_left_out)
+    return replace(plan, seeds_left_out=_seeds_left_out(workspace, plan, studies))
+
+
+def plan_study(
+    workspace: Workspace, request: Request, whole: Sequence[SweepPlan], name: str | None, resumed: Study | None
+) -> StudyUpdate:
+    """The study that a command would record.
+
+    `whole` holds its plans without `--only`, `name` is its `--name`, and `resumed` is the study that it gave as a sweep.
+    """
+    studies = workspace.studies.all() if workspace.exists else []
+    holder = resumed
+    if name:
+        holder = workspace.studies.named(name) if workspace.exists else None
+    asked = selected(whole, request.overrides.only)
+    own = _continued(studies, request, whole, name, holder)
+    displaced = None
+    if name and holder and (own is None or own.id != holder.id):
+        displaced = _displaced(holder, request, asked)
+
+    if own and _work(asked) < _work(own.plans):  # Here `--only` chooses what to run now, and the study keeps the rest.
+        by_name = {plan.name: plan for plan in whole}
+        asked = [_with_selection_of(stored, by_name[stored.name]) for stored in own.plans]
+        only = own.request.overrides.only if own.request else None
+        request = request.model_copy(update={"overrides": replace(request.overrides, only=only)})
+
+    # After an edit, the same command starts a new study from the rounds of its last one.
+    same_command = [study for study in studies if not name and _has_same_command(study, request, asked)]
+    earlier = own or displaced or max(same_command, key=lambda study: study.last_run, default=None)
+    plans = [_carried_over(workspace, plan, earlier, studies) for plan in asked]
+    if own is None:
+        plans = [replace(plan, generations={}) for plan in plans]
+
+    study_id = own.id if own else _new_id(asked, name, studies)
+    is_named = bool(name or (own and own.is_named))
+    name = name or (own.name if own else default_name(asked[0].name, study_id))
+    study = Study(
+        id=study_id,
+        name=name,
+        is_named=is_named,
+        created=own.created if own else time.time(),
+        last_run=time.time(),
+        command=request.command(name, is_named),
+        plans=tuple(with_generations(workspace, plans)),
+        request=request,
+    )
+    return StudyUpdate(study, displaced)
+
+
+def _merged_with_stored(plan: SweepPlan, stored: SweepPlan) -> SweepPlan:
+    """The same command may be running twice. Then the one that is ahead decides the rounds."""
+    for run_id, generation in plan.generations.items():
+        if generation is not None and (stored.generations.get(run_id) or FIRST_GENERATION) > generation:
+            raise InputError("another command has just retrained runs of this study. Give this one again.")
+    theirs = with_rounds_of(stored, plan).rounds
+    if len(theirs) > len(plan.rounds):
+        plan = replace(plan, rounds=theirs, generations={**stored.generations, **plan.generations})
+    full_seeds = plan.all_seeds[: min(plan.seed_counts.values())]
+    return replace(plan, seeds_left_out=tuple(seed for seed in plan.seeds_left_out if seed not in full_seeds))
+
+
+def save_study(workspace: Workspace, study: Study) -> Study:
+    """Stores a study, and gives it as it was stored."""
+    with workspace.lock("studies"):
+        stored = {plan.name: plan for plan in (workspace.studies.with_id(study.id) or study).plans}
+        plans = [_merged_with_stored(plan, stored.get(plan.name, plan)) for plan in study.plans]
+        study = study.model_copy(update={"plans": tuple(with_generations(workspace, plans))})
+        workspace.studies.write(study)
+    return study

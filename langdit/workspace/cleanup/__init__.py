@@ -1,0 +1,1 @@
+"""Freeing disk: what the studies need, and what `rm`, `prune` and `--retrain` may therefore take away."""

@@ -1,0 +1,121 @@
+"""Comparing the plan of a sweep file with a stored one. Variants are told apart by identity, never by name."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from langdit.config.adaptive import Round
+from langdit.config.dotted import show
+from langdit.sweep.plan import SweepPlan
+from langdit.sweep.run import Run
+from langdit.text import listed
+from langdit.values import fingerprint
+
+_MOST_NAMED = 4
+
+
+def _results_key(run: Run) -> str:
+    """Equal for two variants that are trained alike, and evaluated under the same settings at the same steps."""
+    # No setting chooses the estimator. It labels a result, and a report says which one it shows.
+    evaluations = tuple(each.model_copy(update={"nelbo_estimator": 0}) for each in run.evaluations)
+    required = run.model_copy(update={"evaluations": evaluations}).required_evals
+    return fingerprint({"of": [run.variant_key, run.last_step, evaluations[0].id, sorted(required)]})
+
+
+def _experiment_key(run: Run) -> str:
+    """Equal for two variants of which a study shows the very same."""
+    report = {key: value for key, value in run.settings.items() if key.startswith("report.")}
+    return fingerprint({"of": [_results_key(run), run.evaluations[0].id, report]})
+
+
+def has_same_results(stored: SweepPlan, asked: SweepPlan) -> bool:
+    """Whether two plans ask for the same runs and evaluations, however they name and report them."""
+
+    def key(plan: SweepPlan) -> object:
+        return plan.name, plan.scale, set(plan.seeds), set(map(_results_key, plan.described.values()))
+
+    return key(stored) == key(asked)
+
+
+def selected_work(plan: SweepPlan) -> set[tuple[str, str, int, str]]:
+    """One key for each selected variant at each seed that was asked for."""
+    keys = [_experiment_key(run) for name, run in plan.described.items() if plan.selects(name)]
+    return {(plan.name, plan.scale, seed, key) for seed in plan.seeds for key in keys}
+
+
+def experiment_id(plan: SweepPlan) -> str:
+    """Equal for two plans that differ only in resources, `until`, `--only`, or what they call their variants."""
+    keys = {name: _experiment_key(run) for name, run in plan.described.items()}
+    comparisons = [
+        (each.family, sorted((keys[name], weight) for name, weight in each.weights.items()))
+        for each in plan.all_comparisons
+    ]
+    return fingerprint({"work": sorted(selected_work(plan.whole)), "comparisons": sorted(comparisons)})
+
+
+def earlier_names(stored: SweepPlan, asked: SweepPlan) -> dict[str, str]:
+    """What the stored plan called each variant of the asked one that trains the same runs."""
+    names = {}
+    for name, run in asked.described.items():
+        same_runs = [other for other in stored.described.values() if other.variant_key == run.variant_key]
+        same_results = [other for other in same_runs if _results_key(other) == _results_key(run)]
+        if candidates := [other.variant for other in same_results or same_runs]:
+            names[name] = name if name in candidates else candidates[0]
+    return names
+
+
+def _adapted(added: Round, stored: SweepPlan, asked: SweepPlan, names: Mapping[str, str]) -> Round:
+    """A round for the asked variants. A new one gets its peers' samples, since a contrast's sides must be alike."""
+    seeds = {name: added.seeds[earlier] for name, earlier in names.items() if earlier in added.seeds}
+    raised = {stored.described[name].settings["eval.samples"]: count for name, count in added.samples.items()}
+    asked_samples = {name: run.settings["eval.samples"] for name, run in asked.described.items()}
+    samples = {name: raised[count] for name, count in asked_samples.items() if count in raised}
+    return added.model_copy(update={"seeds": seeds, "samples": samples})
+
+
+def with_rounds_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
+    """The asked plan with the stored one's rounds, unless its seeds or the training of a variant have changed."""
+    names = earlier_names(stored, asked)
+    still_trained = {run.variant_key for run in asked.described.values()}
+    changed = [
+        name
+        for name in asked.described.keys() & stored.described.keys()
+        if name not in names and stored.described[name].variant_key not in still_trained
+    ]
+    if changed or (stored.scale, set(stored.seeds)) != (asked.scale, set(asked.seeds)):
+        return asked
+    rounds = (_adapted(added, stored, asked, names) for added in stored.rounds)
+    return replace(asked, rounds=tuple(added for added in rounds if added.seeds or added.samples))
+
+
+def _changed_settings(stored: Run, asked: Run) -> list[str]:
+    changes = []
+    for key, value in asked.settings.items():
+        was = stored.settings.get(key, value)
+        if key in asked.content_hashes:
+            if stored.content_hashes[key] != asked.content_hashes[key]:
+                changes.append(f"the contents of {key} have changed" if was == value else f"{key} is now {value}")
+        elif was != value and not key.startswith("resources."):
+            changes.append(f"{key} was {show(was)} and is {show(value)}")
+    if stored.plugin_ids != asked.plugin_ids:
+        changes.append("a plugin has changed")
+    return changes or ["a plugin of its evaluation, or the steps that are compared, have changed"]
+
+
+def changes_between(stored: SweepPlan, asked: SweepPlan) -> list[str]:
+    """What makes the asked plan differ from the stored one, as clauses for a message."""
+    if stored.scale != asked.scale:
+        return [f"the scale was {stored.scale} and is {asked.scale}"]
+    changes = []
+    if set(stored.seeds) != set(asked.seeds):
+        changes.append(f"the seeds were {show(stored.seeds)} and are {show(asked.seeds)}")
+    old = {name: _results_key(run) for name, run in stored.described.items()}
+    new = {name: _results_key(run) for name, run in asked.described.items()}
+    unmatched = [name for name, key in new.items() if key not in old.values()]
+    for name in unmatched:
+        if name in old:
+            changes += _changed_settings(stored.described[name], asked.described[name])
+    if added := [name for name in unmatched if name not in old]:
+        changes.append(f"the study lacks {listed(added, _MOST_NAMED)}")
+    if gone := [name for name, key in old.items() if key not in new.values() and name not in unmatched]:
+        changes.append(f"the file no longer has {listed(gone, _MOST_NAMED)}")
+    return list(dict.fromkeys(changes))

@@ -1,0 +1,139 @@
+"""The record of a study, and the folder that holds a workspace's records."""
+
+import re
+import shlex
+import unicodedata
+from collections import Counter
+
+from langdit.config.source_files import DICTIONARY, SourceFiles
+from langdit.errors import InputError
+from langdit.sweep.plan import SweepPlan
+from langdit.sweep.planner import Overrides
+from langdit.sweep.run import Run
+from langdit.values import Settings
+from langdit.workspace.stores.base import Store
+
+RECORD_NAME = r"[0-9a-f]{16}\.json"
+
+
+def slug(name: str) -> str:
+    """A name as part of a file's name. Several names share a slug, so nothing is ever found by it."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w.,=-]+", "_", plain).strip("._=-")[:80] or "unnamed"
+
+
+def default_name(sweep_name: str, study_id: str) -> str:
+    """The name of a study without `--name`. It is never the sweep's own name, which means the sweep's file."""
+    return f"{slug(sweep_name)[:30]}-{study_id[:5]}"
+
+
+class Request(Settings):
+    """What a command asked for, with copies of the files that it read."""
+
+    references: tuple[str, ...]
+    """Its sweep files or shipped sweeps, as they were written."""
+    overrides: Overrides
+    sources: SourceFiles
+
+    def command(self, name: str, is_named: bool) -> str:
+        """The command line that gives this request again, as the study `name`."""
+        if DICTIONARY in self.references:
+            return f"langdit sweep run {shlex.quote(name)}  # From a dictionary in Python."
+        words = ["langdit", "sweep", "run", *self.references]
+        for option in ("scale", "seeds", "only", "within"):
+            if value := getattr(self.overrides, option):
+                words += [f"--{option}", value]
+        for assignment in self.overrides.overrides:
+            words += ["--set", assignment]
+        if is_named:
+            words += ["--name", name]
+        return shlex.join(words)
+
+
+class Study(Settings):
+    """All that it takes to read the results of one `sweep run`, and to continue it."""
+
+    id: str
+    name: str
+    is_named: bool
+    """Whether its user chose the name."""
+    created: float
+    last_run: float
+    command: str
+    plans: tuple[SweepPlan, ...]
+    request: Request | None
+    """None if its files were not stored. It can then be read and removed, and its command continues it."""
+
+    @property
+    def unique_name(self) -> str:
+        """A name that stays its own when workspaces are copied together."""
+        return f"{self.name}-{self.id[:8]}"
+
+    @property
+    def folder_name(self) -> str:
+        """Its name where every file system keeps that apart from other names, and else one with its id."""
+        return self.name if re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,79}", self.name) else f"{slug(self.name)}-{self.id}"
+
+    @property
+    def runs(self) -> list[Run]:
+        """The runs that it selects, in all of its sweeps."""
+        return [run for plan in self.plans for run in plan.runs]
+
+    @property
+    def needed_runs(self) -> list[Run]:
+        """The runs that its figures rest on. A finding or a best value also reads those that `--only` left out."""
+        runs = []
+        for plan in self.plans:
+            reads_the_whole = plan.comparisons or any(run.grid for run in plan.runs)
+            runs += plan.whole.runs if reads_the_whole else plan.runs
+        return [run for run in runs if run.generation is not None]
+
+
+class Studies:
+    """The studies of a workspace. Each has a backup, since nothing else says which runs are its own."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def _records(self) -> dict[str, Study | None]:
+        repair = "Its backup stands in for it, until that study's `langdit sweep run` writes it again."
+        records = self._store.records("studies", RECORD_NAME, Study.model_validate, repair)
+        damaged = [name for name, study in records.items() if study is None]
+        if damaged:
+            lost = "That study is left out, until its `langdit sweep run` is given again."
+            records |= self._store.records("backups", "|".join(map(re.escape, damaged)), Study.model_validate, lost)
+        return records
+
+    def all(self) -> list[Study]:
+        """Every study, oldest first. Where several have one name, each goes by its unique name."""
+        studies = sorted(filter(None, self._records().values()), key=lambda study: study.created)
+        counts = Counter(study.name for study in studies)
+        return [
+            study.model_copy(update={"name": study.unique_name}) if counts[study.name] > 1 else study
+            for study in studies
+        ]
+
+    def unreadable(self) -> list[str]:
+        """The locations of the records that are damaged together with their backups."""
+        return [self._store.url(f"studies/{name}") for name, study in self._records().items() if study is None]
+
+    def with_id(self, study_id: str) -> Study | None:
+        """The study as it is stored now."""
+        return self._records().get(f"{study_id}.json")
+
+    def named(self, name: str) -> Study | None:
+        """The one study that a name means, in every command."""
+        found = [study for study in filter(None, self._records().values()) if name in (study.name, study.unique_name)]
+        if len(found) > 1:
+            lines = "".join(f"\n  {study.unique_name}: {study.command}" for study in found)
+            raise InputError(f"several studies are called '{name}'. Give one of these names:{lines}")
+        return next((study for study in self.all() if found and study.id == found[0].id), None)
+
+    def paths_of(self, study: Study) -> list[str]:
+        """The files of a study's record, in the order in which they are written and deleted."""
+        return [f"backups/{study.id}.json", f"studies/{study.id}.json"]
+
+    def write(self, study: Study) -> None:
+        """Stores a study, in place of any with its id."""
+        for path in self.paths_of(study):
+            self._store.write_json(path, study.model_dump(mode="json"))
