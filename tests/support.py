@@ -1,6 +1,7 @@
 """Small models, corpora and sweeps for the tests."""
 
 import io
+import json
 import random
 import signal
 import subprocess
@@ -211,13 +212,27 @@ def run_here(*arguments, expect=0, mirror=False, scheduler=InProcessScheduler):
     return output, errors
 
 
+def listed_studies(*options):
+    code, output, errors = langdit_here("list", "--json", *options)
+    assert code == 0, errors
+    return json.loads(output)["studies"]
+
+
+def shown(*words):
+    code, output, errors = langdit_here("show", *words)
+    assert code == 0, errors
+    return output
+
+
 def record_study(workspace, plan):
     """Records a plan as a study, without running it."""
     workspace.create()
     study_id = experiment_id(plan)
     times = {"created": time.time(), "last_run": time.time()}
     name = default_name(plan.name, study_id)
-    workspace.studies.write(Study(id=study_id, name=name, is_named=False, command="", plans=[plan], request=None, **times))
+    workspace.studies.write(
+        Study(id=study_id, name=name, is_named=False, command="", plans=[plan], request=None, **times)
+    )
 
 
 def run_folder(workspace, label):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +69,7 @@ def runner_for(
     debug: bool,
     document: Mapping[str, Any] | None = None,
 ) -> SweepRunner:
-    """Plans a `sweep run` from its words, and refuses bad ones. `document` is the sweep that `DICTIONARY` stands for."""
+    """Plans a `sweep run`, and refuses bad input. `document` is the sweep that `DICTIONARY` stands for."""
     workspace = Workspace(location)
     if name is not None:
         _check_study_name(name)

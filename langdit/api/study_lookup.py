@@ -86,7 +86,9 @@ def request_of(study: Study | None, references: Sequence[str], overrides: Overri
 def plans_of(request: Request, studies: Sequence[Study]) -> list[SweepPlan]:
     """Plans a request, without its `--only`. The studies' content hashes stand in for local files that are gone."""
     by_last_run = sorted(studies, key=lambda study: study.last_run)
-    remembered = {key: value for study in by_last_run for plan in study.plans for key, value in plan.file_hashes.items()}
+    remembered = {
+        key: value for study in by_last_run for plan in study.plans for key, value in plan.file_hashes.items()
+    }
     return list(plan_sweeps(request.references, replace(request.overrides, only=None), remembered, request.sources))
 
 
@@ -143,7 +145,10 @@ def _study_of(asked: SweepPlan, together: Sequence[SweepPlan], studies: Sequence
 
     study, stored = max(candidates, key=preference)
     plan = _as_asked(stored, asked, has_within)
-    if len({(each.plan.rounds == stored.rounds, each.plan.generations == stored.generations) for each in candidates}) > 1:
+    if (
+        len({(each.plan.rounds == stored.rounds, each.plan.generations == stored.generations) for each in candidates})
+        > 1
+    ):
         say(f"Several studies have this plan. Reading {study.name}: {study.command}")
     return Found(study, plan)
 
@@ -156,7 +161,9 @@ def _under_its_own_options(file: Path, found: Found) -> Found | None:
     scales = {key: path for key, path in request.sources.paths.items() if key.startswith("scale ") and path.is_file()}
     sources = SourceFiles(folder=request.sources.folder, paths=scales)
     try:
-        (asked,) = plans_of(Request(references=(str(file),), overrides=request.overrides, sources=sources), [found.study])
+        (asked,) = plans_of(
+            Request(references=(str(file),), overrides=request.overrides, sources=sources), [found.study]
+        )
         return _study_of(asked, [asked], [found.study], has_within=False)
     except InputError:
         return None

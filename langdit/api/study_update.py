@@ -121,7 +121,9 @@ def _latest_generation(workspace: Workspace, run: Run, parent_generation: str) -
     return max(fitting, default=parent_generation)
 
 
-def with_generations(workspace: Workspace, plans: Sequence[SweepPlan], retrained: Collection[str] = ()) -> list[SweepPlan]:
+def with_generations(
+    workspace: Workspace, plans: Sequence[SweepPlan], retrained: Collection[str] = ()
+) -> list[SweepPlan]:
     """The plans with a generation for every run that has none yet, and a new one for the run ids `retrained`.
 
     A run that `--only` leaves out becomes part of the study only if it is done now, so that it cannot change later.
@@ -143,7 +145,9 @@ def with_generations(workspace: Workspace, plans: Sequence[SweepPlan], retrained
             latest = run.model_copy(update={"generation": _latest_generation(workspace, run, parent_generation)})
             is_part = is_selected or run_status(latest, workspace.find_run(latest)).status == "done"
             generations[run.run_id] = latest.generation if is_part else None
-    return [replace(plan, generations={run.run_id: generations[run.run_id] for run in plan.whole.runs}) for plan in plans]
+    return [
+        replace(plan, generations={run.run_id: generations[run.run_id] for run in plan.whole.runs}) for plan in plans
+    ]
 
 
 def _carried_over(workspace: Workspace, plan: SweepPlan, earlier: Study | None, studies: Sequence[Study]) -> SweepPlan:
@@ -161,7 +165,7 @@ def plan_study(
 ) -> StudyUpdate:
     """The study that a command would record.
 
-    `whole` holds its plans without `--only`, `name` is its `--name`, and `resumed` is the study that it gave as a sweep.
+    `whole` holds its plans without `--only`, `name` is its `--name`, and `resumed` a study that it gave as a sweep.
     """
     studies = workspace.studies.all() if workspace.exists else []
     holder = resumed

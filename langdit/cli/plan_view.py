@@ -43,7 +43,11 @@ def _hours(run: Run, steps: int) -> float:
 def _cost(run: Run) -> dict[str, float]:
     steps = run.last_step - run.first_step
     checkpoints = len(run.kept_steps) + _ROLLING_CHECKPOINTS
-    return {"flops": steps * run.step_flops, "disk_bytes": checkpoints * run.checkpoint_bytes, "hours": _hours(run, steps)}
+    return {
+        "flops": steps * run.step_flops,
+        "disk_bytes": checkpoints * run.checkpoint_bytes,
+        "hours": _hours(run, steps),
+    }
 
 
 def _entry(workspace: Workspace, run: Run) -> Entry:

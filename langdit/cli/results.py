@@ -2,7 +2,6 @@
 
 import errno
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,8 +21,8 @@ from langdit.cli.options import (
 )
 from langdit.console import print_line, print_unbroken, say
 from langdit.errors import InputError, first_line
-from langdit.values import fingerprint
 from langdit.sweep.planner import Overrides
+from langdit.values import fingerprint
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ from langdit.cli.options import (
 )
 from langdit.console import print_line, print_unbroken, say
 from langdit.orchestration.signals import interrupt_on_stop_signals
-from langdit.sweep.planner import Overrides, selected
 from langdit.sweep.plan import SweepPlan
+from langdit.sweep.planner import Overrides, selected
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:

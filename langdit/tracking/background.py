@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from langdit.errors import first_line
-from langdit.sweep.run import Run
 from langdit.tracking.sync_state import Receipt, mirrored_runs
 from langdit.workspace.workspace import Workspace
 

@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mlflow import MlflowClient
@@ -25,8 +25,8 @@ from langdit.tracking.client import (
 )
 from langdit.tracking.locations import artifact_root, has_database
 from langdit.tracking.sync_state import MirroredRun, journal_position
-from langdit.workspace.results import StoredRun
 from langdit.values import fingerprint
+from langdit.workspace.results import StoredRun
 from langdit.workspace.runs.folder import MANIFEST, RunFolder
 from langdit.workspace.runs.journal import JournalEntry
 from langdit.workspace.stores.documents import encode_json
@@ -213,11 +213,7 @@ class Mirror:
         """Sends the sweep's first evaluation again, under keys that fit a column and a chart's title."""
         required = run.model_copy(update={"others": ()}).required_evals
         ids = (run.evaluations[0].id, run.early_evaluations[0].id)
-        own = [
-            eval_key
-            for eval_key in eval_keys
-            if eval_key in required and eval_key[1].partition(".")[0] in ids
-        ]
+        own = [eval_key for eval_key in eval_keys if eval_key in required and eval_key[1].partition(".")[0] in ids]
         # MLflow shows a step's latest value, and ignores a row that it has. So the stamp moves with the headline alone.
         label, _, stamp = mlflow_run.data.tags.get(_HEADLINE_TAG, "").partition(" ")
         stamp = stamp if label == ids[0] else str(time.time())
@@ -228,7 +224,9 @@ class Mirror:
             record = folder.evaluation(eval_key)
             values = {name: value for name, value in record["metrics"].items() if name not in logged}
             metrics += _metrics(values, eval_key[0], max(record["time"], float(stamp)))
-        keys = sorted({*json.loads(mlflow_run.data.tags.get(HEADLINE_KEYS_TAG, "[]")), *(metric.key for metric in metrics)})
+        keys = sorted(
+            {*json.loads(mlflow_run.data.tags.get(HEADLINE_KEYS_TAG, "[]")), *(metric.key for metric in metrics)}
+        )
         tags = [
             RunTag("headline", run.evaluations[0].label),
             RunTag(_HEADLINE_TAG, f"{ids[0]} {stamp}"),
@@ -238,7 +236,9 @@ class Mirror:
 
     def _send_evaluations(self, mlflow_id: str, run: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> None:
         sent = (
-            {entry.path for entry in self._client.list_artifacts(mlflow_id, EVALUATION_ARTIFACTS)} if eval_keys else set()
+            {entry.path for entry in self._client.list_artifacts(mlflow_id, EVALUATION_ARTIFACTS)}
+            if eval_keys
+            else set()
         )
         for eval_key in eval_keys:
             record = folder.evaluation(eval_key)
@@ -249,7 +249,9 @@ class Mirror:
             path = f"{EVALUATION_ARTIFACTS}/{eval_key[0]:09d}-{name}-{record['time']:.0f}.json"
             if path not in sent:
                 prefix = f"{EVALUATION_PREFIX}{record['label']}/"
-                self._client.log_batch(mlflow_id, metrics=_metrics(record["metrics"], eval_key[0], record["time"], prefix))
+                self._client.log_batch(
+                    mlflow_id, metrics=_metrics(record["metrics"], eval_key[0], record["time"], prefix)
+                )
                 tokens = record.get("settings", {}).get("samples", 0) * run.settings["data.length"]
                 link = {"workspace": self._workspace.location, "folder": folder.path}
                 samples = (

@@ -23,7 +23,7 @@ from langdit.tracking.client import (
     RUN_ARTIFACT,
     search_runs,
 )
-from langdit.workspace.results import TableRow, RunRows, StoredEvaluation, result_rows
+from langdit.workspace.results import RunRows, StoredEvaluation, TableRow, result_rows
 from langdit.workspace.runs.folder import RunFolder
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.stores.locations import open_store

@@ -45,7 +45,9 @@ class MirroredRun:
         return fingerprint({"of": [self.stored.row, self.stored.eval_keys, self.status, self.is_current, _LAYOUT]})
 
 
-def mirrored_runs(workspace: Workspace, active: Collection[str], among: Collection[str] | None = None) -> list[MirroredRun]:
+def mirrored_runs(
+    workspace: Workspace, active: Collection[str], among: Collection[str] | None = None
+) -> list[MirroredRun]:
     """The runs of all studies as MLflow should show them, or only those whose ids are `among` these."""
     recorded = workspace.recorded_runs()
     runs = [*((run, False) for run in recorded.superseded), *((run, True) for run in recorded.current)]

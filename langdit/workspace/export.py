@@ -12,7 +12,7 @@ import pyarrow
 from pyarrow import parquet
 
 from langdit.errors import InputError, first_line
-from langdit.workspace.results import TableRow, RunRows
+from langdit.workspace.results import RunRows, TableRow
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.stores.documents import FORMAT, check_format
 from langdit.workspace.tables import TABLES, frame_of

@@ -19,7 +19,7 @@ from langdit.workspace.workspace import Workspace
 
 TableRow = dict[str, Any]
 RunRows = dict[str, Iterable[TableRow]]
-"""One run's rows, by table. The samples are read as they are taken, an evaluation at a time, so they can be taken once."""
+"""One run's rows, by table. The samples are an iterator that reads one evaluation at a time."""
 StoredEvaluation = tuple[TableRow, Callable[[], list[TableRow]]]
 """The record of an evaluation or a further metric, and a function that reads its samples."""
 RUN_KEYS = ["sweep", "variant", "seed", "run_id"]
@@ -67,7 +67,9 @@ def _evaluation_row(run: TableRow, record: Mapping[str, Any]) -> TableRow:
     return {**named, **settings, **record["metrics"], **cost, **curves, **record["provenance"]}
 
 
-def _sample_rows(keys: TableRow, evaluations: Iterable[tuple[TableRow, Callable[[], list[TableRow]]]]) -> Iterator[TableRow]:
+def _sample_rows(
+    keys: TableRow, evaluations: Iterable[tuple[TableRow, Callable[[], list[TableRow]]]]
+) -> Iterator[TableRow]:
     for evaluation, read in evaluations:
         named = keys | {key: evaluation[key] for key in EVALUATION_KEYS}
         yield from (named | each | {"token_ids": np.array(each["token_ids"], np.int32)} for each in read())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import pandas as pd
 
 from langdit.registry.metrics import METRICS
-from langdit.workspace.results import EVALUATION_KEYS, RUN_KEYS, TableRow, RunRows
+from langdit.workspace.results import EVALUATION_KEYS, RUN_KEYS, RunRows, TableRow
 
 _ALWAYS_MEASURED = [name for name, metric in METRICS.items() if metric.stage != "bounds"]
 _LEADING_COLUMNS = {

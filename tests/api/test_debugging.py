@@ -45,13 +45,17 @@ def test_a_breakpoint_fails_a_normal_run_and_opens_under_debug(tmp_path, scorer,
     ).stderr
     first, second = (run_folder(tmp_path / "normal", f"R1-seed{seed}") for seed in (1, 2))
     assert second.state().attempts[0]["time"] > first.progress()["time"]
-    assert ("the shape is" in errors, "the shape is" in Path(first.log_url).read_text()) == (False, True)
+    assert "the shape is" not in errors
+    assert "the shape is" in Path(first.log_url).read_text()
     monkeypatch.setenv("STOP", "1")
     errors = langdit_process("sweep", "run", path, expect=1).stderr
-    assert ("mine.py:13" in errors, "--debug" in errors, "tried again" in errors) == (True, True, False)
+    assert "mine.py:13" in errors
+    assert "--debug" in errors
+    assert "tried again" not in errors
     apart = ["--workspace", tmp_path / "debug"]
     output = langdit_process("sweep", "run", path, "--debug", *apart, input="p x.ndim * 1001\nc\n").stdout
-    assert ("the shape is" in output, "(Pdb) 3003" in output) == (True, True)
+    assert "the shape is" in output
+    assert "(Pdb) 3003" in output
     assert_identical(run_folder(tmp_path / "debug", "R1"), first)
     assert not (tmp_path / "debug" / "logs").exists()
     left = subprocess.run(command("sweep", "run", path, "--debug"), input=b"q\n", capture_output=True, check=False)
@@ -60,7 +64,8 @@ def test_a_breakpoint_fails_a_normal_run_and_opens_under_debug(tmp_path, scorer,
 
 def test_debug_shows_the_traceback_and_stops_at_a_checkpoint(tmp_path, scorer, workspace):
     errors = run_here(sweep_with(tmp_path / "a", scorer, "raise OSError('no luck')"), "--debug", expect=1)[1]
-    assert ("raise OSError('no luck')" in errors, "tried again" in errors) == (True, False)
+    assert "raise OSError('no luck')" in errors
+    assert "tried again" not in errors
     path = sweep_with(tmp_path / "b", scorer, f"os.kill(os.getpid(), {int(signal.SIGINT)})")
     run_here(path, "--debug", "--workspace", tmp_path / "stopped", expect=130)
     (step,) = run_folder(tmp_path / "stopped", "R1").checkpoint_steps()[-1:]
@@ -82,11 +87,14 @@ def test_python_gives_what_the_command_does(tmp_path, scorer, workspace, monkeyp
     monkeypatch.chdir(tmp_path)
     options = {"scale": Path("mini.yaml"), "seeds": range(1, 3), "set": {"eval.nfe": np.array([4, 2])}, "debug": True}
     result = langdit.run({"ladder": ladder}, name="typed", **options)
-    assert (result.study, result.failures) == ("typed", [])
+    assert result.study == "typed"
+    assert result.failures == []
     assert result.findings[0] in printed
     assert result.table["Comparison"].tolist() == ["<b>R2</b> vs R1"]
-    assert (len(result.tables.runs), set(result.contrasts["nfe"])) == (4, {4, 2})
-    assert ("<b>R2" in result._repr_html_(), "&lt;b&gt;R2" in result._repr_html_()) == (False, True)
+    assert len(result.tables.runs) == 4
+    assert set(result.contrasts["nfe"]) == {4, 2}
+    assert "<b>R2" not in result._repr_html_()
+    assert "&lt;b&gt;R2" in result._repr_html_()
     monkeypatch.chdir(workspace)
     assert langdit.run("typed").findings == result.findings
     with pytest.raises(langdit.InputError, match=r"unknown setting 'model\.nrom'"):

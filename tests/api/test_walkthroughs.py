@@ -48,7 +48,8 @@ def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, scorer, monkeypatch):
     assert re.findall(r"^(\S+): (\d+) of 9 runs", said["langdit list"], re.MULTILINE) == [("relu", "9")]
     assert "Squared ReLU vs GELU" in said["langdit show relu"]
     runs = langdit.analysis.load("runs", "relu").runs
-    assert (runs["variant"].nunique(), runs["parameters"].nunique()) == (3, 1)
+    assert runs["variant"].nunique() == 3
+    assert runs["parameters"].nunique() == 1
     assert "Overfull" not in said["pdflatex -interaction=nonstopmode paper.tex"]
     paper = subprocess.run(["pdftotext", "-layout", "paper.pdf", "-"], capture_output=True, text=True, check=True)
     assert re.search(r"Squared ReLU.*GELU.*\d\.\d", paper.stdout)

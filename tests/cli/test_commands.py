@@ -124,5 +124,6 @@ def test_a_finished_sweep_needs_no_heavy_library_to_give_its_findings(tmp_path, 
         ["ray", "mlflow", "transformers", "torch"],
         f"sys.argv[1:] = ['sweep', 'run', {str(sweep)!r}]; from langdit.cli import main; main()",
     )
-    assert (result.returncode, "MLflow" in result.stderr) == (0, False), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "MLflow" not in result.stderr, result.stderr
     assert result.stdout.split() == findings.split()

@@ -9,6 +9,7 @@ import langdit
 from langdit.tracking.client import connect
 from langdit.tracking.links import study_links
 from langdit.tracking.mirror import Mirror
+from langdit.tracking.sync_state import mirrored_runs
 from langdit.training.step import TrainStep
 from langdit.workspace.workspace import Workspace
 from tests.support import langdit_here, run_folder, run_here, write_sweep
@@ -56,15 +57,14 @@ def test_a_reused_run_is_in_each_sweeps_experiment(tmp_path, scorer, workspace, 
     run_here(ladder, removal, "--set", "eval.nfe=2,3", mirror=True)
     assert len(list(workspace.glob("trials/*"))) == 2
     first, second = runs_of(client, "tiny/mini"), runs_of(client, "removal/mini")
-    assert (sorted(first), sorted(second)) == (["R1-seed1", "R2-seed1"], ["R2-no-R2-seed1", "R2-seed1"])
+    assert sorted(first) == ["R1-seed1", "R2-seed1"]
+    assert sorted(second) == ["R2-no-R2-seed1", "R2-seed1"]
     run = first["R1-seed1"]
     assert run.data.metrics == second["R2-no-R2-seed1"].data.metrics
     assert run.info.status == "FINISHED"
-    assert (run.data.params["model.norm"], run.data.params["seed"], run.data.tags["eval.nfe"]) == (
-        "layer",
-        "1",
-        "[2, 3]",
-    )
+    assert run.data.params["model.norm"] == "layer"
+    assert run.data.params["seed"] == "1"
+    assert run.data.tags["eval.nfe"] == "[2, 3]"
     assert not [key for key in run.data.params if key.startswith(("eval.", "resources.", "train.stop_at"))]
     assert [key[:25] for key in sorted(run.data.metrics) if key.endswith("/gen_ppl")] == [
         "eval/paper_local_nfe2_t1_",
@@ -114,11 +114,11 @@ def test_a_missing_database_is_rebuilt_and_a_broken_one_stops_nothing(tmp_path, 
     assert "MLflow is behind" in run_here(sweep, mirror=True)[1]
     assert run_folder(workspace, "R1-seed1").eval_keys()
     moved = Workspace(shutil.copytree(workspace, tmp_path / "moved", ignore=shutil.ignore_patterns("mlflow*")))
-    Mirror(moved).sync(moved.recorded_runs())
+    Mirror(moved).sync(mirrored_runs(moved, active=()))
     assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(tmp_path / "moved" / "mlflow.db"))
 
     again = Workspace(shutil.move(tmp_path / "moved", tmp_path / "moved again"))
-    Mirror(again).sync(again.recorded_runs())
+    Mirror(again).sync(mirrored_runs(again, active=()))
     assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(again.local_folder / "mlflow.db"))
 
 
@@ -139,7 +139,7 @@ def test_a_duration_is_the_time_worked_on_a_copy_too(tmp_path, scorer, workspace
     folder = run_folder(workspace, "R1")
     (cost,) = [folder.evaluation(eval_key)["cost"] for eval_key in folder.eval_keys()]
     copy = Workspace(shutil.copytree(workspace, tmp_path / "copy", ignore=shutil.ignore_patterns("mlflow*")))
-    Mirror(copy).sync(copy.recorded_runs())
+    Mirror(copy).sync(mirrored_runs(copy, active=()))
     for each in (client, connect(copy)):
         info = runs_of(each, "tiny/mini")["R1-seed1"].info
         worked = cost["train_seconds"] + cost["eval_seconds"]
@@ -171,8 +171,8 @@ def test_following_an_active_run_fetches_no_other(tmp_path, scorer, workspace, c
         return page
 
     monkeypatch.setattr(type(client), "search_runs", counting)
-    (active,) = [run for run in opened.recorded_runs() if (run.variant, run.seed) == ("R2", 1)]
-    Mirror(opened).sync_few([active], {active.run_id})
+    (active,) = [run for run in opened.recorded_runs().all if (run.variant, run.seed) == ("R2", 1)]
+    Mirror(opened).sync_few(mirrored_runs(opened, {active.run_id}, among={active.run_id}))
     assert fetched == ["R2-seed1"]
 
 

@@ -55,7 +55,6 @@ def statuses(sweep):
     ("pattern", "status"),
     [
         ("workspace.json", "done"),
-        ("sweeps/*", "done"),
         ("studies/*", "done"),
         ("trials/R1*/run.json", "done"),
         ("trials/R1*/state.json", "done"),
@@ -85,7 +84,7 @@ def test_a_damaged_record_stops_nothing_and_is_mended(pattern, status, damage, s
 
 def test_everything_that_can_be_made_again_is_damaged_at_once(sweep, workspace, finished, steps, tmp_path):
     for file in workspace.rglob("*.json"):
-        if not {"checkpoints", "journal", "sweeps"} & set(file.parts):
+        if not {"checkpoints", "journal"} & set(file.parts):
             file.write_bytes(b"")
     run_here(sweep)
     assert steps == []
@@ -99,7 +98,8 @@ def test_a_run_whose_label_was_deleted_is_still_that_run(sweep, workspace, steps
     next(workspace.glob("trials/R1*/run.json")).unlink()
     assert statuses(sweep) == ["done", "done"]
     run_here(sweep)
-    assert (steps, len(list(workspace.glob("trials/*/run.json")))) == ([], 2)
+    assert steps == []
+    assert len(list(workspace.glob("trials/*/run.json"))) == 2
 
 
 def test_what_cannot_be_made_again_is_left_out_with_a_warning(sweep, workspace, finished, tmp_path):
@@ -108,7 +108,9 @@ def test_what_cannot_be_made_again_is_left_out_with_a_warning(sweep, workspace, 
     for file in (*folder.glob("stages/000000012-scores-*"), *folder.glob("journal/*")):
         file.write_bytes(b"")
     code, _, errors = langdit_here("report", sweep, "--out", tmp_path / "report")
-    assert (code, "samples are left out" in errors, "curves lack" in errors) == (0, True, True)
+    assert code == 0
+    assert "samples are left out" in errors
+    assert "curves lack" in errors
     assert (
         langdit_here("show", sweep)[1].split("\n")[:4]
         == langdit_here("show", sweep, "--workspace", finished.workspace)[1].split("\n")[:4]
@@ -132,7 +134,8 @@ def test_an_evaluation_is_mended_without_training_up_to_deleted_checkpoints(swee
         shutil.rmtree(workspace / folder.checkpoint_path(step))
     next(workspace.glob("trials/R1*/stages/000000004-samples-*")).write_bytes(b"")
     run_here(sweep)
-    assert (steps, logged(folder)) == ([], logged(run_folder(finished.workspace, "R1")))
+    assert steps == []
+    assert logged(folder) == logged(run_folder(finished.workspace, "R1"))
 
 
 def test_a_further_metric_is_never_measured_on_lost_samples(sweep, workspace, tmp_path):
@@ -169,7 +172,7 @@ def test_stray_files_are_passed_over_and_never_removed(sweep, workspace):
     assert "Warning" not in run_here(sweep)[1].replace("Warning: tiny", "")
     (study,) = json.loads(langdit_here("list", "--json")[1])["studies"]
     assert [langdit_here(*words, "--yes")[0] for words in (["prune"], ["rm", study["name"]])] == [0, 0]
-    assert all((workspace / top / "mine.yaml").exists() for top in ("data", "sweeps", "studies", "trials"))
+    assert all((workspace / top / "mine.yaml").exists() for top in ("data", "backups", "studies", "trials"))
 
 
 @pytest.mark.parametrize("pattern", ["{}.bak", "old-{}", "A"])
@@ -188,10 +191,11 @@ def test_a_backup_never_stands_in_for_a_retrained_run(pattern, sweep, workspace,
 
 
 def test_a_run_that_nothing_names_any_more_is_retrained_too(sweep, workspace, steps):
-    for file in (*workspace.glob("trials/R1*/run.json"), *workspace.glob("s*/*.json")):
+    for file in (*workspace.glob("trials/R1*/run.json"), *workspace.glob("studies/*"), *workspace.glob("backups/*")):
         file.write_bytes(b"")
     run_here(sweep, "--retrain", "R1")
-    assert (steps, len(list(workspace.glob("set-aside/*/R1*")))) == ([*range(1, 13)], 1)
+    assert steps == [*range(1, 13)]
+    assert len(list(workspace.glob("trials/R1*/evaluations"))) == 2
 
 
 def test_a_renamed_run_is_found(sweep, workspace):
@@ -230,7 +234,7 @@ def test_a_stop_while_a_redone_checkpoint_is_put_in_place(sweep, workspace, fini
     run_here(sweep)
     ours, sound = (Checkpoint.of(each, 4).state() for each in (folder, run_folder(finished.workspace, "R1")))
     torch.testing.assert_close(ours, sound, rtol=0, atol=0)
-    assert "redo" not in json.loads((workspace / folder.path / "state.json").read_text())
+    assert folder.state().redo == ()
 
 
 def test_other_weights_at_a_redone_step_take_its_evaluations_with_them(sweep, workspace):

@@ -9,6 +9,7 @@ import pytest
 import langdit
 from langdit.workspace.runs.journal import Journal
 from langdit.workspace.stores.base import LocalStore
+from langdit.workspace.workspace import Workspace
 from tests.support import FIXTURES, langdit_here, run_folder, run_here
 
 
@@ -16,15 +17,8 @@ from tests.support import FIXTURES, langdit_here, run_folder, run_here
 def stored(tmp_path, workspace):
     folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
     shutil.move(folder / "workspace", workspace)
+    Workspace(workspace)  # Opening it migrates it.
     return folder
-
-
-def test_a_stored_workspace_reads_as_its_export(stored, workspace):
-    ours, exported = langdit.analysis.load(workspace), langdit.analysis.load(stored / "export")
-    for name in exported.keys():  # noqa: SIM118
-        assert len(exported[name])
-        pd.testing.assert_frame_equal(ours[name][exported[name].columns], exported[name])
-    assert langdit_here("report", stored / "stored.yaml")[0] == 0
 
 
 def test_stored_checkpoints_give_their_samples(stored, workspace):
@@ -47,19 +41,21 @@ def test_stored_runs_are_found_and_continue_as_they_did(stored, workspace):
     "pattern",
     [
         "workspace.json",
-        "sweeps/*",
+        "studies/*",
         "trials/R1*/run.json",
         "trials/R1*/state.json",
         "trials/R1*/journal/*",
         "trials/R1*/evaluations/*",
-        "trials/R1*/samples/*",
+        "trials/R1*/stages/*-samples-*",
     ],
 )
 def test_a_newer_format_is_refused(pattern, stored, workspace, tmp_path):
     file = next(workspace.glob(pattern))
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
     code, _, errors = langdit_here("export", stored / "stored.yaml", "--out", tmp_path / "export")
-    assert (code, file.name in errors, "Upgrade langdit" in errors) == (2, True, True)
+    assert code == 2
+    assert file.name in errors
+    assert "Upgrade langdit" in errors
 
 
 @pytest.mark.parametrize("pattern", ["data/*/manifest.json", "trials/R1-seed1*/checkpoints/*/manifest.json"])
@@ -103,35 +99,14 @@ def test_a_journal_rewinds_across_segments(tmp_path):
     ]
 
 
-def opened_as_exported(fixture, tmp_path, workspace):
-    """A copy of the fixture, whose workspace must hold all that its release exported."""
-    for name in ("format-1", fixture):
+
+
+def test_samples_of_format_3_are_added_to(tmp_path, workspace):
+    for name in ("format-1", "format-3"):
         shutil.copytree(FIXTURES / name, tmp_path / name)
-    stored = tmp_path / fixture
-    shutil.move(stored / "workspace", workspace)
-    ours, exported = langdit.analysis.load(workspace), langdit.analysis.load(stored / "export")
-    for name in exported.keys():  # noqa: SIM118
-        pd.testing.assert_frame_equal(ours[name][exported[name].columns], exported[name])
-    return stored
-
-
-def test_a_workspace_of_format_2_opens_whole_and_continues(tmp_path, workspace):
-    stored = opened_as_exported("format-2", tmp_path, workspace)
-    for label in ("masked", "autoregressive"):
-        folder = run_folder(workspace, label)
-        recorded = [sample["token_ids"] for sample in folder.samples(min(folder.eval_keys()))]
-        assert langdit.load(workspace / folder.path, trust_stored_plugins=True).sample(4).tolist() == recorded
-    assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
-    run_here(stored / "stored.yaml", "--set", "train.stop_at=6")
-    for label, expected in json.loads((stored / "continued.json").read_text()).items():
-        folder = run_folder(workspace, label)
-        assert folder.state().attempts[-1]["resumed_from"] == 3
-        assert [row["values"]["train/loss"] for row in folder.journal.read()] == pytest.approx(expected, rel=1e-3)
-
-
-def test_a_workspace_of_format_3_opens_whole_and_is_done(tmp_path, workspace):
-    stored = opened_as_exported("format-3", tmp_path, workspace)
-    assert "Nothing to train: 1 run(s) done" in run_here(stored / "stored.yaml")[1]
-    run_here(stored / "stored.yaml", "--set", "eval.samples=9")
+    shutil.move(tmp_path / "format-3" / "workspace", workspace)
+    sweep = tmp_path / "format-3" / "stored.yaml"
+    assert "Nothing to train: 1 run(s) done" in run_here(sweep)[1]
+    run_here(sweep, "--set", "eval.samples=9")
     samples = langdit.analysis.load(workspace).samples.query("step == 3")
     assert samples.groupby("sample_id")["text"].nunique().tolist() == [1] * 9

@@ -12,18 +12,24 @@ from tests.processes import wait_for
 from tests.support import assert_identical, langdit_here, run_folder, run_here, write_sweep
 
 
+def only_folder(location):
+    (folder,) = Workspace(location).index.all()
+    return folder
+
+
 def test_a_sweep_on_s3_equals_one_on_a_disk(tmp_path, scorer, workspace, aws):
     sweep, remote = write_sweep(tmp_path, scorer, {"resources.checkpoint_every": 2}), f"s3://{aws}/my runs"
     run_here(sweep)
     run_here(sweep, "--workspace", remote, "--set", "train.stop_at=5")
     run_here(sweep, "--workspace", remote)
     local = run_folder(workspace, "R1-seed1")
-    folder = Workspace(remote).run_folders()[local.about()["run_id"]]
+    folder = only_folder(remote)
     assert_identical(folder, local)
     assert folder.checkpoint_steps() == [5, 10, 12]
     assert len(langdit.analysis.load(remote).samples) == 6
     assert langdit_here("sample", "R1-seed1", "--workspace", remote)[1] == langdit_here("sample", "R1-seed1")[1]
     run_here(sweep, "--workspace", remote, "--retrain", "R1")
+    folder = only_folder(remote)
     assert [attempt["resumed_from"] for attempt in folder.state().attempts] == [0]
     assert folder.checkpoint_steps() == [5, 10, 12]  # A retrained run keeps the steps that the old one kept.
     assert sum(name.endswith("manifest.json") for name in folder.store.files("set-aside")) == 3
@@ -80,7 +86,7 @@ def test_the_requests_for_one_run_do_not_grow_with_the_others(tmp_path, scorer, 
     sweep, remote, counts = write_sweep(tmp_path, scorer), f"s3://{aws}/runs [1]", []
     run_here(sweep, "--workspace", remote)
     opened, requests, answer = Workspace(remote), [], DomainDispatcherApplication.__call__
-    (run,) = opened.recorded_runs()
+    (run,) = opened.recorded_runs().all
     monkeypatch.setattr(DomainDispatcherApplication, "__call__", lambda *given: requests.append(1) or answer(*given))
     for seeds in (range(2, 4), range(4, 30)):
         for seed in seeds:

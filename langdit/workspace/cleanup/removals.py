@@ -1,4 +1,4 @@
-"""What `rm`, `prune` and `--retrain` take away. A file goes only if the workspace's records say that langdit made it."""
+"""What `rm`, `prune` and `--retrain` take away. A file goes only if the workspace's records say langdit made it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -109,7 +109,9 @@ def _checkpoint_removals(needs: Needs, key: RunKey, optimizer_state: bool, earli
         if earlier and step not in read and step != steps[-1]:
             yield from _removal(folder.store, "earlier checkpoints", folder.path, OWN_FILE, checkpoint)
         elif optimizer_state:
-            yield from _removal(folder.store, "optimiser states", folder.path, OWN_FILE, f"{checkpoint}/{OPTIMIZER_FILE}")
+            yield from _removal(
+                folder.store, "optimiser states", folder.path, OWN_FILE, f"{checkpoint}/{OPTIMIZER_FILE}"
+            )
 
 
 def to_prune(workspace: Workspace, optimizer_state: bool, earlier_checkpoints: bool) -> list[Removal]:
@@ -125,9 +127,10 @@ def to_prune(workspace: Workspace, optimizer_state: bool, earlier_checkpoints: b
     removals += _token_removals(store, set(store.children("data")) - needs.token_files())
     for key, folder in needs.folders.items():
         removals += _removal(store, "damaged checkpoints", folder.path, OWN_FILE, "damaged")
-        if (optimizer_state or earlier_checkpoints) and key in needs.requests and key not in needs.running:
-            if all(run_status(run, folder).status == "done" for run in needs.requests[key]):
-                removals += _checkpoint_removals(needs, key, optimizer_state, earlier_checkpoints)
+        if not (optimizer_state or earlier_checkpoints) or key not in needs.requests or key in needs.running:
+            continue
+        if all(run_status(run, folder).status == "done" for run in needs.requests[key]):
+            removals += _checkpoint_removals(needs, key, optimizer_state, earlier_checkpoints)
     return removals
 
 

@@ -2,23 +2,29 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from langdit.api.summary import summarise
+from langdit.api.summary import next_round, summarise
+from langdit.api.study_update import save_study
+from langdit.api.study_lookup import find_sweeps
+from langdit.workspace.studies.matching import with_rounds_of
 from langdit.config.adaptive import Round
-from langdit.stats.adaptive import next_round
 from langdit.stats.intervals import estimate, judge, pooled
-from langdit.sweep.planner import Overrides, plan_sweeps
-from langdit.workspace.rounds import add_round, record_rule, with_rounds
+from langdit.plan.planner import Overrides, plan_sweeps
 from langdit.workspace.workspace import Workspace
 from tests.analysis.synthetic import fill, noise, plant
-from tests.support import InProcessScheduler, langdit_here, run_here, write_sweep
+from tests.support import InProcessScheduler, langdit_here, record_study, run_here, write_sweep
 
 LADDER = "scale: smoke\nseeds: [1, 5, 2]\nladder: {A: {}, B: {model.depth: 3}, C: {model.depth: 4}}\n"
 TWO_RUNGS = {"ladder": {"R1": {}, "R2": {"model.norm": "rms"}}, "seeds": [1, 2]}
+
+
+def with_round(plan, added):
+    return replace(plan, rounds=(*plan.rounds, added))
 
 
 def narrowed(folder, text, truth):
@@ -26,8 +32,8 @@ def narrowed(folder, text, truth):
     (folder / "sweep.yaml").write_text(text)
     workspace, sweep = plant(folder / "runs", folder / "sweep.yaml", truth)
     summary = summarise(workspace, sweep)
-    while added := next_round(summary.sweep, summary.study, summary.headlines, sweep.until):
-        summary = summarise(*fill(workspace, add_round(workspace, summary.sweep, added), truth))
+    while added := next_round(summary):
+        summary = summarise(*fill(workspace, with_round(summary.plan, added), truth))
     return summary
 
 
@@ -41,13 +47,13 @@ def test_seeds_go_to_the_families_that_need_them_whatever_the_effects(tmp_path):
     for effect in (0, 0.5):
 
         def truth(variant, seed, *_, effect=effect):
-            return effect * variant.spec.model.depth + (0.025 if variant.name == "noisy" else 0.001) * (-1) ** seed
+            return effect * variant.settings["model.depth"] + (0.025 if variant.variant == "noisy" else 0.001) * (-1) ** seed
 
         summaries.append(narrowed(tmp_path / str(effect), text, truth))
     without, with_effects = summaries
-    assert without.sweep.rounds == with_effects.sweep.rounds
-    assert without.sweep.seed_counts == {"A": 6, "B": 3, "C": 3, "noisy": 6}
-    assert without.sweep.all_seeds == (1, 5, 2, 6, 7, 8)
+    assert without.plan.rounds == with_effects.plan.rounds
+    assert without.plan.seed_counts == {"A": 6, "B": 3, "C": 3, "noisy": 6}
+    assert without.plan.all_seeds == (1, 5, 2, 6, 7, 8)
     assert 0.02 < max(half_widths(without)) <= math.log(1.03)
     assert without.findings[-1].startswith("Every headline interval is within ±3%, after 3 round(s)")
 
@@ -59,7 +65,7 @@ def test_samples_are_doubled_while_their_error_is_most_of_the_variance(tmp_path)
 
     settings = "set: {eval.steps: [50%, 100%]}\nuntil: {within: 0.1%, max_samples: 50, max_seeds: 4}"
     summary = narrowed(tmp_path, LADDER + settings, truth)
-    assert [(each.samples.get("A"), each.seeds.get("A")) for each in summary.sweep.rounds] == [
+    assert [(each.samples.get("A"), each.seeds.get("A")) for each in summary.plan.rounds] == [
         (32, None),
         (50, None),
         (None, 4),
@@ -73,53 +79,54 @@ def test_a_diverged_seed_counts_toward_the_cap_and_a_parent_gets_its_seed(tmp_pa
     variants = f"variants: {{base: {{from: A, compare: false, set: {{train.lr: 0.1}}}}, child: {child}}}\n"
     text = LADDER + variants + "until: {within: 1%, max_seeds: 5}"
     summary = narrowed(
-        tmp_path, text, lambda v, seed, *_: None if seed == 6 else noise(seed) * 99 * (v.name == "child")
+        tmp_path, text, lambda v, seed, *_: None if seed == 6 else noise(seed) * 99 * (v.variant == "child")
     )
-    assert summary.sweep.seed_counts == {"A": 3, "B": 5, "C": 3, "base": 5, "child": 5}
+    assert summary.plan.seed_counts == {"A": 3, "B": 5, "C": 3, "base": 5, "child": 5}
     assert summary.overview.rows[-1]["Seeds"] == "4 of 5"
 
 
-def reopened(folder, text, **choices):
+def planned(folder, text):
     (folder / "sweep.yaml").write_text(text)
-    (sweep,) = plan_sweeps([str(folder / "sweep.yaml")], Overrides(**choices))
-    return with_rounds(Workspace(folder / "runs"), sweep)
+    (plan,) = plan_sweeps([str(folder / "sweep.yaml")])
+    return plan
 
 
-def test_a_damaged_round_is_decided_again(tmp_path):
-    workspace, sweep = Workspace(tmp_path / "runs"), reopened(tmp_path, LADDER)
-    workspace.create()
-    rounds = [Round(within="", widest="", half_width="", seeds=dict.fromkeys("ABC", seeds)) for seeds in (4, 5, 6)]
-    for added in rounds:
-        sweep = add_round(workspace, sweep, added)
-    next(tmp_path.glob("runs/rounds/*/round-0002.json")).write_bytes(b"")
-    with pytest.warns(UserWarning, match="round-0002.json is damaged"):
-        sweep = reopened(tmp_path, LADDER)
-    assert sweep.seed_counts == dict.fromkeys("ABC", 4)
-    assert add_round(workspace, sweep, rounds[1]).seed_counts == dict.fromkeys("ABC", 6)
+def test_rounds_outlive_an_added_removed_or_renamed_variant_but_not_a_changed_one(tmp_path):
+    stored = planned(tmp_path, LADDER)
+    for added in ({"seeds": dict.fromkeys("ABC", 4)}, {"samples": dict.fromkeys("ABC", 32)}, {"seeds": {"B": 5}}):
+        stored = with_round(stored, Round(within="", widest="", half_width="", **added))
+
+    def edited(old, new):
+        return with_rounds_of(stored, planned(tmp_path, LADDER.replace(old, new)))
+
+    other = edited("C: {model.depth: 4}", "D: {model.depth: 5}")
+    assert other.seed_counts == {"A": 4, "B": 5, "D": 3}
+    assert other.sample_counts == dict.fromkeys("ABD", 32)
+    assert edited("B:", "E:").seed_counts == {"A": 4, "E": 5, "C": 4}
+    swapped = edited("B: {model.depth: 3}, C:", "C: {model.depth: 3}, B:")
+    assert swapped.seed_counts == {"A": 4, "C": 5, "B": 4}
+    assert edited("depth: 3", "depth: 6").rounds == ()
 
 
-def test_rounds_outlive_an_added_or_removed_variant_but_not_a_changed_one(tmp_path):
-    workspace, sweep = Workspace(tmp_path / "runs"), reopened(tmp_path, LADDER)
-    workspace.create()
-    for added in ({"seeds": dict.fromkeys("ABC", 4)}, {"samples": dict.fromkeys("ABC", 32)}):
-        sweep = add_round(workspace, sweep, Round(within="", widest="", half_width="", **added))
-    edited = LADDER.replace("C: {model.depth: 4}", "D: {model.depth: 5}")
-    sweep = reopened(tmp_path, edited)
-    assert sweep.seed_counts == {"A": 4, "B": 4, "D": 3}
-    assert {run.variant: run.evaluations[0].samples for run in sweep.runs} == dict.fromkeys("ABD", 32)
-    add_round(workspace, sweep, Round(within="", widest="", half_width="", seeds={"D": 4}))
-    assert reopened(tmp_path, edited).seed_counts == {"A": 4, "B": 4, "D": 4}
-    assert reopened(tmp_path, LADDER).seed_counts == {"A": 4, "B": 4, "C": 4}
-    assert not reopened(tmp_path, LADDER.replace("depth: 3", "depth: 6")).rounds
+def test_of_two_commands_on_one_study_the_one_that_is_ahead_decides_the_rounds(tmp_path):
+    workspace = Workspace(tmp_path / "runs")
+    plan = planned(tmp_path, LADDER)
+    record_study(workspace, plan)
+    (behind,) = workspace.studies.all()
+    grown = with_round(plan, Round(within="", widest="", half_width="", seeds=dict.fromkeys("ABC", 4)))
+    save_study(workspace, behind.model_copy(update={"plans": (grown,)}))
+    assert len(save_study(workspace, behind).runs) == 12
 
 
 def test_the_outcome_claims_no_more_than_was_measured(tmp_path):
-    def outcome(text, **choices):
-        return summarise(workspace, reopened(tmp_path, LADDER + text, **choices)).findings[-1]
+    def outcome(text, **options):
+        (tmp_path / "sweep.yaml").write_text(LADDER + text)
+        ((_, plan),) = find_sweeps(workspace, [str(tmp_path / "sweep.yaml")], Overrides(**options))
+        return summarise(workspace, plan).findings[-1]
 
-    workspace, rule = Workspace(tmp_path / "runs"), "until: {within: 0.001%, max_seeds: 3}"
-    _, sweep = fill(workspace, reopened(tmp_path, LADDER + rule, within="0.002%"), lambda v, s, *_: noise(v.name, s))
-    record_rule(workspace, sweep, sweep.until)
+    workspace = Workspace(tmp_path / "runs")
+    rule = "until: {within: 0.001%, max_seeds: 3}"
+    fill(workspace, planned(tmp_path, LADDER + rule.replace("0.001", "0.002")), lambda v, s, *_: noise(v.variant, s))
     assert "are within ±0.002%" in outcome(rule)
     assert "The cap of 3 seeds is reached" in outcome("")
     assert outcome(rule.replace("3", "4")).endswith("--within 0.002% goes on.")
@@ -127,7 +134,7 @@ def test_the_outcome_claims_no_more_than_was_measured(tmp_path):
     assert outcome(rule, within="9%", only="A,B").startswith("Every headline interval shown here is within")
     assert "nothing to compare" in outcome(rule, within="9%", only="A")
     text, workspace = "set: {eval.steps: [50%, 100%]}", Workspace(tmp_path / "early")
-    fill(workspace, reopened(tmp_path, LADDER + text), lambda v, s, step, _: noise(v.name, s) if step == 20 else None)
+    fill(workspace, planned(tmp_path, LADDER + text), lambda v, s, step, _: noise(v.variant, s) if step == 20 else None)
     assert "at a step that no run has reached" in outcome(text, within="9%")
 
 
@@ -146,7 +153,8 @@ def test_stopping_on_width_keeps_the_family_wise_error_and_stopping_on_a_finding
 def test_the_plan_shows_the_most_that_it_can_cost(workspace):
     plan = json.loads(langdit_here("sweep", "plan", "ladder", "--within", "3%", "--json")[1])
     (most,) = plan["until"]
-    assert (most["runs"], most["samples"]) == (7 * 7, 70 * (4096 + 2 * 64) - 21 * (640 + 2 * 64))
+    assert most["runs"] == 7 * 7
+    assert most["samples"] == 70 * (4096 + 2 * 64) - 21 * (640 + 2 * 64)
     assert most["flops"] == pytest.approx(7 / 3 * sum(run["flops"] for run in plan["runs"]))
     assert "adds at most 49 run(s)" in langdit_here("sweep", "plan", "ladder", "--within", "3%")[1]
 
@@ -183,19 +191,24 @@ def test_the_command_resumes_its_rounds_and_the_report_records_them(tmp_path, sc
     assert errors.index("R2 seed 1: done") < errors.index("Provisional") < errors.index("R1 seed 2: done")
     assert "Adding seed 3 for every variant. That costs 2 run(s)" in errors
     output, errors = run_here(path, "--within", "0.001%")
-    assert ("1 run(s) to do, 5 done already" in errors, "round 1" in errors, "round 2" in errors) == (True, False, True)
+    assert "1 run(s) to do, 5 done already" in errors
+    assert "round 1" not in errors
+    assert "round 2" in errors
     assert "The cap of 4 seeds is reached" in output
     assert "Nothing to train: 8 run(s)" in run_here(path, "--within", "0.001%")[1]
     assert reported(path, tmp_path / "out")["n"] == 4
     rounds = (tmp_path / "out" / "tables" / "tiny-rounds.md").read_text()
-    assert ("seed 4 for every variant" in rounds, "half-width is 0.001% or less" in rounds) == (True, True)
+    assert "seed 4 for every variant" in rounds
+    assert "half-width is 0.001% or less" in rounds
 
 
 def test_a_report_keeps_its_results_while_samples_are_added(tmp_path, scorer, workspace):
     path = write_sweep(tmp_path, scorer, **TWO_RUNGS)
     run_here(path)
     added = Round(within="±1%", widest="R2 vs R1", half_width="±9%", samples={"R1": 12, "R2": 12})
-    add_round(Workspace(workspace), *plan_sweeps([str(path)]), added)
+    opened = Workspace(workspace)
+    (study,) = opened.studies.all()
+    save_study(opened, study.model_copy(update={"plans": (with_round(study.plans[0], added),)}))
     assert "only to evaluate" in run_here(path, expect=130, scheduler=interrupted_in(1))[1]
     assert reported(path, tmp_path / "out")[["samples", "n"]].tolist() == [6, 2]
     run_here(path)

@@ -8,6 +8,7 @@ import pytest
 
 import langdit
 from langdit.tracking import mirror
+from langdit.tracking.sync_state import mirrored_runs
 from langdit.workspace import export
 from langdit.workspace.runs.folder import RunFolder
 from langdit.workspace.workspace import Workspace
@@ -23,10 +24,11 @@ def made(tmp_path_factory, scorer):
     sweep = write_sweep(folder, scorer, {"eval.steps": [4, 12]}, ladder={}, variants=variants)
     run_here(sweep, "--workspace", folder / "runs", "--name", "all")
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(export, "_ROWS_AT_ONCE", {"metrics": 7, "samples": 4})
-        patches.setattr(mirror, "_COPIED_TOKENS", 0)
+        patches.setattr(export, "ROWS_AT_ONCE", {"metrics": 7, "samples": 4})
+        patches.setattr(mirror, "COPIED_TOKENS", 0)
         assert langdit_here("export", "all", "--workspace", folder / "runs", "--out", folder / "export")[0] == 0
-        mirror.Mirror(opened := Workspace(folder / "runs")).sync(opened.recorded_runs())
+        opened = Workspace(folder / "runs")
+        mirror.Mirror(opened).sync(mirrored_runs(opened, active=()))
     places = {"workspace": folder / "runs", "export": folder / "export", "mlflow": folder / "runs" / "mlflow.db"}
     return SimpleNamespace(sweep=sweep, places=places, whole=langdit.analysis.load(folder / "runs"))
 
@@ -43,7 +45,9 @@ def test_steps_and_samples_are_chosen_before_they_are_read(place, made, monkeypa
     for name in ("evaluations", "samples"):
         pd.testing.assert_frame_equal(early[name], made.whole[name].query("step == 4").reset_index(drop=True))
     without = langdit.analysis.load(made.places[place], samples=False)
-    assert (len(without.samples), len(without.evaluations), "text" in without.samples) == (0, 6, True)
+    assert len(without.samples) == 0
+    assert len(without.evaluations) == 6
+    assert "text" in without.samples
     assert asked == ([] if place == "export" else [4, 4, 4])
     with pytest.warns(UserWarning, match="Nothing was evaluated at step 5"):
         langdit.analysis.load(made.places[place], steps=[4, 5])
@@ -61,18 +65,22 @@ def test_an_export_without_samples(made, tmp_path):
 
 def test_mlflow_holds_no_large_samples_and_says_when_their_link_is_dead(made, monkeypatch, tmp_path):
     artifacts = list(made.places["workspace"].glob("mlflow-artifacts/**/evaluations/*.json"))
-    assert (len(artifacts), any("token_ids" in file.read_text() for file in artifacts)) == (6, False)
+    assert len(artifacts) == 6
+    assert not (any("token_ids" in file.read_text() for file in artifacts))
     trials = (made.places["workspace"] / "trials").rename(tmp_path / "away")
     try:
         with pytest.warns(UserWarning, match="Samples are left out"):
             tables = langdit.analysis.load(made.places["mlflow"])
     finally:
         trials.rename(made.places["workspace"] / "trials")
-    assert (len(tables.evaluations), len(tables.samples)) == (6, 0)
+    assert len(tables.evaluations) == 6
+    assert len(tables.samples) == 0
 
 
 def test_several_studies(made, workspace):
     shutil.copytree(made.places["workspace"], workspace, ignore=shutil.ignore_patterns("mlflow*"))
     run_here(made.sweep, "--only", "plain", "--set", "eval.nfe=2", "--name", "few")
     both = langdit.analysis.load(workspace, ["all", "few"])
-    assert (len(both.runs), len(both.evaluations), len(both.samples)) == (3, 8, 48)
+    assert len(both.runs) == 3
+    assert len(both.evaluations) == 8
+    assert len(both.samples) == 48
