@@ -67,7 +67,9 @@ def test_rounds_belong_to_the_study_that_ran_them(tmp_path, scorer, workspace):
     path = write_sweep(tmp_path, scorer, {"train.steps": 4}, **TWO_RUNGS)
     run_here(path, "--name", "a")
     before = shown("a")
-    printed, _ = run_here(write_sweep(tmp_path, scorer, {"train.steps": 4}, until=ONE_MORE_SEED, **TWO_RUNGS), "--name", "b")
+    printed, _ = run_here(
+        write_sweep(tmp_path, scorer, {"train.steps": 4}, until=ONE_MORE_SEED, **TWO_RUNGS), "--name", "b"
+    )
     assert shown("b").strip() == printed.strip()
     assert "Nothing to train: 4 run(s)" in run_here("a")[1]
     assert shown("a") == before

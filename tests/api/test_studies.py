@@ -1,16 +1,13 @@
 """A study is read and run again by its name alone."""
 
-import json
-import re
 import shlex
 import shutil
-import subprocess
 
 import pandas as pd
 import pytest
 
 from langdit.analysis import load
-from tests.support import langdit_here, listed_studies, shown, run_here, write_corpus, write_sweep
+from tests.support import langdit_here, listed_studies, run_here, shown, write_corpus, write_sweep
 
 TWO_RUNGS = {"ladder": {"R1": {}, "R2": {"model.norm": "rms"}}, "seeds": [1, 2]}
 PLUGIN = """
@@ -127,7 +124,3 @@ def test_a_path_after_a_studys_name_starts_from_here(tmp_path, scorer, workspace
     assert "200 documents" in langdit_here("data", "prepare", "mine")[1]
     run_here("mine", "--set", "data.source=corpus.txt", "--name", "other")
     assert load(workspace, "other").runs["data.source"].tolist() == [str(tmp_path / "second" / "corpus.txt")]
-
-
-
-

@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from langdit.plan.planner import Overrides, plan_sweeps
 
-from langdit.api.summary import next_round, summarise
-from langdit.api.study_update import save_study
 from langdit.api.study_lookup import find_sweeps
-from langdit.workspace.studies.matching import with_rounds_of
+from langdit.api.study_update import save_study
+from langdit.api.summary import next_round, summarise
 from langdit.config.adaptive import Round
 from langdit.stats.intervals import estimate, judge, pooled
-from langdit.plan.planner import Overrides, plan_sweeps
+from langdit.workspace.studies.matching import with_rounds_of
 from langdit.workspace.workspace import Workspace
 from tests.analysis.synthetic import fill, noise, plant
 from tests.support import InProcessScheduler, langdit_here, record_study, run_here, write_sweep
@@ -47,7 +47,10 @@ def test_seeds_go_to_the_families_that_need_them_whatever_the_effects(tmp_path):
     for effect in (0, 0.5):
 
         def truth(variant, seed, *_, effect=effect):
-            return effect * variant.settings["model.depth"] + (0.025 if variant.variant == "noisy" else 0.001) * (-1) ** seed
+            return (
+                effect * variant.settings["model.depth"]
+                + (0.025 if variant.variant == "noisy" else 0.001) * (-1) ** seed
+            )
 
         summaries.append(narrowed(tmp_path / str(effect), text, truth))
     without, with_effects = summaries

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import pandas as pd
 import pytest
 
 import langdit
@@ -97,8 +96,6 @@ def test_a_journal_rewinds_across_segments(tmp_path):
         *((step, 1) for step in range(1, 251)),
         (251, 2),
     ]
-
-
 
 
 def test_samples_of_format_3_are_added_to(tmp_path, workspace):

@@ -49,7 +49,9 @@ def assert_holds_export(tables, export):
     for ours, theirs in zip(tables, exported, strict=True):
         assert len(theirs)
         # A row's place depends on the order in which the studies last ran.
-        keys = [key for key in ("sweep", "seed", "variant", "step", "metric", "evaluation_id", "sample_id") if key in theirs]
+        keys = [
+            key for key in ("sweep", "seed", "variant", "step", "metric", "evaluation_id", "sample_id") if key in theirs
+        ]
         ours, theirs = (frame.sort_values(keys, ignore_index=True) for frame in (ours[theirs.columns], theirs))
         pd.testing.assert_frame_equal(ours, theirs)
 
@@ -75,7 +77,9 @@ def test_a_study_of_format_3_keeps_its_tables_and_contrasts(study, stem, release
 
 def test_studies_of_format_3_go_on_without_training(released, workspace, no_training):
     stored = released("format-3-studies")
-    assert len(langdit.analysis.load(workspace).evaluations) == len(langdit.analysis.load(stored / "export").evaluations)
+    assert len(langdit.analysis.load(workspace).evaluations) == len(
+        langdit.analysis.load(stored / "export").evaluations
+    )
     assert "Nothing to train: 6 run(s)" in run_here(stored / "stored.yaml")[1]
     assert "Nothing to train: 2 run(s)" in run_here(stored / "continued.yaml")[1]
     assert [study["name"] for study in listed_studies()] == ["with rounds", "continued-68dfd"]

@@ -3,11 +3,9 @@
 import hashlib
 import subprocess
 from functools import cache
-from pathlib import Path
 
 from langdit.files import PACKAGE
 from langdit.version import __version__
-
 
 
 def _revision() -> str:
