@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import count, product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -26,11 +26,8 @@ from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel
-from langdit.model import fused
 from langdit.model.buffers import keep_freed_pages
-from langdit.model.products import onednn_product
 from langdit.model.randomness import Draws
-from langdit.model.recording import STEPS_BEFORE_REPLAY
 from langdit.registry import table as registry
 from langdit.registry.kinds import KINDS
 from langdit.sweep import costs
@@ -40,7 +37,8 @@ from langdit.training.memory import fitting_micro_batch, is_out_of_memory
 from langdit.training.step import TrainStep
 
 T = TypeVar("T")
-_LEAST_REPEATS, _LEAST_SECONDS = 3, 1.0
+_LEAST_REPEATS = 3
+_LEAST_SECONDS = 1.0
 _WEIGHT_SPREAD = 0.02
 _PLAIN_LOGIT_COPIES = 5
 _PLAIN_SHARE_OF_MEMORY = 0.4
@@ -76,74 +74,90 @@ def _peak_bytes(device: torch.device) -> int:
 
 
 def matrix_rate(spec: RunSpec, device: torch.device) -> float:
-    """FLOP/s of a large square product in the spec's precision, by the fastest library: a second's median."""
+    """Returns the FLOP/s of a large square `torch.mm` in the spec's precision, as a second's median."""
     size = 8192 if device.type == "cuda" else 2048
     dtype = torch.bfloat16 if spec.train.precision == "bf16" and device.type == "cuda" else torch.float32
     left, right, out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
-    products = [lambda: torch.mm(left, right, out=out)]
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
-        products.append(lambda: onednn_product(left, right.T))
-    return 2 * size**3 / min(statistics.median(_timings(each, device, 2)) for each in products)
+    return 2 * size**3 / statistics.median(_timings(lambda: torch.mm(left, right, out=out), device, 2))
 
 
 def micro_batch(spec: RunSpec, device: torch.device, plain: bool = False) -> int:
-    row_bytes, parameters = costs.activation_bytes_per_row(spec), costs.parameters(spec)
-    fitting = fitting_micro_batch(device, spec.resources.gpu_share, row_bytes, parameters)
+    """Returns the rows of a micro-batch: as in a run, or for `plain` as many as leave room for all their logits."""
+    share = spec.resources.gpu_share
+    row_bytes = costs.activation_bytes_per_row(spec)
+    parameters = costs.parameters(spec)
     if plain:
         row_bytes += _PLAIN_LOGIT_COPIES * 4 * spec.data.length * spec.model.vocab_rows
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        fitting = fitting_micro_batch(
-            device, spec.resources.gpu_share, row_bytes, parameters, _PLAIN_SHARE_OF_MEMORY * memory
-        )
+        fitting = fitting_micro_batch(device, share, row_bytes, parameters, _PLAIN_SHARE_OF_MEMORY * memory)
+    else:
+        fitting = fitting_micro_batch(device, share, row_bytes, parameters)
     return min(spec.resources.micro_batch or fitting, spec.train.batch)
 
 
 def _as_if_trained(model: LanguageModel) -> LanguageModel:
-    """A GPU multiplies zeros with less power, and so at a higher clock, than it does real weights."""
+    """Fills the layers that start at zero. A GPU multiplies zeros with less power, and so at a higher clock."""
     for parameter in model.parameters():
         if parameter.ndim and not parameter.any():
             torch.nn.init.normal_(parameter, std=_WEIGHT_SPREAD)
     return model
 
 
+class _Workload(NamedTuple):
+    run: Callable[[int], object]
+    """Takes one step, given its number."""
+    tokens: int
+    flops_per_token: float
+
+
+def _training(model: LanguageModel, rows: int, plain: bool) -> _Workload:
+    spec = model.spec
+    train_step = TrainStep(model, 0, DistributedContext(device=model.device), rows, plain)
+    tokens = torch.randint(spec.model.vocab_rows, (spec.train.batch, spec.data.length), device=model.device)
+    return _Workload(lambda step: train_step.step(step, tokens), tokens.numel(), costs.training_flops_per_token(spec))
+
+
+@torch.no_grad()
+def _sampling(model: LanguageModel, rows: int, plain: bool) -> _Workload:
+    spec = model.spec
+    model.eval().requires_grad_(False)
+    if spec.resources.compile and not plain:
+        model.compile_networks()
+    timed = model.sampling_step(rows, model.vocabulary(bfloat16=spec.train.precision == "bf16", plain=plain))
+    cost = costs.model_cost(spec)
+    flops_per_position = timed.calls * (cost.call_flops or 0)
+    if timed.whole:
+        flops_per_position += cost.choice_flops
+
+    @torch.no_grad()
+    def run(step: int) -> object:
+        return timed.run(Draws(0, step, range(rows), model.device))
+
+    return _Workload(run, timed.tokens, rows * spec.data.length * flops_per_position / timed.tokens)
+
+
 def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[str, Any]:
-    """One row of the results. Run it in a fresh process, so that the peak is its own."""
+    """Times the task `train` or `sample`, for one row of the results. In a fresh process, the peak is its own."""
     device = _device(spec, threads)
     before = _peak_bytes(device) if device.type == "cpu" else 0
-    fused.enabled.set(not plain)
     if plain and device.type == "cuda" and spec.train.precision == "bf16":
         torch.set_float32_matmul_precision("high")  # TF32, which anyone who accepts bfloat16 would switch on.
-    model, rows = _as_if_trained(build(spec, 0).to(device)), micro_batch(spec, device, plain)
+    model = _as_if_trained(build(spec, 0).to(device))
+    rows = micro_batch(spec, device, plain)
+    workload = _training(model, rows, plain) if task == "train" else _sampling(model, rows, plain)
     steps = count(spec.train.steps)  # Past every warm-up.
     untimed = 2 if spec.resources.compile and not plain else 1
-    if task == "train":
-        stepper = TrainStep(model, 0, DistributedContext(device=device), rows, plain)
-        tokens = torch.randint(spec.model.vocab_rows, (spec.train.batch, spec.data.length), device=device)
-        untimed += STEPS_BEFORE_REPLAY if stepper.recorded else 0
-        size, flops = tokens.numel(), costs.training_flops_per_token(spec)
-
-        def step() -> object:
-            return stepper.step(next(steps), tokens)
-    else:
-        model.eval().requires_grad_(False)
-        if spec.resources.compile and not plain:
-            model.compile_networks()
-        vocabulary = model.vocabulary(bfloat16=spec.train.precision == "bf16", plain=plain)
-        with torch.no_grad():
-            timed = model.sampling_step(rows, vocabulary)
-        cost = costs.model_cost(spec)
-        each_token = timed.calls * (cost.call_flops or 0) + timed.whole * cost.choice_flops
-        size, flops = timed.tokens, rows * spec.data.length * each_token / timed.tokens
-
-        @torch.no_grad()
-        def step() -> object:
-            return timed.run(Draws(0, next(steps), range(rows), device))
-
-    speed = size / statistics.median(_timings(step, device, untimed))
+    speed = workload.tokens / statistics.median(_timings(lambda: workload.run(next(steps)), device, untimed))
     peak = _peak_bytes(device) - before
     rate = matrix_rate(spec, device)  # Right after, since the speed of a shared machine drifts from minute to minute.
-    shares = {"matmul_share": speed * flops / rate, "flops_per_s": speed * flops, "matmul_flops_per_s": rate}
-    return {"tokens_per_s": speed, "peak_bytes": peak, **shares, "micro_batch": rows}
+    return {
+        "tokens_per_s": speed,
+        "peak_bytes": peak,
+        "matmul_share": speed * workload.flops_per_token / rate,
+        "flops_per_s": speed * workload.flops_per_token,
+        "matmul_flops_per_s": rate,
+        "micro_batch": rows,
+    }
 
 
 def _in_own_process(function: Callable[..., T], *arguments: object) -> T:
@@ -158,30 +172,23 @@ def _in_own_process(function: Callable[..., T], *arguments: object) -> T:
 
 def _specs(scale: str, overrides: Sequence[str]) -> list[RunSpec]:
     """Every built-in formulation, unless one is set. The others do without the settings that do not apply to them."""
-    first, kind = scale_spec(scale, overrides), KINDS["formulation"]
-    if kind.chosen_by in parse_overrides(overrides) or first.formulation.name != kind.default:
-        return [first]
-    shared, defaults = [each for each in overrides if not each.startswith(f"{kind.options_at}.")], flatten(RunSpec())
-    others = [part for part in registry.parts_of(None) if part.kind == kind.name and part.name != kind.default]
-    return [
-        first,
-        *(
-            scale_spec(
-                scale,
-                [
-                    *shared,
-                    f"{kind.chosen_by}={part.name}",
-                    *(f"{key}={show(defaults[key])}" for key in part.traits.refused),
-                ],
-            )
-            for part in others
-        ),
-    ]
+    kind = KINDS["formulation"]
+    specs = [scale_spec(scale, overrides)]
+    if kind.chosen_by in parse_overrides(overrides) or specs[0].formulation.name != kind.default:
+        return specs
+    shared = [each for each in overrides if not each.startswith(f"{kind.options_at}.")]
+    defaults = flatten(RunSpec())
+    for part in registry.parts_of(None):
+        if part.kind == kind.name and part.name != kind.default:
+            resets = [f"{key}={show(defaults[key])}" for key in part.traits.refused]
+            specs.append(scale_spec(scale, [*shared, f"{kind.chosen_by}={part.name}", *resets]))
+    return specs
 
 
 def run(scale: str, overrides: Sequence[str], on_start: Callable[[str], None] = lambda label: None) -> dict[str, Any]:
-    """It uses every core, unless `resources.threads` is set."""
-    given, specs = parse_overrides(overrides), _specs(scale, overrides)
+    """Measures each formulation, task and path at a scale. It uses every core, unless `resources.threads` is set."""
+    given = parse_overrides(overrides)
+    specs = _specs(scale, overrides)
     on_gpu = specs[0].resources.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
         raise InputError("resources.device is cuda, but this machine has no GPU. Add --set resources.device=cpu.")
@@ -197,6 +204,7 @@ def run(scale: str, overrides: Sequence[str], on_start: Callable[[str], None] = 
 
 
 def as_text(report: dict[str, Any]) -> str:
+    """Formats the report of `run` as a table."""
     layout = "{:<16}{:<8}{:<7}{:>12}{:>10}{:>10}  {}"
     lines = [
         f"{report['device']}; torch {report['torch']}",
@@ -204,7 +212,8 @@ def as_text(report: dict[str, Any]) -> str:
     ]
     plain = {(row["formulation"], row["task"]): row for row in report["results"] if row["path"] == "plain"}
     for row in report["results"]:
-        speed, reference = row["tokens_per_s"], plain[row["formulation"], row["task"]]["tokens_per_s"]
+        speed = row["tokens_per_s"]
+        reference = plain[row["formulation"], row["task"]]["tokens_per_s"]
         figures = f"{speed:,.0f}", f"{speed / reference:.2f}x", f"{row['peak_bytes'] / 2**20:,.0f}"
         share = f"{row['matmul_share']:.0%} of {row['matmul_flops_per_s'] / 1e9:,.0f} GFLOP/s"
         lines.append(layout.format(row["formulation"], row["task"], row["path"], *figures, share))
@@ -212,11 +221,13 @@ def as_text(report: dict[str, Any]) -> str:
 
 
 def print_report(scale: str, overrides: Sequence[str], as_json: bool) -> None:
+    """Runs the benchmark and prints its report, with progress on standard error."""
     report = run(scale, overrides, lambda label: print(f"Measuring {label}", file=sys.stderr))
     print(json.dumps(report, indent=1) if as_json else as_text(report))
 
 
 def main() -> None:
+    """Runs `python -m langdit.bench`."""
     parser = argparse.ArgumentParser(prog="python -m langdit.bench", description=__doc__)
     parser.add_argument("--scale", default="laptop")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")

@@ -1,3 +1,5 @@
+"""Fixtures for all tests, and an environment in which none can reach a cloud."""
+
 import os
 import uuid
 
@@ -5,7 +7,6 @@ import pytest
 import torch
 
 from langdit.evaluation.model_evaluator import ModelEvaluator
-from langdit.model import fused, products
 from langdit.training.step import TrainStep
 from langdit.workspace.stores.base import LocalStore
 from tests.processes import Started, Traps
@@ -86,12 +87,3 @@ def aws(monkeypatch):
     boto3.session.Session().client("s3").create_bucket(Bucket=bucket)
     yield bucket
     server.stop()
-
-
-@pytest.fixture
-def always_onednn(monkeypatch):
-    if not torch.backends.mkldnn.is_available():
-        pytest.skip("needs oneDNN")
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(products, "_LEAST_ONEDNN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(fused, "_LEAST_LINEAR_MULTIPLICATIONS", 1)

@@ -21,15 +21,27 @@ from langdit.registry.traits import AUTOREGRESSIVE
 
 @implements("formulation", "autoregressive")
 class Autoregressive(Discrete):
+    """The autoregressive baseline, which predicts each token from those before it.
+
+    Args:
+        spec: The run's settings.
+
+    Example:
+        @plugins.formulation("scaled")
+        class Mine(plugins.Autoregressive):
+            def hidden(self, tokens, vocabulary, cache=None):
+                return 0.5 * super().hidden(tokens, vocabulary, cache)
+    """
+
     traits = AUTOREGRESSIVE
 
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec, spec.model.vocab_rows)
         self.uses_cache = True
-        """With a plugin in the model, `check_wiring` decides."""
+        """Whether sampling uses the key-value cache. With a plugin in the model, `check_wiring` decides."""
 
     def predictions(self, tokens: Tensor, vocabulary: Vocabulary) -> Features:
-        """Of each token from those before it. EOS is fed before the first, so that all L are predicted."""
+        """Returns the features that predict each token. EOS is fed before the first, so that all L are predicted."""
         return Features.of(self.hidden(functional.pad(tokens[:, :-1], (1, 0), value=self.end_of_text), vocabulary))
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
@@ -66,14 +78,13 @@ class Autoregressive(Discrete):
         return fed[:, 1:]
 
     def check_wiring(self) -> list[str]:
-        """From token ids, so that it covers whatever a subclass does before and after the network."""
-        rows, vocabulary = self.spec.model.vocab_rows, self.vocabulary(plain=True)
-        one = torch.randint(rows, (2, self.spec.data.length), generator=torch.Generator().manual_seed(0)).to(
-            self.device
-        )
-        refuse_leaks(
-            lambda tokens: self.predictions(tokens, vocabulary).hidden, one, (one + 1) % rows, self.spec, lag=1
-        )
+        """Checks from token ids, so that it covers whatever a subclass does before and after the network."""
+        rows = self.spec.model.vocab_rows
+        vocabulary = self.vocabulary(plain=True)
+        generator = torch.Generator().manual_seed(0)
+        one = torch.randint(rows, (2, self.spec.data.length), generator=generator).to(self.device)
+        other = (one + 1) % rows
+        refuse_leaks(lambda tokens: self.predictions(tokens, vocabulary).hidden, one, other, self.spec, lag=1)
         offered = self.network.takes_cache
         self.uses_cache = offered and cache_agrees(lambda tokens, cache: self.hidden(tokens, vocabulary, cache), one)
         if self.uses_cache or not offered:

@@ -1,4 +1,4 @@
-"""From a spec to its model: for use, or to be counted."""
+"""Builds the model that a spec describes, checks it, and counts its cost."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -8,18 +8,21 @@ import torch
 from langdit.config.cost_formulas import ModelCost
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError, first_line
-from langdit.formulations import autoregressive  # noqa: F401 (Importing a built-in part binds its code.)
-from langdit.formulations.discrete import masked  # noqa: F401
-from langdit.formulations.gaussian import langflow, plaid, samplers  # noqa: F401
+from langdit.formulations import autoregressive
+from langdit.formulations.discrete import masked
+from langdit.formulations.gaussian import langflow, plaid
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.assembly import kinds_built
 from langdit.model.randomness import initial_seed, named, seeded
 from langdit.registry.kinds import KINDS
 from langdit.registry.plugin_code import blame, definitions
 
+BUILT_IN_MODULES = (autoregressive, langflow, masked, plaid)
+"""Where the built-in formulations are. Importing a module runs its `@implements`, which binds their code."""
+
 
 def build(spec: RunSpec, seed: int, end_of_text: int | None = None) -> LanguageModel:
-    """The spec's model with its starting weights, on the CPU."""
+    """Builds the spec's model with its starting weights, on the CPU."""
     with initial_seed(seed):
         model: LanguageModel = named("formulation", spec.parts["formulation"].build, spec)
     if end_of_text is not None:
@@ -28,7 +31,10 @@ def build(spec: RunSpec, seed: int, end_of_text: int | None = None) -> LanguageM
 
 
 def check_wiring(model: LanguageModel) -> list[str]:
-    """Before training, and again on trained weights, since a layer that starts at zero hides what it will do."""
+    """Refuses a causal model whose plugin lets it see later tokens, and returns warnings.
+
+    Call it before training and again on trained weights, since a layer that starts at zero hides what it will do.
+    """
     if not model.spec.plugin_ids or not model.traits.causal:
         return []
     training = model.training
@@ -58,12 +64,15 @@ def _counted(spec: RunSpec) -> tuple[ModelCost, set[str]]:
 
 
 def counted_cost(spec: RunSpec) -> ModelCost:
+    """Counts the spec's parameters and FLOPs by building its model. Refuses a chosen part that is never built."""
     cost, built = _counted(spec)
-    for kind in [KINDS[name] for name in spec.parts if KINDS[name].chosen_by.startswith("model.")]:
+    for name, part in spec.parts.items():
+        kind = KINDS[name]
         # The run would pass for a test of a change that it does not have.
-        if kind.name not in built and spec.parts[kind.name].name != kind.default:
+        if kind.chosen_by.startswith("model.") and name not in built and part.name != kind.default:
+            builders = definitions([spec.parts["formulation"], spec.parts["block"]])
             raise InputError(
-                f"{definitions(spec.parts[name] for name in ('formulation', 'block'))} builds no {kind.label}, so "
-                f"{kind.chosen_by} would have no effect. Remove it, or call plugins.build_part('{kind.name}', …)."
+                f"{builders} builds no {kind.label}, so {kind.chosen_by} would have no effect. "
+                f"Remove it, or call plugins.build_part('{name}', …)."
             )
     return cost

@@ -1,4 +1,7 @@
-"""What training, evaluation, costs and the benchmark know of a model. Shapes: B rows, L tokens, d width."""
+"""`LanguageModel`: all that training, evaluation, costs and the benchmark know of a model.
+
+Shapes: B rows, L tokens, d width.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -26,10 +29,16 @@ _TIMED_NFE = 4
 
 @dataclass(frozen=True)
 class Batch:
-    """Some rows of a step's global batch."""
+    """A micro-batch: some rows of a step's global batch.
+
+    Example:
+        weight = torch.full((len(batch.tokens),), 1 / (batch.size * batch.tokens.shape[1]))
+    """
 
     tokens: Tensor
+    """[B, L]"""
     draws: Draws
+    """The random numbers of these rows at this step."""
     size: int
     """The rows of the whole global batch."""
     ramp: float = 1.0
@@ -37,22 +46,39 @@ class Batch:
 
 
 class Loss(NamedTuple):
-    """These rows' share of the step's means: over micro-batches and workers, the shares add up."""
+    """A micro-batch's share of the step's mean loss and metrics. The shares of all micro-batches and workers add up.
+
+    Example:
+        return plugins.Loss(total, {"train/cross_entropy": total.detach()})
+    """
 
     value: Tensor
+    """The scalar that is differentiated."""
     metrics: dict[str, Tensor]
+    """Further scalars to log, by name."""
 
 
 class RateGroup(NamedTuple):
-    """Parameters that follow `train.schedule_lr` instead of the network's rate."""
+    """Parameters that follow `train.schedule_lr` instead of the network's learning rate.
+
+    Example:
+        def rate_groups(self):
+            return [plugins.RateGroup([self.table], default_rate=0.05)]
+    """
 
     parameters: list[nn.Parameter]
     default_rate: float | None = None
+    """Their rate if `train.schedule_lr` is not set. Without either, they take `train.lr`."""
     weight_decay: float = 0.0
 
 
 class Given(NamedTuple):
-    """Tokens that a sample must keep: a prompt, or both ends for infilling."""
+    """Tokens that a sample must keep: a prompt, or both ends for infilling.
+
+    Example:
+        if sampling.given is not None:
+            tokens = sampling.given.written_over(tokens)
+    """
 
     tokens: Tensor
     """[rows, L], with any id at the other positions."""
@@ -60,21 +86,27 @@ class Given(NamedTuple):
     """[L], true at the given positions."""
 
     def written_over(self, tokens: Tensor) -> Tensor:
+        """Returns `tokens` [rows, L] with the given ones in their positions."""
         return torch.where(self.where, self.tokens, tokens)
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """What is asked of a sampler."""
+    """The settings of one call of a sampler.
+
+    Example:
+        tokens = model.draw_samples(draws, model.vocabulary(), plugins.Sampling(nfe=32, temperature=0.9))
+    """
 
     nfe: int
+    """The budget, `eval.nfe`. `denoiser_calls` turns it into calls of the network."""
     temperature: float = 1.0
     weighted: bool = False
     """Whether self-conditioning is weighted by the run's gate."""
     start: Tensor | None = None
     """A first state, in place of noise."""
     given: Given | None = None
-    """A Gaussian denoiser applies them itself. Any other sampler must keep them."""
+    """Tokens to keep. A Gaussian denoiser applies them itself, and any other sampler must."""
 
 
 class SamplingStep(NamedTuple):
@@ -88,7 +120,22 @@ class SamplingStep(NamedTuple):
 
 
 class LanguageModel(nn.Module, ABC):
-    """A whole model. A subclass gives a loss, samples, a likelihood, and its calls for a sampling budget."""
+    """The base class of every formulation: a whole model, with its loss, sampler and likelihood.
+
+    A subclass implements `loss`, `draw_samples`, `nelbo_terms` and `denoiser_calls`, and sets `network` or `head`.
+
+    Args:
+        spec: The run's settings.
+
+    Example:
+        @plugins.formulation("bigram")
+        class Bigram(plugins.LanguageModel):
+            def __init__(self, spec):
+                super().__init__(spec)
+                self.table = plugins.named("table", nn.Embedding, spec.model.vocab_rows, spec.model.width)
+                self.head = plugins.named("head", nn.Linear, spec.model.width, spec.model.vocab_rows)
+            ...
+    """
 
     traits: ClassVar[Traits] = Traits()
     network: Network
@@ -99,63 +146,70 @@ class LanguageModel(nn.Module, ABC):
         self.spec = spec
         self.end_of_text = spec.model.vocab_rows - 1
         """The tokenizer's id for it, once the model is built."""
-        self.uses_first_estimator = False
-        """Whether `nelbo_terms` draws its levels as training does, for `eval.nelbo_estimator: 1`."""
 
     @abstractmethod
-    def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss: ...
+    def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
+        """Returns this micro-batch's share of the step's loss, so a mean over rows divides by `batch.size`."""
 
     @abstractmethod
     def draw_samples(self, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
-        """Token ids [rows, L], by the model's own sampler."""
+        """Returns token ids [rows, L] from the model's own sampler."""
 
     @abstractmethod
     def nelbo_terms(self, tokens: Tensor, t: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, Tensor]:
-        """Terms [B] whose sum estimates −ln p a token, or bounds it. t [B] is uniform, and stratified over the rows."""
+        """Returns named terms [B] whose sum estimates or bounds −ln p a token. t [B] is uniform and stratified."""
 
     @abstractmethod
     def denoiser_calls(self, nfe: int) -> int:
-        """The network's calls in sampling, for `eval.nfe`."""
+        """Returns how often the model's own sampler calls the network for this `eval.nfe`."""
 
     def conditioned(self, sample: Callable[[], Tensor], given: Given, draws: Draws, vocabulary: Vocabulary) -> Tensor:
-        """Runs a sampler under given tokens. By default the sampler sees to them."""
+        """Runs the sampler `sample` so that it keeps the given tokens. By default that is left to the sampler."""
         return sample()
 
     def rate_groups(self) -> list[RateGroup]:
+        """Returns the parameters that have a learning rate of their own."""
         return []
 
     def finish_step(self, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Called after each update with the global batch's metrics. Gives further values to log."""
+        """Runs after each update, with the global batch's metrics. Returns further values to log."""
         return {}
 
     def further_bounds(self, tokens: Tensor, draws: Draws, vocabulary: Vocabulary, steps: int) -> dict[str, Tensor]:
-        """Costlier bounds a token, [B] each, on `eval.ode_rows` rows."""
+        """Returns costlier bounds on −ln p a token, [B] each. They are computed on `eval.ode_rows` rows."""
         return {}
 
     def diagnostic_curves(self, tokens: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, list[float]]:
-        """Series from a few held-out rows, which are stored with each evaluation."""
+        """Returns named series from a few held-out rows, which are stored with each evaluation."""
         return {}
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the weights."""
         return self.output_layer().weight.device
 
     def output_layer(self) -> nn.Linear:
-        """The head, from [B, L, d] to the logits. A `Vocabulary` applies it."""
+        """Returns the head, which maps [B, L, d] to the logits. A `Vocabulary` applies it."""
         return self.network.head if hasattr(self, "network") else cast(nn.Linear, self.head)
 
     def shared_networks(self) -> list[Network]:
+        """Returns every `Network` inside the model."""
         return [module for module in self.modules() if isinstance(module, Network)]
 
     def vocabulary(self, *, bfloat16: bool = False, plain: bool = False) -> Vocabulary:
-        """The head as it is now. Make one for each optimiser step or sampling run."""
+        """Returns the operations over the head as it is now. Make one for each optimiser step or sampling run.
+
+        `plain` gives the reference version, which holds all logits at once.
+        """
         weight = self.output_layer().weight
-        return self._vocabulary_of(weight.new_empty(len(weight), 0), True, bfloat16, bfloat16, plain)
+        no_codebook = weight.new_empty(len(weight), 0)
+        return self._vocabulary_of(no_codebook, True, bfloat16, bfloat16, plain)
 
     def _vocabulary_of(
         self, codebook: Tensor, detach: bool, bfloat16_head: bool, bfloat16_codebook: bool, plain: bool
     ) -> Vocabulary:
-        resources, head = self.spec.resources, self.output_layer()
+        resources = self.spec.resources
+        head = self.output_layer()
         precision = Precision(bfloat16_head, bfloat16_codebook, resources.compile and codebook.is_cuda)
         if plain:
             return Vocabulary(head, codebook, detach, precision)
@@ -164,50 +218,60 @@ class LanguageModel(nn.Module, ABC):
 
     @contextmanager
     def vocabulary_for_step(self, *, bfloat16: bool, plain: bool) -> Iterator[Vocabulary]:
-        """Spans the forward and backward passes of one update's micro-batches."""
+        """Provides the vocabulary for the forward and backward passes of one update's micro-batches."""
         yield self.vocabulary(bfloat16=bfloat16, plain=plain)
 
     def training_batch(self, tokens: Tensor, draws: Draws) -> Batch:
+        """Wraps a micro-batch's tokens and draws for `loss`."""
         return Batch(tokens, draws, self.spec.train.batch)
 
     def parameter_roles(self) -> dict[nn.Parameter, Role]:
-        """Optimisers go by these. An embedding is any table that is not a block's matrix: the head is one too."""
+        """Returns each parameter's role for the optimiser. Any table outside the blocks' matrices is an embedding."""
         scheduled = {parameter for group in self.rate_groups() for parameter in group.parameters}
         matrices = {matrix for network in self.shared_networks() for matrix in network.matrices()}
 
         def role(parameter: nn.Parameter) -> Role:
             if parameter in scheduled:
                 return "schedule"
-            return "matrix" if parameter in matrices else "embedding" if parameter.ndim > 1 else "gain"
+            if parameter in matrices:
+                return "matrix"
+            return "embedding" if parameter.ndim > 1 else "gain"
 
         return {parameter: role(parameter) for parameter in self.parameters()}
 
     def compile_networks(self) -> None:
+        """Compiles the blocks of every `Network`, for `resources.compile`."""
         for network in self.shared_networks():
             network.compile_blocks()
 
     def check_wiring(self) -> list[str]:
-        """Refuses a plugin's layers that would make results false, and gives warnings. It runs without gradients."""
-        for network in self.shared_networks() if self.traits.causal else ():
-            self._refuse_leaks_in(network)
+        """Refuses a plugin's layers that would make results false, and returns warnings. It runs without gradients."""
+        if self.traits.causal:
+            for network in self.shared_networks():
+                self._refuse_leaks_in(network)
         return []
 
     def _refuse_leaks_in(self, network: Network) -> None:
-        shape = 2, 1, self.spec.data.length, self.spec.model.width
+        shape = (2, 1, self.spec.data.length, self.spec.model.width)
         one, other = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(network.head.weight)
         refuse_leaks(lambda h: network(h, h.new_zeros(1))[0], one, other, self.spec)
 
     def counted_cost(self) -> ModelCost:
-        """By running the model, which may be on the meta device."""
-        rows, length = min(self.spec.train.batch, _COUNTED_ROWS), self.spec.data.length
-        tokens = torch.zeros(rows, length, dtype=torch.int64, device=self.device)
+        """Counts parameters and FLOPs by running the model, which may be on the meta device."""
+        rows = min(self.spec.train.batch, _COUNTED_ROWS)
+        tokens = torch.zeros(rows, self.spec.data.length, dtype=torch.int64, device=self.device)
         batch = Batch(tokens, Draws(0, 1, range(rows), self.device), rows)
         flops = count_flops(lambda: self.loss(batch, self.vocabulary(plain=True)).value.backward())
         return ModelCost(count_parameters(self), flops / tokens.numel())
 
     def sampling_step(self, rows: int, vocabulary: Vocabulary) -> SamplingStep:
+        """Returns a piece of sampling on so many rows, for the benchmark to time."""
         calls = self.denoiser_calls(_TIMED_NFE)
-        tokens = rows * self.spec.data.length * (calls if self.traits.uses_nfe else 1)
-        return SamplingStep(
-            lambda draws: self.draw_samples(draws, vocabulary, Sampling(_TIMED_NFE)), calls, tokens, True
-        )
+        tokens = rows * self.spec.data.length
+        if self.traits.uses_nfe:
+            tokens *= calls
+
+        def run(draws: Draws) -> Tensor:
+            return self.draw_samples(draws, vocabulary, Sampling(_TIMED_NFE))
+
+        return SamplingStep(run, calls, tokens, whole=True)

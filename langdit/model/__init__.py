@@ -1,1 +1,1 @@
-"""The network: backbone, gates and vocabulary operations. It needs only torch, numpy and the specs."""
+"""The network and its parts, keyed randomness, and the operations over the vocabulary."""

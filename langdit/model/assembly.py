@@ -1,4 +1,4 @@
-"""Building the part that a spec chooses, so that its starting weights depend on its place alone."""
+"""Builds the parts that a spec chooses, each with starting weights that depend only on its place in the network."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +14,18 @@ _built: ContextVar[set[str] | None] = ContextVar("built", default=None)
 
 
 def build_part(kind: str, spec: RunSpec, name: str) -> nn.Module:
-    """The spec's `attention`, `feed_forward`, `norm` or `block`. `name` sets it apart within its builder."""
-    if (built := _built.get()) is not None:
+    """Builds the `attention`, `feed_forward`, `norm` or `block` that the spec chooses.
+
+    Args:
+        kind: The kind of part.
+        spec: The run's settings.
+        name: Its name within the layer that builds it. The seed and this name decide its starting weights.
+
+    Example:
+        self.norm = plugins.build_part("norm", spec, "norm")
+    """
+    built = _built.get()
+    if built is not None:
         built.add(kind)
     place = _place.get() + name
     token = _place.set(f"{place}.")
@@ -28,6 +38,7 @@ def build_part(kind: str, spec: RunSpec, name: str) -> nn.Module:
 
 @contextmanager
 def kinds_built() -> Iterator[set[str]]:
+    """Collects the kinds of part that `build_part` builds inside the context."""
     built: set[str] = set()
     token = _built.set(built)
     try:

@@ -1,4 +1,4 @@
-"""The shortcut's multiplier a. Each takes c_γ [B, c] and gives [B]."""
+"""The built-in calibrations. Each maps the noise embedding c_γ [B, c] to the shortcut's multiplier a [B]."""
 
 import math
 
@@ -19,6 +19,8 @@ def bounded(log_gain: Tensor) -> Tensor:
 
 @implements("calibration", "none")
 class Uncalibrated(nn.Module):
+    """a = 1."""
+
     value = 1.0
 
     def __init__(self, spec: RunSpec) -> None:
@@ -30,6 +32,8 @@ class Uncalibrated(nn.Module):
 
 @implements("calibration", "fixed")
 class FixedCalibration(Uncalibrated):
+    """a = `shortcut.value`."""
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec)
         assert spec.shortcut.value is not None
@@ -38,6 +42,8 @@ class FixedCalibration(Uncalibrated):
 
 @implements("calibration", "learned")
 class LearnedCalibration(nn.Module):
+    """One learned a for all noise levels."""
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
         self.log_gain = nn.Parameter(torch.zeros(()))
@@ -48,6 +54,8 @@ class LearnedCalibration(nn.Module):
 
 @implements("calibration", "noise")
 class NoiseCalibration(nn.Module):
+    """An a that a small network learns from the noise level (R6)."""
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
         self.hidden = nn.Linear(spec.model.conditioning, CALIBRATION_WIDTH)

@@ -1,4 +1,4 @@
-"""Checks on a causal model that a plugin has a hand in. One that saw the future would report a false likelihood."""
+"""Checks that a causal model with a plugin in it cannot see later tokens, which would make its likelihood false."""
 
 from collections.abc import Callable
 
@@ -19,13 +19,17 @@ def _differ(one: Tensor, other: Tensor, tolerance: float) -> bool:
 
 
 def refuse_leaks(outputs: Callable[[Tensor], Tensor], one: Tensor, other: Tensor, spec: RunSpec, lag: int = 0) -> None:
-    """`one` and `other` are inputs [B, L, …]. Output i may depend on the inputs up to i − `lag`."""
+    """Raises InputError if output i depends on an input after i − `lag`.
+
+    `one` and `other` are two different inputs [B, L, …], which are spliced at several positions.
+    """
 
     def keyed(inputs: Tensor) -> Tensor:
         with seeded(inputs.device, "causality"):
             return outputs(inputs)
 
-    whole, length = keyed(one), spec.data.length
+    whole = keyed(one)
+    length = spec.data.length
     for cut in (1 - lag, length // 2, length - 1):
         changed = keyed(torch.cat([one[:, :cut], other[:, cut:]], dim=1))
         if _differ(changed[:, : cut + lag], whole[:, : cut + lag], _TOLERANCE / 100):
@@ -36,7 +40,7 @@ def refuse_leaks(outputs: Callable[[Tensor], Tensor], one: Tensor, other: Tensor
 
 
 def cache_agrees(outputs: Callable[[Tensor, KeyValueCache | None], Tensor], tokens: Tensor) -> bool:
-    """Whether one token at a time gives what the whole rows [B, L] do."""
+    """Whether feeding `tokens` [B, L] one at a time through the cache gives the outputs of the whole rows."""
     cache = KeyValueCache(tokens.shape[1])
     stepwise = torch.cat([outputs(token, cache) for token in tokens.split(1, dim=1)], dim=1)
     return not _differ(stepwise, outputs(tokens, None), _TOLERANCE)

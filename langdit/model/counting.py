@@ -1,4 +1,4 @@
-"""Counting what a module holds and does."""
+"""Counts a module's parameters and FLOPs."""
 
 from collections.abc import Callable
 
@@ -9,11 +9,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 
 def count_parameters(module: nn.Module) -> int:
+    """Returns the number of values in the module's parameters, trained or not."""
     return sum(parameter.numel() for parameter in module.parameters())
 
 
 def count_flops(action: Callable[[], object]) -> int:
-    """Of its matrix products. The counter would miss those inside a fused or compiled kernel."""
+    """Runs `action` and returns the FLOPs of its matrix products.
+
+    Fused attention and compiled kernels are turned off, since the counter cannot see inside them.
+    """
     with (
         sdpa_kernel(SDPBackend.MATH),
         torch.compiler.set_stance("force_eager"),

@@ -1,4 +1,4 @@
-"""The weight w on self-conditioning. Each takes the first pass's confidence [B, L] and gives [B, L]."""
+"""The built-in gates. Each maps the first pass's confidence [B, L] to the weight w [B, L] on self-conditioning."""
 
 import math
 
@@ -11,13 +11,15 @@ from langdit.registry.table import implements
 
 
 def confidence_of(entropy: Tensor, vocabulary_rows: int) -> Tensor:
-    """clip(1 − H(p)/ln V, 0, 1)"""
+    """Returns a prediction's confidence from its entropy: clip(1 − H(p)/ln V, 0, 1)."""
     return (1 - entropy / math.log(vocabulary_rows)).clamp(0, 1)
 
 
 class Gate(nn.Module):
+    """The base of the built-in gates."""
+
     reads_confidence = True
-    """A gate that does not spares the first pass its entropy."""
+    """If false, the first pass need not compute its entropy."""
 
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
@@ -25,6 +27,8 @@ class Gate(nn.Module):
 
 @implements("gate", "none")
 class OpenGate(Gate):
+    """w = 1."""
+
     reads_confidence = False
 
     def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
@@ -33,13 +37,15 @@ class OpenGate(Gate):
 
 @implements("gate", "confidence")
 class ConfidenceGate(Gate):
+    """w = the confidence (R7)."""
+
     def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
         return confidence
 
 
 @implements("gate", "shuffled")
 class ShuffledGate(Gate):
-    """The true weights, permuted within their own row. A row has one γ, so the noise level is held fixed."""
+    """The confidences, permuted within their own row. A row has one γ, so the noise level is held fixed."""
 
     def forward(self, confidence: Tensor, draws: Draws) -> Tensor:
         return confidence.gather(1, draws.uniform("gate", confidence.shape[1]).argsort(dim=1, stable=True))
@@ -47,6 +53,8 @@ class ShuffledGate(Gate):
 
 @implements("gate", "fixed")
 class FixedGate(Gate):
+    """w = `self_cond.value`."""
+
     reads_confidence = False
 
     def __init__(self, spec: RunSpec) -> None:
@@ -60,6 +68,8 @@ class FixedGate(Gate):
 
 @implements("gate", "learned")
 class LearnedGate(Gate):
+    """One learned w for all tokens."""
+
     reads_confidence = False
 
     def __init__(self, spec: RunSpec) -> None:

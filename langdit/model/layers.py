@@ -1,4 +1,4 @@
-"""The layers of a block. Shapes: B rows, L tokens, d width, c conditioning width."""
+"""The built-in block and its layers. Shapes: B rows, L tokens, d width, c conditioning width."""
 
 from functools import lru_cache
 
@@ -10,20 +10,13 @@ from langdit.config.cost_formulas import NOISE_FEATURES
 from langdit.config.settings import RunSpec
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
-from langdit.model.fused import RMS_EPSILON, gelu, linear, rms_normed
+from langdit.model.fused import RMS_EPSILON, gelu, rms_normed
 from langdit.registry.table import implements
 
 _FREQUENCY_BASE = 10_000.0
 
 
-class Linear(nn.Linear):
-    """By the processor's fastest products."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight) if self.bias is None else linear(input, self.weight, self.bias)
-
-
-class ZeroLinear(Linear):
+class ZeroLinear(nn.Linear):
     """A linear layer that starts at zero."""
 
     def reset_parameters(self) -> None:
@@ -32,6 +25,8 @@ class ZeroLinear(Linear):
 
 
 class RmsNorm(nn.RMSNorm):
+    """torch's RMSNorm, with a faster gradient on a CPU."""
+
     def __init__(self, width: int) -> None:
         super().__init__(width, eps=RMS_EPSILON)
 
@@ -42,20 +37,24 @@ class RmsNorm(nn.RMSNorm):
 
 @implements("norm", "layer")
 def layer_norm(spec: RunSpec) -> nn.Module:
+    """LayerNorm with a gain and no bias."""
     return nn.LayerNorm(spec.model.width, eps=1e-5, bias=False)
 
 
 @implements("norm", "rms")
 def rms_norm(spec: RunSpec) -> nn.Module:
+    """RMSNorm with a gain (R2)."""
     return RmsNorm(spec.model.width)
 
 
 @implements("feed_forward", "gelu")
 class GeluFeedForward(nn.Module):
+    """Two linear layers with a GELU between them."""
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        self.up = Linear(spec.model.width, spec.model.ff_width)
-        self.down = Linear(spec.model.ff_width, spec.model.width)
+        self.up = nn.Linear(spec.model.width, spec.model.ff_width)
+        self.down = nn.Linear(spec.model.ff_width, spec.model.width)
 
     def forward(self, h: Tensor) -> Tensor:
         out: Tensor = self.down(gelu(self.up(h)))
@@ -63,7 +62,7 @@ class GeluFeedForward(nn.Module):
 
 
 class NoiseEmbedding(nn.Module):
-    """c_γ = SiLU(Linear(SiLU(Linear([cos γf, sin γf])))), with f_k = 10000^(−k/128)."""
+    """Embeds the noise level: c_γ = SiLU(Linear(SiLU(Linear([cos γf, sin γf])))), with f_k = 10000^(−k/128)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -72,46 +71,69 @@ class NoiseEmbedding(nn.Module):
 
     def forward(self, gamma: Tensor) -> Tensor:
         half = NOISE_FEATURES // 2
-        angles = gamma[:, None] * _FREQUENCY_BASE ** (
-            torch.arange(half, device=gamma.device, dtype=gamma.dtype) / -half
-        )
+        exponents = torch.arange(half, device=gamma.device, dtype=gamma.dtype) / -half
+        angles = gamma[:, None] * _FREQUENCY_BASE**exponents
         features = torch.cat([angles.cos(), angles.sin()], dim=-1)
         return functional.silu(self.second(functional.silu(self.first(features))))
 
 
 @lru_cache(maxsize=8)
 def rotary_tables(length: int, head_width: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """cos and signed sin, each [L, 1, head width]. Channel i pairs with channel i + half."""
+    """Returns the rotary embedding's cos and signed sin, each [L, 1, head width]. Channel i pairs with i + half."""
     with torch.inference_mode(False):  # The cached tables must serve training too.
         exponents = torch.arange(0, head_width, 2, dtype=torch.float64) / -head_width
         angles = torch.arange(length, dtype=torch.float64)[:, None, None] * _FREQUENCY_BASE**exponents
-        cos, sin = torch.cat([angles.cos(), angles.cos()], -1), torch.cat([-angles.sin(), angles.sin()], -1)
+        cos = torch.cat([angles.cos(), angles.cos()], -1)
+        sin = torch.cat([-angles.sin(), angles.sin()], -1)
         return cos.to(device, dtype), sin.to(device, dtype)
 
 
 def modulate(normed: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    """Norm(h)·(1 + scale) + shift. The sum is taken in float32, where bfloat16 would round a small scale away."""
+    """Returns normed·(1 + scale) + shift, in float32, since bfloat16 would round a small scale away."""
     return torch.addcmul(shift.to(normed.dtype), normed, 1 + scale.to(normed.dtype))
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The rotary embedding of queries or keys, [B, L, heads, head width]."""
+    """Applies the rotary embedding to queries or keys, [B, L, heads, head width]."""
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+def _head_norm(spec: RunSpec) -> nn.Module:
+    if spec.model.qk_norm:
+        return RmsNorm(spec.model.width // spec.model.heads)
+    return nn.Identity()
 
 
 @implements("attention", "rotary")
 class Attention(nn.Module):
+    """The built-in attention: multi-head, with rotary positions, and with QK-norm if `model.qk_norm` is set.
+
+    A subclass can use `project`, the output layer `out`, and the attributes `heads` and `causal`.
+
+    Args:
+        spec: The run's settings.
+
+    Example:
+        @plugins.attention("unscaled")
+        class Unscaled(plugins.Attention):
+            def forward(self, h, cos, sin):
+                query, key, value = self.project(h, cos, sin)
+                mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal, scale=1)
+                return self.out(mixed.transpose(1, 2).flatten(2))
+    """
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        width, self.heads, self.causal = spec.model.width, spec.model.heads, spec.traits.causal
-        self.qkv = Linear(width, 3 * width, bias=False)
-        self.out = Linear(width, width, bias=False)
-        self.query_norm, self.key_norm = (
-            RmsNorm(width // self.heads) if spec.model.qk_norm else nn.Identity() for _ in range(2)
-        )
+        width = spec.model.width
+        self.heads = spec.model.heads
+        self.causal = spec.traits.causal
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.query_norm = _head_norm(spec)
+        self.key_norm = _head_norm(spec)
 
     def project(self, h: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries and keys, normed and rotated, and values. Each is [B, heads, L, head width]."""
+        """Returns the normed and rotated queries and keys, and the values. Each is [B, heads, L, head width]."""
         query, key, value = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)
         if h.is_cpu:  # Broadcasting over the heads would make a slow loop of one head's width.
             cos, sin = (
@@ -134,7 +156,7 @@ class Attention(nn.Module):
 
 @implements("block", "modulated")
 class Block(nn.Module):
-    """Modulated and gated by the noise level. Without one it is an ordinary pre-norm block."""
+    """A Transformer block that the noise level modulates and gates. Without one it is an ordinary pre-norm block."""
 
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()

@@ -4,22 +4,33 @@ import torch
 from torch import Tensor, nn
 
 from langdit.config.settings import RunSpec
-from langdit.model import calibration, gates, layers  # noqa: F401 (Importing a built-in part binds its code.)
+from langdit.model import calibration, gates, layers
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache, takes_cache
 from langdit.model.layers import NoiseEmbedding, ZeroLinear, modulate, rotary_tables
 from langdit.model.randomness import named
 
-_MOST_COMPILED_SHAPES = 64
+BUILT_IN_MODULES = (calibration, gates, layers)
+"""Where the network's built-in parts are. Importing a module runs its `@implements`, which binds their code."""
+_MAX_COMPILED_SHAPES = 64
 """A run has about a dozen, with its evaluations. By default torch stops compiling at eight."""
 
 
 class Network(nn.Module):
-    """It has the layers for a noise level, and for a shortcut, only where the formulation has those."""
+    """The blocks and the head. It has layers for a noise level, and for a shortcut, only if the formulation has those.
+
+    Args:
+        spec: The run's settings.
+
+    Example:
+        self.network = plugins.Network(spec)
+        hidden, _ = self.network(self.embedding(tokens))
+    """
 
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        model, self._traits = spec.model, spec.traits
+        model = spec.model
+        self._traits = spec.traits
         self._head_width = model.width // model.heads
         if self._traits.conditioned:
             self.noise_embedding = named("noise_embedding", NoiseEmbedding, model.conditioning)
@@ -35,12 +46,13 @@ class Network(nn.Module):
     def forward(
         self, h: Tensor, gamma: Tensor | None = None, bfloat16: bool = False, cache: KeyValueCache | None = None
     ) -> tuple[Tensor, Tensor]:
-        """From h [B, L, d] and the noise level [B], the head's input [B, L, d] and the shortcut's multiplier [B].
+        """Returns the head's input [B, L, d] and the shortcut's multiplier [B], from h [B, L, d] and the level [B].
 
         The head itself is applied by a `Vocabulary`. With a cache, h is the one token that comes next.
         """
         conditioning = self.noise_embedding(gamma) if self._traits.conditioned else None
-        cos, sin = rotary_tables(h.shape[1] if cache is None else cache.length, self._head_width, h.device, h.dtype)
+        length = h.shape[1] if cache is None else cache.length
+        cos, sin = rotary_tables(length, self._head_width, h.device, h.dtype)
         with torch.autocast("cuda" if h.is_cuda else "cpu", torch.bfloat16, enabled=bfloat16):
             for block in self.blocks:
                 if cache is None:
@@ -54,16 +66,17 @@ class Network(nn.Module):
             return self.head_norm(h), h.new_ones(len(h))
         shift, scale = self.head_modulation(conditioning)[:, None].chunk(2, dim=-1)
         hidden = modulate(self.head_norm(h), shift, scale)
-        return hidden, self.calibration(conditioning) if self._traits.gaussian else h.new_ones(len(h))
+        gain = self.calibration(conditioning) if self._traits.gaussian else h.new_ones(len(h))
+        return hidden, gain
 
     @property
     def takes_cache(self) -> bool:
-        """Whether every block does, and the attention in it."""
+        """Whether every block, and the attention in it, accepts a key-value cache."""
         attentions = [module for name, module in self.blocks.named_modules() if name.endswith(".attention")]
         return all(map(takes_cache, [*self.blocks, *attentions]))
 
     def matrices(self) -> list[Tensor]:
-        """The weights of the blocks' linear layers, apart from those of modulations and norms."""
+        """Returns the weights of the blocks' linear layers, apart from those of modulations and norms."""
         return [
             module.weight
             for name, module in self.blocks.named_modules()
@@ -71,10 +84,10 @@ class Network(nn.Module):
         ]
 
     def compile_blocks(self) -> None:
-        """Block by block: they share one graph, so the cost of compiling does not grow with depth.
+        """Compiles each block. They share one graph, so the cost of compiling does not grow with depth.
 
         Each shape gets kernels of its own, which then do not depend on what the process has run before.
         """
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILED_SHAPES)
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MAX_COMPILED_SHAPES)
         for block in self.blocks:
             block.compile(dynamic=False)

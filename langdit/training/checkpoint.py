@@ -5,9 +5,9 @@ torch is imported only to read or write tensors, so that the sweep's own process
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from langdit.errors import InputError
 from langdit.files import file_digest
@@ -20,38 +20,45 @@ if TYPE_CHECKING:
 
     from langdit.training.step import Snapshot
 
+T = TypeVar("T")
 SPEC_FILE = "spec.json"
 _PARTS = ("model", "ema", "optimizer")
 
 
 class Checkpoint:
+    """The folder of one checkpoint in a store. Every read checks the file against the manifest."""
+
     def __init__(self, store: Store, path: str) -> None:
-        self._store, self.path = store, path
+        self._store = store
+        self.path = path
 
     @classmethod
     def of(cls, folder: RunFolder, step: int) -> Checkpoint:
+        """Returns a run's checkpoint at a step, which need not exist yet."""
         return cls(folder.store, folder.checkpoint_path(step))
 
     @property
     def url(self) -> str:
+        """The folder's path or address, for messages."""
         return self._store.url(self.path)
 
     def write(
         self,
         state: Snapshot,
-        described: Mapping[str, Any],
+        description: Mapping[str, Any],
         files: Mapping[str, bytes],
         totals: Mapping[str, float],
     ) -> None:
-        """`files` are the tokenizer's and the plugins'. `totals` holds the step, and the FLOPs and seconds so far."""
+        """Writes the checkpoint, with its manifest last, so that it is either whole or absent.
+
+        `description` holds the spec, seed and plugins. `files` are the tokenizer's and the plugins'. `totals` holds the
+        step, and the FLOPs and seconds so far.
+        """
         from safetensors.torch import save_file
 
         self._store.delete(self.path)  # What a killed attempt left of this step.
         digests = {}
-        contents: dict[str, bytes | dict[str, Tensor]] = {
-            SPEC_FILE: encode_json(described, indent=1),
-            **files,
-        }
+        contents: dict[str, bytes | dict[str, Tensor]] = {SPEC_FILE: encode_json(description, indent=1), **files}
         contents |= {f"{part}.safetensors": state[part] for part in _PARTS}
         try:
             for name, content in contents.items():
@@ -67,12 +74,13 @@ class Checkpoint:
             raise
 
     def manifest(self) -> dict[str, Any]:
+        """Returns the totals and the files' checksums. Raises DamagedFileError if the checkpoint is incomplete."""
         manifest = self._store.find_json(f"{self.path}/{MANIFEST}")
         if manifest is None or "files" not in manifest:
             raise DamagedFileError(f"the checkpoint {self.url} is incomplete: it has no valid {MANIFEST}.")
         return manifest
 
-    def _verified(self, name: str, read: Any) -> Any:
+    def _verified(self, name: str, read: Callable[[Path], T]) -> T:
         expected = self.manifest()["files"].get(name)
         try:
             with self._store.reading(f"{self.path}/{name}") as file:
@@ -84,15 +92,18 @@ class Checkpoint:
         raise DamagedFileError(f"the checkpoint {self.url} is damaged: {name} {problem}.")
 
     def verify(self) -> None:
+        """Raises DamagedFileError unless every file matches its checksum."""
         for name in self.manifest()["files"]:
             self._verified(name, lambda file: None)
 
     def tensors(self, part: str) -> dict[str, Tensor]:
+        """Reads the tensors of `model`, `ema` or `optimizer`."""
         from safetensors.torch import load_file
 
-        return dict(self._verified(f"{part}.safetensors", load_file))
+        return self._verified(f"{part}.safetensors", load_file)
 
     def require_optimizer(self) -> None:
+        """Raises InputError if the optimiser's state was pruned, so that training cannot go on from here."""
         if OPTIMIZER_FILE not in self.manifest()["files"]:
             raise InputError(
                 f"training cannot go on from {self.url}, since `langdit prune --optimizer-state` removed its "
@@ -100,35 +111,41 @@ class Checkpoint:
             )
 
     def state(self) -> Snapshot:
+        """Reads all that `TrainStep.restore` needs."""
         self.require_optimizer()
         return {part: self.tensors(part) for part in _PARTS}
 
     def read(self, name: str) -> bytes:
-        return bytes(self._verified(name, Path.read_bytes))
+        """Reads one file of the checkpoint."""
+        return self._verified(name, Path.read_bytes)
 
     def described(self) -> dict[str, Any]:
+        """Reads the description that was written with it: the run's spec, seed and plugins."""
         return decode_json(self.read(SPEC_FILE), f"{self.url}/{SPEC_FILE}")
 
     def tokenizer_files(self) -> dict[str, bytes]:
+        """Reads the tokenizer's files, by name."""
         names = [name for name in self.manifest()["files"] if name.startswith("tokenizer")]
         return {name: self.read(name) for name in names}
 
 
-def newest_sound_step(folder: RunFolder) -> int | None:
-    """The step to resume from. Damaged checkpoints after it are set aside, with a warning."""
+def latest_valid_step(folder: RunFolder) -> int | None:
+    """Returns the step to resume from, if any. Damaged checkpoints after it are set aside, with a warning."""
     for step in reversed(folder.checkpoint_steps()):
         try:
             Checkpoint.of(folder, step).verify()
         except DamagedFileError as damage:
             folder.set_aside_checkpoint(step)
             earlier = folder.checkpoint_steps()
-            folder.warn(f"{damage} Going back to {f'step {earlier[-1]}' if earlier else 'the start'}.")
+            target = f"step {earlier[-1]}" if earlier else "the start"
+            folder.warn(f"{damage} Going back to {target}.")
         else:
             return step
     return None
 
 
 def require_checkpoint(folder: RunFolder, step: int, asked_by: str) -> None:
+    """Raises InputError unless the run has a checkpoint at the step. `asked_by` names the setting, for the message."""
     kept = folder.checkpoint_steps()
     if step not in kept:
         raise InputError(

@@ -1,8 +1,8 @@
-"""The workers of one run, and what they do together."""
+"""The workers of one run, and their collective operations."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed
@@ -13,22 +13,25 @@ T = TypeVar("T")
 
 
 def usable_device(name: str) -> torch.device:
+    """Parses `cpu`, `cuda` or `cuda:N`, and raises InputError unless this machine has that device."""
     kind, _, index = name.lower().partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
         raise InputError(f"the device '{name}' is not known. Use cpu, cuda or cuda:N.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(index or 0) >= torch.cuda.device_count():
         raise InputError(f"the device is {name}, but this machine has {torch.cuda.device_count()} GPU(s). Use cpu.")
-    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
+    return torch.device(kind, int(index or 0))
 
 
 def backend_for(kind: str) -> str:
-    """Flags and gathered objects go over the CPU, so that they never wait for a GPU."""
+    """Returns the backend for `cpu` or `cuda`. Flags and objects go over the CPU, so they never wait for a GPU."""
     return "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
 
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """One worker's view. With more than one, torch's default process group must be set up."""
+    """One worker's rank and device among a run's workers. Several need torch's default process group."""
 
     rank: int = 0
     size: int = 1
@@ -36,15 +39,15 @@ class DistributedContext:
 
     @property
     def is_rank_zero(self) -> bool:
-        """The leader alone writes to the run's folder."""
+        """Whether this is the one worker that writes to the run's folder."""
         return self.rank == 0
 
     def share(self, count: int) -> range:
-        """This worker's part of `count` items."""
+        """Returns this worker's part of `count` items."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def start_summing(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """Starts one exchange of a copy of them, in the background. What it gives waits for the sums."""
+        """Starts summing a copy of the tensors over the workers, and returns a function that waits for the sums."""
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         exchange = distributed.all_reduce(flat, async_op=True)
         pieces = flat.split([tensor.numel() for tensor in tensors])
@@ -57,15 +60,21 @@ class DistributedContext:
         return wait
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Each tensor summed over the workers, in one exchange."""
-        return self.start_summing(tensors)() if self.size > 1 and tensors else tensors
+        """Returns each tensor summed over the workers, in one exchange."""
+        if self.size == 1 or not tensors:
+            return tensors
+        wait = self.start_summing(tensors)
+        return wait()
 
     def any(self, flag: bool) -> bool:
-        """Whether any worker says so. It goes over the CPU, so a GPU is never waited for."""
-        return bool(self.all_reduce([torch.tensor([int(flag)])])[0]) if self.size > 1 else flag
+        """Whether the flag is true on any worker. It goes over the CPU, so a GPU is never waited for."""
+        if self.size == 1:
+            return flag
+        (count,) = self.all_reduce([torch.tensor([int(flag)])])
+        return bool(count)
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's value, in order of rank. All wait for each other here."""
+        """Returns every worker's value, in order of rank. All wait for each other here."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -73,4 +82,14 @@ class DistributedContext:
         return values
 
     def broadcast(self, value: T) -> T:
+        """Returns rank 0's value on every worker."""
         return self.gather(value)[0]
+
+    def on_rank_zero(self, function: Callable[[], T]) -> T:
+        """Calls the function on rank 0 alone, and returns its result on every worker."""
+        result = function() if self.is_rank_zero else None
+        return cast(T, self.broadcast(result))
+
+    def barrier(self) -> None:
+        """Waits until every worker has come here."""
+        self.gather(None)

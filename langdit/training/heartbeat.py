@@ -9,25 +9,28 @@ _RECENT_STEPS = 200
 
 
 class Heartbeat:
+    """Counts a worker's progress, and times its recent training steps."""
+
     def __init__(self) -> None:
         self.beats = 0
         self.slowest_step = 0.0
         self.write_seconds: float | None = None
-        """Of the last checkpoint."""
+        """How long the last checkpoint took to write."""
         self._steps: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._stepped_at: float | None = None
         self._pauses = 0
 
     @property
     def has_a_pace(self) -> bool:
-        """Not before a step has been timed, nor during work that takes longer."""
+        """Whether `slowest_step` bounds the wait for a beat: a step was timed, and no longer work is under way."""
         return bool(self._steps) and not self._pauses
 
     def beat(self) -> None:
+        """Records that some work was done."""
         self.beats += 1
 
     def stepped(self) -> None:
-        """The first step is not timed, since it compiles."""
+        """Records a training step and its time. The first is not timed, since it compiles."""
         now = time.monotonic()
         if self._stepped_at is not None:
             self._steps.append(now - self._stepped_at)
@@ -37,10 +40,12 @@ class Heartbeat:
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
+        """Marks work, such as an evaluation, whose time does not count towards a step's."""
         self._pauses += 1
         try:
             yield
         finally:
             self.beat()
-            self._stepped_at = self._stepped_at and time.monotonic()
+            if self._stepped_at is not None:
+                self._stepped_at = time.monotonic()
             self._pauses -= 1

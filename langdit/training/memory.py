@@ -1,4 +1,4 @@
-"""Choosing a micro-batch that fits, and recognising one that did not."""
+"""Chooses a micro-batch that fits in memory, and recognises the error when one did not."""
 
 import torch
 
@@ -11,17 +11,19 @@ _BYTES_PER_PARAMETER = 36
 
 
 def needed_bytes(device: torch.device, share: float, activation_bytes: int, parameters: int) -> int:
+    """Returns the most memory that a run needs: its activations, its parameters' copies, and one block of logits."""
     return activation_bytes + _BYTES_PER_PARAMETER * parameters + block_bytes(device, share)
 
 
 def usable_gpu_bytes(device: torch.device, share: float) -> float:
+    """Returns the memory that a run with this share of a GPU can count on."""
     return float(torch.cuda.get_device_properties(device).total_memory * share * _USABLE_SHARE)
 
 
 def fitting_micro_batch(
     device: torch.device, share: float, row_bytes: int, parameters: int, cpu_room: float = _CPU_ACTIVATION_BYTES
 ) -> int:
-    """A power of two. It comes from a formula and not from trying, so that it is the same every time."""
+    """Returns the largest power of two of rows that fits. A formula decides, not a trial, so it is always the same."""
     room = cpu_room
     if device.type == "cuda":
         room = usable_gpu_bytes(device, share) - needed_bytes(device, share, 0, parameters)
@@ -29,7 +31,7 @@ def fitting_micro_batch(
 
 
 def shortage(device: torch.device, share: float, row_bytes: int, parameters: int, scorer_bytes: int) -> str | None:
-    """A warning if a GPU may be too small. The scorer runs between steps, so it takes the place of the rows."""
+    """Returns a warning if the GPU may be too small. The scorer runs between steps, so it takes the rows' place."""
     if device.type != "cuda":
         return None
     usable = usable_gpu_bytes(device, share)
@@ -38,14 +40,17 @@ def shortage(device: torch.device, share: float, row_bytes: int, parameters: int
         (scorer_bytes, "Scoring", "evaluation may run out of memory. A smaller eval.scorer would need less"),
     ]
     for extra, what, outcome in causes:
-        if (needed := needed_bytes(device, share, extra, parameters)) > usable:
+        needed = needed_bytes(device, share, extra, parameters)
+        if needed > usable:
+            advice = "Raise resources.gpu_share" if share < 1 else "Use a larger GPU or a smaller scale"
             return (
                 f"{what} needs up to {needed / 2**30:.1f} GiB, and this run can count on {usable / 2**30:.1f}, so "
-                f"{outcome}. {'Raise resources.gpu_share' if share < 1 else 'Use a larger GPU or a smaller scale'}."
+                f"{outcome}. {advice}."
             )
     return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the error is a failed allocation, on a CPU or a GPU."""
     on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)

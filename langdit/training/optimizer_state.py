@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from langdit.errors import InputError
 
-_DESCRIBED = "described.json"
+_JSON_ENTRY = "described.json"
 _SET_BY_THE_STEP = ("params", "lr")
 
 
@@ -48,7 +48,19 @@ def _unpacked(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     return value
 
 
+def _group_state(group: Mapping[str, Any], as_built: Mapping[str, Any]) -> dict[str, Any]:
+    """What is still as it was built is left out: it is a setting, which a continued run may change."""
+    state = {}
+    for key, value in group.items():
+        may_have_changed = value is not as_built.get(key) or isinstance(value, Tensor | list | dict)
+        if may_have_changed and key not in _SET_BY_THE_STEP:
+            state[key] = value
+    return state
+
+
 class OptimizerState:
+    """Saves and restores the state of a model's optimisers, by the names of its parameters."""
+
     def __init__(self, optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor]) -> None:
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         owners = {each: owner for owner in optimizers for group in owner.param_groups for each in group["params"]}
@@ -61,35 +73,30 @@ class OptimizerState:
         return state
 
     def tensors(self) -> dict[str, Tensor]:
+        """Returns the whole state as tensors by name."""
         tensors: dict[str, Tensor] = {}
-        states = {}
+        other_state: dict[str, dict[str, Any]] = {}
         for name in self._owned:
-            tensors |= {f"{name}/{kind}": value for kind, value in self._of(name).items() if isinstance(value, Tensor)}
-            if others := {kind: value for kind, value in self._of(name).items() if not isinstance(value, Tensor)}:
-                states[name] = others
-        # What is still as it was built is a setting, which a continued run may change.
-        groups = [
-            {
-                key: value
-                for key, value in group.items()
-                if key not in _SET_BY_THE_STEP
-                and (value is not built.get(key) or isinstance(value, Tensor | list | dict))
-            }
-            for group, built in zip(self._groups, self._as_built, strict=True)
-        ]
-        if states or any(groups):
-            described = json.dumps(_packed([states, groups], _DESCRIBED, tensors))
-            tensors[_DESCRIBED] = torch.tensor(list(described.encode()), dtype=torch.uint8)
+            for kind, value in self._of(name).items():
+                if isinstance(value, Tensor):
+                    tensors[f"{name}/{kind}"] = value
+                else:
+                    other_state.setdefault(name, {})[kind] = value
+        groups = [_group_state(group, built) for group, built in zip(self._groups, self._as_built, strict=True)]
+        if other_state or any(groups):
+            text = json.dumps(_packed([other_state, groups], _JSON_ENTRY, tensors))
+            tensors[_JSON_ENTRY] = torch.tensor(list(text.encode()), dtype=torch.uint8)
         return tensors
 
     def restore(self, stored: Mapping[str, Tensor], device: torch.device) -> None:
+        """Loads what `tensors` returned into the optimisers."""
         tensors = {entry: value.to(device, copy=True) for entry, value in stored.items()}
         for entry, value in tensors.items():
-            if not entry.startswith(_DESCRIBED):
+            if not entry.startswith(_JSON_ENTRY):
                 name, _, kind = entry.rpartition("/")
                 self._of(name)[kind] = value
-        if _DESCRIBED in stored:
-            states, groups = _unpacked(json.loads(bytes(stored[_DESCRIBED].tolist())), tensors)
+        if _JSON_ENTRY in stored:
+            states, groups = _unpacked(json.loads(bytes(stored[_JSON_ENTRY].tolist())), tensors)
             for name, others in states.items():
                 self._of(name).update(others)
             for group, changed in zip(self._groups, groups, strict=True):

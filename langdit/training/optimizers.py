@@ -17,17 +17,13 @@ Groups = list[dict[str, Any]]
 
 
 def parameter_groups(model: LanguageModel) -> Groups:
-    train, roles = model.spec.train, model.parameter_roles()
-    trained = [parameter for parameter in roles if parameter.requires_grad]
-    groups: Groups = [
-        {
-            "role": role,
-            "params": [each for each in trained if roles[each] == role],
-            "lr": train.lr,
-            "weight_decay": decay,
-        }
-        for role, decay in (("matrix", train.weight_decay), ("embedding", train.weight_decay), ("gain", 0.0))
-    ]
+    """Groups the model's trained parameters by role, each group with its peak rate and weight decay."""
+    train = model.spec.train
+    roles = model.parameter_roles()
+    groups: Groups = []
+    for role, decay in (("matrix", train.weight_decay), ("embedding", train.weight_decay), ("gain", 0.0)):
+        members = [parameter for parameter in roles if parameter.requires_grad and roles[parameter] == role]
+        groups.append({"role": role, "params": members, "lr": train.lr, "weight_decay": decay})
     for group in model.rate_groups():
         rate = train.schedule_lr or group.default_rate or train.lr
         groups.append({"role": "schedule", "params": group.parameters, "lr": rate, "weight_decay": group.weight_decay})
@@ -35,7 +31,9 @@ def parameter_groups(model: LanguageModel) -> Groups:
 
 
 def build_optimizers(model: LanguageModel) -> list[Optimizer]:
-    part, groups = model.spec.parts["optimizer"], parameter_groups(model)
+    """Builds the optimisers that `train.optimizer` chooses, and checks that they hold each parameter once."""
+    part = model.spec.parts["optimizer"]
+    groups = parameter_groups(model)
     wanted = sorted(id(parameter) for group in groups for parameter in group["params"])
     built = part.build(model.spec, groups)
     optimizers = [built] if isinstance(built, Optimizer) else list(built)
@@ -47,12 +45,13 @@ def build_optimizers(model: LanguageModel) -> list[Optimizer]:
 
 @implements("optimizer", "adamw")
 def adamw(spec: RunSpec, groups: Groups) -> Optimizer:
+    """Builds fused AdamW over all groups."""
     return torch.optim.AdamW(groups, betas=spec.train.betas, fused=True)
 
 
 @implements("optimizer", "muon")
 def muon(spec: RunSpec, groups: Groups, options: MuonSettings) -> list[Optimizer]:
-    """The attention and feed-forward matrices take Muon, with train.weight_decay. The rest stay on AdamW."""
+    """Builds Muon for the attention and feed-forward matrices, with train.weight_decay, and AdamW for the rest."""
     matrices = [group | {"lr": options.lr} for group in groups if group["role"] == "matrix"]
     if not matrices:
         raise InputError(f"muon finds no matrix in {spec.formulation.name}. Name some in its `parameter_roles`.")

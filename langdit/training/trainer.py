@@ -1,8 +1,9 @@
-"""The training loop: resume, step, log, checkpoint and evaluate."""
+"""The training loop: resume, step, log, checkpoint and evaluate. Start at `Trainer.run`."""
 
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -12,36 +13,26 @@ from langdit.data.tokens import Corpus
 from langdit.errors import InputError
 from langdit.formulations.building import build, check_wiring
 from langdit.model.randomness import to_device
-from langdit.registry.plugin_code import active_plugins
 from langdit.sweep.run import Run
-from langdit.training import checkpoint_repair as mending
-from langdit.training.checkpoint import Checkpoint, newest_sound_step
+from langdit.training import checkpoint_repair
+from langdit.training.checkpoint import Checkpoint, latest_valid_step
+from langdit.training.checkpoint_writer import CheckpointWriter
 from langdit.training.distributed import DistributedContext
 from langdit.training.heartbeat import Heartbeat
-from langdit.training.step import Snapshot, TrainStep, rate_factor
+from langdit.training.step import TrainStep, rate_factor
 from langdit.workspace.runs.folder import RunFolder, State
-from langdit.workspace.runs.plugin_copies import plugin_files
 from langdit.workspace.runs.provenance import code_provenance
 
 _PUBLISH_SECONDS = 2.0
 _PREFETCHED_STEPS = 16
 
 
-def device_provenance(device: torch.device) -> dict[str, str]:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    return code_provenance() | {"torch_version": str(torch.__version__), "device_name": name}
-
-
-def refuse_other_tokens(folder: RunFolder, corpus: Corpus) -> None:
-    if any(attempt["data_checksum"] not in (None, corpus.checksum) for attempt in folder.state().attempts[-1:]):
-        raise InputError(
-            "the token files differ from those that this run was trained on: the data set or tokenizer changed "
-            "under its name. Pin data.revision, or redo the run with --retrain."
-        )
-
-
 class Trainer:
-    """Does what is missing of a run. `evaluate` is called by all workers, once a step's checkpoint is written."""
+    """Does what is missing of one run. Every worker has one, and only rank 0's writes to the run's folder.
+
+    `parent` is the folder of the run that this one continues from, if any. All workers call `evaluate` with a step,
+    once that step's checkpoint is written.
+    """
 
     def __init__(
         self,
@@ -55,104 +46,163 @@ class Trainer:
         should_stop: Callable[[], bool],
         heartbeat: Heartbeat,
     ) -> None:
-        self._run, self._spec, self._folder, self._parent = run, run.spec(), folder, parent
-        self._corpus, self._micro_batch, self._pulse = corpus, micro_batch, heartbeat
-        self._evaluate, self._team, self._should_stop = evaluate, distributed, should_stop
+        self._run = run
+        self._spec = run.spec()
+        self._folder = folder
+        self._parent = parent
+        self._corpus = corpus
+        self._micro_batch = micro_batch
+        self._evaluator = evaluate
+        self._distributed = distributed
+        self._should_stop = should_stop
+        self._heartbeat = heartbeat
+        self._writer = CheckpointWriter(run, folder, corpus.tokenizer, heartbeat)
         self._log_every = self._spec.resources.log_every or min(max(self._spec.train.steps // 100, 1), 100)
-        self._writer = ThreadPoolExecutor(1)
-        self._written: Future[None] | None = None
-        self._published = 0.0
+        self._published_at = 0.0
         self._attempt = 0
-        self._inherited = {"step": 0.0, "flops": 0.0}
-        self._seconds = 0.0
+        self._train_seconds = 0.0
+        self._counted_from = {"step": 0.0, "flops": 0.0}
+        """Where this run's own training began: zero, or its parent's step and FLOPs."""
 
     def run(self) -> State:
-        resumed, kept = self._team.broadcast(self._begin() if self._team.is_rank_zero else (None, set()))
+        """Repairs damaged checkpoints, catches up on evaluations, and trains to the run's last step."""
+        resumed, kept_steps, damaged_steps = self._distributed.on_rank_zero(self._begin_attempt)
         start = resumed or self._spec.train.first_step
-        for step in self._team.broadcast(self._folder.state().redo if self._team.is_rank_zero else ()):
-            if not self._redo(step):
+        for step in damaged_steps:
+            if not self._repair_checkpoint(step):
                 return "partial"
         for step in self._run.required_steps:
-            if step <= start and not self._evaluated(step):
+            if step <= start and not self._evaluate(step):
                 return "partial"
         if start >= self._run.final_step:
             return "done"
-        stepper = self._stepper_from(resumed)
-        with self._writer:
-            ending = self._advance(stepper, start, kept)
-            self._finish_writing()
-        return ending
+        train_step = self._load(resumed)
+        with closing(self._writer):
+            state = self._train(train_step, start, kept_steps)
+            self._writer.wait()
+        return state
 
-    def _begin(self) -> tuple[int | None, set[int]]:
-        folder, run, attempts = self._folder, self._run, self._folder.state().attempts
+    def _begin_attempt(self) -> tuple[int | None, set[int], list[int]]:
+        """Records this attempt. Returns the step to resume from, the steps to keep, and those to repair."""
+        folder = self._folder
+        attempts = folder.state().attempts
         if folder.checkpoint_steps():
             refuse_other_tokens(folder, self._corpus)
-        resumed = newest_sound_step(folder)
+        resumed = latest_valid_step(folder)
         start = resumed or self._spec.train.first_step
-        attempt = device_provenance(self._team.device) | {
+        attempt = device_provenance(self._distributed.device) | {
             "time": time.time(),
-            "trains": start < run.final_step,
+            "trains": start < self._run.final_step,
             "resumed_from": start,
-            "workers": self._team.size,
+            "workers": self._distributed.size,
             "micro_batch": self._micro_batch,
             "data_checksum": self._corpus.checksum,
         }
-        redo = [step for step in folder.state().redo if step < start]
-        folder.update_state(fault=None, cause="", attempts=(*attempts, attempt), redo=redo)
+        damaged_steps = [step for step in folder.state().redo if step < start]
+        folder.update_state(fault=None, cause="", attempts=(*attempts, attempt), redo=damaged_steps)
         self._attempt = max(len(attempts), folder.journal.last_attempt()) + 1  # The list may have been lost.
-        folder.log(f"Attempt {self._attempt} starts after step {start}, with {self._team.size} worker(s).")
+        folder.log(f"Attempt {self._attempt} starts after step {start}, with {self._distributed.size} worker(s).")
         folder.journal.rewind(start)
-        folder.protect(run.kept_steps)
+        folder.protect(self._run.kept_steps)
         folder.write_progress(start, "training")
-        return resumed, folder.protected_steps()
+        return resumed, folder.protected_steps(), damaged_steps
 
-    def _stepper_from(self, resumed: int | None) -> TrainStep:
-        model = build(self._spec, self._run.seed, self._corpus.tokenizer.eos).to(self._team.device)
+    def _load(self, resumed: int | None) -> TrainStep:
+        """Builds the model and optimiser: from this run's checkpoint, or else its parent's, or else afresh."""
+        model = build(self._spec, self._run.seed, self._corpus.tokenizer.eos).to(self._distributed.device)
         check_wiring(model)
-        stepper = TrainStep(model, self._run.seed, self._team, self._micro_batch)
-        self._restore(stepper, resumed)
-        return stepper
+        train_step = TrainStep(model, self._run.seed, self._distributed, self._micro_batch)
+        if resumed is not None:
+            checkpoint = Checkpoint.of(self._folder, resumed)
+        elif self._parent is not None:
+            checkpoint = Checkpoint.of(self._parent, self._spec.train.first_step)
+        else:
+            self._train_seconds = 0.0
+            return train_step
+        train_step.restore(checkpoint.state())
+        totals = checkpoint.manifest()
+        origin = totals["counted_from"] if resumed else totals
+        self._counted_from = {"step": origin["step"], "flops": origin["flops"]}
+        self._train_seconds = totals["train_seconds"]
+        return train_step
 
-    def _redo(self, last: int) -> bool:
-        """Trains a damaged checkpoint again, and leaves the later ones alone. False if the run was told to stop."""
-        distributed, began = self._team, time.perf_counter()
-        with self._pulse.between_steps():
-            resumed = distributed.broadcast(
-                mending.sound_step_before(self._folder, last) if distributed.is_rank_zero else None
+    def _train(self, train_step: TrainStep, start: int, kept_steps: set[int]) -> State:
+        """Takes the steps after `start`, until the run is done, diverges or is told to stop."""
+        is_rank_zero = self._distributed.is_rank_zero
+        eval_steps = set(self._run.required_steps)
+        # Kept on the device and read only now and then, so that a step never waits. It is the same on every worker.
+        first_bad_step = torch.zeros((), dtype=torch.int64, device=self._distributed.device)
+        timed_since = time.perf_counter()
+        timed_after_step = start
+        for step, tokens in self._batches(start, self._run.final_step, train_step.rows):
+            metrics = train_step.step(step, tokens)
+            is_finite = (metrics["train/loss"] + metrics["train/grad_norm"]).isfinite()
+            first_bad_step = torch.where(is_finite | (first_bad_step > 0), first_bad_step, step)
+            stops = self._is_told_to_stop()
+            self._heartbeat.stepped()
+
+            logs = step == 1 or step % self._log_every == 0 or step == self._spec.train.steps
+            saves = stops or step in kept_steps or step % self._spec.resources.checkpoint_every == 0
+            if logs or saves:
+                if int(first_bad_step):
+                    self._record_divergence(int(first_bad_step))
+                    return "diverged"
+                seconds = time.perf_counter() - timed_since
+                self._train_seconds += seconds
+                if logs and is_rank_zero:
+                    self._log(step, metrics, (step - timed_after_step) / seconds)
+                timed_since = time.perf_counter()
+                timed_after_step = step
+            if is_rank_zero and (saves or time.monotonic() - self._published_at > _PUBLISH_SECONDS):
+                self._publish(step, "training")
+            if saves:
+                train_step.buffers.release()  # A checkpoint's copy and an evaluation need that memory.
+                if is_rank_zero:
+                    self._writer.start(step, train_step, self._totals(step))
+
+            if stops:
+                return "partial"
+            if step in eval_steps:
+                if not self._evaluate(step):
+                    return "partial"
+                timed_since = time.perf_counter()
+        return "done"
+
+    def _evaluate(self, step: int) -> bool:
+        """Evaluates a step's checkpoint. Returns false if the run was told to stop meanwhile."""
+        self._writer.wait()
+        with self._heartbeat.between_steps():
+            if self._distributed.is_rank_zero:
+                self._publish(max([step, *self._folder.checkpoint_steps()]), "evaluating")
+            self._distributed.barrier()  # The other workers wait here until the checkpoint is whole.
+            self._evaluator(step)
+            return not self._is_told_to_stop()
+
+    def _repair_checkpoint(self, damaged_step: int) -> bool:
+        """Trains a damaged checkpoint again, and leaves the later ones alone. Returns false if told to stop."""
+        began = time.perf_counter()
+        with self._heartbeat.between_steps():
+            resumed = self._distributed.on_rank_zero(
+                lambda: checkpoint_repair.valid_step_before(self._folder, damaged_step)
             )
-            stepper = self._stepper_from(resumed)
-            steps = range((resumed or self._spec.train.first_step) + 1, last + 1)
-            for step, tokens in zip(steps, self._batches(steps, stepper.rows), strict=True):
-                stepper.step(step, tokens)
-                self._pulse.beat()
-                if distributed.any(self._should_stop()):
+            train_step = self._load(resumed)
+            start = resumed or self._spec.train.first_step
+            for step, tokens in self._batches(start, damaged_step, train_step.rows):
+                train_step.step(step, tokens)
+                self._heartbeat.beat()
+                if self._is_told_to_stop():
                     return False
-            self._seconds += time.perf_counter() - began
-            if distributed.is_rank_zero:
-                self._write(mending.replacement(self._folder), stepper.state(), self._totals(last))
-                mending.put_in_place(self._folder, last)
-            distributed.gather(None)
+            self._train_seconds += time.perf_counter() - began
+            if self._distributed.is_rank_zero:
+                replacement = checkpoint_repair.replacement(self._folder)
+                self._writer.write(replacement, train_step.state(), self._totals(damaged_step))
+                checkpoint_repair.put_in_place(self._folder, damaged_step)
+            self._distributed.barrier()
         return True
 
-    def _restore(self, stepper: TrainStep, resumed: int | None) -> None:
-        parent = self._parent
-        if parent is not None:
-            source = Checkpoint.of(parent, self._spec.train.first_step)
-        if resumed is not None:
-            source = Checkpoint.of(self._folder, resumed)
-        elif parent is None:
-            self._seconds = 0.0
-            return
-        stepper.restore(source.state())
-        totals = source.manifest()
-        self._inherited, self._seconds = totals["counted_from"] if resumed else totals, totals["train_seconds"]
-
-    def _flops(self, step: int) -> float:
-        # One product from the run's start, so that resuming cannot change its rounding.
-        return self._inherited["flops"] + (step - self._inherited["step"]) * self._run.step_flops
-
-    def _batches(self, steps: range, rows: range) -> Iterator[Tensor]:
-        """Each step's tokens. The next few steps' are read in the background."""
+    def _batches(self, start: int, last: int, rows: range) -> Iterator[tuple[int, Tensor]]:
+        """Yields each step after `start` with this worker's tokens. The next few are read in the background."""
+        steps = range(start + 1, last + 1)
         groups = [steps[index : index + _PREFETCHED_STEPS] for index in range(0, len(steps), _PREFETCHED_STEPS)]
         with ThreadPoolExecutor(1) as reader:
 
@@ -160,104 +210,60 @@ class Trainer:
                 return reader.submit(self._corpus.training_rows, self._run.seed, group, rows, self._spec.train.batch)
 
             upcoming = read(groups[0])
-            for following in [*groups[1:], None]:
-                current = upcoming.result()
-                if following is not None:
-                    upcoming = read(following)
-                yield from to_device(current, self._team.device)
-
-    def _advance(self, stepper: TrainStep, start: int, kept: set[int]) -> State:
-        distributed, every, due = self._team, self._spec.resources.checkpoint_every, set(self._run.required_steps)
-        steps = range(start + 1, self._run.final_step + 1)
-        first_bad = torch.zeros((), dtype=torch.int64, device=distributed.device)
-        mark, marked_step = time.perf_counter(), start
-        for step, tokens in zip(steps, self._batches(steps, stepper.rows), strict=True):
-            metrics = stepper.step(step, tokens)
-            # Kept on the device and read only now and then. Both values are the same on every worker.
-            healthy = (metrics["train/loss"] + metrics["train/grad_norm"]).isfinite()
-            first_bad = torch.where(healthy | (first_bad > 0), first_bad, step)
-            stopping = distributed.any(self._should_stop())
-            self._pulse.stepped()
-            saves = stopping or step in kept or step % every == 0
-            logs = step == 1 or step % self._log_every == 0 or step == self._spec.train.steps
-            if logs or saves:
-                if int(first_bad):
-                    return self._diverged(int(first_bad))
-                elapsed = time.perf_counter() - mark
-                self._seconds += elapsed
-                if logs:
-                    self._log(step, metrics, (step - marked_step) / elapsed)
-                mark, marked_step = time.perf_counter(), step
-            if distributed.is_rank_zero and (saves or time.monotonic() - self._published > _PUBLISH_SECONDS):
-                self._publish(step, "training")
-            if saves:
-                stepper.buffers.release()  # A checkpoint's copy and an evaluation need that memory.
-            if saves and distributed.is_rank_zero:
-                self._save(step, stepper)
-            if step in due and not stopping:
-                self._finish_writing()
-                stopping = not self._evaluated(step)
-                mark = time.perf_counter()
-            if stopping:
-                return "partial"
-        return "done"
+            for index, group in enumerate(groups):
+                tokens = upcoming.result()
+                if index + 1 < len(groups):
+                    upcoming = read(groups[index + 1])
+                yield from zip(group, to_device(tokens, self._distributed.device), strict=True)
 
     def _log(self, step: int, metrics: dict[str, Tensor], steps_per_second: float) -> None:
-        if self._team.is_rank_zero:
-            train = self._spec.train
-            values = {name: float(value) for name, value in metrics.items()}
-            values["train/lr"] = train.lr * rate_factor(train, step)
-            values["train/flops"] = self._flops(step)
-            values["train/tokens_per_s"] = steps_per_second * train.batch * self._spec.data.length
-            self._folder.journal.append(step, self._attempt, values)
+        train = self._spec.train
+        values = {name: float(value) for name, value in metrics.items()}
+        values["train/lr"] = train.lr * rate_factor(train, step)
+        values["train/flops"] = self._flops(step)
+        values["train/tokens_per_s"] = steps_per_second * train.batch * self._spec.data.length
+        self._folder.journal.append(step, self._attempt, values)
 
     def _publish(self, step: int, phase: str) -> None:
+        """Makes the journal and the progress visible to other processes."""
         self._folder.journal.flush()
         self._folder.write_progress(step, phase)
-        self._published = time.monotonic()
+        self._published_at = time.monotonic()
 
-    def _totals(self, step: int) -> dict[str, Any]:
-        counted_from = {name: self._inherited[name] for name in ("step", "flops")}
-        return {"step": step, "flops": self._flops(step), "train_seconds": self._seconds, "counted_from": counted_from}
-
-    def _save(self, step: int, stepper: TrainStep) -> None:
-        self._finish_writing()
-        with self._pulse.between_steps():
-            state = stepper.state()
-        self._written = self._writer.submit(self._write, Checkpoint.of(self._folder, step), state, self._totals(step))
-
-    def _write(self, checkpoint: Checkpoint, state: Snapshot, totals: dict[str, Any]) -> None:
-        began = time.monotonic()
-        plugins = {part.name: part.plugin for part in self._spec.parts.values() if part.plugin}
-        described = {
-            "spec": self._spec.model_dump(mode="json"),
-            "seed": self._run.seed,
-            "plugins": plugins,
-            "plugin_ids": self._run.plugin_ids,
-        }
-        files = self._corpus.tokenizer.files() | plugin_files(active_plugins(self._run.plugin_ids))
-        checkpoint.write(state, described | code_provenance(), files, totals)
-        self._folder.prune()
-        self._pulse.write_seconds = time.monotonic() - began
-
-    def _finish_writing(self) -> None:
-        if self._written is not None:
-            with self._pulse.between_steps():
-                self._written.result()
-
-    def _evaluated(self, step: int) -> bool:
-        """False if the run was told to stop."""
-        with self._pulse.between_steps():
-            if self._team.is_rank_zero:
-                self._publish(max(step, *self._folder.checkpoint_steps(), 0), "evaluating")
-            self._team.gather(None)  # The others wait here until the leader's checkpoint is whole.
-            self._evaluate(step)
-            return not self._team.any(self._should_stop())
-
-    def _diverged(self, step: int) -> State:
-        if self._team.is_rank_zero:
+    def _record_divergence(self, step: int) -> None:
+        if self._distributed.is_rank_zero:
             cause = f"the loss or its gradient became NaN or infinite at step {step}. Try a lower train.lr."
             self._folder.journal.flush()
             self._folder.log(f"Diverged: {cause}")
             self._folder.update_state(fault="diverged", cause=cause)
-        return "diverged"
+
+    def _totals(self, step: int) -> dict[str, Any]:
+        return {
+            "step": step,
+            "flops": self._flops(step),
+            "train_seconds": self._train_seconds,
+            "counted_from": self._counted_from,
+        }
+
+    def _flops(self, step: int) -> float:
+        # One product from the run's start, so that resuming cannot change its rounding.
+        return self._counted_from["flops"] + (step - self._counted_from["step"]) * self._run.step_flops
+
+    def _is_told_to_stop(self) -> bool:
+        return self._distributed.any(self._should_stop())
+
+
+def device_provenance(device: torch.device) -> dict[str, str]:
+    """Returns the versions of langdit and torch, and the device's name, which are stored with each result."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    return code_provenance() | {"torch_version": str(torch.__version__), "device_name": name}
+
+
+def refuse_other_tokens(folder: RunFolder, corpus: Corpus) -> None:
+    """Raises InputError if the run's last attempt trained on other token files than the corpus has now."""
+    attempts = folder.state().attempts
+    if attempts and attempts[-1]["data_checksum"] not in (None, corpus.checksum):
+        raise InputError(
+            "the token files differ from those that this run was trained on: the data set or tokenizer changed "
+            "under its name. Pin data.revision, or redo the run with --retrain."
+        )

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from pydantic import ValidationError
@@ -45,7 +46,8 @@ def assert_drawn_from(samples, probabilities):
 
 def test_the_autoregressive_loss_is_next_token_cross_entropy_after_eos():
     model = busy_model(AUTOREGRESSIVE, RUNGS["R3"])
-    model.end_of_text, batch = 5, batch_for(model)
+    model.end_of_text = 5
+    batch = batch_for(model)
     fed = torch.cat([torch.full((8, 1), 5), batch.tokens], dim=1)
     # Each prefix alone, so that this holds no mask of its own.
     expected = [functional.nll_loss(log_p(model, fed[:, : at + 1])[:, -1], fed[:, at + 1]) for at in range(8)]
@@ -61,7 +63,8 @@ def test_the_autoregressive_likelihood_sums_to_one_and_is_what_is_sampled():
 
 @pytest.mark.parametrize("rung", ["R1", "R3"])
 def test_the_cache_gives_the_samples_of_whole_rows(rung):
-    samples, lengths = [], []
+    samples = []
+    lengths = []
     for cache in (True, False):
         model = sharp_model(AUTOREGRESSIVE, RUNGS[rung], {"model.depth": 2})
         model.uses_cache = cache
@@ -94,7 +97,8 @@ def test_rows_without_a_mask_add_nothing(plain, monkeypatch):
 
 def test_the_masked_sampler_follows_its_chain():
     """Two steps, from t = 1 to ½ to 0: the sum over every set of tokens that the first may reveal."""
-    model, probabilities = sharp_model(MASKED, SMALL), 0
+    model = sharp_model(MASKED, SMALL)
+    probabilities = 0
     first = log_p(model, torch.full_like(EVERY_ROW, 3))
     for early in torch.tensor(list(itertools.product([False, True], repeat=4))):
         chain = torch.where(early[:, None], first, log_p(model, EVERY_ROW.masked_fill(~early, 3)))
@@ -102,30 +106,40 @@ def test_the_masked_sampler_follows_its_chain():
     calls = []
     model.network.register_forward_hook(lambda *_: calls.append(1))
     assert_drawn_from(model.draw_samples(draws(5000), model.vocabulary(), Sampling(2)), probabilities)
-    assert len(calls) == model.denoiser_calls(2) == 3
+    assert len(calls) == 3
+    assert model.denoiser_calls(2) == 3
 
 
 def test_the_last_call_fills_what_is_left_by_argmax(monkeypatch):
-    monkeypatch.setattr("langdit.formulations.discrete.masked._END_TIME", 1.0)
+    # A uniform of zero is below every time of the chain, so no step reveals a token.
+    monkeypatch.setattr(Draws, "precise_uniform", lambda self, purpose, length: np.zeros((len(self.rows), length)))
     model = sharp_model(MASKED)
     samples = model.draw_samples(draws(2), model.vocabulary(), Sampling(3))
     assert torch.equal(samples, log_p(model, torch.full((2, 8), 23)).argmax(-1))
 
 
 @pytest.mark.parametrize("plain", [True, False])
-def test_categories_are_drawn_in_float64(plain, monkeypatch):
-    monkeypatch.setattr("langdit.model.head.blocked._DRAW_ELEMENTS", {"cpu": 10})  # So that the sum has several pieces.
+def test_categories_are_drawn_in_float64(plain):
     model = busy_model(MASKED, dtype=torch.float32).requires_grad_(False)
     model.network.head.bias.zero_()[-1] = -21  # About 3e-11, which float32 cannot add to the rest.
     uniform = torch.tensor([[0.0, 3.5 / 22, 17.5 / 22, 1 - 1e-9, 1 - 1e-12]], dtype=torch.float64)
-    assert model.vocabulary(plain=plain).draw(Features.of(torch.zeros(1, 5, 16)), uniform).tolist() == [
-        [0, 3, 17, 21, 22]
-    ]
+    tokens = model.vocabulary(plain=plain).draw(Features.of(torch.zeros(1, 5, 16)), uniform)
+    assert tokens.tolist() == [[0, 3, 17, 21, 22]]
+
+
+def test_a_draw_whose_sum_has_several_pieces_is_the_plain_one():
+    """A million logits are summed at once, and a block here has three million."""
+    model = busy_model(MASKED, {"model.vocab_rows": 3000}).requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    features = Features.of(torch.randn(1, 1024, 16, dtype=torch.float64, generator=generator))
+    uniform = torch.rand(1, 1024, dtype=torch.float64, generator=generator)
+    assert torch.equal(model.vocabulary().draw(features, uniform), model.vocabulary(plain=True).draw(features, uniform))
 
 
 @BOTH
 def test_a_sample_depends_on_its_id_alone(change):
-    model, sampling = sharp_model(change), Sampling(4)
+    model = sharp_model(change)
+    sampling = Sampling(4)
     some = model.draw_samples(replace(draws(1), rows=[5, 2]), model.vocabulary(plain=True), sampling)
     assert torch.equal(some, model.draw_samples(draws(6), model.vocabulary(), sampling)[[5, 2]])
 
@@ -146,11 +160,11 @@ def test_the_later_rungs_are_refused(change, rung):
 
 def test_the_shipped_sweep_shares_runs_and_ignores_what_does_not_apply():
     def variants(*sweeps, overrides=()):
-        return {
-            each.name: each for sweep in plan_sweeps(sweeps, Overrides(overrides=overrides)) for each in sweep.variants
-        }
+        plans = plan_sweeps(sweeps, Overrides(overrides=overrides))
+        return {each.name: each for plan in plans for each in plan.variants}
 
-    ours, others = variants("baselines"), variants("ladder", "plaid")
+    ours = variants("baselines")
+    others = variants("ladder", "plaid")
     assert {name for name in ours if name in others and ours[name].key == others[name].key} == {"R1", "R7", "P7"}
     changed = variants("baselines", overrides=["shortcut.warmup=7", "model.cond_width=16", "eval.nfe=5"])
     kept = {name for name in ours if changed[name].key == ours[name].key}

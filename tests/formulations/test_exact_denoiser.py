@@ -54,7 +54,8 @@ def assert_is_the_entropy(per_row, data, largest_error):
 
 @EVERY
 def test_nelbo_is_the_entropy(formulation):
-    model, data = exact(formulation), tokens(20_000)
+    model = exact(formulation)
+    data = tokens(20_000)
     t = (torch.arange(len(data), dtype=torch.float64) + 0.5) / len(data)
     terms = model.nelbo_terms(data, t, Draws(0, 0, range(len(data)), CPU), model.vocabulary())
     assert_is_the_entropy(sum(terms.values()), data, 0.02)
@@ -70,17 +71,19 @@ def test_sampler_reproduces_the_distribution(formulation):
     ("sampler", "formulation"), [("heun", {}), ("ddpm", {}), ("euler", PLAID)], ids=["heun", "ddpm", "euler"]
 )
 def test_a_chosen_sampler_reproduces_the_distribution(sampler, formulation):
-    model, draws = exact(formulation), Draws(0, 0, range(1250), CPU)
+    model = exact(formulation)
+    draws = Draws(0, 0, range(1250), CPU)
     assert_follow_the_distribution(getattr(samplers, sampler)(model, draws, model.vocabulary(), Sampling(128)))
 
 
 @pytest.mark.parametrize(("sampler", "order"), [("euler", 1), ("heun", 2)])
 def test_order_of_convergence(sampler, order, monkeypatch):
     """With x̂ = tanh z on a linear schedule, against SciPy's solution of dv/dq = x̂."""
-    model, start = exact({}), torch.tensor([[[0.7]]])
+    model = exact({})
+    start = torch.tensor([[[0.7]]])
     monkeypatch.setattr(model, "noise_level", lambda t: (4 * t - 2, None))
     monkeypatch.setattr(model, "denoise", lambda z, *_: (z.tanh(), None))
-    monkeypatch.setattr(samplers, "_tokens", lambda model, z, *_: z)
+    monkeypatch.setattr(model, "final_tokens", lambda z, *_: z)
     first, last = math.exp(-1), math.exp(1)  # q = α/σ, and σ = 1/√(1 + q²).
     flow = integrate.solve_ivp(
         lambda q, v: np.tanh(v / math.hypot(1, q)), (first, last), [0.7 * math.hypot(1, first)], rtol=1e-12, atol=1e-12
@@ -98,18 +101,16 @@ def test_a_low_temperature_favours_the_likeliest_token(formulation):
 
 
 def test_ode_bound_is_the_entropy():
-    model, data = exact({}), tokens(1250)
-    assert_is_the_entropy(
-        ode_bound(model, data, Draws(0, 0, range(len(data)), CPU), model.vocabulary(), 128), data, 0.03
-    )
+    model = exact({})
+    data = tokens(1250)
+    bounds = ode_bound(model, data, Draws(0, 0, range(len(data)), CPU), model.vocabulary(), 128)
+    assert_is_the_entropy(bounds, data, 0.03)
 
 
 def test_divergence_is_the_trace_of_the_whole_jacobian():
     model = busy_model({"model.width": 4, "data.length": 4}).eval().requires_grad_(False)
-    z, gamma = (
-        torch.randn(1, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0)),
-        torch.tensor([-2.0]).double(),
-    )
+    z = torch.randn(1, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    gamma = torch.tensor([-2.0]).double()
     plain = model.vocabulary(plain=True)
 
     def denoised(z, through_first):

@@ -1,6 +1,7 @@
 """Continuation and infilling."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -41,7 +42,8 @@ def test_given_tokens_come_back_and_steer_the_rest(change):
     samples = model.sample(40, prompt="é a", suffix=suffix)
     assert model.encode("é a") == [0xC3, 0xA9, 32, 97]
     assert samples[:, :4].tolist() == [model.encode("é a")] * 40
-    assert suffix is None or samples[:, -1].tolist() == [122] * 40
+    if suffix is not None:
+        assert samples[:, -1].tolist() == [122] * 40
     assert samples[:3].tolist() == model.sample(3, prompt=model.encode("é a"), suffix=suffix, batch=2).tolist()
     assert samples[:, 4:].tolist() != model.sample(40, prompt="0123", suffix=suffix)[:, 4:].tolist()
     assert model.sample(2, prompt="").tolist() == model.sample(2).tolist()
@@ -61,14 +63,15 @@ def test_a_chosen_sampler_is_steered_too(sampler):
     assert one[:, 4:].tolist() != other[:, 4:].tolist()
 
 
-def test_the_denoiser_sees_the_given_tokens_under_one_fixed_noise(monkeypatch):
-    model, seen = busy_model().eval(), []
-    embed, vocabulary = model.embed, model.vocabulary()
-    monkeypatch.setattr(model, "embed", lambda *inputs: (seen.append(inputs), embed(*inputs))[1])
+def test_the_denoiser_sees_the_given_tokens_under_one_fixed_noise():
+    model = busy_model().eval()
     given = Given(torch.arange(16).view(2, 8), torch.tensor([1, 1, 0, 0, 0, 0, 0, 1]).bool())
-    draw(model, None, Draws(0, 0, range(2), CPU), vocabulary, Sampling(4, given=given))
-    x, noises = model.codebook()[given.tokens][:, given.where], []
-    for z, gamma, self_cond in seen:
+    with patch.object(model, "embed", wraps=model.embed) as embed:
+        draw(model, None, Draws(0, 0, range(2), CPU), model.vocabulary(), Sampling(4, given=given))
+    x = model.codebook()[given.tokens][:, given.where]
+    noises = []
+    for call in embed.call_args_list:
+        z, gamma, self_cond = call.args
         alpha, sigma = alpha_sigma(gamma)
         noises.append((z[:, given.where] - alpha * x) / sigma)
         torch.testing.assert_close(self_cond[:, given.where], x)
@@ -80,7 +83,8 @@ def test_the_denoiser_sees_the_given_tokens_under_one_fixed_noise(monkeypatch):
 
 def test_a_frame_stays_around_the_given_text():
     (row,) = byte_model({"data.framing": True}).sample(1, prompt="ab", suffix="c").tolist()
-    assert (row[:3], row[-2:]) == ([END, 97, 98], [99, END])
+    assert row[:3] == [END, 97, 98]
+    assert row[-2:] == [99, END]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +119,9 @@ def test_the_command_with_plugins_that_can_and_cannot_continue(tmp_path, scorer,
     given = "--prompt", "ab", "--suffix", "yz", "--plugin", plugins[0], "--plugin", plugins[1]
     assert langdit_here("sample", "R1-seed1", *given, "--sampler", "renoise", "--out", tmp_path / "out.jsonl")[0] == 0
     texts = [json.loads(line)["text"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert {(text[:2], text[-2:]) for text in texts} == {("ab", "yz")}
+    assert {text[:2] for text in texts} == {"ab"}
+    assert {text[-2:] for text in texts} == {"yz"}
     code, _, errors = langdit_here("sample", "bigram-seed1", *given)
-    assert (code, "language_model.py" in errors, "cannot continue a prompt" in errors) == (2, True, True)
+    assert code == 2
+    assert "language_model.py" in errors
+    assert "cannot continue a prompt" in errors

@@ -1,3 +1,5 @@
+"""The Plaid-style formulation, against its formulas."""
+
 import math
 
 import numpy as np
@@ -6,6 +8,7 @@ import torch
 from torch.nn.functional import softplus
 from torch.testing import assert_close
 
+from langdit.formulations.language_model import Sampling
 from langdit.model.randomness import Draws
 from tests.support import CPU, PLAID, batch_for, busy_model
 
@@ -14,8 +17,10 @@ GATED = {"self_cond.gate": "confidence", "model.norm": "rms"}
 
 def reference_gradients(model, batch, n):
     """The method's formulas, one row at a time, in float64. Only the Transformer's blocks are shared with the model."""
-    size, shape = batch.size, model.shape
-    noise, offset = batch.draws.normal("noise", 8, 16).double(), batch.draws.shared("levels").random()
+    size = batch.size
+    shape = model.shape
+    noise = batch.draws.normal("noise", 8, 16).double()
+    offset = batch.draws.shared("levels").random()
     conditioned = model.self_conditioned_rows(batch)
 
     def g(t):
@@ -36,7 +41,8 @@ def reference_gradients(model, batch, n):
         t = torch.tensor(0 if row < n else (row - n + offset) / (size - n), dtype=torch.float64, requires_grad=True)
         gamma = model.gamma_0 + (model.gamma_1 - model.gamma_0) * (g(t) - g(0.0)) / (g(1.0) - g(0.0))
         (slope,) = torch.autograd.grad(gamma, t, create_graph=True)
-        top, codebook = model.gamma_1, model.embedding / model.embedding.norm(dim=1, keepdim=True)
+        top = model.gamma_1
+        codebook = model.embedding / model.embedding.norm(dim=1, keepdim=True)
         if conditioned[row]:
             gamma, slope, top, codebook = gamma.detach(), slope.detach(), top.detach(), codebook.detach()
         x = codebook[batch.tokens[row]]
@@ -50,15 +56,15 @@ def reference_gradients(model, batch, n):
             nelbo = nelbo + torch.nn.functional.cross_entropy(final, batch.tokens[row]) / n
         else:
             loss = 0.5 * torch.exp(-gamma) * slope * (final.softmax(-1) @ codebook - x).square().sum(-1).mean()
-            nelbo, second_moment = nelbo + loss / (size - n), second_moment + loss**2 / (size - n)
+            nelbo = nelbo + loss / (size - n)
+            second_moment = second_moment + loss**2 / (size - n)
         spread = torch.sigmoid(top)
         nelbo = nelbo + 0.5 * ((1 - spread) * x.square().sum(-1).mean() + 16 * (spread - 1 - spread.log())) / size
-    return nelbo, {
-        name: torch.autograd.grad(second_moment if name.startswith("shape.") else nelbo, parameter, retain_graph=True)[
-            0
-        ]
-        for name, parameter in model.named_parameters()
-    }
+    gradients = {}
+    for name, parameter in model.named_parameters():
+        objective = second_moment if name.startswith("shape.") else nelbo
+        (gradients[name],) = torch.autograd.grad(objective, parameter, retain_graph=True)
+    return nelbo, gradients
 
 
 @pytest.mark.parametrize("plain", [True, False])
@@ -100,7 +106,9 @@ def test_schedule_is_monotone_between_its_end_points():
 
 
 def test_sampler_makes_one_more_call_than_it_has_steps():
-    model, calls = busy_model(PLAID), []
+    model = busy_model(PLAID)
+    calls = []
     model.network.register_forward_hook(lambda *_: calls.append(1))
-    model.sample(Draws(0, 0, range(1), CPU), model.vocabulary(), 128)
-    assert len(calls) == model.denoiser_calls(128) == 129
+    model.draw_samples(Draws(0, 0, range(1), CPU), model.vocabulary(), Sampling(128))
+    assert len(calls) == 129
+    assert model.denoiser_calls(128) == 129

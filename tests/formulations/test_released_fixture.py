@@ -9,7 +9,9 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import langdit
+from langdit.formulations.building import build
 from langdit.formulations.gaussian.noise import add_noise
+from langdit.formulations.gaussian.released import read_release
 from tests.support import FIXTURES
 
 FOLDER = FIXTURES / "langflow-tiny"
@@ -22,7 +24,10 @@ def close(actual, name, tolerance=1e-4):
 
 @pytest.fixture
 def model():
-    return langdit.load(FOLDER)._model.requires_grad_()
+    spec, weights = read_release(FOLDER)
+    built = build(spec, 0)
+    built.load_state_dict(weights)
+    return built.eval()
 
 
 @pytest.mark.parametrize("plain", [True, False])
@@ -46,7 +51,9 @@ def test_training_tensors(model, plain):
 @torch.no_grad()
 def test_sampler_states(model):
     close(model.sampling_levels(8), "sampler_gammas", 2e-2)
-    levels, z, self_cond = EXPECTED["sampler_gammas"].double(), EXPECTED["sampler_start"].double(), None
+    levels = EXPECTED["sampler_gammas"].double()
+    z = EXPECTED["sampler_start"].double()
+    self_cond = None
     states = []
     for call in range(7):
         mean, self_cond = model.denoise(z, levels[call], self_cond, model.vocabulary(), 1.0, None)

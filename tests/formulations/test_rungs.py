@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 
 from langdit.formulations.building import build
 from langdit.formulations.gaussian.noise import add_noise
-from langdit.formulations.language_model import Batch
+from langdit.formulations.language_model import Batch, Sampling
 from langdit.model.gates import confidence_of
 from langdit.model.head.vocabulary import Features
 from langdit.model.layers import rotary_tables
@@ -32,7 +33,8 @@ def test_r2_makes_every_norm_rms():
 
 
 def test_r3_normalises_each_head_before_the_rotary_embedding():
-    attention, h = busy_model(RUNGS["R3"]).network.blocks[0].attention, torch.randn(1, 5, 16, dtype=torch.float64)
+    attention = busy_model(RUNGS["R3"]).network.blocks[0].attention
+    h = torch.randn(1, 5, 16, dtype=torch.float64)
     query, key, value = (h[0] @ attention.qkv.weight.T).view(5, 3, 2, 8).unbind(1)
     turn = torch.exp(1j * torch.arange(5.0).double()[:, None, None] * 10000 ** (-torch.arange(4).double() / 4))
 
@@ -47,7 +49,8 @@ def test_r3_normalises_each_head_before_the_rotary_embedding():
         torch.einsum("hij,jhc->ihc", (scores.real / math.sqrt(8)).softmax(-1), value).flatten(1)
         @ attention.out.weight.T
     )
-    assert attention.query_norm.weight.shape == attention.key_norm.weight.shape == (8,)
+    assert attention.query_norm.weight.shape == (8,)
+    assert attention.key_norm.weight.shape == (8,)
     assert_close(attention(h, *rotary_tables(5, 8, CPU, torch.float64))[0], expected)
 
 
@@ -67,13 +70,15 @@ def test_r5_drops_just_the_direct_term_of_the_codebook_gradient(plain):
     for loss in losses:
         loss.backward()
 
-    batch, vocabulary = batch_for(r4), r4.vocabulary(plain=True)
+    batch = batch_for(r4)
+    vocabulary = r4.vocabulary(plain=True)
     gamma = r4.training_levels(batch)
     z = add_noise(vocabulary.rows(batch.tokens), gamma, batch.draws.normal("noise", 8, 16))
     fixed = Features(*(part.detach() for part in r4.features(z, gamma, None, vocabulary)[0]))
     direct_loss = torch.nn.functional.cross_entropy(vocabulary.logits(fixed).flatten(0, 1), batch.tokens.flatten())
     (direct,) = torch.autograd.grad(direct_loss, r4.embedding)
-    assert min(float(direct.norm()), float(r5.embedding.grad.norm())) > 1e-3
+    assert float(direct.norm()) > 1e-3
+    assert float(r5.embedding.grad.norm()) > 1e-3
     assert_close(r4.embedding.grad - r5.embedding.grad, direct)
     assert_close(r4.network.head.weight.grad, r5.network.head.weight.grad)
 
@@ -88,7 +93,9 @@ def test_r6_equals_r5_at_the_start_and_can_learn():
 
 @pytest.mark.parametrize(("push", "expected"), [(50, 2.0), (-50, 0.5), (0.3, math.exp(0.3))])
 def test_r6_scales_the_shortcut_within_its_bounds(push, expected):
-    model, z, gamma = build(tiny_spec(RUNGS["R6"]), 0), torch.randn(3, 8, 16), torch.tensor([-3.0, 0, 4])
+    model = build(tiny_spec(RUNGS["R6"]), 0)
+    z = torch.randn(3, 8, 16)
+    gamma = torch.tensor([-3.0, 0, 4])
     vocabulary = model.vocabulary()
     before = vocabulary.logits(model.features(z, gamma, None, vocabulary)[0])  # The head is still zero.
     model.network.calibration.out.bias.data.fill_(push)
@@ -97,7 +104,8 @@ def test_r6_scales_the_shortcut_within_its_bounds(push, expected):
 
 def test_r7_weight_is_zero_for_uniform_and_one_for_one_hot():
     model = build(tiny_spec(RUNGS["R7"]), 0)
-    vocabulary, draws = model.vocabulary(), Draws(0, 0, range(1), CPU)
+    vocabulary = model.vocabulary()
+    draws = Draws(0, 0, range(1), CPU)
     query = torch.stack([torch.zeros(16), 1e5 * vocabulary.codebook[3].detach()])[None]
     _, entropy = vocabulary.posterior(Features(torch.zeros(1, 2, 16), query))
     assert_close(model.gate_weights(entropy, draws), torch.tensor([[0.0, 1.0]]), atol=1e-6, rtol=0)
@@ -105,11 +113,13 @@ def test_r7_weight_is_zero_for_uniform_and_one_for_one_hot():
 
 def fed_back(model):
     """The x_sc of the training pass, with the first pass's x̂ and confidence on the self-conditioned rows."""
-    seen, embed = [], model.embed
-    model.embed = lambda z, gamma, self_cond: (seen.append((z, gamma, self_cond)), embed(z, gamma, self_cond))[1]
-    loss_of(model).value.backward()
-    (z, gamma, _), (_, _, self_cond) = seen
-    vocabulary, rows = model.vocabulary(plain=True), model.self_conditioned_rows(batch_for(model))
+    with patch.object(model, "embed", wraps=model.embed) as embed:
+        loss_of(model).value.backward()
+    first_pass, second_pass = embed.call_args_list
+    z, gamma, _ = first_pass.args
+    _, _, self_cond = second_pass.args
+    vocabulary = model.vocabulary(plain=True)
+    rows = model.self_conditioned_rows(batch_for(model))
     p = vocabulary.logits(model.features(z, gamma, None, vocabulary)[0]).softmax(-1).detach()
     assert rows.sum() == 2
     assert not self_cond[~rows].any()
@@ -122,9 +132,9 @@ def test_r7_weights_the_feedback_in_training_only():
     draws = Draws(0, 0, range(16), CPU)
     for model in (r6, r7):
         model.input.weight.data *= 30  # So that the feedback decides tokens.
-    plain = r6.sample(draws, r6.vocabulary(), 8)
-    assert torch.equal(r7.sample(draws, r7.vocabulary(), 8), plain)
-    assert not torch.equal(r7.sample(draws, r7.vocabulary(), 8, weighted=True), plain)
+    plain = r6.draw_samples(draws, r6.vocabulary(), Sampling(8))
+    assert torch.equal(r7.draw_samples(draws, r7.vocabulary(), Sampling(8)), plain)
+    assert not torch.equal(r7.draw_samples(draws, r7.vocabulary(), Sampling(8, weighted=True)), plain)
     assert_close(*fed_back(r7))
     assert_close(fed_back(r6)[0], torch.ones(2, 8).double())
 
@@ -161,13 +171,17 @@ def test_rungs_share_their_starting_values_and_noise():
 
     states = []
     for model in models.values():
-        model.embed = lambda z, *rest, embed=model.embed: (states.append(z), embed(z, *rest))[1]
-        loss_of(model)
-    assert all(torch.equal(state, states[index % 2]) for index, state in enumerate(states))
+        with patch.object(model, "embed", wraps=model.embed) as embed:
+            loss_of(model)
+        states.append([call.args[0] for call in embed.call_args_list])
+    assert len(states[0]) == 2
+    for of_both_passes in states[1:]:
+        assert_close(of_both_passes, states[0], rtol=0, atol=0)
 
 
 def test_levels_are_stratified_and_independent_of_self_conditioning():
-    model, quantiles = build(tiny_spec(), 0), []
+    model = build(tiny_spec(), 0)
+    quantiles = []
     for step in range(1500):
         batch = Batch(None, Draws(0, step, range(8), CPU), 8)
         u = model.schedule.expected_loss(model.training_levels(batch)).detach() / model.schedule.entropy.item()
@@ -179,7 +193,9 @@ def test_levels_are_stratified_and_independent_of_self_conditioning():
 
 def test_langflow_loss_is_cross_entropy_plus_the_schedule_fit():
     model = busy_model({"self_cond.fraction": 0})
-    batch, vocabulary, schedule = batch_for(model), model.vocabulary(plain=True), model.schedule
+    batch = batch_for(model)
+    vocabulary = model.vocabulary(plain=True)
+    schedule = model.schedule
     gamma = model.training_levels(batch)
     z = add_noise(vocabulary.rows(batch.tokens), gamma, batch.draws.normal("noise", 8, 16))
     log_p = vocabulary.logits(model.features(z, gamma, None, vocabulary)[0]).log_softmax(-1)
@@ -189,6 +205,7 @@ def test_langflow_loss_is_cross_entropy_plus_the_schedule_fit():
         .square()
         .mean()
     )
-    actual, parameters = loss_of(model).value, list(model.parameters())
+    actual = loss_of(model).value
+    parameters = list(model.parameters())
     assert_close(actual, rows.mean() + fit)
     assert_close(torch.autograd.grad(actual, parameters), torch.autograd.grad(rows.mean() + fit, parameters))

@@ -20,9 +20,12 @@ class Case:
             return (scale * torch.randn(*shape)).to(device, dtype).requires_grad_()
 
         self.head = nn.Linear(6, size).to(device, dtype)
-        self.codebook, self.target, self.error_weight = leaf(size, 4), leaf(rows, 5, 4), leaf(rows)
+        self.codebook = leaf(size, 4)
+        self.target = leaf(rows, 5, 4)
+        self.error_weight = leaf(rows)
         self.features = Features(leaf(rows, 5, 6), leaf(rows, 5, 4, scale=sharpness))
-        self.tokens, self.weight = torch.randint(size, (rows, 5)).to(device), torch.rand(rows).to(device, dtype)
+        self.tokens = torch.randint(size, (rows, 5)).to(device)
+        self.weight = torch.rand(rows).to(device, dtype)
         self.regression = Regression(self.target, self.error_weight, torch.arange(rows, device=device) == 1)
         self.inputs = [*self.features, *self.head.parameters(), self.codebook, self.target, self.error_weight]
 
@@ -115,4 +118,6 @@ def test_no_tensor_grows_with_tokens_times_vocabulary(rows):
             vocabulary.posterior(case.features)
             vocabulary.argmax(case.features)
         largest.append(watched.elements)
-    assert largest == [16 * 1024, rows * 5 * 1024]
+    blocked, plain = largest
+    assert blocked == 16 * 1024
+    assert plain == rows * 5 * 1024

@@ -1,68 +1,66 @@
+"""The pool of large buffers that one training step keeps for the next."""
+
 import weakref
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from langdit.model import buffers
-from langdit.model.buffers import Recycler, large_empty
-from langdit.model.head import logit_table
+from langdit.model.buffers import BufferPool, large_empty
 from langdit.training.distributed import DistributedContext
 from langdit.training.step import TrainStep
 from tests.support import MASKED, PLAID, RUNGS, batch_for, busy_model
 
 LIKE = torch.zeros(())
-
-
-@pytest.fixture(autouse=True)
-def everything_is_large(monkeypatch):
-    monkeypatch.setattr(buffers, "_LARGE_ELEMENTS", 1)
+LARGE = 2**22
 
 
 def test_memory_is_lent_again_only_when_no_tensor_uses_it():
-    recycler = Recycler()
-    with recycler.step():
-        first = large_empty(LIKE, 4, 6)
-        address, corner = first.data_ptr(), first[1:].detach()
+    pool = BufferPool()
+    with pool.step():
+        first = large_empty(LIKE, 4, LARGE)
+        address = first.data_ptr()
+        corner = first[1:].detach()
         del first
-        other = large_empty(LIKE, 4, 6)
+        other = large_empty(LIKE, 4, LARGE)
         assert other.data_ptr() != address
         del corner
-    with recycler.step():
-        assert large_empty(LIKE, 24).data_ptr() == address
+    with pool.step():
+        assert large_empty(LIKE, 4 * LARGE).data_ptr() == address
 
 
 @pytest.mark.parametrize("released", [False, True])
 def test_memory_that_is_not_needed_is_let_go(released):
-    recycler = Recycler()
-    with recycler.step():
-        memory = weakref.ref(recycler.take((5,)).base)
+    pool = BufferPool()
+    with pool.step():
+        memory = weakref.ref(pool.take((5,)).base)
     assert memory() is not None
     if released:
-        recycler.release()
+        pool.release()
     else:
-        with recycler.step():
-            large_empty(LIKE, 6)
+        with pool.step():
+            large_empty(LIKE, LARGE)
     assert memory() is None
 
 
 @pytest.mark.parametrize("change", [RUNGS["R1"], RUNGS["R7"], PLAID, MASKED], ids=["R1", "R7", "plaid", "masked"])
-def test_recycled_buffers_give_the_plain_gradients(change, monkeypatch):
-    monkeypatch.setattr(logit_table, "_CPU_TILE_ROWS", 10)
+def test_reused_buffers_give_the_plain_gradients(change, monkeypatch):
+    monkeypatch.setattr("langdit.model.buffers.is_large", lambda like, *shape: like.dtype == torch.float32)
 
     def gradients(plain):
-        model = busy_model(change, dtype=torch.float32)
-        stepper = TrainStep(model, 0, DistributedContext(), 3, plain)
+        model = busy_model(change, {"model.vocab_rows": 2100}, dtype=torch.float32)  # Three tiles.
+        train_step = TrainStep(model, 0, DistributedContext(), 3, plain)
         for step in (1, 2, 3):
             model.zero_grad()
-            with stepper.buffers.step():
-                stepper.accumulate(step, batch_for(model, step).tokens)
+            with train_step.buffers.step():
+                train_step.accumulate(step, batch_for(model, step).tokens)
         return {name: value.grad for name, value in model.named_parameters()}
 
     assert_close(gradients(False), gradients(True), rtol=1e-3, atol=1e-5)
 
 
 def test_a_plugin_may_look_up_rows_inside_a_transform():
-    vocabulary, tokens = busy_model(dtype=torch.float32).vocabulary(), torch.tensor([3, 3, 5])
+    vocabulary = busy_model(dtype=torch.float32).vocabulary()
+    tokens = torch.tensor([3, 3, 5])
     _, slope = torch.func.jvp(lambda scale: scale * vocabulary.rows(tokens), (torch.ones(()),), (torch.ones(()),))
     assert_close(slope, vocabulary.codebook[tokens])

@@ -19,11 +19,8 @@ def rms(x, weight):
 CASES = {
     "gelu": (fused.gelu, lambda x: functional.gelu(x, approximate="tanh"), []),
     "rms": (fused.rms_normed, rms, [(6,)]),
-    "widening": (fused.linear, functional.linear, [(9, 6), (9,)]),
-    "narrowing": (fused.linear, functional.linear, [(4, 6)]),
 }
 EVERY = pytest.mark.parametrize("name", CASES)
-pytestmark = pytest.mark.usefixtures("always_onednn")
 
 
 def sides(name, size=1.0):
@@ -77,12 +74,24 @@ def test_a_plugin_may_take_forward_derivatives(name):
         x, *others = inputs
         with forward_ad.dual_level():
             dual = forward_ad.unpack_dual(function(forward_ad.make_dual(x.clone(), x.cos()), *others)).tangent
-        return dual, torch.func.jvp(lambda at: function(at, *others), (x.clone(),), (x.cos(),))[1]
+        _, by_transform = torch.func.jvp(lambda at: function(at, *others), (x.clone(),), (x.cos(),))
+        return dual, by_transform
 
     assert_near(*(tangents(*side) for side in sides(name)))
 
 
-@pytest.mark.parametrize(("name", "patched"), [("gelu", "gelu"), ("rms", "rms_norm"), ("widening", "linear")])
+@EVERY
+@pytest.mark.parametrize("with_gradient", [True, False])
+def test_a_plugin_may_map_over_rows(name, with_gradient):
+    def mapped(function, inputs):
+        x, *others = inputs
+        with torch.set_grad_enabled(with_gradient):
+            return [torch.vmap(lambda row: function(row, *others))(x)]
+
+    assert_near(*(mapped(*side) for side in sides(name)))
+
+
+@pytest.mark.parametrize(("name", "patched"), [("gelu", "gelu"), ("rms", "rms_norm")])
 def test_a_plugins_patch_is_obeyed(name, patched, monkeypatch):
     (function, inputs), _ = sides(name)
     monkeypatch.setattr(functional, patched, lambda x, *rest, **options: x)
@@ -102,11 +111,13 @@ def test_a_plugin_may_remove_a_norms_gain():
 
 
 def test_a_plugin_may_turn_the_rotation_off_with_scalars():
-    attention, h = Attention(tiny_spec()), torch.randn(2, 3, tiny_spec().model.width)
+    attention = Attention(tiny_spec())
+    h = torch.randn(2, 3, tiny_spec().model.width)
     tables = torch.ones(3, 1, h.shape[-1] // attention.heads)
     assert_close(attention(h, torch.tensor(1.0), torch.tensor(0.0)), attention(h, tables, 0 * tables))
 
 
-def test_a_linear_layers_flops_are_counted():
-    (function, inputs), _ = sides("widening")
-    assert count_flops(lambda: function(*inputs).sum().backward()) == 3 * 2 * 15 * 6 * 9
+@EVERY
+def test_it_adds_no_flops_to_a_count(name):
+    (function, inputs), _ = sides(name)
+    assert count_flops(lambda: function(*inputs).sum().backward()) == 0

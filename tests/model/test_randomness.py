@@ -1,3 +1,5 @@
+"""Keyed randomness: what a draw depends on, and what it does not."""
+
 import torch
 from scipy import stats
 

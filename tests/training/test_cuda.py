@@ -44,9 +44,9 @@ def test_a_resumed_run_is_the_whole_one_and_its_model_gives_its_samples(change, 
     run_here(sweep, *ON_GPU)
     run_here(sweep, *ON_GPU, "--workspace", tmp_path / "whole")
     folder = run_folder(workspace, "R1")
-    assert [(each["resumed_from"], each["device_name"]) for each in folder.state().attempts] == [
-        (step, torch.cuda.get_device_name()) for step in (0, 4)
-    ]
+    attempts = folder.state().attempts
+    assert [each["resumed_from"] for each in attempts] == [0, 4]
+    assert {each["device_name"] for each in attempts} == {torch.cuda.get_device_name()}
     assert_equal_up_to_rounding(folder, run_folder(tmp_path / "whole", "R1"))
     (path,) = (workspace / "trials").iterdir()
     stored = [sample["token_ids"] for sample in final_evaluation(folder)[1]]
@@ -91,17 +91,15 @@ def test_a_run_moves_between_a_gpu_and_a_cpu(tmp_path, scorer, workspace):
 
 def test_the_gpu_scale_fits_in_six_gigabytes_of_a_card():
     share = 6e9 / torch.cuda.get_device_properties(0).total_memory
-    spec, device = (
-        scale_spec("gpu", [f"resources.gpu_share={share}", "resources.compile=false"]),
-        torch.device("cuda", 0),
-    )
+    spec = scale_spec("gpu", [f"resources.gpu_share={share}", "resources.compile=false"])
+    device = torch.device("cuda", 0)
     rows = bench.micro_batch(spec, device)
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(share)
     try:
         tokens = torch.randint(spec.model.vocab_rows, (spec.train.batch, spec.data.length), device=device)
-        stepper = TrainStep(build(spec, 0).to(device), 0, DistributedContext(device=device), rows)
-        losses = [float(stepper.step(step, tokens)["train/loss"]) for step in (1, 2)]
+        train_step = TrainStep(build(spec, 0).to(device), 0, DistributedContext(device=device), rows)
+        losses = [float(train_step.step(step, tokens)["train/loss"]) for step in (1, 2)]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert rows >= 16

@@ -1,6 +1,7 @@
 """Three real processes, with every layer in a bucket of its own, against one worker."""
 
 from datetime import timedelta
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -27,7 +28,8 @@ def head_as_codebook():
 
 def layer_that_one_row_uses():
     model = busy_model(AUTOREGRESSIVE, DEEP)
-    block, loss = model.network.blocks[1], model.loss
+    block = model.network.blocks[1]
+    loss = model.loss
     block.rare = torch.nn.Parameter(torch.ones((), dtype=torch.float64))
 
     def with_rare(batch, vocabulary):
@@ -61,18 +63,20 @@ MODELS = {
 
 def trained(name, distributed):
     """The state after two steps, and the exchanges begun whenever the first block's backward pass starts."""
-    model, begun, metrics = MODELS[name](), [], []
-    stepper = TrainStep(model, 0, distributed, 2)
-    with patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as exchanges:
+    model = MODELS[name]()
+    begun = []
+    metrics = []
+    train_step = TrainStep(model, 0, distributed, 2)
+    with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as exchanges:
         model.network.blocks[0].ff.down.weight.register_hook(lambda _: begun.append(exchanges.call_count))
         for step in (1, 2):
             exchanges.reset_mock()
-            metrics.append(stepper.step(step, batch_for(model, step).tokens[stepper.rows]))
-    return {"state": stepper.state(), "metrics": metrics, "begun": begun}
+            metrics.append(train_step.step(step, batch_for(model, step).tokens[train_step.rows]))
+    return {"state": train_step.state(), "metrics": metrics, "begun": begun}
 
 
 def work(rank, folder):
-    exchange._LEAST_BUCKET_ELEMENTS = 1
+    exchange.early_buckets = partial(exchange.early_buckets, min_elements=1)
     dist.init_process_group("gloo", f"file://{folder}/group", timedelta(seconds=60), WORKERS, rank)
     torch.save({name: trained(name, DistributedContext(rank, WORKERS)) for name in MODELS}, folder / f"{rank}.pt")
     dist.destroy_process_group()

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from langdit.data.tokens import Corpus
 from langdit.training.checkpoint import Checkpoint
+from langdit.training.memory import is_out_of_memory
 from langdit.training.step import TrainStep
 from tests.support import (
     AUTOREGRESSIVE,
@@ -44,7 +45,8 @@ def undisturbed(tmp_path):
 
 def failing_at(monkeypatch, step, error, times=1):
     """Makes a training step raise, and gives the list of all steps that were tried."""
-    original, tried = TrainStep.step, []
+    original = TrainStep.step
+    tried = []
 
     def step_or_fail(self, number, tokens):
         tried.append(number)
@@ -75,7 +77,8 @@ def test_stopping_and_crashing_change_no_bit(change, tmp_path, scorer, workspace
 def test_evaluating_does_not_change_training(tmp_path, scorer, workspace, undisturbed):
     sweep = write_sweep(tmp_path, scorer, {"model.dropout": 0.1})
     run_here(sweep, "--set", "eval.steps=1,2,7,12")
-    often, once = run_folder(workspace, "R1-seed1"), undisturbed(sweep)
+    often = run_folder(workspace, "R1-seed1")
+    once = undisturbed(sweep)
     assert_close(final_state(often), final_state(once), rtol=0, atol=0)
     assert logged(often)[0] == logged(once)[0]
     names = {
@@ -92,15 +95,14 @@ def test_evaluating_does_not_change_training(tmp_path, scorer, workspace, undist
 
 
 def test_all_rungs_get_the_same_batches(tmp_path, scorer, workspace, monkeypatch):
-    original, seen = TrainStep.step, {}
-    monkeypatch.setattr(
-        TrainStep,
-        "step",
-        lambda self, step, tokens: (
-            seen.setdefault((self._seed, step), []).append(tokens),
-            original(self, step, tokens),
-        )[1],
-    )
+    original = TrainStep.step
+    seen = {}
+
+    def watched_step(self, step, tokens):
+        seen.setdefault((self.seed, step), []).append(tokens)
+        return original(self, step, tokens)
+
+    monkeypatch.setattr(TrainStep, "step", watched_step)
     run_here(write_sweep(tmp_path, scorer, {"train.stop_at": 2}, ladder=RUNGS, seeds=[1, 2]))
     assert [len(batches) for batches in seen.values()] == [7] * 4
     assert all(torch.equal(batch, batches[0]) for batches in seen.values() for batch in batches)
@@ -114,7 +116,8 @@ def test_pruning_spares_milestones_and_a_pruned_step_lists_them(tmp_path, scorer
     assert run_folder(workspace, "R1-seed1").checkpoint_steps() == [2, 3, 5, 11, 12]
     assert "Kept steps: 2, 3, 5, 11, 12" in run_here(sweep, "--set", "eval.steps=7", expect=2)[1]
     code, _, errors = langdit_here("sample", "R1-seed1", "--step", "7")
-    assert (code, "Kept steps: 2, 3, 5, 11, 12" in errors) == (2, True)
+    assert code == 2
+    assert "Kept steps: 2, 3, 5, 11, 12" in errors
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "missing", "manifest"])
@@ -122,9 +125,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, tmp_path, scor
     sweep = write_sweep(tmp_path, scorer, {"eval.steps": [8, 12]})
     run_here(sweep, "--set", "train.stop_at=8")
     folder = run_folder(workspace, "R1-seed1")
-    file = (
-        workspace / folder.checkpoint_path(8) / ("manifest.json" if damage == "manifest" else "optimizer.safetensors")
-    )
+    name = "manifest.json" if damage == "manifest" else "optimizer.safetensors"
+    file = workspace / folder.checkpoint_path(8) / name
     content = file.read_bytes()
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]) if damage == "flipped" else content[:50])
     if damage == "missing":
@@ -154,10 +156,11 @@ def test_a_diverged_run_is_not_retried_and_the_others_go_on(tmp_path, scorer, wo
         (ConnectionError("no answer"), "no answer", 3),
     ],
 )
-def test_a_failure_shows_its_cause_and_log_and_the_same_command_mends_it(
+def test_a_failure_shows_its_cause_and_log_and_the_same_command_finishes_the_run(
     error, cause, attempts, tmp_path, scorer, workspace, monkeypatch
 ):
-    sweep, tried = write_sweep(tmp_path, scorer), failing_at(monkeypatch, 2, error, times=attempts)
+    sweep = write_sweep(tmp_path, scorer)
+    tried = failing_at(monkeypatch, 2, error, times=attempts)
     errors = run_here(sweep, expect=1)[1]
     log = run_folder(workspace, "R1-seed1").log_url
     assert tried.count(2) == attempts
@@ -169,8 +172,6 @@ def test_a_failure_shows_its_cause_and_log_and_the_same_command_mends_it(
 
 
 def test_a_real_allocation_failure_is_recognised():
-    from langdit.training.memory import is_out_of_memory
-
     with pytest.raises(RuntimeError) as failure:
         torch.empty(2**60, dtype=torch.uint8)
     assert is_out_of_memory(failure.value)
@@ -232,8 +233,11 @@ def test_other_tokens_under_the_same_name_are_refused(tmp_path, scorer, workspac
     sweep = write_sweep(tmp_path, scorer)
     run_here(sweep, "--set", "train.stop_at=4")
     original = Corpus.__init__
-    monkeypatch.setattr(
-        Corpus, "__init__", lambda self, *rest: (original(self, *rest), setattr(self, "checksum", "other"))[0]
-    )
+
+    def with_other_checksum(self, *arguments):
+        original(self, *arguments)
+        self.checksum = "other"
+
+    monkeypatch.setattr(Corpus, "__init__", with_other_checksum)
     assert "token files differ" in run_here(sweep, expect=1)[1]
     Checkpoint.of(run_folder(workspace, "R1-seed1"), 4).verify()

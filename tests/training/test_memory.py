@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from langdit.evaluation.scorer import Scorer
 from langdit.evaluation.scorer_files import scorer_bytes
@@ -14,7 +15,8 @@ from langdit.sweep.planner import scale_spec
 from langdit.training.memory import fitting_micro_batch, needed_bytes, shortage
 from tests.support import assert_identical, langdit_here, run_folder, run_here, tiny_spec, write_sweep
 
-GPU, GIB = torch.device("cuda", 0), 2**30
+GPU = torch.device("cuda", 0)
+GIB = 2**30
 GPT2_LARGE = 4 * 774_000_000
 
 
@@ -59,11 +61,13 @@ def test_a_small_card_or_share_trains_the_gpu_scale_in_real_batches(card, gib, s
 def test_too_little_memory_is_said(card, gib, share, scale, words):
     card(gib)
     warning = shortage(GPU, share, *sizes(scale), GPT2_LARGE)
-    assert all(word in warning for word in words)
+    for word in words:
+        assert word in warning
 
 
 def test_the_scorers_size_is_that_of_its_loaded_weights(scorer):
-    assert scorer_bytes(scorer) == sum(each.nbytes for each in Scorer(scorer)._model.parameters())
+    loaded = AutoModelForCausalLM.from_pretrained(scorer, dtype=torch.float32)
+    assert scorer_bytes(scorer) == sum(each.nbytes for each in loaded.parameters())
 
 
 def test_running_out_while_scoring_names_the_scorer_and_loses_nothing(tmp_path, scorer, workspace, monkeypatch):
@@ -74,7 +78,8 @@ def test_running_out_while_scoring_names_the_scorer_and_loses_nothing(tmp_path, 
     with monkeypatch.context() as patches:
         patches.setattr(Scorer, "read", exhausted)
         said = "".join(run_here(sweep, expect=1))
-    assert ("eval.scorer" in said, "micro_batch" in said) == (True, False)
+    assert "eval.scorer" in said
+    assert "micro_batch" not in said
     monkeypatch.setattr("langdit.training.step.TrainStep.step", None)
     monkeypatch.setattr("langdit.evaluation.model_evaluator.ModelEvaluator.samples", None)
     run_here(sweep)
@@ -99,8 +104,10 @@ def test_an_unfit_machine_is_refused_before_any_data_is_read(
     monkeypatch.setenv("CC", compiler)
     settings = {"resources.device": "cuda", "resources.compile": True, "train.precision": "bf16"}
     code, _, errors = langdit_here("sweep", "run", write_sweep(tmp_path, scorer, settings))
-    assert (code, workspace.exists()) == (2, False)
-    assert all(word in " ".join(errors.split()) for word in words)
+    assert code == 2
+    assert not workspace.exists()
+    for word in words:
+        assert word in " ".join(errors.split())
 
 
 def test_a_part_of_a_sweep_trains_with_the_micro_batch_of_the_whole(tmp_path, scorer, monkeypatch):

@@ -1,5 +1,8 @@
+"""One training step, against PyTorch's own optimisers and across precisions and devices."""
+
 import copy
 import math
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
@@ -8,6 +11,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from langdit.formulations.building import build
+from langdit.model.randomness import Draws
 from langdit.training.distributed import DistributedContext
 from langdit.training.step import TrainStep, rate_factor
 from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, RUNGS, batch_for, busy_model, tiny_spec
@@ -21,9 +25,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def trained(model, micro_batch=8, plain=False, steps=4):
-    stepper = TrainStep(model, 0, DistributedContext(device=model.device), micro_batch, plain)
-    metrics = [stepper.step(step, batch_for(model, step).tokens.to(model.device)) for step in range(1, steps + 1)]
-    return stepper.state(), [{name: float(value) for name, value in row.items()} for row in metrics]
+    train_step = TrainStep(model, 0, DistributedContext(device=model.device), micro_batch, plain)
+    metrics = [train_step.step(step, batch_for(model, step).tokens.to(model.device)) for step in range(1, steps + 1)]
+    return train_step.state(), [{name: float(value) for name, value in row.items()} for row in metrics]
 
 
 @EVERY
@@ -49,16 +53,12 @@ def test_a_step_is_clipped_adamw_and_a_moving_average():
     groups = [
         {"params": [value], "lr": rates[name], "weight_decay": 0.1 * (value.ndim > 1)} for name, value in named.items()
     ]
-    optimizer, average = (
-        torch.optim.AdamW(groups, betas=(0.8, 0.9)),
-        {name: value.detach().clone() for name, value in named.items()},
-    )
+    optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.9))
+    average = {name: value.detach().clone() for name, value in named.items()}
     warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 2, 1))
     for step in (1, 2, 3, 4):
-        batch = batch_for(reference, step)
-        reference.loss(
-            type(batch)(batch.tokens, batch.draws, 8, min(step / 2, 1)), reference.vocabulary(plain=True)
-        ).value.backward()
+        batch = replace(batch_for(reference, step), ramp=min(step / 2, 1))
+        reference.loss(batch, reference.vocabulary(plain=True)).value.backward()
         assert torch.nn.utils.clip_grad_norm_(named.values(), 0.05) > 0.05
         optimizer.step()
         optimizer.zero_grad()
@@ -93,9 +93,9 @@ def test_plaids_own_rates_do_not_follow_the_networks():
     after = trained(model, steps=1)[0]["model"]
     # Adam's first update has the size of the rate.
     moved = {name: float((after[name] - before[name]).abs().max()) for name in before}
-    assert [moved[name] for name in ("embedding", "shape.w1", "state_input.weight")] == pytest.approx(
-        [1e-2, 1e-2, 1e-5], rel=1e-2
-    )
+    assert moved["embedding"] == pytest.approx(1e-2, rel=1e-2)
+    assert moved["shape.w1"] == pytest.approx(1e-2, rel=1e-2)
+    assert moved["state_input.weight"] == pytest.approx(1e-5, rel=1e-2)
     assert abs(float(after["gamma_1"] - before["gamma_1"] * (1 - 1e-2 * 0.1))) == pytest.approx(1e-2, rel=1e-3)
 
 
@@ -114,8 +114,8 @@ def test_rate_schedules():
 
 
 def gradients(model):
-    stepper = TrainStep(model, 0, DistributedContext(device=model.device), 8)
-    loss = stepper.accumulate(3, batch_for(model).tokens.to(model.device))["train/loss"]
+    train_step = TrainStep(model, 0, DistributedContext(device=model.device), 8)
+    loss = train_step.accumulate(3, batch_for(model).tokens.to(model.device))["train/loss"]
     return float(loss), torch.cat([value.grad.flatten().cpu() for value in model.parameters()])
 
 
@@ -137,13 +137,26 @@ def test_bfloat16_is_near_float32(change):
 def test_compiled_blocks_give_the_same_gradients():
     torch.compiler.reset()
     counters.clear()
-    settings = RUNGS["R7"] | {"self_cond.gate": "shuffled"}
     compiled, eager = (
-        gradients(busy_model(settings, {"resources.compile": flag}, dtype=torch.float32)) for flag in (True, False)
+        gradients(busy_model(RUNGS["R7"], {"resources.compile": flag}, dtype=torch.float32)) for flag in (True, False)
     )
     assert_near(compiled, eager, 1e-4)
     # A block has one graph for the first pass and one for the second.
-    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (2, {})
+    assert counters["stats"]["unique_graphs"] == 2
+    assert counters["graph_break"] == {}
+
+
+@pytest.mark.slow
+def test_compiled_dropout_is_keyed_by_step_from_its_first_call():
+    def loss(step):
+        settings = {"model.dropout": 0.5, "resources.compile": True}
+        model = busy_model(AUTOREGRESSIVE, settings, dtype=torch.float32)  # It draws nothing else.
+        train_step = TrainStep(model, 0, DistributedContext(), 8)
+        return float(train_step.accumulate(step, batch_for(model).tokens)["train/loss"])
+
+    first = loss(1)
+    assert loss(2) != first
+    assert loss(1) == first
 
 
 def test_dropout_is_keyed_by_step():
@@ -153,7 +166,8 @@ def test_dropout_is_keyed_by_step():
         return float(TrainStep(model, 0, DistributedContext(), 8).step(step, batch_for(model).tokens)["train/loss"])
 
     assert loss(1, 0) == loss(2, 0)
-    assert loss(1, 0.5) == loss(1, 0.5) != loss(2, 0.5)
+    assert loss(1, 0.5) == loss(1, 0.5)
+    assert loss(1, 0.5) != loss(2, 0.5)
 
 
 @EVERY
@@ -162,9 +176,9 @@ def test_a_step_never_reads_a_value_back_from_the_device(change, optimizer, monk
     """A tensor on the meta device has no values, so anything that would make the host wait for a GPU raises here."""
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda _: None)
     model = build(tiny_spec(change, {"train.optimizer": optimizer}), 0).to("meta")
-    stepper = TrainStep(model, 0, DistributedContext(device=model.device), 4)
+    train_step = TrainStep(model, 0, DistributedContext(device=model.device), 4)
     for step in (1, 2):
-        metrics = stepper.step(step, torch.zeros(8, 8, dtype=torch.long, device="meta"))
+        metrics = train_step.step(step, torch.zeros(8, 8, dtype=torch.long, device="meta"))
     assert all(value.is_meta for value in metrics.values())
     assert "train/grad_norm" in metrics
 
@@ -175,14 +189,12 @@ def test_a_step_never_reads_a_value_back_from_the_device(change, optimizer, monk
     ("settings", "tolerance"), [({}, 1e-3), ({"train.precision": "bf16", "resources.compile": True}, 0.03)]
 )
 def test_cuda_agrees_with_the_cpu(change, settings, tolerance, monkeypatch):
-    from dataclasses import replace
+    def from_the_cpu(draw):
+        return lambda self, *arguments: draw(replace(self, device=CPU), *arguments).to(self.device)
 
-    from langdit.model.randomness import Draws
-
-    draw = Draws._draw  # Draws match only within a device type, so here both take the CPU's.
-    monkeypatch.setattr(
-        Draws, "_draw", lambda self, *rest, **options: draw(replace(self, device=CPU), *rest, **options).to(self.device)
-    )
+    # Draws match only within a device type, so here both take the CPU's.
+    monkeypatch.setattr(Draws, "normal", from_the_cpu(Draws.normal))
+    monkeypatch.setattr(Draws, "uniform", from_the_cpu(Draws.uniform))
     on_gpu = busy_model(change, settings, dtype=torch.float32).cuda()
     assert_near(gradients(on_gpu), gradients(busy_model(change, dtype=torch.float32)), tolerance)
     assert all(math.isfinite(row["train/loss"]) for row in trained(on_gpu)[1])

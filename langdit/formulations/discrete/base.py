@@ -17,19 +17,23 @@ from langdit.model.randomness import named
 
 
 class Discrete(LanguageModel):
+    """The base class of models whose input is token ids."""
+
     def __init__(self, spec: RunSpec, embedding_rows: int) -> None:
         super().__init__(spec)
         self.network = Network(spec)
-        limit, table = 1 / math.sqrt(spec.model.width), torch.empty(embedding_rows, spec.model.width)
+        limit = 1 / math.sqrt(spec.model.width)
+        table = torch.empty(embedding_rows, spec.model.width)
         self.embedding = nn.Parameter(named("embedding", table.uniform_, -limit, limit))
 
     def hidden(self, tokens: Tensor, vocabulary: Vocabulary, cache: KeyValueCache | None = None) -> Tensor:
-        """The head's input [B, L, d], from ids [B, L]."""
+        """Returns the head's input [B, L, d], from ids [B, L]."""
         h = functional.embedding(tokens, self.embedding)
         hidden: Tensor = self.network(h, None, vocabulary.precision.bfloat16_head, cache)[0]
         return hidden
 
     def counted_body(self) -> Cost:
+        """Counts the parameters, and the FLOPs a token of one pass without the head."""
         tokens = torch.zeros(1, self.spec.data.length, dtype=torch.int64, device=self.device)
         flops = count_flops(lambda: self.hidden(tokens, self.vocabulary(plain=True)))
         return Cost(count_parameters(self), flops / tokens.numel())

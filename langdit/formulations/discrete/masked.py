@@ -28,13 +28,13 @@ class _Masks(NamedTuple):
 
 
 def _independent_masks(u: NDArray[np.float64], draws: Draws, length: int) -> _Masks:
-    """Each token with probability 0.999t, for t = 0.001 + 0.999u."""
+    """Masks each token with probability 0.999t, for t = 0.001 + 0.999u."""
     t = EARLIEST_TIME + (1 - EARLIEST_TIME) * u
     return _Masks(draws.precise_uniform("mask", length) < (1 - EARLIEST_TIME) * t[:, None], t)
 
 
 def _counted_masks(u: NDArray[np.float64], draws: Draws, length: int) -> _Masks:
-    """Exactly k tokens, for k uniform from 1 to L. That integrates t out, so no rare mask weighs 1,000."""
+    """Masks exactly k tokens, for k uniform from 1 to L. That integrates t out, so no rare mask weighs 1,000."""
     count = np.minimum(np.floor(u * length) + 1, length)
     return _Masks(draws.precise_uniform("mask", length).argsort().argsort() < count[:, None], count / length)
 
@@ -46,6 +46,18 @@ def _at(hidden: Tensor, positions: Tensor) -> Features:
 
 @implements("formulation", "masked")
 class Masked(Discrete):
+    """The masked diffusion baseline, which predicts the tokens that were replaced by a mask.
+
+    Args:
+        spec: The run's settings.
+
+    Example:
+        @plugins.formulation("scaled")
+        class Mine(plugins.Masked):
+            def hidden(self, tokens, vocabulary, cache=None):
+                return 0.5 * super().hidden(tokens, vocabulary, cache)
+    """
+
     traits = MASKED
 
     def __init__(self, spec: RunSpec) -> None:
@@ -57,21 +69,22 @@ class Masked(Discrete):
         self, tokens: Tensor, masks: _Masks, vocabulary: Vocabulary, share: float
     ) -> tuple[TokenLosses, Tensor, Tensor]:
         """share·Σ over masked tokens of CE/t. Also those tokens' positions and weights."""
-        length, t, chosen = tokens.shape[1], masks.t, np.flatnonzero(masks.where)
+        chosen = np.flatnonzero(masks.where)
         positions = to_device(chosen, self.device)
         hidden = self.hidden(tokens.flatten().index_fill(0, positions, self.mask).view_as(tokens), vocabulary)
-        weight = to_device(share / t[chosen // length], self.device).to(hidden.dtype)
+        weight = to_device(share / masks.t[chosen // tokens.shape[1]], self.device).to(hidden.dtype)
         return vocabulary.loss(_at(hidden, positions), tokens.flatten()[positions, None], weight), positions, weight
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
-        u, share = batch.draws.stratified("levels", batch.size), 1 / (batch.size * batch.tokens.shape[1])
+        u = batch.draws.stratified("levels", batch.size)
+        share = 1 / (batch.size * batch.tokens.shape[1])
         masks = _independent_masks(u, batch.draws, batch.tokens.shape[1])
         return Loss(self._losses(batch.tokens, masks, vocabulary, share)[0].total, {})
 
     @torch.no_grad()
     def nelbo_terms(self, tokens: Tensor, t: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, Tensor]:
-        draw = _independent_masks if self.uses_first_estimator else _counted_masks
-        losses, positions, weight = self._losses(tokens, draw(t.cpu().numpy(), draws, tokens.shape[1]), vocabulary, 1)
+        masks = _counted_masks(t.cpu().numpy(), draws, tokens.shape[1])
+        losses, positions, weight = self._losses(tokens, masks, vocabulary, 1)
         by_token = weight.new_zeros(tokens.numel()).index_copy(0, positions, weight * losses.cross_entropy[:, 0])
         return {"masked": by_token.view_as(tokens).mean(-1)}
 

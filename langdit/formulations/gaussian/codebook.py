@@ -31,6 +31,6 @@ class _NormaliseRows(torch.autograd.Function):
 
 
 def normalise_rows(embedding: Tensor, norm: float) -> Tensor:
-    """C = norm·E/‖E‖, row by row."""
+    """Scales each row of E to the given norm: C = norm·E/‖E‖."""
     codebook: Tensor = _NormaliseRows.apply(embedding, norm)  # type: ignore[no-untyped-call]
     return codebook

@@ -12,7 +12,7 @@ from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.noise import add_noise, euler_step
 from langdit.formulations.gaussian.ode import ode_bound
 from langdit.formulations.language_model import Batch, Loss, RateGroup
-from langdit.model.head.vocabulary import Features, Vocabulary
+from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.layers import ZeroLinear
 from langdit.model.randomness import Draws, named, to_device
 from langdit.registry.table import implements
@@ -20,32 +20,52 @@ from langdit.registry.traits import LANGFLOW, LangFlowSettings
 
 CUTOFF = 1e-5
 _SMALLEST_BETA = 1e-3
-# The release's starting values belong to width 768, s = 1 and GPT-2's vocabulary.
-_RELEASED_MU, _RELEASED_WIDTH = 4.723, 768
-_RELEASED_ENTROPY, _RELEASED_ROWS = 7.02, 50257
+# LangFlow's published starting values belong to width 768, s = 1 and GPT-2's vocabulary.
+_RELEASED_MU = 4.723
+_RELEASED_WIDTH = 768
+_RELEASED_ENTROPY = 7.02
+_RELEASED_ROWS = 50257
 
 
 class GumbelSchedule(nn.Module):
+    """LangFlow's learned noise schedule: a Gumbel distribution of γ, fitted to the loss at each level."""
+
     def __init__(self, mu: float, beta: float, entropy: float) -> None:
         super().__init__()
-        self.mu, self.beta, self.entropy = (nn.Parameter(torch.tensor(value)) for value in (mu, beta, entropy))
+        self.mu = nn.Parameter(torch.tensor(mu))
+        self.beta = nn.Parameter(torch.tensor(beta))
+        self.entropy = nn.Parameter(torch.tensor(entropy))
 
     def gamma(self, u: Tensor) -> Tensor:
-        """γ(u) = μ − β·ln(−ln u), without gradient."""
+        """Returns the level at quantile u, without gradient: γ(u) = μ − β·ln(−ln u)."""
         return self.mu.detach() - self.beta.detach() * torch.log(-torch.log(u.double().clamp(CUTOFF, 1 - CUTOFF)))
 
     def expected_loss(self, gamma: Tensor) -> Tensor:
-        """H·exp(−exp(−(γ − μ)/β))"""
+        """Returns the loss that the schedule predicts at a level: H·exp(−exp(−(γ − μ)/β))."""
         return self.entropy * torch.exp(-torch.exp((self.mu - gamma) / self.beta))
 
 
 @implements("formulation", "langflow")
 class LangFlow(Formulation):
+    """LangFlow, the default formulation: a state as wide as the network, trained on cross-entropy.
+
+    Args:
+        spec: The run's settings.
+
+    Example:
+        @plugins.formulation("high-noise")
+        class Mine(plugins.LangFlow):
+            def training_levels(self, batch):
+                return super().training_levels(batch) + 1
+    """
+
     traits = LANGFLOW
     precise_input = False  # z itself is added in float32, as in every residual branch.
 
     def __init__(self, spec: RunSpec) -> None:
-        width, rows, settings = spec.model.width, spec.model.vocab_rows, spec.formulation
+        width = spec.model.width
+        rows = spec.model.vocab_rows
+        settings = spec.formulation
         assert isinstance(settings, LangFlowSettings)
         super().__init__(spec, state_width=width)
         self.row_norm = settings.codebook_scale * math.sqrt(width)
@@ -77,18 +97,25 @@ class LangFlow(Formulation):
         """
         lowest, highest = (1 / (1 - math.log(u)) for u in (CUTOFF, 1 - CUTOFF))
         v = lowest + (highest - lowest) * t.double()
-        u, span = torch.exp(1 - 1 / v), 1 - 2 * CUTOFF
+        u = torch.exp(1 - 1 / v)
+        span = 1 - 2 * CUTOFF
         return (u - CUTOFF) / span, (highest - lowest) * u / (span * v**2)
 
     def training_levels(self, batch: Batch) -> Tensor:
-        """One stratum of u a row. They are dealt out at random, so that γ is independent of self-conditioning."""
+        """Draws γ [B], one stratum a row. Strata are dealt out at random, so γ is independent of self-conditioning."""
         return self.schedule.gamma(to_device(batch.draws.stratified("levels", batch.size), self.device))
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
         """Mean token CE + the mean over rows of (expected_loss(γ) − sg[the row's CE])²."""
-        z, gamma = noised(self, batch, vocabulary)
+        x = vocabulary.rows(batch.tokens)
+        gamma = self.training_levels(batch).to(x.dtype)
+        z = add_noise(x, gamma, batch.draws.normal("noise", *x.shape[1:]))
         features, metrics = self.training_features(z, gamma, batch, vocabulary)
-        return loss_of(self, features, metrics, gamma, batch.tokens, batch.size, vocabulary)
+        weight = torch.full_like(gamma, 1 / (batch.size * batch.tokens.shape[1]))
+        losses = vocabulary.loss(features, batch.tokens, weight)
+        schedule_loss = (self.schedule.expected_loss(gamma) - losses.cross_entropy.mean(-1)).square().sum() / batch.size
+        parts = {"train/cross_entropy": losses.total.detach(), "train/schedule_loss": schedule_loss.detach()}
+        return Loss(losses.total + schedule_loss, metrics | parts)
 
     def rate_groups(self) -> list[RateGroup]:
         return [RateGroup(list(self.schedule.parameters()))]
@@ -105,25 +132,3 @@ class LangFlow(Formulation):
 
     def further_bounds(self, tokens: Tensor, draws: Draws, vocabulary: Vocabulary, steps: int) -> dict[str, Tensor]:
         return {"ode_bound": ode_bound(self, tokens, draws, vocabulary, steps)}
-
-
-def noised(model: LangFlow, batch: Batch, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
-    """z and γ"""
-    x = vocabulary.rows(batch.tokens)
-    gamma = model.training_levels(batch).to(x.dtype)
-    return add_noise(x, gamma, batch.draws.normal("noise", *x.shape[1:])), gamma
-
-
-def loss_of(
-    model: LangFlow,
-    features: Features,
-    metrics: dict[str, Tensor],
-    gamma: Tensor,
-    tokens: Tensor,
-    batch_size: int,
-    vocabulary: Vocabulary,
-) -> Loss:
-    losses = vocabulary.loss(features, tokens, torch.full_like(gamma, 1 / (batch_size * tokens.shape[1])))
-    misfit = (model.schedule.expected_loss(gamma) - losses.cross_entropy.mean(-1)).square().sum() / batch_size
-    parts = {"train/cross_entropy": losses.total.detach(), "train/schedule_loss": misfit.detach()}
-    return Loss(losses.total + misfit, metrics | parts)

@@ -12,7 +12,7 @@ from langdit.model.randomness import Draws
 def mean_and_divergence(
     model: Formulation, z: Tensor, gamma: Tensor, probe: Tensor, vocabulary: Vocabulary
 ) -> tuple[Tensor, Tensor]:
-    """x̂, and Hutchinson's probeᵀ·(∂x̂/∂z)·probe, [B].
+    """Returns x̂, and Hutchinson's estimate of its divergence: probeᵀ·(∂x̂/∂z)·probe, [B].
 
     The derivative runs through the first self-conditioning pass too. Without that the result is not a bound.
     """
@@ -25,10 +25,14 @@ def mean_and_divergence(
 
 @torch.no_grad()
 def ode_bound(model: Formulation, tokens: Tensor, draws: Draws, vocabulary: Vocabulary, steps: int) -> Tensor:
-    """(CE at the lowest γ − ∫σ·div x̂ dq + ‖v_end‖²/2 − Le/2)/L for each row, by Heun steps from the lowest γ up."""
+    """Returns each row's bound on −ln p a token, by Heun steps from the lowest γ up.
+
+    It is (CE at the lowest γ − ∫σ·div x̂ dq + ‖v_end‖²/2 − Le/2)/L.
+    """
     x = vocabulary.rows(tokens)
     levels = model.noise_level(torch.linspace(0, 1, steps + 1, dtype=torch.float64, device=x.device))[0]
-    q, sigma = torch.exp(-levels / 2), alpha_sigma(levels)[1].flatten()
+    q = torch.exp(-levels / 2)
+    sigma = alpha_sigma(levels)[1].flatten()
     z = add_noise(x, levels[0], draws.normal("ode-start", *x.shape[1:]))
     bound = vocabulary.cross_entropy(model.second_pass(z, levels[0], vocabulary), tokens).double().sum(-1)
     v = z.double() / sigma[0]

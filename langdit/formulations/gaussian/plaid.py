@@ -35,7 +35,8 @@ class MonotoneShape(nn.Module):
 
     def forward(self, t: Tensor) -> tuple[Tensor, Tensor]:
         """shape(t) and its derivative, in float64."""
-        inner, outer = functional.softplus(self.w1.double()), 0.01 * functional.softplus(self.w2.double())
+        inner = functional.softplus(self.w1.double())
+        outer = 0.01 * functional.softplus(self.w2.double())
         ends = torch.arange(2, dtype=torch.float64, device=t.device)
         hidden = torch.tanh(inner * (torch.cat([ends, t.double()])[:, None] - 0.5) + self.b1.double())
         g = hidden @ outer
@@ -44,6 +45,18 @@ class MonotoneShape(nn.Module):
 
 @implements("formulation", "plaid")
 class Plaid(Formulation):
+    """The Plaid-style formulation: a narrow state, trained on the NELBO under a learned schedule.
+
+    Args:
+        spec: The run's settings.
+
+    Example:
+        @plugins.formulation("half-steps")
+        class Mine(plugins.Plaid):
+            def denoiser_calls(self, nfe):
+                return nfe // 2 + 1
+    """
+
     traits = PLAID
     # e^(−γ) reaches thousands and multiplies ‖x̂ − x‖², so bfloat16's rounding of x̂ would show in the loss.
     precise_codebook = True
@@ -52,7 +65,8 @@ class Plaid(Formulation):
     """Running means of the two per-row losses and their squares, and last their weight, for bias correction."""
 
     def __init__(self, spec: RunSpec) -> None:
-        width, settings = spec.model.width, spec.formulation
+        width = spec.model.width
+        settings = spec.formulation
         assert isinstance(settings, PlaidSettings)
         super().__init__(spec, settings.state_width)
         rows = named("embedding", torch.randn, spec.model.vocab_rows, self.state_width)
@@ -61,7 +75,8 @@ class Plaid(Formulation):
         self.self_cond_input = ZeroLinear(self.state_width, width, bias=False)
         self.noise_input = ZeroLinear(PLAID_NOISE_FEATURES, width, bias=False)
         self.shape = named("shape", MonotoneShape)
-        self.gamma_0, self.gamma_1 = (nn.Parameter(torch.tensor(end)) for end in (settings.gamma_0, settings.gamma_1))
+        self.gamma_0 = nn.Parameter(torch.tensor(settings.gamma_0))
+        self.gamma_1 = nn.Parameter(torch.tensor(settings.gamma_1))
         self.register_buffer("moments", torch.zeros(len(_MOMENTS) + 1, dtype=torch.float64))
 
     def detached_input_flops(self) -> int:
@@ -99,7 +114,8 @@ class Plaid(Formulation):
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
         """The first n rows estimate CE at γ₀, the others ½e^(−γ)·γ′(t)·‖x̂ − x‖², and all of them the prior."""
-        draws, length = batch.draws, batch.tokens.shape[1]
+        draws = batch.draws
+        length = batch.tokens.shape[1]
         n = self.reconstruction_rows(batch.size)
         index = to_device(np.asarray(draws.rows, dtype=np.float64), self.device)
         reconstructs = index < n
@@ -115,7 +131,8 @@ class Plaid(Formulation):
         z = add_noise(x, gamma, draws.normal("noise", *x.shape[1:]))
         features, metrics = self.training_features(z, gamma, batch, vocabulary)
 
-        reconstruction_share, diffusion_share = reconstructs / n, ~reconstructs / (batch.size - n)
+        reconstruction_share = reconstructs / n
+        diffusion_share = ~reconstructs / (batch.size - n)
         error_weight = torch.exp(-gamma) * slope / 2
         regression = Regression(x, (diffusion_share * error_weight / length).to(x.dtype), frozen)
         losses = vocabulary.loss(features, batch.tokens, (reconstruction_share / length).to(x.dtype), regression)

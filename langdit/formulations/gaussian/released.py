@@ -48,6 +48,7 @@ def _our_name(name: str) -> str:
 
 
 def read_release(folder: Path) -> tuple[RunSpec, dict[str, Tensor]]:
+    """Reads a released LangFlow folder as a spec and its weights. It runs none of the folder's code."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
         for key, value in _REQUIRED.items():

@@ -1,69 +1,46 @@
 """The vocabulary operations in blocks of n tokens, in working memory that does not grow with the number of tokens."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from langdit.model.buffers import is_large, large_empty
-from langdit.model.fused import is_ordinary
 from langdit.model.head.blocked_loss import blocked_loss
 from langdit.model.head.logit_table import LogitTable
 from langdit.model.head.vocabulary import Features, Precision, Regression, TokenLosses, Vocabulary
 
 _BYTES_PER_LOGIT = {"cpu": 5, "cuda": 10}
 _CPU_BLOCK_BYTES = 800 * 2**20
-_MOST_GPU_BLOCK_BYTES = 12 * 2**30
+_MAX_GPU_BLOCK_BYTES = 12 * 2**30
 _BLOCK_SHARE_OF_GPU = 1 / 6
-_MOST_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
+_MAX_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
 _DRAW_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
 """Logits that are in float64 at once. On a CPU, more would leave the cache and take fresh pages each time."""
 
 
 def block_bytes(device: torch.device, gpu_share: float) -> int:
-    """The most that a block works in."""
+    """Returns the most memory that one block of logits may take on this device."""
     if device.type != "cuda":
         return _CPU_BLOCK_BYTES
     memory = torch.cuda.get_device_properties(device).total_memory * gpu_share
-    return min(int(memory * _BLOCK_SHARE_OF_GPU), _MOST_GPU_BLOCK_BYTES)
+    return min(int(memory * _BLOCK_SHARE_OF_GPU), _MAX_GPU_BLOCK_BYTES)
 
 
 def block_tokens(device: torch.device, gpu_share: float, vocabulary_rows: int) -> int:
+    """Returns the number of tokens in a block: the largest power of two whose logits fit in `block_bytes`."""
     kind = "cuda" if device.type == "cuda" else "cpu"
     fitting = max(block_bytes(device, gpu_share) // (_BYTES_PER_LOGIT[kind] * vocabulary_rows), 1)
-    return min(1 << (fitting.bit_length() - 1), _MOST_BLOCK_TOKENS[kind])
-
-
-class _Rows(torch.autograd.Function):
-    """C[y], with its gradient in a recycled buffer."""
-
-    @staticmethod
-    def forward(ctx: Any, codebook: Tensor, tokens: Tensor) -> Tensor:
-        ctx.save_for_backward(tokens)
-        ctx.shape = codebook.shape
-        return functional.embedding(tokens, codebook)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None]:
-        gradient = large_empty(incoming[0], *ctx.shape).zero_()
-        return gradient.index_add_(0, ctx.saved_tensors[0].flatten(), incoming[0].reshape(-1, ctx.shape[1])), None
+    return min(1 << (fitting.bit_length() - 1), _MAX_BLOCK_TOKENS[kind])
 
 
 class BlockedVocabulary(Vocabulary):
+    """A `Vocabulary` that holds the logits of only `block` tokens at a time. On a CPU, a tile has `tile` rows."""
+
     def __init__(
         self, head: nn.Linear, codebook: Tensor, detach: bool, precision: Precision, block: int, tile: int | None = None
     ) -> None:
         super().__init__(head, codebook, detach, precision)
-        self.block, self._table = block, LogitTable(head, codebook, precision, tile)
-
-    def rows(self, tokens: Tensor) -> Tensor:
-        if not (is_large(self.codebook, *self.codebook.shape) and is_ordinary(self.codebook)):
-            return super().rows(tokens)
-        lookup: Callable[..., Tensor] = _Rows.apply
-        return lookup(self.codebook, tokens)
+        self.block = block
+        self._table = LogitTable(head, codebook, precision, tile)
 
     def _operands(self, features: Features) -> tuple[Tensor, ...]:
         return torch.split(torch.cat(features, -1).flatten(0, -2), self.block)
@@ -71,7 +48,8 @@ class BlockedVocabulary(Vocabulary):
     def posterior_mean(self, features: Features, temperature: float = 1.0) -> Tensor:
         if torch.is_grad_enabled():  # Each block's logits are dropped, and computed again in the backward pass.
             size = max(self.block // 2, 1) if self.codebook.is_cpu else self.block  # It keeps more for each logit.
-            plain, blocks = super().posterior_mean, (part.flatten(0, -2).split(size) for part in features)
+            plain = super().posterior_mean
+            blocks = (part.flatten(0, -2).split(size) for part in features)
             means = [
                 checkpoint(plain, Features(*block), temperature, use_reentrant=False)
                 for block in zip(*blocks, strict=True)
@@ -92,7 +70,8 @@ class BlockedVocabulary(Vocabulary):
 
     @torch.no_grad()
     def argmax(self, features: Features) -> Tensor:
-        winners, table = [], self._table
+        table = self._table
+        winners = []
         for operand in self._operands(features):
             best = [(table.tile_logits(operand, rows, table.bias[rows]).max(1), rows.start) for rows in table.tiles]
             winning_tile = torch.stack([found.values for found, _ in best]).argmax(0, keepdim=True)
@@ -105,10 +84,11 @@ class BlockedVocabulary(Vocabulary):
         return torch.cat([self._block_draw(*piece, temperature) for piece in pieces]).view_as(uniform)
 
     def _block_draw(self, operand: Tensor, uniform: Tensor, temperature: float) -> Tensor:
-        """First the group of rows in which the cumulative sum passes uniform·total, and then the row in that group."""
+        """Finds the group of rows in which the cumulative sum passes uniform·total, and then the row in that group."""
         logits = self._table.all_logits(operand)
         size = self._table.row_multiple
-        groups, top = logits.unflatten(1, (-1, size)), logits.amax(1)[:, None, None]
+        groups = logits.unflatten(1, (-1, size))
+        top = logits.amax(1)[:, None, None]
 
         def weights(some: Tensor) -> Tensor:
             return some.to(torch.float64, copy=True).sub_(top).div_(temperature).exp_()

@@ -14,7 +14,7 @@ from langdit.model.products import add_product
 
 
 def _scaled(operand: Tensor, scale: Tensor) -> Tensor:
-    """On a CPU it is laid out by columns, which spares every tile's product a copy."""
+    """Returns operand·scale. On a CPU it is laid out by columns, which spares every tile's product a copy."""
     scaled = operand * scale
     return scaled.T.contiguous().T if scaled.is_cpu else scaled
 
@@ -31,10 +31,15 @@ class _LossSums:
         weight: Tensor,
         regression: Regression | None,
     ) -> None:
-        self._table, self._detach, self._operand = table, detach, operand
-        self._tokens, self._weight, self._regression = tokens, weight, regression
+        self._table = table
+        self._detach = detach
+        self._operand = operand
+        self._tokens = tokens
+        self._weight = weight
+        self._regression = regression
         self.cross_entropy = torch.empty_like(weight)
-        self.residual = torch.zeros_like(operand[:, : 0 if regression is None else table.codebook.shape[1]])
+        residual_width = 0 if regression is None else table.codebook.shape[1]
+        self.residual = torch.zeros_like(operand[:, :residual_width])
         self.operand_gradient = torch.zeros_like(operand)
         self._shared: dict[str, Tensor] = {}
 
@@ -65,8 +70,11 @@ class _LossSums:
 
     def _add_gradients(self, place: slice, softmax: Softmax) -> None:
         """∂/∂logits = p·(weight + g·C − g·x̂) − weight·one-hot, with g = ∂/∂x̂. A tile holds that over `scale`."""
-        table, regression, total = self._table, self._regression, softmax.total
-        tokens, weight = self._tokens[place], self._weight[place]
+        table = self._table
+        regression = self._regression
+        total = softmax.total
+        tokens = self._tokens[place]
+        weight = self._weight[place]
         if regression is None:
             scale = codebook_scale = weight / total
             # The difference is taken in float32, since it nearly cancels for a token that is well predicted.
@@ -75,8 +83,10 @@ class _LossSums:
             scale = 1 / total
             codebook_scale = scale * (1 - regression.frozen[place])
             pull = 2 * regression.weight[place] * self.residual[place]
-            offset, scaled_pull = weight - (pull * softmax.mean).sum(1, keepdim=True), pull * codebook_scale
-        hidden, query = self._operand[place, : table.width], self._operand[place, table.width :]
+            offset = weight - (pull * softmax.mean).sum(1, keepdim=True)
+            scaled_pull = pull * codebook_scale
+        hidden = self._operand[place, : table.width]
+        query = self._operand[place, table.width :]
         scaled_hidden = _scaled(hidden, scale)
         scaled_query = None if self._detach else _scaled(query, codebook_scale)
         for rows, gradient in zip(table.tiles, softmax.tiles, strict=True):
@@ -126,7 +136,8 @@ class _BlockedLoss(torch.autograd.Function):
         sums = _LossSums(table, detach, operand.flatten(0, 1), tokens.reshape(-1, 1), per_token(weight), regression)
         for start in range(0, tokens.numel(), block):
             sums.add_block(slice(start, start + block), wants_gradients)
-        cross_entropy, error = sums.cross_entropy.view_as(tokens), sums.residual.square().sum(-1).view_as(tokens)
+        cross_entropy = sums.cross_entropy.view_as(tokens)
+        error = sums.residual.square().sum(-1).view_as(tokens)
         total = (weight[:, None] * cross_entropy).sum()
         regression_gradients: tuple[Tensor | None, ...] = (None, None)
         if regression is not None:
@@ -156,7 +167,9 @@ def blocked_loss(
     weight: Tensor,
     regression: Regression | None,
 ) -> TokenLosses:
-    fixed = table, block, vocabulary.detach, torch.is_grad_enabled(), tokens, weight
-    learned = torch.cat(features, -1), vocabulary.head.weight, vocabulary.head.bias, vocabulary.codebook
+    """Computes `Vocabulary.loss` for `block` tokens at a time. The result can be differentiated once."""
+    fixed = (table, block, vocabulary.detach, torch.is_grad_enabled(), tokens, weight)
+    learned = (torch.cat(features, -1), vocabulary.head.weight, vocabulary.head.bias, vocabulary.codebook)
+    regression_inputs = regression or (None, None, None)
     apply: Callable[..., tuple[Tensor, Tensor, Tensor]] = _BlockedLoss.apply
-    return TokenLosses(*apply(*fixed, *learned, *(regression or (None, None, None))))
+    return TokenLosses(*apply(*fixed, *learned, *regression_inputs))

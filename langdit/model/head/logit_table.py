@@ -20,7 +20,7 @@ from langdit.model.products import add_product, product
 
 _CPU_TILE_ROWS = 1008
 """No power of two: a tile's columns would then share a few lines of the cache."""
-_NATS_A_BIT = math.log(2)
+_NATS_PER_BIT = math.log(2)
 # Logits this many bits below the largest are raised to it: 2^-86 is lost in any sum, and denormal numbers are slow.
 _FLOOR = -86.0
 _BELOW_ANY_LOGIT = -1e30
@@ -31,10 +31,12 @@ _Exponentials = tuple[Tensor, Tensor, Tensor, Tensor | None]
 def _exponentiate(
     logits: Tensor, least: Tensor | None, dtype: torch.dtype, with_entropy: bool, out: Tensor | None = None
 ) -> _Exponentials:
-    """E [n, v]; then the max, which is at least `least`, ΣE and ΣE·log₂ E, each [n, 1]. It overwrites the logits."""
+    """Returns E [n, v], and the max (at least `least`), ΣE and ΣE·log₂ E, each [n, 1]. It overwrites the logits."""
     top = logits.amax(1, keepdim=True)
-    top = top if least is None else torch.maximum(least, top)
-    shifted = (logits.sub_(top) if out is None else torch.sub(logits, top, out=out)).clamp_min_(_FLOOR)
+    if least is not None:
+        top = torch.maximum(least, top)
+    shifted = logits.sub_(top) if out is None else torch.sub(logits, top, out=out)
+    shifted.clamp_min_(_FLOOR)
     exponentials = shifted.exp2() if with_entropy else shifted.exp2_()
     weighted = shifted.mul_(exponentials).sum(1, keepdim=True) if with_entropy else None
     return exponentials.to(dtype), top, exponentials.sum(1, keepdim=True), weighted
@@ -47,13 +49,13 @@ def _compiled_exponentiate() -> Callable[..., _Exponentials]:
 
 
 def place_in(rows: slice, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's column in a tile, and whether it is in that tile at all."""
+    """Returns each token's column in a tile, and whether it is in that tile at all."""
     column = (tokens - rows.start).clamp(0, rows.stop - rows.start - 1)
     return column, column + rows.start == tokens
 
 
 class Softmax(NamedTuple):
-    """Of one block. What was not asked for is empty."""
+    """The sums of one block's softmax. What was not asked for is empty."""
 
     total: Tensor
     """ΣE, [n, 1]"""
@@ -70,7 +72,10 @@ class Softmax(NamedTuple):
 
 
 class LogitTable:
-    """logits = operand·[W | C]ᵀ + b, where an operand is [hidden | query]. Rows of padding have no probability."""
+    """The head and the codebook side by side: logits = operand·[W | C]ᵀ + b, where an operand is [hidden | query].
+
+    Rows of padding have no probability.
+    """
 
     parts: list[tuple[slice, Tensor]]
     """An operand's columns, and the matrix that they multiply: one for each precision."""
@@ -81,10 +86,12 @@ class LogitTable:
         """Fast products need aligned rows, and GPT-2 has 50,257."""
         padded = math.ceil(self.size / self.row_multiple) * self.row_multiple
         self.bias = functional.pad(head.bias.detach(), (0, padded - self.size), value=_BELOW_ANY_LOGIT)
-        of_head, of_codebook = slice(0, self.width), slice(self.width, None)
+        of_head = slice(0, self.width)
+        of_codebook = slice(self.width, None)
         if precision.bfloat16_head == precision.bfloat16_codebook:
             joined = self._side_by_side(precision.bfloat16_head, head.weight, codebook)
-            self.weight, self.codebook = joined[:, of_head], joined[:, of_codebook]
+            self.weight = joined[:, of_head]
+            self.codebook = joined[:, of_codebook]
             self.parts = [(slice(None), joined)]
         else:
             self.weight = self._side_by_side(precision.bfloat16_head, head.weight)
@@ -97,18 +104,20 @@ class LogitTable:
 
     def _side_by_side(self, bfloat16: bool, *matrices: Tensor) -> Tensor:
         widths = [matrix.shape[1] for matrix in matrices]
-        table = large_empty(self.bias[:0].bfloat16() if bfloat16 else self.bias, len(self.bias), sum(widths))
+        like = self.bias[:0].bfloat16() if bfloat16 else self.bias
+        table = large_empty(like, len(self.bias), sum(widths))
         table[self.size :] = 0
         for columns, matrix in zip(table[: self.size].split(widths, 1), matrices, strict=True):
             columns.copy_(matrix.detach())
         return table
 
     def buffer(self, name: str, tokens: int, rows: slice, kept: bool = False) -> Tensor:
-        """[n, v], in memory that is reused from block to block. Tiles that are `kept` do not overlap."""
+        """Returns [n, v] of memory that is reused from block to block. Tiles that are `kept` do not overlap."""
         count = rows.stop - rows.start
         if self.bias.is_cuda:  # Its allocator reuses memory by itself.
             return self.bias.new_empty(tokens, count)
-        columns, start = (len(self.bias), tokens * rows.start) if kept else (count, 0)
+        columns = len(self.bias) if kept else count
+        start = tokens * rows.start if kept else 0
         if name not in self._buffers or len(self._buffers[name]) < tokens * columns:
             self._buffers.pop(name, None)
             # Rounded up, so that a masked model's steps, whose token counts vary, can share one buffer.
@@ -116,6 +125,7 @@ class LogitTable:
         return self._buffers[name][start : start + tokens * count].view(tokens, count)
 
     def tile_logits(self, operand: Tensor, rows: slice, bias: Tensor | None) -> Tensor:
+        """Returns a block's logits for one tile of vocabulary rows, [n, v]."""
         (columns, matrix), *others = self.parts
         logits = product(operand[:, columns], matrix[rows].T, bias)
         for columns, matrix in others:
@@ -123,6 +133,7 @@ class LogitTable:
         return logits
 
     def all_logits(self, operand: Tensor) -> Tensor:
+        """Returns a block's logits for the whole padded vocabulary, in a buffer that the next call overwrites."""
         logits = self.buffer("logits", len(operand), slice(0, len(self.bias)))
         for index, (columns, matrix) in enumerate(self.parts):
             add_product(logits, operand[:, columns], matrix.T, beta=min(index, 1))
@@ -138,25 +149,36 @@ class LogitTable:
         with_entropy: bool = False,
         with_tiles: bool = False,
     ) -> Softmax:
-        """Sums are kept relative to the largest logit so far, and scaled down whenever a tile holds a larger one."""
-        operand, bias = operand / (temperature * _NATS_A_BIT), self.bias / (temperature * _NATS_A_BIT)
+        """Computes a block's softmax, tile by tile.
+
+        Sums are kept relative to the largest logit so far, and scaled down whenever a tile holds a larger one.
+        """
+        operand = operand / (temperature * _NATS_PER_BIT)
+        bias = self.bias / (temperature * _NATS_PER_BIT)
         top: Tensor | None = None
-        kept, candidates = [], []
+        kept = []
+        candidates = []
         mean = weighted = entropy = picked = cross_entropy = operand.new_empty(0)
         column = None if tokens is None else tokens % self.tiles[0].stop
         for rows in self.tiles:
-            before, logits = top, self.tile_logits(operand, rows, None if self._compiled else bias[rows])
+            before = top
+            logits = self.tile_logits(operand, rows, None if self._compiled else bias[rows])
             if column is not None:
                 candidates.append(logits.gather(1, column.clamp_max(logits.shape[1] - 1)))
             if self._compiled:
                 found = _compiled_exponentiate()(logits, bias[rows], before, self.codebook.dtype, with_entropy)
             else:
-                out = self.buffer("logits", len(operand), rows, True) if with_tiles and len(self.tiles) > 1 else None
+                out = None
+                if with_tiles and len(self.tiles) > 1:
+                    out = self.buffer("logits", len(operand), rows, kept=True)
                 found = _exponentiate(logits, before, self.codebook.dtype, with_entropy, out)
             tile, top, tile_total, tile_weighted = found
             if before is None:
-                total, weighted = tile_total, weighted if tile_weighted is None else tile_weighted
-                mean = product(tile, self.codebook[rows]) if with_mean else mean
+                total = tile_total
+                if tile_weighted is not None:
+                    weighted = tile_weighted
+                if with_mean:
+                    mean = product(tile, self.codebook[rows])
             else:
                 shrink = _shrinkage(before, top)
                 if tile_weighted is not None:
@@ -170,12 +192,14 @@ class LogitTable:
         for tile, its_top in kept[:-1]:
             tile.mul_(_shrinkage(its_top, top)).clamp_min_(2**_FLOOR)
         if with_entropy:
-            entropy = (total.log2() - weighted / total) * _NATS_A_BIT
+            entropy = (total.log2() - weighted / total) * _NATS_PER_BIT
         if tokens is not None:
             logit = torch.cat(candidates, 1).gather(1, tokens // self.tiles[0].stop)
             shifted = (logit + bias[tokens] if self._compiled else logit) - top
-            picked, cross_entropy = shifted.exp2(), (total.log2() - shifted) * _NATS_A_BIT
-        mean = mean.div_(total) if with_mean else mean
+            picked = shifted.exp2()
+            cross_entropy = (total.log2() - shifted) * _NATS_PER_BIT
+        if with_mean:
+            mean.div_(total)
         return Softmax(total, mean, entropy, picked, cross_entropy, [tile for tile, _ in kept])
 
 

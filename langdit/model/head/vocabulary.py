@@ -14,6 +14,12 @@ from torch.nn import functional
 
 
 class Features(NamedTuple):
+    """What the logits are made of: the head's input, and the shortcut's query.
+
+    Example:
+        features = plugins.Features.of(hidden)
+    """
+
     hidden: Tensor
     """[B, L, d]"""
     query: Tensor
@@ -21,12 +27,16 @@ class Features(NamedTuple):
 
     @classmethod
     def of(cls, hidden: Tensor) -> "Features":
-        """For a model without a shortcut."""
+        """Returns the features of a model without a shortcut, from the head's input [B, L, d]."""
         return cls(hidden, hidden.new_empty(*hidden.shape[:-1], 0))
 
 
 class Regression(NamedTuple):
-    """A squared error on the posterior mean, as a second term of the loss."""
+    """A squared error on the posterior mean, as a second term of the loss.
+
+    Example:
+        vocabulary.loss(features, tokens, weight, plugins.Regression(x, error_weight, frozen))
+    """
 
     target: Tensor
     """[B, L, e]"""
@@ -37,6 +47,8 @@ class Regression(NamedTuple):
 
 
 class TokenLosses(NamedTuple):
+    """The result of `Vocabulary.loss`."""
+
     total: Tensor
     """The weighted sum over all tokens. Only this has a gradient."""
     cross_entropy: Tensor
@@ -47,19 +59,36 @@ class TokenLosses(NamedTuple):
 
 @dataclass(frozen=True)
 class Precision:
+    """Which of the vocabulary's products take bfloat16 operands, and whether its exponentials are compiled."""
+
     bfloat16_head: bool = False
     bfloat16_codebook: bool = False
     compile: bool = False
 
 
 class Vocabulary:
-    """Holds the logits of all tokens at once, with the shortcut and softmax in float32."""
+    """Applies the head and the shortcut to `Features`, for a loss, a posterior or a choice of tokens.
+
+    A model's methods are handed one. This class holds all logits at once; the subclass that runs use works in blocks.
+
+    Args:
+        head: The output layer.
+        codebook: C, [V, e].
+        detach: Whether the shortcut sends no gradient into the codebook.
+        precision: Which products are in bfloat16.
+
+    Example:
+        total = vocabulary.loss(plugins.Features.of(hidden), tokens, weight).total
+    """
 
     def __init__(self, head: nn.Linear, codebook: Tensor, detach: bool, precision: Precision) -> None:
-        self.head, self.codebook, self.detach, self.precision = head, codebook, detach, precision
+        self.head = head
+        self.codebook = codebook
+        self.detach = detach
+        self.precision = precision
 
     def rows(self, tokens: Tensor) -> Tensor:
-        """x = C[y]"""
+        """Looks up the tokens' codebook rows: x = C[y]."""
         return functional.embedding(tokens, self.codebook)
 
     def _head_logits(self, hidden: Tensor) -> Tensor:
@@ -68,18 +97,18 @@ class Vocabulary:
         return logits.to(hidden.dtype)
 
     def logits(self, features: Features) -> Tensor:
-        """[B, L, V]"""
+        """Returns all logits, [B, L, V]."""
         codebook = self.codebook.detach() if self.detach else self.codebook
         return self._head_logits(features.hidden) + features.query @ codebook.T
 
     def posterior_mean(self, features: Features, temperature: float = 1.0) -> Tensor:
-        """x̂ = softmax(logits/temperature)·C, [B, L, e]. It can be differentiated."""
+        """Returns x̂ = softmax(logits/temperature)·C, [B, L, e]. It can be differentiated."""
         logits = self.logits(features)
         return (logits if temperature == 1 else logits / temperature).softmax(-1) @ self.codebook
 
     @torch.no_grad()
     def posterior(self, features: Features, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-        """x̂ and the entropy H(p), [B, L], without gradient."""
+        """Returns x̂ and the entropy H(p), [B, L], without gradient."""
         logits = self.logits(features)
         log_p = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
         p = log_p.exp()
@@ -87,39 +116,38 @@ class Vocabulary:
 
     @torch.no_grad()
     def argmax(self, features: Features) -> Tensor:
+        """Returns the likeliest tokens, [B, L]."""
         return self.logits(features).argmax(-1)
 
     @torch.no_grad()
     def draw(self, features: Features, uniform: Tensor, temperature: float = 1.0) -> Tensor:
-        """Tokens [B, L] from softmax(logits/temperature): where the cumulative sum passes `uniform` [B, L].
+        """Samples tokens [B, L] from softmax(logits/temperature): where the cumulative sum passes `uniform` [B, L].
 
-        In float64, since float32 cuts off the tail and so acts as a lower temperature.
+        It works in float64, since float32 cuts off the tail and so acts as a lower temperature.
         """
         cumulative = (self.logits(features).double() / temperature).softmax(-1).cumsum(-1)
         return (cumulative[..., :-1] <= uniform[..., None] * cumulative[..., -1:]).sum(-1)
 
     @torch.no_grad()
     def cross_entropy(self, features: Features, tokens: Tensor) -> Tensor:
-        """[B, L], without gradient."""
+        """Returns each token's cross-entropy, [B, L], without gradient."""
         return self.loss(features, tokens, features.hidden.new_ones(len(tokens))).cross_entropy
 
     def loss(
         self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None
     ) -> TokenLosses:
-        """Σ over tokens of weight·CE + regression.weight·‖x̂ − target‖². `weight` is [B] and gets no gradient."""
+        """Sums weight·CE + regression.weight·‖x̂ − target‖² over the tokens. `weight` is [B] and gets no gradient."""
         if regression is None:
             cross_entropy = _cross_entropy(self.logits(features), tokens)
             total = (weight.detach()[:, None] * cross_entropy).sum()
             return TokenLosses(total, cross_entropy.detach(), torch.zeros_like(cross_entropy))
         codebooks = torch.where(regression.frozen[:, None, None], self.codebook.detach(), self.codebook)
-        logits = (
-            self._head_logits(features.hidden) + features.query @ (codebooks.detach() if self.detach else codebooks).mT
-        )
+        shortcut_codebooks = codebooks.detach() if self.detach else codebooks
+        logits = self._head_logits(features.hidden) + features.query @ shortcut_codebooks.mT
         error = (logits.softmax(-1) @ codebooks - regression.target).square().sum(-1)
         rows = weight.nonzero()[:, 0]
-        cross_entropy = torch.zeros_like(error).index_copy(
-            0, rows, _cross_entropy(logits.index_select(0, rows), tokens[rows])
-        )
+        of_weighted_rows = _cross_entropy(logits.index_select(0, rows), tokens[rows])
+        cross_entropy = torch.zeros_like(error).index_copy(0, rows, of_weighted_rows)
         total = (weight.detach()[:, None] * cross_entropy + regression.weight[:, None] * error).sum()
         return TokenLosses(total, cross_entropy.detach(), error.detach())
 

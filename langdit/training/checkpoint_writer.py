@@ -1,0 +1,60 @@
+"""Writes a run's checkpoints in a background thread, so that training goes on meanwhile."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from langdit.data.tokenizer import Tokenizer
+from langdit.registry.plugin_code import active_plugins
+from langdit.sweep.run import Run
+from langdit.training.checkpoint import Checkpoint
+from langdit.training.heartbeat import Heartbeat
+from langdit.training.step import Snapshot, TrainStep
+from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.runs.plugin_copies import plugin_files
+from langdit.workspace.runs.provenance import code_provenance
+
+
+class CheckpointWriter:
+    """Writes one checkpoint at a time, each with the run's spec, tokenizer and plugins. Only rank 0 writes."""
+
+    def __init__(self, run: Run, folder: RunFolder, tokenizer: Tokenizer, heartbeat: Heartbeat) -> None:
+        self._run = run
+        self._spec = run.spec()
+        self._folder = folder
+        self._tokenizer = tokenizer
+        self._heartbeat = heartbeat
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def start(self, step: int, train_step: TrainStep, totals: Mapping[str, Any]) -> None:
+        """Waits for the previous checkpoint, copies the training state, and starts writing the copy."""
+        self.wait()
+        with self._heartbeat.between_steps():
+            state = train_step.state()
+        self._pending = self._thread.submit(self.write, Checkpoint.of(self._folder, step), state, totals)
+
+    def wait(self) -> None:
+        """Waits until the checkpoint that was started is whole, and raises any error in writing it."""
+        if self._pending is not None:
+            with self._heartbeat.between_steps():
+                self._pending.result()
+
+    def close(self) -> None:
+        """Lets a write that is under way finish, and ends the thread."""
+        self._thread.shutdown()
+
+    def write(self, checkpoint: Checkpoint, state: Snapshot, totals: Mapping[str, Any]) -> None:
+        """Writes a checkpoint in the calling thread, and removes older ones that need not be kept."""
+        began = time.monotonic()
+        description = {
+            "spec": self._spec.model_dump(mode="json"),
+            "seed": self._run.seed,
+            "plugins": {part.name: part.plugin for part in self._spec.parts.values() if part.plugin},
+            "plugin_ids": self._run.plugin_ids,
+        }
+        files = self._tokenizer.files() | plugin_files(active_plugins(self._run.plugin_ids))
+        checkpoint.write(state, description | code_provenance(), files, totals)
+        self._folder.prune()
+        self._heartbeat.write_seconds = time.monotonic() - began
