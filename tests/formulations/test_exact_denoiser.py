@@ -100,6 +100,7 @@ def test_a_low_temperature_favours_the_likeliest_token(formulation):
     assert float((samples == 0).float().mean()) > 0.6
 
 
+@pytest.mark.slow
 def test_ode_bound_is_the_entropy():
     model = exact({})
     data = tokens(1250)

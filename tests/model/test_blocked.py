@@ -80,6 +80,7 @@ def test_bfloat16_stays_near_float32(device, regresses):
         assert float((ours - exact).norm()) <= 0.02 * float(exact.norm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_compiled_bfloat16_posterior_stays_near_float32(device):
     case = Case(dtype=torch.float32, device=device)

@@ -90,6 +90,7 @@ def workers(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(WORKERS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_every_worker_takes_the_steps_of_one(workers, name):
     alone = trained(name, DistributedContext())
@@ -99,6 +100,7 @@ def test_every_worker_takes_the_steps_of_one(workers, name):
             assert_close(other[name][part], workers[0][name][part], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_later_layers_are_on_their_way_before_the_first_blocks_gradient_exists(workers):
     """Worker 0 has one micro-batch a step, and the others two. The head and two blocks make three exchanges."""
     assert [each["langflow"]["begun"] for each in workers] == [[3, 3], [0, 3, 0, 3], [0, 3, 0, 3]]

@@ -211,7 +211,7 @@ def test_retrain_sets_a_run_and_its_descendants_aside(tmp_path, scorer, workspac
     assert tried == [*range(1, 13), *range(6, 13)]
 
 
-@pytest.mark.parametrize(("interrupted", "repeats_the_flag"), [("prepare_data", True), ("Follower.follow", False)])
+@pytest.mark.parametrize(("interrupted", "repeats_the_flag"), [("prepare_data", True), ("RunMonitor.follow", False)])
 def test_an_interrupted_retrain_says_how_to_really_continue(interrupted, repeats_the_flag, tmp_path, scorer, workspace):
     sweep = write_sweep(tmp_path, scorer, {"train.stop_at": 1})
     run_here(sweep)
