@@ -6,7 +6,14 @@ from difflib import get_close_matches
 
 
 class InputError(Exception):
-    """Something that the user gave is wrong. The command exits with code 2."""
+    """Something that the user gave is wrong. The message says what and where, and a command exits with code 2.
+
+    Example:
+        try:
+            langdit.run("mine.yaml")
+        except langdit.InputError as error:
+            print(error)  # mine.yaml:3: unknown setting 'model.nrom'. Did you mean 'model.norm'?
+    """
 
 
 class StoreError(OSError):
@@ -19,15 +26,19 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     nearest = get_close_matches(word.casefold(), by_folded, n=1)
     if nearest:
         return f"Did you mean '{by_folded[nearest[0]]}'?"
-    return f"Choose from: {', '.join(by_folded.values())}." if by_folded else "There is nothing to choose from."
+    if by_folded:
+        return f"Choose from: {', '.join(by_folded.values())}."
+    return "There is nothing to choose from."
 
 
 def first_line(error: BaseException) -> str:
+    """The first line of an error's message, or its type if it has none."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 
 def is_disk_full(error: BaseException) -> bool:
+    """Whether an error means that a disk or a quota is full."""
     codes = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
     # safetensors reports it in an error of its own.
     return getattr(error, "errno", None) in codes or any(f"(os error {code})" in str(error) for code in codes)

@@ -9,21 +9,22 @@ PACKAGE = Path(__file__).parent
 
 
 def user_path(written: str | Path, base: Path = Path()) -> Path:
-    """An absolute path that keeps its links, since a link's own name says what format its file has."""
+    """Makes a path that the user wrote absolute. Links are kept, since a link's name says its file's format."""
     return Path(os.path.abspath(base / os.path.expanduser(written)))  # noqa: PTH100, PTH111
 
 
 def file_digest(path: Path) -> str:
+    """The SHA-256 of a file, read afresh each time so that it can detect damage."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:
-    """This machine's copies of what a workspace holds elsewhere. It can be deleted at any time between sweeps."""
+    """The folder of this machine's caches. It can be deleted at any time between sweeps."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "langdit"
     return Path(os.environ.get("LANGDIT_CACHE") or default)
 
 
 def shipped(name: str) -> Path:
-    """A shipped file or folder: inside the package when installed, beside it in a checkout."""
+    """The path of a shipped file or folder: inside the package when installed, beside it in a checkout."""
     return PACKAGE / "shipped" / name if (PACKAGE / "shipped").is_dir() else PACKAGE.parent / name

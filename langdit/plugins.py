@@ -1,7 +1,9 @@
-"""Public: how a plugin registers a part of its own.
+"""The interface for plugins: decorators that register a part, and the classes that parts are written with.
 
-Each decorator takes the name that a sweep file will use, and optionally a class of validated options, which the part
-then gets as its last argument. A model with a plugin in it is counted by building it, so a part needs no formula.
+A sweep file lists a plugin under `plugins:`, and a setting chooses its part by name. In that sweep the part wins over a
+built-in one of the same name. A model with a plugin in it is counted by building it, so a part needs no cost formula.
+
+In the shapes below, B is rows, L tokens, d `spec.model.width`, and c `spec.model.conditioning`.
 """
 
 import re
@@ -10,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, Protocol, TypeVar
 
+from langdit import registry
 from langdit.config.evaluations import OWN_SAMPLER
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
@@ -27,9 +30,7 @@ from langdit.model.head.vocabulary import Features, Regression, Vocabulary
 from langdit.model.layers import Attention
 from langdit.model.network import Network
 from langdit.model.randomness import Draws, named
-from langdit.registry import table as registry
-from langdit.registry import traits as families
-from langdit.registry.metrics import Metric
+from langdit.registry.metrics import METRICS, Metric
 from langdit.registry.plugin_code import innermost_line, loading
 from langdit.registry.table import Origin, Part
 from langdit.registry.traits import FormulationSettings, LangFlowSettings, PlaidSettings, Traits
@@ -82,6 +83,8 @@ Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 
 class Decorator(Protocol):
+    """A decorator that registers a class or function, and gives it back unchanged."""
+
     def __call__(self, builder: Builder, /) -> Builder: ...
 
 
@@ -101,15 +104,18 @@ def _decorator(kind: str, name: str, options: type[Settings] | None, **described
 
 
 def _register(part: Part) -> None:
+    plugin = loading.get()
     # Imported in any other way, as by its author's tests, the plugin has no fingerprint and registers nothing.
-    if (plugin := loading.get()) is not None:
-        origin = Origin(plugin.digest, plugin.module, *(innermost_line(traceback.extract_stack()) or (plugin.label, 1)))
-        declared = part.metric and part.metric.model_copy(update={"plugin_id": plugin.id})
-        registry.register(replace(part, origin=origin, metric=declared))
+    if plugin is None:
+        return
+    if part.metric:
+        part = replace(part, metric=part.metric.model_copy(update={"plugin_id": plugin.id}))
+    file, line = innermost_line(traceback.extract_stack()) or (plugin.label, 1)
+    registry.register(replace(part, origin=Origin(plugin.digest, plugin.module, file, line)))
 
 
 def _require_plain_name(name: str) -> None:
-    """It becomes part of a setting, a column and a key in MLflow."""
+    """The name of a sampler or metric becomes part of a setting, a column and a key in MLflow."""
     if not re.fullmatch(r"[a-z][a-z0-9_-]*", name.lower()) or name.lower() == OWN_SAMPLER:
         raise InputError(
             f"'{name}' cannot be used. Give a word of letters, digits, '_' and '-', other than '{OWN_SAMPLER}'."
@@ -117,42 +123,165 @@ def _require_plain_name(name: str) -> None:
 
 
 def norm(name: str, options: type[Settings] | None = None) -> Decorator:
-    """For `model.norm`: built as `Part(spec)`. It maps [rows, tokens, width] to the same."""
+    """Registers a module as a norm.
+
+    It is built as `Part(spec)`, and `forward(h)` maps [B, L, d] to [B, L, d].
+
+    Args:
+        name: The name by which `model.norm` chooses it.
+        options: A subclass of `Settings`, set under `model.norm_options` and given as a last argument.
+
+    Example:
+        @plugins.norm("no-gain")
+        class NoGain(nn.LayerNorm):
+            def __init__(self, spec):
+                super().__init__(spec.model.width, elementwise_affine=False)
+    """
     return _decorator("norm", name, options)
 
 
 def feed_forward(name: str, options: type[Settings] | None = None) -> Decorator:
-    """For `model.ff`: built as `Part(spec)`. It maps [rows, tokens, width] to the same."""
+    """Registers a module as a feed-forward layer.
+
+    It is built as `Part(spec)`, and `forward(h)` maps [B, L, d] to [B, L, d].
+
+    Args:
+        name: The name by which `model.ff` chooses it.
+        options: A subclass of `Settings`, set under `model.ff_options` and given as a last argument.
+
+    Example:
+        class Options(plugins.Settings):
+            slope: float = 0.1
+
+        @plugins.feed_forward("leaky", Options)
+        class Leaky(nn.Sequential):
+            def __init__(self, spec, options):
+                up = nn.Linear(spec.model.width, spec.model.ff_width)
+                down = nn.Linear(spec.model.ff_width, spec.model.width)
+                super().__init__(up, nn.LeakyReLU(options.slope), down)
+    """
     return _decorator("feed_forward", name, options)
 
 
 def attention(name: str, options: type[Settings] | None = None) -> Decorator:
-    """For `model.attention`: built as `Part(spec)`, and called as `(h, cos, sin)`."""
+    """Registers a module as an attention.
+
+    It is built as `Part(spec)`, and `forward(h, cos, sin)` maps [B, L, d] and the rotary tables to [B, L, d].
+
+    Args:
+        name: The name by which `model.attention` chooses it.
+        options: A subclass of `Settings`, set under `model.attention_options` and given as a last argument.
+
+    Example:
+        @plugins.attention("halved")
+        class Halved(plugins.Attention):
+            def forward(self, h, cos, sin, cache=None):
+                return super().forward(h, cos, sin, cache) / 2
+    """
     return _decorator("attention", name, options)
 
 
 def block(name: str, options: type[Settings] | None = None) -> Decorator:
-    """For `model.block`: built as `Part(spec)`, and called as `(h, conditioning, cos, sin)`."""
+    """Registers a module as the network's block.
+
+    It is built as `Part(spec)`, and `forward(h, conditioning, cos, sin)` gives [B, L, d]. `conditioning` is the noise
+    embedding [B, c], or None in a model without a noise level.
+
+    Args:
+        name: The name by which `model.block` chooses it.
+        options: A subclass of `Settings`, set under `model.block_options` and given as a last argument.
+
+    Example:
+        @plugins.block("attention-only")
+        class AttentionOnly(nn.Module):
+            def __init__(self, spec):
+                super().__init__()
+                self.norm = plugins.build_part("norm", spec, "attention_norm")
+                self.attention = plugins.build_part("attention", spec, "attention")
+
+            def forward(self, h, conditioning, cos, sin):
+                return h + self.attention(self.norm(h), cos, sin)
+    """
     return _decorator("block", name, options)
 
 
 def calibration(name: str, options: type[Settings] | None = None) -> Decorator:
-    """For `shortcut.calibration`: built as `Part(spec)`. It maps c_γ [rows, conditioning] to a multiplier [rows]."""
+    """Registers a module as a calibration of the shortcut.
+
+    It is built as `Part(spec)`, and `forward(conditioning)` maps the noise embedding [B, c] to a multiplier [B].
+
+    Args:
+        name: The name by which `shortcut.calibration` chooses it.
+        options: A subclass of `Settings`, set under `shortcut.options` and given as a last argument.
+
+    Example:
+        @plugins.calibration("sigmoid")
+        class Sigmoid(nn.Linear):
+            def __init__(self, spec):
+                super().__init__(spec.model.conditioning, 1)
+
+            def forward(self, conditioning):
+                return 2 * super().forward(conditioning)[:, 0].sigmoid()
+    """
     return _decorator("calibration", name, options)
 
 
 def gate(name: str, options: type[Settings] | None = None) -> Decorator:
-    """For `self_cond.gate`: built as `Part(spec)`. It maps (confidence [rows, tokens], draws) to weights."""
+    """Registers a module as a gate on self-conditioning.
+
+    It is built as `Part(spec)`, and `forward(confidence, draws)` maps [B, L] to the feedback's weights [B, L].
+
+    Args:
+        name: The name by which `self_cond.gate` chooses it.
+        options: A subclass of `Settings`, set under `self_cond.options` and given as a last argument.
+
+    Example:
+        @plugins.gate("squared")
+        class Squared(nn.Module):
+            def __init__(self, spec):
+                super().__init__()
+
+            def forward(self, confidence, draws):
+                return confidence**2
+    """
     return _decorator("gate", name, options)
 
 
 def optimizer(name: str, options: type[Settings] | None = None) -> Decorator:
-    """For `train.optimizer`: a function of `(spec, groups)` that gives one of PyTorch's optimisers, or a list."""
+    """Registers a function of `(spec, groups)` that gives a PyTorch optimiser, or a list of them.
+
+    `groups` are PyTorch's parameter groups, each with a `role`: matrix, embedding, gain or schedule.
+
+    Args:
+        name: The name by which `train.optimizer` chooses it.
+        options: A subclass of `Settings`, set under `train.optimizer_options` and given as a last argument.
+
+    Example:
+        @plugins.optimizer("sgd")
+        def sgd(spec, groups):
+            return torch.optim.SGD(groups, momentum=0.9)
+    """
     return _decorator("optimizer", name, options)
 
 
 def sampler(name: str, options: type[Settings] | None = None, *, family: str = "gaussian") -> Decorator:
-    """For `eval.sampler`: a function of `(model, draws, vocabulary, sampling)` that gives ids [rows, tokens]."""
+    """Registers a function of `(model, draws, vocabulary, sampling)` that gives token ids [B, L].
+
+    A sampler reads stored checkpoints, so choosing one retrains nothing.
+
+    Args:
+        name: The name by which `eval.sampler` chooses it.
+        options: A subclass of `Settings`, set under `eval.sampler_options.NAME` and given as a last argument.
+        family: The formulations that it is for: "gaussian", "masked" or "autoregressive".
+
+    Example:
+        @plugins.sampler("one-step")
+        def one_step(model, draws, vocabulary, sampling):
+            z = draws.normal("start", model.spec.data.length, model.state_width)
+            gamma = model.sampling_levels(sampling.nfe)[0]
+            features, _ = model.features(z, gamma, None, vocabulary)
+            return vocabulary.argmax(features)
+    """
     _require_plain_name(name)
     return _decorator("sampler", name, options, traits=Traits(family))
 
@@ -167,7 +296,24 @@ def metric(
     scale: Literal["log", "linear", "share"] = "linear",
     across_tokenizers: bool = False,
 ) -> Decorator:
-    """For `eval.metrics`: a function of a list of `Sample` that gives a number."""
+    """Registers a function of a list of `Sample` that gives one number.
+
+    It is computed from stored samples, so it is filled in for finished runs without generating again.
+
+    Args:
+        name: The name by which `eval.metrics` chooses it.
+        options: A subclass of `Settings`, set under `eval.metric_options.NAME` and given as a last argument.
+        better: Whether "lower" or "higher" values are better.
+        label: What tables and figures call it. By default its name.
+        unit: Its unit, for tables and figures.
+        scale: "log" gives geometric means and differences in percent, and "share" shows a percentage.
+        across_tokenizers: Whether models with different tokenizers can be compared by it.
+
+    Example:
+        @plugins.metric("words", better="higher", label="Words a sample", across_tokenizers=True)
+        def words(samples):
+            return sum(len(sample.text.split()) for sample in samples) / len(samples)
+    """
     _require_plain_name(name)
     declared = Metric(
         name=name.lower(),
@@ -178,23 +324,41 @@ def metric(
         stage="scores",
         across_tokenizers=across_tokenizers,
     )
+    if declared.name in METRICS:
+        raise InputError(f"the results have a column '{declared.name}' already. Give your metric another name.")
     refuse_taken_column(declared)
     return _decorator("metric", name, options, metric=declared)
 
 
-def _traits_of(builder: Callable[..., Any], options: type[FormulationSettings] | None) -> Traits:
-    if not (isinstance(builder, type) and issubclass(builder, LanguageModel)):  # A function that gives a Formulation.
-        return families.PLAID if options and issubclass(options, PlaidSettings) else families.GAUSSIAN
+def _traits_of(name: str, builder: Callable[..., Any]) -> Traits:
+    if not (isinstance(builder, type) and issubclass(builder, LanguageModel)):
+        raise InputError(f"the formulation '{name}' must be a subclass of langdit.plugins.LanguageModel.")
     has_bounds = builder.traits.further_bounds or builder.further_bounds is not LanguageModel.further_bounds
     return replace(builder.traits, further_bounds=has_bounds)
 
 
 def formulation(name: str, options: type[FormulationSettings] | None = None) -> Decorator:
-    """For `formulation.name`: a subclass of `LanguageModel`, built as `Part(spec)`, with `spec.formulation`."""
+    """Registers a subclass of `LanguageModel` as a formulation.
+
+    It is built as `Part(spec)`. A subclass of a built-in formulation keeps its parent's settings and validation.
+
+    Args:
+        name: The name by which `formulation.name` chooses it.
+        options: A subclass of `FormulationSettings`, set under `formulation` and found in `spec.formulation`.
+
+    Example:
+        class Options(plugins.LangFlowSettings):
+            extra_calls: int = 4
+
+        @plugins.formulation("longer", Options)
+        class Longer(plugins.LangFlow):
+            def denoiser_calls(self, nfe):
+                return nfe + self.spec.formulation.extra_calls
+    """
     _require_subclass(name, options, FormulationSettings)
 
     def decorate(builder: Builder) -> Builder:
-        traits = _traits_of(builder, options)
+        traits = _traits_of(name, builder)
         _register(Part("formulation", name.lower(), builder, options or traits.options, traits=traits))
         return builder
 

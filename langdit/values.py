@@ -22,22 +22,28 @@ _LARGEST = 2**63 - 1
 
 
 class Settings(BaseModel):
-    """A frozen group of settings that rejects unknown keys."""
+    """A frozen group of settings that rejects unknown keys. It is a pydantic model, and the base of a part's options.
+
+    Example:
+        class Options(plugins.Settings):
+            slope: float = 0.5  # For a norm, set as model.norm_options.slope.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 def fingerprint(identity: Mapping[str, Any]) -> str:
+    """Hashes JSON values to 16 hexadecimal digits, whatever the order of their keys."""
     return hashlib.sha256(json.dumps(identity, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:16]
 
 
 def key(*parts: object) -> int:
-    """63 well-mixed bits from (seed, purpose, position…)."""
+    """Derives a random seed of 63 bits from such parts as (seed, purpose, position)."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()) >> 1
 
 
 class SettingError(ValueError):
-    """A fault that involves several settings. Their names let the message point at a line."""
+    """An error that involves several settings. `keys` names them, so that the message can point at a line."""
 
     def __init__(self, message: str, *keys: str) -> None:
         super().__init__(message)
@@ -45,6 +51,7 @@ class SettingError(ValueError):
 
 
 def parse_whole(value: Any) -> Any:
+    """Reads text such as `50k` or `250_000` as a whole number. Other types are left for pydantic to check."""
     if isinstance(value, bool):
         raise ValueError("expected a whole number")
     if not isinstance(value, str):
@@ -61,14 +68,15 @@ def parse_whole(value: Any) -> Any:
 
 
 def parse_share(value: Any) -> Decimal | None:
-    """0.2 for `20%`, and None for anything that is not a percentage."""
+    """Reads `20%` as 0.2, and gives None for anything that is not a percentage."""
     match = _SHARE.fullmatch(value.strip()) if isinstance(value, str) else None
     return Decimal(match[1]) / 100 if match else None
 
 
 def parse_amount(text: str) -> float:
-    """0.02 for `2%` and for `0.02`."""
-    return float(text if (share := parse_share(text)) is None else share)
+    """Reads both `2%` and `0.02` as 0.02."""
+    share = parse_share(text)
+    return float(text if share is None else share)
 
 
 def _amount(value: Any) -> str:
@@ -79,15 +87,15 @@ def _amount(value: Any) -> str:
     raise ValueError("expected a percentage or a number above 0, such as 2% or 0.02")
 
 
-def doubtful_ratio(text: str) -> str:
-    """Why an amount cannot stand for a ratio as it is written. Empty if it can."""
+def ambiguous_ratio(text: str) -> str:
+    """Says why a ratio such as `3` probably lacks its percent sign, or gives an empty string if it is clear."""
     if parse_share(text) is None and float(text) >= 1:
         return f"{text} would be {float(text):.0%}. For {text} in a hundred, write {text}%."
     return ""
 
 
 def as_list(value: Any) -> list[Any]:
-    """A list as it is, `8,32` split at its commas, and anything else as the only item."""
+    """Reads a value as a list: a list as it is, `8,32` split at its commas, and anything else as the only item."""
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, str):
@@ -96,6 +104,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def fold_case(value: Any) -> Any:
+    """Strips and lower-cases text, and leaves other values alone."""
     return value.strip().lower() if isinstance(value, str) else value
 
 
@@ -116,7 +125,7 @@ def _encoding(name: str) -> str:
 
 
 def derived(rule: Callable[[dict[str, Any]], Any], **limits: Any) -> Any:
-    """A field whose default follows from the fields above it."""
+    """Declares a field whose default follows from the fields above it."""
     return Field(default_factory=rule, **limits)
 
 
@@ -126,8 +135,11 @@ Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[str, BeforeValidator(_amount)]
-"""Kept as it was written, since `2%` and `2` must be told apart."""
+"""A percentage or a number above 0. It is kept as it was written, since `2%` and `2` must be told apart."""
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Word = Annotated[T, BeforeValidator(fold_case)]
+"""A name that may be written in any case."""
 Maybe = Annotated[T | None, BeforeValidator(_none_word)]
+"""A value that may be left out, or be written as `none` or `auto`."""
 Several = Annotated[tuple[T, ...], BeforeValidator(as_list), AfterValidator(_distinct)]
+"""One value or a list, without repeats."""

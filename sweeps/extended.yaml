@@ -1,6 +1,6 @@
 # Question: how far does each formulation get with longer training and more sampling steps? (The paper's Table 3.)
 # These runs differ in length and schedule, so they are reported side by side and never contrasted.
-# The plan is four times the scale's: 1M steps at paper scale, where 45% is step 450,000.
+# Training is four times as long as the scale's: 1M steps at paper scale, where 45% is step 450,000.
 name: extended
 description: How far does each formulation get with longer training and more sampling steps?
 ladder: ladder.yaml

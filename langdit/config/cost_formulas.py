@@ -1,15 +1,11 @@
 """Parameters and FLOPs of the built-in parts. FLOPs count matrix products, at two for a multiply-add."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from langdit.config.settings import RunSpec
 from langdit.registry.traits import PlaidSettings
-
-if TYPE_CHECKING:
-    from langdit.config.settings import RunSpec
 
 NOISE_FEATURES = 256
 CALIBRATION_WIDTH = 32
@@ -20,56 +16,61 @@ EARLIEST_TIME = 0.001
 
 
 class Cost(NamedTuple):
-    """Some layers: their parameters, and the FLOPs of their forward pass."""
+    """The parameters of some layers, and the FLOPs of their forward pass."""
 
     parameters: int = 0
     flops: float = 0
-    """A token."""
+    """FLOPs a token."""
     row_flops: int = 0
-    """Further ones that are spent once a row."""
+    """Further FLOPs that are spent once a row."""
 
 
 @dataclass(frozen=True)
 class ModelCost:
-    """A whole model. FLOPs are for one token of a row."""
+    """The parameters of a whole model, and its FLOPs for one token of a row."""
 
     parameters: int
     training_flops: float
     """Forward and backward, with any bootstrap pass and without detached gradients."""
     call_flops: float | None = None
-    """Of each sampling call. None if there is no formula, and sampling has to be counted as it runs."""
+    """The FLOPs of each sampling call. None if there is no formula, and sampling has to be counted as it runs."""
     choice_flops: float = 0
-    """Spent once a token in sampling, however many calls there are."""
+    """The FLOPs spent once a token in sampling, however many calls there are."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Of the weights by name, for a model that was built to be counted."""
+    """The shapes of the weights by name, for a model that was built to be counted."""
 
 
 def layer_cost(spec: RunSpec, kind: str) -> Cost:
-    formula = spec.parts[kind].formula
-    return Cost() if formula is None else Cost(*formula(spec))
+    """The cost of the spec's part of a kind. It must be a built-in part: a plugin's is built and counted."""
+    return _LAYER_FORMULAS[kind, spec.parts[kind].name](spec)
 
 
-def gain(spec: RunSpec) -> Cost:
+def _free(spec: RunSpec) -> Cost:
+    return Cost()
+
+
+def _gain(spec: RunSpec) -> Cost:
     return Cost(spec.model.width)
 
 
-def scalar(spec: RunSpec) -> Cost:
+def _scalar(spec: RunSpec) -> Cost:
     return Cost(1)
 
 
-def gelu(spec: RunSpec) -> Cost:
-    width, inner = spec.model.width, spec.model.ff_width
+def _gelu(spec: RunSpec) -> Cost:
+    width = spec.model.width
+    inner = spec.model.ff_width
     return Cost(2 * width * inner + inner + width, 4 * width * inner)
 
 
-def rotary_attention(spec: RunSpec) -> Cost:
+def _rotary_attention(spec: RunSpec) -> Cost:
     """Causal attention counts in full, as PyTorch's own counter has it."""
     model = spec.model
     qk_gains = 2 * model.width // model.heads if model.qk_norm else 0
     return Cost(4 * model.width**2 + qk_gains, 8 * model.width**2 + 4 * spec.data.length * model.width)
 
 
-def noise_calibration(spec: RunSpec) -> Cost:
+def _noise_calibration(spec: RunSpec) -> Cost:
     weights = (spec.model.conditioning + 1) * CALIBRATION_WIDTH
     return Cost(weights + CALIBRATION_WIDTH + 1, 2 * weights / spec.data.length)
 
@@ -83,14 +84,15 @@ def _total(*costs: Cost) -> Cost:
     return Cost(*map(sum, zip(*costs, strict=True)))
 
 
-def modulated_block(spec: RunSpec) -> Cost:
+def _modulated_block(spec: RunSpec) -> Cost:
     layers = (layer_cost(spec, kind) for kind in ("norm", "attention", "norm", "feed_forward"))
     return _total(*layers, _conditioning(spec, spec.model.conditioning, 6 * spec.model.width))
 
 
 def _body(spec: RunSpec, own: Cost) -> Cost:
     """The network with a formulation's `own` input layers. The head's parameters count here, and its FLOPs do not."""
-    model, calibration = spec.model, layer_cost(spec, "calibration")
+    model = spec.model
+    calibration = layer_cost(spec, "calibration")
     shared = _total(
         *[layer_cost(spec, "block")] * model.depth,
         layer_cost(spec, "norm"),
@@ -109,7 +111,10 @@ def _head_flops(spec: RunSpec) -> int:
 
 
 def gaussian(spec: RunSpec, body: Cost, state_width: int, trains_mean: bool, detached_flops: float) -> ModelCost:
-    """A call is the body, head, shortcut and posterior mean. `detached_flops` are the body's with a constant input."""
+    """The cost of a Gaussian model with this body. A call is the body, head, shortcut and posterior mean.
+
+    `detached_flops` are those of the body that need no gradient, because their input is constant.
+    """
     codebook_product = 2 * spec.model.vocab_rows * state_width
     call = body.flops + _head_flops(spec) + 2 * codebook_product
     forward = call if trains_mean else call - codebook_product
@@ -117,32 +122,65 @@ def gaussian(spec: RunSpec, body: Cost, state_width: int, trains_mean: bool, det
     return ModelCost(body.parameters, 3 * forward - detached + spec.self_cond.fraction * call, call)
 
 
-def langflow(spec: RunSpec) -> ModelCost:
+def _langflow(spec: RunSpec) -> ModelCost:
     width = spec.model.width
     projection = 2 * width * width
     own = Cost(spec.model.vocab_rows * width + projection + 3, 2 * projection)
-    return gaussian(spec, _body(spec, own), width, False, 0)
+    return gaussian(spec, _body(spec, own), width, trains_mean=False, detached_flops=0)
 
 
-def plaid(spec: RunSpec) -> ModelCost:
+def _plaid(spec: RunSpec) -> ModelCost:
     assert isinstance(spec.formulation, PlaidSettings)
-    width, state = spec.model.width, spec.formulation.state_width
-    per_token, per_row = 2 * state * width, PLAID_NOISE_FEATURES * width
+    width = spec.model.width
+    state = spec.formulation.state_width
+    per_token = 2 * state * width
+    per_row = PLAID_NOISE_FEATURES * width
     parameters = spec.model.vocab_rows * state + per_token + per_row + 3 * PLAID_SCHEDULE_WIDTH + 2
     own = Cost(parameters, 2 * (per_token + per_row / spec.data.length))
-    return gaussian(spec, _body(spec, own), state, True, 2 * state * width)
+    return gaussian(spec, _body(spec, own), state, trains_mean=True, detached_flops=2 * state * width)
 
 
 def masked(spec: RunSpec, body: Cost | None = None) -> ModelCost:
-    """Only masked positions need the head: in training their expected share, and in sampling each position once."""
+    """The cost of a masked model, by default with the built-in body.
+
+    Only masked positions need the head: in training their expected share, and in sampling each position once.
+    """
     body = body or _body(spec, Cost((spec.model.vocab_rows + 1) * spec.model.width))
     share = (1 - EARLIEST_TIME) * (1 + EARLIEST_TIME) / 2
     return ModelCost(body.parameters, 3 * (body.flops + share * _head_flops(spec)), body.flops, _head_flops(spec))
 
 
 def autoregressive(spec: RunSpec, body: Cost | None = None) -> ModelCost:
-    """With the cache, each token passes once, and attends to (L + 1)/2 keys on average."""
+    """The cost of an autoregressive model, by default with the built-in body.
+
+    With the cache, each token passes once, and attends to (L + 1)/2 keys on average.
+    """
     body = body or _body(spec, Cost(spec.model.vocab_rows * spec.model.width))
     call = body.flops + _head_flops(spec)
     unseen_keys = 4 * spec.model.depth * spec.model.width * (spec.data.length - 1) / 2
     return ModelCost(body.parameters, 3 * call, 0, call - unseen_keys)
+
+
+_LAYER_FORMULAS: dict[tuple[str, str], Callable[[RunSpec], Cost]] = {
+    ("block", "modulated"): _modulated_block,
+    ("attention", "rotary"): _rotary_attention,
+    ("norm", "layer"): _gain,
+    ("norm", "rms"): _gain,
+    ("feed_forward", "gelu"): _gelu,
+    ("calibration", "none"): _free,
+    ("calibration", "noise"): _noise_calibration,
+    ("calibration", "fixed"): _free,
+    ("calibration", "learned"): _scalar,
+    ("gate", "none"): _free,
+    ("gate", "confidence"): _free,
+    ("gate", "shuffled"): _free,
+    ("gate", "fixed"): _free,
+    ("gate", "learned"): _scalar,
+}
+MODEL_FORMULAS: dict[str, Callable[[RunSpec], ModelCost]] = {
+    "langflow": _langflow,
+    "plaid": _plaid,
+    "masked": masked,
+    "autoregressive": autoregressive,
+}
+"""The cost of each built-in formulation, for a spec without plugins."""

@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel
-
 from langdit.values import Settings
 
 
 def flatten(settings: Settings, *, skip_defaults: bool = False) -> dict[str, Any]:
-    """Every setting as a JSON value, or only those that differ from their defaults."""
+    """Gives settings as JSON values by dotted name: all, or only those that differ from their defaults."""
     flat: dict[str, Any] = {}
     dumped = settings.model_dump(mode="json")
     given = dict(settings)
@@ -24,6 +22,7 @@ def flatten(settings: Settings, *, skip_defaults: bool = False) -> dict[str, Any
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns dotted names into nested dictionaries. It is the inverse of `flatten`."""
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         *groups, leaf = key.split(".")
@@ -36,14 +35,12 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def field_names(model: type[BaseModel], prefix: str) -> list[str]:
-    return [f"{prefix}.{name}" for name in model.model_fields]
-
-
 def show(value: Any) -> str:
-    """A value as a sweep file would write it."""
-    if isinstance(value, bool) or value is None:
-        return {True: "true", False: "false", None: "null"}[value]
+    """Formats a value as a sweep file would write it."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "true" if value else "false"
     if isinstance(value, list | tuple):
         return show(value[0]) if len(value) == 1 else f"[{', '.join(map(show, value))}]"
     return str(value)

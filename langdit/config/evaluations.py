@@ -1,17 +1,20 @@
-"""The evaluations that a spec asks for, and their fingerprints. Released ones never move."""
+"""The evaluations that a spec asks for, and their fingerprints, which must never change."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from langdit import registry
 from langdit.config.dotted import flatten
 from langdit.config.settings import Protocol, RunSpec
-from langdit.registry import table as registry
 from langdit.registry.metrics import METRICS, Metric
 from langdit.registry.table import Part
 from langdit.values import Settings, fingerprint
 
 OWN_SAMPLER = "own"
+"""Stands for the sampler that a formulation brings with it."""
+NELBO_ESTIMATOR = 2
+"""The version of the NELBO's estimator that evaluations are made with."""
 
 
 class Evaluation(Settings):
@@ -22,7 +25,7 @@ class Evaluation(Settings):
     samples: int = 1024
     seed: int = 0
     scorer: str
-    """A hub id, or the digest of a folder."""
+    """A hub id, or the content hash of a folder."""
     protocol: Protocol = "paper"
     self_cond: str = "plain"
     nelbo_rows: int = 1024
@@ -30,23 +33,20 @@ class Evaluation(Settings):
     ode_steps: int = 128
     sampler: str = OWN_SAMPLER
     sampler_options: str = "{}"
-    """As JSON."""
+    """The sampler's options, as JSON."""
     sampler_plugin: str | None = None
     nelbo_estimator: int = 1
+    """A label, which keeps the results of different estimators from being contrasted. No setting chooses it."""
     prompt_tokens: int = 0
 
     @property
     def id(self) -> str:
+        """The fingerprint under which its results are stored."""
         return fingerprint(flatten(self, skip_defaults=True))
 
     @property
-    def gives_bos(self) -> bool:
-        """Formats 1 and 2 gave no scorer its BOS. What joins their evaluations, under their ids, must not either."""
-        return self.nelbo_estimator > 1
-
-    @property
     def label(self) -> str:
-        """A readable name that is valid in MLflow's metric keys. The last part keeps near twins apart."""
+        """A readable name that is valid in MLflow's metric keys. It ends in part of the id, to be unique."""
         scorer = "local" if self.scorer.startswith("sha256:") else self.scorer.rpartition("/")[2]
         weighted = "_weighted" if self.self_cond == "weighted" else ""
         sampler = "" if self.sampler == OWN_SAMPLER else f"_{self.sampler}"
@@ -61,20 +61,12 @@ def own_sampler_name(formulation: str) -> str:
     return built_in.get(formulation) or OWN_SAMPLER
 
 
-def _takes_ode_rows(spec: RunSpec) -> bool:
-    """A subclass of Plaid has no such bound, but the setting is in the fingerprints of its released evaluations."""
-    return spec.traits.further_bounds or spec.subclasses_plaid
-
-
-def no_ode_bound(spec: RunSpec) -> str:
-    return f"the ODE bound is LangFlow's. Set eval.ode_rows to 0 for {spec.formulation.name}."
-
-
 def inapplicable(spec: RunSpec) -> dict[tuple[str, str], str]:
-    """What the spec asks that its formulation has no use for, by (setting, value), each with its reason."""
-    name, found = spec.formulation.name, {}
-    if spec.eval.ode_rows and not _takes_ode_rows(spec):
-        found["eval.ode_rows", ""] = no_ode_bound(spec)
+    """The evaluation settings that the spec's formulation has no use for, by (setting, value), with the reasons."""
+    name = spec.formulation.name
+    found = {}
+    if spec.eval.ode_rows and not spec.traits.further_bounds:
+        found["eval.ode_rows", ""] = f"the ODE bound is LangFlow's. Set eval.ode_rows to 0 for {name}."
     for part in spec.chosen("sampler"):
         if part.traits.family != spec.traits.family:
             reason = f"the sampler '{part.name}' is for {part.traits.family} models, and {name} is not one."
@@ -90,25 +82,28 @@ def _sampler_settings(spec: RunSpec, part: Part) -> dict[str, Any]:
 
 
 def evaluations_of(spec: RunSpec, content_hashes: Mapping[str, str]) -> tuple[Evaluation, ...]:
-    """Every sampler, number of steps and temperature, with the headline first. What does not apply is left out."""
-    asked, traits = spec.eval, spec.traits
-    shared = asked.model_dump(include={"samples", "seed", "protocol", "nelbo_rows", "nelbo_estimator", "prompt_tokens"})
+    """A spec's evaluations: every sampler, number of steps and temperature that applies, with the headline first."""
+    asked = spec.eval
+    traits = spec.traits
+    shared = asked.model_dump(include={"samples", "seed", "protocol", "nelbo_rows", "prompt_tokens"})
     shared["scorer"] = content_hashes["eval.scorer"]
-    if asked.ode_rows and _takes_ode_rows(spec):
+    shared["nelbo_estimator"] = NELBO_ESTIMATOR
+    if asked.ode_rows and traits.further_bounds:
         shared |= {"ode_rows": asked.ode_rows, "ode_steps": asked.ode_steps}
     if traits.gaussian:
         shared["self_cond"] = asked.self_cond
     samplers = [_sampler_settings(spec, part) for part in spec.chosen("sampler") if part.traits.family == traits.family]
+    budgets = asked.nfe if traits.uses_nfe else [spec.data.length]
     return tuple(
         Evaluation(nfe=nfe, temperature=temperature, **sampler, **shared)
         for sampler in samplers or [{}]
-        for nfe in (asked.nfe if traits.uses_nfe else [spec.data.length])
+        for nfe in budgets
         for temperature in asked.temperature
     )
 
 
 def further_metrics(spec: RunSpec) -> tuple[Metric, ...]:
-    """Those of `eval.metrics` that an evaluation does not have anyway."""
+    """The metrics of `eval.metrics` that an evaluation does not have anyway, with their options."""
     return tuple(
         part.metric.model_copy(update={"options": spec.options_of(part).model_dump_json()})
         for part in spec.chosen("metric")

@@ -1,4 +1,4 @@
-"""Fingerprints of runs and token files. Released ones never move."""
+"""The identities of runs and token files. Their fingerprints must never change, or stored runs would be lost."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,12 +14,14 @@ _ROW_LAYOUT = ("data.length", "data.framing")
 
 
 def is_training_setting(key: str) -> bool:
+    """Whether a dotted setting can change a run's weights."""
     return not key.startswith(_NOT_TRAINING)
 
 
 def _without_effect(spec: RunSpec, content_hashes: Mapping[str, str]) -> set[str]:
     """Settings that the others leave unused. Changing one is not a new run."""
-    train, hub = spec.train, is_on_the_hub(spec.data.source)
+    train = spec.train
+    hub = is_on_the_hub(spec.data.source)
     unused = {
         "shortcut.value": not spec.parts["calibration"].uses_value,
         "shortcut.float32": train.precision == "fp32",
@@ -40,15 +42,18 @@ def _without_effect(spec: RunSpec, content_hashes: Mapping[str, str]) -> set[str
 
 
 def training_identity(spec: RunSpec, content_hashes: Mapping[str, str]) -> dict[str, Any]:
-    """What decides the weights, apart from the seed and a parent run."""
+    """All that decides a run's weights, apart from its seed and a parent run."""
     unused = _without_effect(spec, content_hashes)
     changed = flatten(spec, skip_defaults=True)
     identity = {key: value for key, value in changed.items() if is_training_setting(key) and key not in unused}
     identity |= {key: content_hashes[key] for key in ("data.source", "data.tokenizer")}
     plugins = sorted({part.plugin for part in spec.parts.values() if part.plugin})
-    return identity | {"plugins": plugins} if plugins else identity
+    if plugins:
+        identity["plugins"] = plugins
+    return identity
 
 
 def data_key(identity: Mapping[str, Any]) -> str:
-    """Names the token files. Rows are cut when they are read, so every length shares them."""
-    return fingerprint({k: v for k, v in identity.items() if k.startswith("data.") and k not in _ROW_LAYOUT})
+    """The name of a run's token files. Rows are cut when they are read, so every length shares them."""
+    keys = [key for key in identity if key.startswith("data.") and key not in _ROW_LAYOUT]
+    return fingerprint({key: identity[key] for key in keys})

@@ -1,8 +1,8 @@
 """From layers of written settings to a validated spec, with errors that point at the line."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
 from difflib import get_close_matches
@@ -12,12 +12,12 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from langdit import registry
 from langdit.config.content_hashes import LOCATED_SETTINGS, ContentHasher
-from langdit.config.dotted import field_names, flatten, nest, show
+from langdit.config.dotted import flatten, nest, show
 from langdit.config.settings import ContinueFrom, RunSpec
 from langdit.config.yaml_file import parse_yaml, where_of
 from langdit.errors import InputError, suggest
-from langdit.registry import table as registry
 from langdit.registry.kinds import KINDS
 from langdit.values import SettingError, as_list, fold_case, parse_share, parse_whole
 
@@ -35,14 +35,18 @@ STEP_SETTINGS = (
     "resources.keep",
     "report.step",
 )
+"""A share here is of `train.steps`."""
 RELATIVE_SETTINGS = ("train.steps", "eval.nfe", "model.width", "model.depth", "model.heads", "model.cond_width")
 """A share here is of the value that it replaces, so `train.steps: 400%` works at every scale."""
+DERIVED_SETTINGS = ("model.ff_width", "model.vocab_rows")
+"""Their defaults follow from other settings, and `null` brings those back."""
 _DEFAULTS = flatten(RunSpec())
-_DERIVED = ("model.ff_width", "model.vocab_rows")
 
 
 @dataclass(frozen=True)
 class Setting:
+    """A setting's value as it was written, with its file and line."""
+
     value: Any
     where: str
     folder: Path
@@ -50,6 +54,7 @@ class Setting:
 
 
 Layer = dict[str, Setting]
+"""The settings of one source, such as a scale or a rung, by dotted name."""
 
 
 def _plain(value: Any) -> Any:
@@ -64,18 +69,19 @@ def _may_be_a_group(key: str) -> bool:
     return key in (*RunSpec.model_fields, "train.continue_from") or f"{key}.".startswith(own_names)
 
 
-def leaves(written: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, str]]:
-    """(dotted key, value, where) of settings that are dotted, nested or both."""
+def _leaves(written: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+    """Yields (dotted key, value, where) for settings that are dotted, nested or both."""
     for key, value in written.items():
         if isinstance(value, dict) and (value or _may_be_a_group(f"{prefix}{key}")):
-            yield from leaves(value, f"{prefix}{key}.")
+            yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value, where_of(key, "--set")
 
 
 def make_layer(written: Mapping[str, Any] | None, folder: Path) -> Layer:
+    """Makes a layer of dotted or nested settings, from a file in `folder`."""
     layer: Layer = {}
-    for key, value, where in leaves(written or {}):
+    for key, value, where in _leaves(written or {}):
         if key in layer:
             raise InputError(f"{where}: duplicate setting '{key}', first at {layer[key].where}. Remove one.")
         layer[key] = Setting(_plain(value), where, folder)
@@ -83,7 +89,7 @@ def make_layer(written: Mapping[str, Any] | None, folder: Path) -> Layer:
 
 
 def parse_overrides(assignments: Iterable[str], folder: Path | None = None) -> Layer:
-    """The layer that `--set key=value` gives. The last of two for one key wins."""
+    """Makes a layer of `--set key=value` arguments. The last of two for one key wins."""
     layer: Layer = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -91,8 +97,17 @@ def parse_overrides(assignments: Iterable[str], folder: Path | None = None) -> L
             raise InputError(f"--set {assignment}: write it as key=value, such as --set train.lr=1e-3.")
         # Only lists, mappings and quotes go through YAML, so that a glob or a '#' in a path stays text.
         structured = text in ("", "null", "~") or text[0] in "[{'\""
-        layer |= make_layer({key: parse_yaml(text, lambda _: "--set") if structured else text}, folder or Path.cwd())
+        value = parse_yaml(text, lambda _: "--set") if structured else text
+        layer |= make_layer({key: value}, folder or Path.cwd())
     return layer
+
+
+def _share_of(item: Any, whole: Decimal) -> Any:
+    share = parse_share(item)
+    if share is None:
+        return item
+    rounded = int((share * whole).to_integral_value(ROUND_HALF_UP))
+    return max(rounded, 1) if share > 0 else 0
 
 
 def _scaled(value: Any, whole: Any) -> Any:
@@ -104,10 +119,7 @@ def _scaled(value: Any, whole: Any) -> Any:
         base = Decimal(parse_whole(as_list(whole)[0]))
     except (ValueError, TypeError, IndexError):
         return value  # The whole has its own error.
-    resolved = [
-        item if share is None else max(int((share * base).to_integral_value(ROUND_HALF_UP)), int(share > 0))
-        for item, share in zip(items, map(parse_share, items), strict=True)
-    ]
+    resolved = [_share_of(item, base) for item in items]
     return resolved if isinstance(value, list) or len(resolved) > 1 else resolved[0]
 
 
@@ -124,7 +136,7 @@ def _refuse_grouped_digits(key: str, setting: Setting, last_step: Any) -> None:
 
 
 def _merge(layers: Iterable[Layer]) -> Layer:
-    """Later layers win, and the result is ordered from the earliest word to the latest."""
+    """Merges layers, of which later ones win. The result is in the order of writing."""
     merged: Layer = {}
     for layer in layers:
         for key, setting in layer.items():
@@ -136,9 +148,8 @@ def _merge(layers: Iterable[Layer]) -> Layer:
     return merged
 
 
-def resolve(layers: Iterable[Layer], contents: ContentHasher, context: str = "") -> tuple[RunSpec, dict[str, str]]:
-    """The spec, and the pins that identify its corpus, tokenizer and scorer."""
-    merged = _merge(layers)
+def _values(merged: Layer) -> dict[str, Any]:
+    """The values to validate, with shares of `train.steps` as steps."""
     values = {key: setting.value for key, setting in merged.items()}
     last_step = values.get("train.steps", _DEFAULTS["train.steps"])
     for key, largest in {"eval.steps": last_step, "resources.keep": last_step, "eval.nfe": 0}.items():
@@ -147,41 +158,70 @@ def resolve(layers: Iterable[Layer], contents: ContentHasher, context: str = "")
     for key in STEP_SETTINGS:
         if key in values:
             values[key] = _scaled(values[key], last_step)
-    for key in _DERIVED:
+    for key in DERIVED_SETTINGS:
         if values.get(key) is None:
             values.pop(key, None)
-    key = ""
+    return values
+
+
+@contextmanager
+def _blaming(key: str, merged: Layer) -> Iterator[None]:
+    """Puts the file and line of a setting before an input error."""
     try:
-        for key in LOCATED_SETTINGS:
-            if isinstance(values.get(key), str) and values[key]:
-                values[key] = contents.locate(key, values[key], merged[key].folder)
-        # Validated before anything is hashed or fetched, so that a misspelling is reported at once.
+        yield
+    except InputError as error:
+        if key not in merged:
+            raise
+        raise InputError(f"{merged[key].where}: {error}") from None
+
+
+def _validated(values: Mapping[str, Any], merged: Layer, context: str) -> RunSpec:
+    try:
         spec = RunSpec.model_validate(nest(values))
-        content_hashes = {}
-        for key in LOCATED_SETTINGS:
-            content_hashes[key] = contents.pin(key, values.get(key, _DEFAULTS[key]), spec.data)
-        if "model.vocab_rows" not in values:
-            key = "data.tokenizer"
-            values["model.vocab_rows"] = contents.tokenizer_size(spec.data.tokenizer)
-            spec = RunSpec.model_validate(nest(values))
+        spec.check_formulation()
     except ValidationError as error:
         faults = [fault for fault in error.errors() if fault["type"] != "default_factory_not_called"]
-        faults.sort(key=lambda fault: (fault["type"] != "extra_forbidden", fault["loc"] != ("train", "steps")))
-        raise InputError(_explain(faults[0], merged, context)) from None
-    except InputError as error:
-        raise InputError(f"{merged[key].where}: {error}" if key in merged else str(error)) from None
+        # A misspelt key or a bad train.steps is the likely cause of any other fault.
+        first = min(faults, key=lambda fault: (fault["type"] != "extra_forbidden", fault["loc"] != ("train", "steps")))
+        raise InputError(_explain(first, merged, context)) from None
+    except ValueError as error:
+        keys = error.keys if isinstance(error, SettingError) else ("formulation.name",)
+        raise InputError(f"{_last_written(keys, merged)}: {context}{error}") from None
+    return spec
+
+
+def resolve(layers: Iterable[Layer], hasher: ContentHasher, context: str = "") -> tuple[RunSpec, dict[str, str]]:
+    """Merges layers into a validated spec, and gives it with the content hashes of its corpus, tokenizer and scorer.
+
+    `context`, such as "in R2, ", goes into the messages of errors.
+    """
+    merged = _merge(layers)
+    values = _values(merged)
+    for key in LOCATED_SETTINGS:
+        if isinstance(values.get(key), str) and values[key]:
+            values[key] = hasher.locate(key, values[key], merged[key].folder)
+    # Validated before anything is hashed or fetched, so that a misspelling is reported at once.
+    spec = _validated(values, merged, context)
+    content_hashes = {}
+    for key in LOCATED_SETTINGS:
+        with _blaming(key, merged):
+            content_hashes[key] = hasher.content_hash(key, values.get(key, _DEFAULTS[key]), spec.data)
+    if "model.vocab_rows" not in values:
+        with _blaming("data.tokenizer", merged):
+            values["model.vocab_rows"] = hasher.tokenizer_size(spec.data.tokenizer)
+        spec = _validated(values, merged, context)
     return spec, content_hashes
 
 
 def _known_settings(merged: Layer) -> list[str]:
     known = [key for key in _DEFAULTS if not key.startswith("formulation.")]
-    known += field_names(ContinueFrom, "train.continue_from")
+    known += [f"train.continue_from.{field}" for field in ContinueFrom.model_fields]
     for kind in KINDS.values():
         written = merged[kind.chosen_by].value if kind.chosen_by in merged else _DEFAULTS[kind.chosen_by]
         names = [name for name in map(fold_case, as_list(written)) if name in registry.names(kind.name)]
         for name in names:
             prefix = kind.options_at if kind.shapes_the_run else f"{kind.options_at}.{name}"
-            known += field_names(registry.find(kind.name, name).options, prefix)
+            known += [f"{prefix}.{field}" for field in registry.find(kind.name, name).options.model_fields]
     return known
 
 
@@ -189,14 +229,15 @@ def _nearest_setting(key: str, known: list[str]) -> str:
     same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     if len(same_ending) == 1:
         return f"Did you mean '{same_ending[0]}'?"
-    if "." not in key and (groups := get_close_matches(key, RunSpec.model_fields, n=1)):
+    groups = get_close_matches(key, RunSpec.model_fields, n=1)
+    if groups and "." not in key:
         return f"Did you mean '{groups[0]}'?"
     group = [name for name in known if name.partition(".")[0] == key.partition(".")[0]]
     return suggest(key, group or known)
 
 
 def describe_fault(fault: ErrorDetails) -> str:
-    """What is wrong with a value, as a sentence."""
+    """Says in a sentence what pydantic found wrong with a value."""
     details = fault.get("ctx", {})
     if fault["type"] == "literal_error":
         choices = details["expected"].replace(" or ", ", ").replace("'", "").split(", ")
@@ -207,11 +248,15 @@ def describe_fault(fault: ErrorDetails) -> str:
     return message if message.endswith((".", "?")) else f"{message}."
 
 
+def _last_written(keys: Collection[str], merged: Layer) -> str:
+    """The file and line of whichever of these settings was written last."""
+    return next((merged[key].where for key in reversed(merged) if key in keys), "the scale")
+
+
 def _explain(fault: ErrorDetails, merged: Layer, context: str) -> str:
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, SettingError):
-        where = next((merged[key].where for key in reversed(merged) if key in cause.keys), "the scale")
-        return f"{where}: {context}{cause}"
+        return f"{_last_written(cause.keys, merged)}: {context}{cause}"
     path = ".".join(part for part in fault["loc"] if isinstance(part, str))
     key = next((key for key in reversed(merged) if key == path or key.startswith(f"{path}.")), None)
     if key is None:

@@ -5,10 +5,10 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from langdit import registry
 from langdit.config.adaptive import Until
 from langdit.config.settings import ContinueFrom, RunSpec
 from langdit.config.sweep_file import MatchEntry, SweepFile, VariantEntry
-from langdit.registry import table as registry
 from langdit.registry.kinds import KINDS
 
 _NAME = {"type": ["string", "number", "boolean"]}
@@ -17,15 +17,24 @@ _SETTINGS = {"$ref": "#/$defs/settings"}
 
 
 def documented_settings() -> dict[str, FieldInfo]:
-    """Every built-in setting by its dotted name."""
-    parts = [part for part in registry.parts_of(None) if KINDS[part.kind].shapes_the_run]
-    groups: list[tuple[str, Any]] = [(KINDS[part.kind].options_at, part.options) for part in parts]
-    groups += [(name, field.annotation) for name, field in RunSpec.model_fields.items() if name != "formulation"]
+    """The field of every built-in setting, by its dotted name."""
+    groups: list[tuple[str, Any]] = []
+    for name, field in RunSpec.model_fields.items():
+        groups.append((name, field.annotation))
+    groups.append(("train.continue_from", ContinueFrom))
+    for part in registry.parts_of(None):
+        if KINDS[part.kind].shapes_the_run:
+            groups.append((KINDS[part.kind].options_at, part.options))
     return {f"{group}.{name}": field for group, model in groups for name, field in model.model_fields.items()}
 
 
+def description_of(field: FieldInfo) -> str:
+    """A field's docstring, on one line."""
+    return " ".join((field.description or "").split())
+
+
 def _setting(field: FieldInfo) -> dict[str, Any]:
-    described: dict[str, Any] = {"description": field.description or ""}
+    described: dict[str, Any] = {"description": description_of(field)}
     if get_origin(field.annotation) is Literal:
         words = get_args(field.annotation)
         return described | {"enum": [*words, *(word.upper() for word in words)]}
@@ -39,7 +48,6 @@ def _closed(properties: dict[str, Any], open_keys: str | None = None) -> dict[st
 
 def _settings() -> dict[str, Any]:
     dotted = {key: _setting(field) for key, field in documented_settings().items()}
-    dotted |= {f"train.continue_from.{name}": _setting(field) for name, field in ContinueFrom.model_fields.items()}
     # Plugins bring settings of their own, under `formulation` and the options.
     nested = {
         group: _closed(
@@ -54,13 +62,15 @@ def _settings() -> dict[str, Any]:
 def _keys(model: type[BaseModel], shapes: dict[str, Any]) -> dict[str, Any]:
     return _closed(
         {
-            field.alias or name: {"description": field.description, **shapes.get(name, _NAME)}
+            field.alias or name: {"description": description_of(field), **shapes.get(name, _NAME)}
             for name, field in model.model_fields.items()
         }
     )
 
 
 def sweep_schema() -> dict[str, Any]:
+    """The JSON Schema of a sweep file."""
+
     def named(entry: dict[str, Any]) -> dict[str, Any]:
         return {"type": ["object", "null"], "additionalProperties": entry}
 

@@ -18,20 +18,23 @@ DICTIONARY = "<dictionary>"
 
 
 class SourceFiles(BaseModel):
-    """Gives what it holds, and reads and remembers anything else."""
+    """Copies of sweep files, scale files and plugins. Whatever it lacks is read from disk, and then kept."""
 
     folder: Path = Field(default_factory=Path.cwd)
     """Where the command was given."""
     paths: dict[str, Path] = {}
     """The file that each reference meant."""
     texts: dict[Path, str] = {}
+    """The text of each sweep and scale file."""
     plugins: dict[str, Plugin] = {}
     plugin_places: dict[str, tuple[str, Path]] = {}
+    """The reference and folder from which each plugin was read."""
 
     def _key(self, kind: str, reference: str, folder: Path) -> str:
         return f"{kind} {reference} from {user_path(folder, self.folder)}"
 
     def find(self, kind: str, reference: str, folder: Path, search: Callable[[str, Path], Path]) -> Path:
+        """The path that a reference to a sweep or scale means. `search` finds it the first time."""
         key = self._key(kind, reference, folder)
         if key in self.paths:
             return self.paths[key]
@@ -40,27 +43,35 @@ class SourceFiles(BaseModel):
         return found
 
     def hold_sweep(self, document: Mapping[str, Any]) -> None:
-        path = self.paths[self._key("sweep", DICTIONARY, Path())] = self.folder / DICTIONARY
+        """Keeps a sweep that was given as a dictionary, as if it were a file called `DICTIONARY`."""
+        path = self.folder / DICTIONARY
+        self.paths[self._key("sweep", DICTIONARY, Path())] = path
         self.texts[path] = yaml.safe_dump({**document, "name": document.get("name", "sweep")}, sort_keys=False)
 
     def edited(self) -> list[str]:
-        """The files that are still there, and no longer as they are held."""
+        """The files that still exist, and now differ from their copies."""
         found = []
         for path, text in self.texts.items():
             with suppress(InputError, OSError):
-                found += [str(path)] if read_source(path) != text else []
+                if read_source(path) != text:
+                    found.append(str(path))
         for key, plugin in self.plugins.items():
             with suppress(InputError, OSError):
-                found += [plugin.label] if read_plugin(*self.plugin_places[key]).digest != plugin.digest else []
+                if read_plugin(*self.plugin_places[key]).digest != plugin.digest:
+                    found.append(plugin.label)
         return found
 
     def document(self, path: Path) -> dict[str, Any]:
-        if (key := user_path(path)) not in self.texts:
+        """The parsed YAML of a sweep or scale file."""
+        key = user_path(path)
+        if key not in self.texts:
             self.texts[key] = read_source(path)
         return parse_document(self.texts[key], path)
 
     def plugin(self, reference: str, folder: Path) -> Plugin:
-        if (key := self._key("plugin", reference, folder)) not in self.plugins:
+        """The source of the plugin that a file in `folder` lists."""
+        key = self._key("plugin", reference, folder)
+        if key not in self.plugins:
             self.plugin_places[key] = reference, user_path(folder)
             self.plugins[key] = read_plugin(reference, folder)
         return self.plugins[key]

@@ -3,7 +3,6 @@
 import os
 import re
 import unicodedata
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,7 +33,17 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 def _listed(value: Any) -> list[Any]:
-    return [Text(item, value.where) for item in as_list(value)] if isinstance(value, Text) else as_list(value)
+    if isinstance(value, Text):
+        return [Text(item, value.where) for item in as_list(value)]
+    return as_list(value)
+
+
+def _ladder(value: Any) -> str | dict[str, Any]:
+    return value if isinstance(value, str) else _mapping(value)
+
+
+def _entries(value: Any) -> dict[str, Any]:
+    return {name: entry or {} for name, entry in _mapping(value).items()}
 
 
 # Plain validators, because pydantic's own would copy each Text into a str and lose its line.
@@ -44,54 +53,58 @@ Written = Annotated[dict[str, Any], PlainValidator(_mapping)]
 
 
 class MatchEntry(Settings):
+    """A variant's `match`: whose budget to equal, and by which setting."""
+
     parameters: Name | None = None
-    """The variant whose parameter count to match."""
+    """The variant whose number of parameters to match. Give this or `flops`."""
     flops: Name | None = None
     """The variant whose training FLOPs to match."""
     by: Name
-    """The whole-number setting to solve for."""
+    """The whole-number setting to solve for, such as `model.ff_width` or `train.steps`."""
 
 
 class VariantEntry(Settings):
+    """One entry of a sweep file's `variants`."""
+
     start: Name | None = Field(default=None, alias="from")
-    """The rung or variant to start from and compare with."""
+    """The rung or variant that it starts from, and is compared with."""
     set: Written = {}  # noqa: RUF012
-    """This variant's own change."""
+    """The settings that this variant changes."""
     versus: Names = ()
-    """Further variants to compare with."""
+    """Further variants to compare it with."""
     match: MatchEntry | None = None
-    """Solve one setting so that a budget equals another variant's."""
+    """Solve for one setting, so that its parameters or FLOPs equal another variant's."""
     compare: bool = True
-    """false leaves out the comparison with `from`."""
+    """Whether it is compared with its `from`."""
 
 
 class SweepFile(Settings):
+    """A sweep file as it is written. The fields' docstrings are what users read in the reference."""
+
     name: Name | None = None
     """The sweep's name. By default the file's."""
     description: Name | None = None
-    """The question that the sweep answers; shown in reports."""
+    """The question that the sweep answers, which reports show."""
     scale: Name | None = None
-    """smoke, laptop, gpu, paper or the path of a scale file."""
+    """The scale: `smoke`, `laptop`, `gpu`, `paper` or a scale file. By default as in the ladder's file, or `laptop`."""
     seeds: Names | None = None
-    """Every variant is trained once for each."""
+    """The seeds, at each of which every variant is trained. By default those of the ladder's file, or 42."""
     set: Written | None = None
-    """Settings for every variant."""
+    """Settings for every variant. By default those of the ladder's file."""
     plugins: Names = ()
-    """Python files or modules that register parts."""
-    ladder: Annotated[str | dict[str, Any], PlainValidator(lambda v: v if isinstance(v, str) else _mapping(v))] = {}  # noqa: RUF012
-    """Rungs, each the one before plus its change; or the file to take them from."""
+    """Python files or modules that register parts, beside any that the ladder's file lists."""
+    ladder: Annotated[str | dict[str, Any], PlainValidator(_ladder)] = {}  # noqa: RUF012
+    """Named rungs, each the one before plus its own settings. Or the file or shipped sweep to take them from."""
     rungs: Written = {}  # noqa: RUF012
-    """Rungs added on top of the ladder."""
+    """Further rungs, on top of the ladder."""
     full: Name | None = None
     """The rung that removals and crossings start from. By default the last."""
     removal: Names = ()
-    """Rungs to undo, one at a time."""
+    """Rungs to undo in the `full` rung, one at a time."""
     crossing: Annotated[dict[Name, Names], BeforeValidator(_mapping)] = {}  # noqa: RUF012
-    """Factors, each a list of rungs, to switch on and off in every combination."""
-    variants: Annotated[
-        dict[Name, VariantEntry], BeforeValidator(lambda v: {k: e or {} for k, e in _mapping(v).items()})
-    ] = {}  # noqa: RUF012
-    """Variants written out by name."""
+    """Named factors, each a list of rungs, to switch on and off in every combination."""
+    variants: Annotated[dict[Name, VariantEntry], BeforeValidator(_entries)] = {}  # noqa: RUF012
+    """Variants that are written out, each under its name."""
     grid: Written = {}  # noqa: RUF012
     """Settings, each with a list of values at which every variant runs."""
     sizes: Written = {}  # noqa: RUF012
@@ -99,46 +112,37 @@ class SweepFile(Settings):
     until: Until | None = None
     """Add samples or seeds until every headline interval is this narrow."""
     labels: Annotated[dict[Name, Name], BeforeValidator(_mapping)] = {}  # noqa: RUF012
-    """What tables and figures call a variant."""
-
-
-@dataclass(frozen=True)
-class LoadedSweep:
-    """A sweep file with what it takes from its ladder's file filled in."""
-
-    path: Path
-    file: SweepFile
-    scale: tuple[str, Path]
-    seeds: tuple[str, ...]
-    common: Layer
-    rungs: dict[str, Layer]
-    full: str | None
-    plugins: tuple[tuple[str, Path], ...]
-    labels: dict[str, str]
+    """What tables and figures call each variant, by its name."""
 
 
 def find_sweep(reference: str, folder: Path) -> Path:
+    """The path of a sweep file, given from `folder` or as the name of a shipped sweep."""
     path = folder / os.path.expanduser(reference)  # noqa: PTH111
     if path.is_file():
         return path
     bundled = {file.stem: file for file in sorted(shipped("sweeps").glob("*.yaml"))}
     if reference in bundled:
         return bundled[reference]
-    beside = [str(Path(reference).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if path.name else []
+    beside = []
+    if path.name:
+        beside = [str(Path(reference).with_name(file.name)) for file in path.parent.glob("*.y*ml")]
     prefix = f"{reference.where}: " if isinstance(reference, Text) else ""
     raise InputError(f"{prefix}there is no sweep file '{reference}'. {suggest(reference, [*beside, *bundled])}")
 
 
 def check_name(name: str, what: str, default_where: object) -> str:
+    """Gives a name back, or raises InputError if it is unprintable or unsafe in a path. `what` says what it names."""
     where = where_of(name, default_where)
     if ".." in re.split(r"[/\\]", name) or re.match(r"[/\\~]|[A-Za-z]:[/\\]|\.$", name):
         raise InputError(f"{where}: the {what} name {name!r} is a path that would leave the workspace. Use a word.")
-    if not name.strip() or len(name) > MAX_NAME_LENGTH or any(unicodedata.category(c) in ("Cc", "Cs") for c in name):
+    unprintable = any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
+    if not name.strip() or len(name) > MAX_NAME_LENGTH or unprintable:
         raise InputError(f"{where}: a {what} name needs 1 to {MAX_NAME_LENGTH} printable characters: {name[:40]!r}.")
     return str(name)
 
 
 def parse_seeds(written: tuple[str, ...], default_where: object) -> tuple[int, ...]:
+    """Reads a list of seeds, which must be distinct whole numbers."""
     seeds: dict[int, None] = {}
     for text in written:
         where = where_of(text, default_where)
@@ -163,58 +167,46 @@ def _follow(path: Path, chain: tuple[Path, ...], reference: str) -> tuple[Path, 
     return (*chain, path)
 
 
+def _model_holding(keys: list[str]) -> type[Settings]:
+    """The model of the mapping in which the last of these nested keys stands."""
+    if len(keys) == 1:
+        return SweepFile
+    if keys[0] == "until":
+        return Until
+    return MatchEntry if "match" in keys[2:-1] else VariantEntry
+
+
 def _validated(document: dict[str, Any], path: Path) -> SweepFile:
     try:
         return SweepFile.model_validate(document)
     except ValidationError as error:
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     node: Any = document
-    where, keys = f"{path}:1", [part for part in fault["loc"] if isinstance(part, str)]
+    where = f"{path}:1"
+    keys = [part for part in fault["loc"] if isinstance(part, str)]
     for part in keys:
         if isinstance(node, dict) and part in node:
-            where, node = where_of(next(key for key in node if key == part), where), node[part]
+            written_key = next(key for key in node if key == part)
+            where = where_of(written_key, where)
+            node = node[part]
     if fault["type"] != "extra_forbidden":
         raise InputError(f"{where}: {'.'.join(keys)}: {describe_fault(fault)}")
-    inner: type[Settings] = Until if keys[0] == "until" else MatchEntry if "match" in keys[2:-1] else VariantEntry
-    model = SweepFile if len(keys) == 1 else inner
-    known = [field.alias or name for name, field in model.model_fields.items()]
+    known = [field.alias or name for name, field in _model_holding(keys).model_fields.items()]
     is_setting = "." in keys[-1] or keys[-1] in ("model", "train", "data", "eval", "resources")
     fix = "Settings belong under 'set:'." if is_setting else suggest(keys[-1], known)
     raise InputError(f"{where}: unknown key '{keys[-1]}'. {fix}")
 
 
-def _add_rungs(rungs: dict[str, Layer], written: dict[str, Any], path: Path) -> dict[str, Layer]:
-    added = dict(rungs)
-    for name, change in written.items():
-        check_name(name, "rung", path)
-        if name in added:
-            raise InputError(f"{where_of(name, path)}: the ladder already has a rung '{name}'. Rename this one.")
-        if change is not None and not isinstance(change, dict):
-            raise InputError(f"{where_of(name, path)}: rung {name} needs settings, such as {{model.norm: rms}}.")
-        added[name] = make_layer(change, path.parent)
-    return added
-
-
-def load_sweep_file(reference: str, folder: Path, sources: SourceFiles, chain: tuple[Path, ...] = ()) -> LoadedSweep:
+def load_sweep_files(
+    reference: str, folder: Path, sources: SourceFiles, chain: tuple[Path, ...] = ()
+) -> dict[Path, SweepFile]:
+    """Reads a sweep file, and those that it takes its ladder from. They come first, and the file itself last."""
     path = sources.find("sweep", reference, folder, find_sweep)
     chain = _follow(path, chain, reference)
     file = _validated(sources.document(path), path)
     if isinstance(file.ladder, str):
-        base = load_sweep_file(file.ladder, path.parent, sources, chain)
-    else:
-        rungs = _add_rungs({}, file.ladder, path)
-        base = LoadedSweep(path, file, ("laptop", path.parent), ("42",), {}, rungs, None, (), {})
-    return LoadedSweep(
-        path=path,
-        file=file,
-        scale=(file.scale, path.parent) if file.scale else base.scale,
-        seeds=base.seeds if file.seeds is None else file.seeds,
-        common=base.common if file.set is None else make_layer(file.set, path.parent),
-        rungs=_add_rungs(base.rungs, file.rungs, path),
-        full=file.full or base.full,
-        plugins=(*base.plugins, *((plugin, path.parent) for plugin in file.plugins)),
-        labels={name: label for name, label in base.labels.items() if name in base.rungs} | file.labels,
-    )
+        return load_sweep_files(file.ladder, path.parent, sources, chain) | {path: file}
+    return {path: file}
 
 
 def _find_scale(reference: str, folder: Path) -> Path:
@@ -229,12 +221,14 @@ def _find_scale(reference: str, folder: Path) -> Path:
 def load_scale(
     reference: str, folder: Path, sources: SourceFiles, chain: tuple[Path, ...] = ()
 ) -> tuple[str, list[Layer]]:
-    """A scale's name and its layers. A scale file holds settings, and may start from another with `base:`."""
+    """Reads a scale, and gives its name and layers. A scale file may start from another with `base:`."""
     path = sources.find("scale", reference, folder, _find_scale)
     chain = _follow(path, chain, reference)
     document = sources.document(path)
     base = document.pop("base", None)
     if base is not None and not isinstance(base, str):
         raise InputError(f"{path}: base: expected the name or path of one scale.")
-    inherited = load_scale(base, path.parent, sources, chain)[1] if base else []
+    inherited: list[Layer] = []
+    if base:
+        _, inherited = load_scale(base, path.parent, sources, chain)
     return path.stem, [*inherited, make_layer(document, path.parent)]

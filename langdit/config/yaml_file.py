@@ -21,7 +21,7 @@ _KNOWN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "seq", "map",
 
 
 class Text(str):
-    """A scalar or key, with where it was written."""
+    """A YAML scalar or key, with the file and line at which it was written."""
 
     where: str
 
@@ -32,6 +32,7 @@ class Text(str):
 
 
 def where_of(value: object, default: object) -> str:
+    """The file and line at which a value was written, or `default` if it does not know them."""
     return value.where if isinstance(value, Text) else str(default)
 
 
@@ -66,7 +67,8 @@ class _Converter:
                 raise InputError(f"{where}: a key must be a plain name.")
             value = self.convert(value_node, depth)
             if key_node.tag == f"{_STANDARD_TAG}merge":
-                for source in reversed(value if isinstance(value, list) else [value]):
+                sources = value if isinstance(value, list) else [value]
+                for source in reversed(sources):
                     if not isinstance(source, dict):
                         raise InputError(f"{where}: '<<' merges mappings only.")
                     merged.update(source)
@@ -80,14 +82,18 @@ class _Converter:
 
 
 def parse_yaml(source: str, locate: Callable[[int], str]) -> Any:
+    """Parses YAML into dictionaries, lists, None and `Text`. `locate` names a line for messages."""
     try:
         node = yaml.compose(source, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check indentation and brackets."
         if "\xa0" in source:
             fix = "The file holds no-break spaces, as pasted text often does. Replace them with plain ones."
-        problem = ", ".join(filter(None, [error.context, error.problem]))
+        elif "\\t" in str(error.problem):
+            fix = "Indent with spaces, not tabs."
+        else:
+            fix = "Check indentation and brackets."
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
         raise InputError(f"{locate(line)}: this is not valid YAML: {problem}. {fix}") from None
     except yaml.reader.ReaderError as error:
         line = source.count("\n", 0, error.position) + 1
@@ -102,6 +108,7 @@ def parse_yaml(source: str, locate: Callable[[int], str]) -> Any:
 
 
 def read_source(path: Path) -> str:
+    """Reads a sweep or scale file as text, in any Unicode encoding."""
     try:
         with path.open("rb") as raw, decoded(raw, path) as file:
             source = file.read(MAX_FILE_BYTES + 1)
@@ -113,6 +120,7 @@ def read_source(path: Path) -> str:
 
 
 def parse_document(source: str, path: Path) -> dict[str, Any]:
+    """Parses the text of a sweep or scale file, which must be a mapping."""
     document = parse_yaml(source, lambda line: f"{path}:{line}")
     if not isinstance(document, dict):
         found = "is empty" if document is None else "does not hold 'key: value' lines"

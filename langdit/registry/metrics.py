@@ -8,7 +8,7 @@ Stage = Literal["samples", "scores", "features", "likelihood", "bounds", "temper
 
 
 class Metric(Settings):
-    """A metric's declaration. It is stored with a sweep, so that its results can be read without its plugin."""
+    """A metric's declaration. It is stored with a study, so that its results can be read without its plugin."""
 
     name: str
     label: str
@@ -21,37 +21,39 @@ class Metric(Settings):
     across_tokenizers: bool
     """Whether models with different tokenizers can be compared by it."""
     contrasted: bool = True
+    """Whether variants are compared by it, or it is only shown."""
     rewards_repetition: bool = False
     """If so, a gain in it is shown with any diversity that was given up."""
     diversity_loss: str = ""
     """For a measure of diversity, what to call a change for the worse."""
     options: str = "{}"
-    """Those that the sweep gave it, as JSON."""
+    """The options that the sweep gave it, as JSON."""
     plugin_id: str | None = None
 
     @property
     def id(self) -> str:
-        """What its values depend on, apart from the samples."""
+        """The fingerprint of what its values depend on, apart from the samples."""
         return fingerprint({"name": self.name, "options": self.options, "plugin": self.plugin_id})
 
     @property
     def logarithmic(self) -> bool:
+        """Whether differences in it are ratios."""
         return self.scale == "log"
 
     @property
     def of_text(self) -> bool:
-        """Whether real and shuffled text have a value too."""
+        """Whether it measures text, so that real and shuffled text have a value too."""
         return self.stage in ("samples", "scores", "features")
 
 
 def _metric(*row: Any, **more: Any) -> Metric:
-    return Metric(**dict(zip(Metric.model_fields, row, strict=False)), **more)
+    columns = ("name", "label", "unit", "better", "scale", "stage", "across_tokenizers")
+    return Metric(**dict(zip(columns, row, strict=True)), **more)
 
 
 METRICS = {
     metric.name: metric
     for metric in (
-        # name, label, unit, better, scale, stage, across tokenizers
         _metric("gen_ppl", "GenPPL/token", "", "lower", "log", "scores", True, rewards_repetition=True),
         _metric("gen_ppl_byte", "GenPPL/byte", "", "lower", "log", "scores", True, rewards_repetition=True),
         _metric(
@@ -66,25 +68,29 @@ METRICS = {
         _metric("ode_bound", "ODE bound", "nats a token", "lower", "linear", "bounds", False),
     )
 }
-"""Those that every evaluation has, where its stage applies. `eval.metrics` adds others."""
-GEN_PPL, ENTROPY, LIKELIHOOD = METRICS["gen_ppl"], METRICS["entropy"], METRICS["nelbo"]
-"""The paper's two figures, and the one that chooses among grid values."""
+"""The metrics that every evaluation has, where its stage applies. `eval.metrics` adds others."""
+GEN_PPL = METRICS["gen_ppl"]
+ENTROPY = METRICS["entropy"]
+LIKELIHOOD = METRICS["nelbo"]
 MMD = _metric("mmd", "MMD", "", "lower", "linear", "features", False)
 MAUVE = _metric("mauve", "MAUVE", "", "higher", "linear", "features", False)
 DISTANCES = (MMD, MAUVE)
-"""Between samples and real text, for `eval.metrics`."""
-FEWEST_COMPARED, FEW_FOR_MAUVE = 8, 2000
-"""Texts a side: the fewest for a distance, and the number under which MAUVE gets a caution."""
+"""The distances between samples and real text, which `eval.metrics` can add."""
+FEWEST_COMPARED = 8
+"""The fewest texts a side for which a distance is computed."""
+FEW_FOR_MAUVE = 2000
+"""With fewer texts a side than this, MAUVE gets a warning."""
 MATCHED = {
     _metric(f"{each.name}_matched", f"Matched {each.label}", "", "lower", "log", "temperatures", False): each
     for each in (GEN_PPL, METRICS["gen_ppl_byte"])
 }
 """Each GenPPL at matched entropy, with the metric that it is interpolated from."""
 REFERENCES = ("real", "shuffled")
+"""The texts that are measured beside the samples: held-out rows as they are, and with their tokens shuffled."""
 
 
 def lack_for_distance(metric: Metric, samples: int, held_out: int) -> str:
-    """Why an evaluation has no value for a distance. Empty if it has one."""
+    """Says why an evaluation has too few texts for a distance, or gives an empty string if it has enough."""
     if samples < FEWEST_COMPARED:
         return f"{metric.label} has no value, since it needs {FEWEST_COMPARED} samples or more. Raise eval.samples."
     if held_out < 2 * samples:

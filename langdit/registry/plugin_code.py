@@ -20,16 +20,16 @@ from types import CodeType
 
 from langdit.errors import InputError
 from langdit.files import user_path
-from langdit.registry import table as registry
 from langdit.registry.kinds import KINDS
-from langdit.registry.table import Origin, Part
+from langdit.registry.table import Origin, Part, unregister
 from langdit.values import Settings, fingerprint
 
 loading: ContextVar["Plugin | None"] = ContextVar("loading", default=None)
 """The plugin whose code is running, so that its parts know their owner."""
 _ACTIVE: dict[str, "Plugin"] = {}
+"""The loaded plugins, by label."""
 _EVER_RUN: set[str] = set()
-"""Whatever a plugin patched outlives it."""
+"""The ids of all plugins that this process has run, since whatever one patched outlives it."""
 
 
 class Plugin(Settings):
@@ -47,19 +47,24 @@ class Plugin(Settings):
 
     @property
     def digest(self) -> str:
-        # A single file is its text alone, so that renaming it keeps its runs.
-        return fingerprint(self.files if len(self.files) > 1 else {"": next(iter(self.files.values()))})
+        """The fingerprint of its source. A single file's name is left out, so that renaming it keeps its runs."""
+        if len(self.files) > 1:
+            return fingerprint(self.files)
+        (source,) = self.files.values()
+        return fingerprint({"": source})
 
     @property
     def id(self) -> str:
+        """The digest with the module's name, which tells apart two modules of one package."""
         return f"{self.digest}/{self.module}"
 
     @property
     def package(self) -> str:
+        """The name of its top-level package."""
         return self.module.partition(".")[0]
 
     def user_path(self, name: str) -> str:
-        """Where the user keeps one of its files."""
+        """The path at which the user keeps one of its files."""
         return self.label if self.folder is None else str(Path(self.folder, name))
 
 
@@ -73,19 +78,17 @@ def _source(path: Path) -> str:
 
 
 def read_plugin(reference: str, folder: Path) -> Plugin:
-    """Reads a file, or a module by name, without running it."""
+    """Reads a plugin's source without running it. `reference` is a .py file from `folder`, or a module's name."""
     if reference.endswith(".py"):
         path = user_path(reference, folder)
         source = _source(path)
         module = f"langdit_plugin_{fingerprint({'': source})}"
         return Plugin(label=str(path), module=module, files={f"{module}.py": source})
     top = reference.partition(".")[0]
-    found = (
-        top.isidentifier()
-        and top != "__main__"
-        and (PathFinder.find_spec(top, [str(folder), str(Path.cwd())]) or find_spec(top))
-    )
-    if not found:
+    found = None
+    if top.isidentifier() and top != "__main__":
+        found = PathFinder.find_spec(top, [str(folder), str(Path.cwd())]) or find_spec(top)
+    if found is None:
         raise InputError(f"there is no plugin module '{reference}'. Install it, or give the path of a .py file.")
     if found.submodule_search_locations:
         package = Path(next(iter(found.submodule_search_locations)))
@@ -112,7 +115,10 @@ def _imported_packages(plugin: Plugin) -> set[str]:
 
 
 def grouped(listed: Sequence[Plugin]) -> tuple[Plugin, ...]:
-    """A worker loads only some of a sweep's plugins. With each go the listed modules that it imports or sits beside."""
+    """Fills in each plugin's `group`: the listed modules that it imports or shares a package with.
+
+    A worker loads only some of a sweep's plugins, and needs those with each.
+    """
     imports = {plugin.package: _imported_packages(plugin) for plugin in listed}
 
     def with_group(plugin: Plugin) -> Plugin:
@@ -126,20 +132,28 @@ def grouped(listed: Sequence[Plugin]) -> tuple[Plugin, ...]:
 
 
 def _deactivate(plugin: Plugin) -> None:
-    registry.unregister(plugin.digest)
+    unregister(plugin.digest)
     for name in [name for name in sys.modules if name.partition(".")[0] == plugin.package]:
         del sys.modules[name]
 
 
+def deactivate_all() -> None:
+    """Unloads every plugin, and forgets that any has run."""
+    while _ACTIVE:
+        _deactivate(_ACTIVE.popitem()[1])
+    _EVER_RUN.clear()
+
+
 def _private_copy(plugin: Plugin) -> Path:
-    """A folder to import the plugin from. Its code is compiled under the user's own paths, for tracebacks to name."""
+    """Writes a folder to import the plugin from. Tracebacks still name the user's own paths."""
     copy = Path(tempfile.mkdtemp(prefix="langdit-plugin-"))
     atexit.register(shutil.rmtree, copy, ignore_errors=True)
 
     class Loader(SourceFileLoader):
         def get_code(self, fullname: str) -> CodeType:
             name = Path(self.path).relative_to(copy).as_posix()
-            source, shown = plugin.files[name], plugin.user_path(name)
+            source = plugin.files[name]
+            shown = plugin.user_path(name)
             # Without a time the entry stays, though the user's file is edited or is on another machine.
             linecache.cache[shown] = len(source), None, io.StringIO(source).readlines(), shown
             return compile(source, shown, "exec", dont_inherit=True)
@@ -153,7 +167,7 @@ def _private_copy(plugin: Plugin) -> Path:
 
 
 def activate(plugins: Sequence[Plugin]) -> None:
-    """Runs them from copies of the text that was fingerprinted, so that later edits cannot reach a run."""
+    """Loads plugins, which registers their parts. It runs the fingerprinted text, so later edits reach no run."""
     asked = {plugin.id: plugin for plugin in plugins}
     for plugin in plugins:
         for member in plugin.group or (plugin,):
@@ -164,7 +178,8 @@ def _activate_alone(plugin: Plugin) -> None:
     for earlier in list(_ACTIVE.values()):
         if earlier.digest != plugin.digest and (earlier.label == plugin.label or earlier.package == plugin.package):
             _deactivate(_ACTIVE.pop(earlier.label))
-    was_active, _ACTIVE[plugin.label] = plugin.label in _ACTIVE, plugin
+    was_active = plugin.label in _ACTIVE
+    _ACTIVE[plugin.label] = plugin
     if was_active and plugin.module in sys.modules:
         return
     _EVER_RUN.add(plugin.id)
@@ -174,17 +189,17 @@ def _activate_alone(plugin: Plugin) -> None:
     try:
         importlib.import_module(plugin.module)
     except (Exception, SystemExit) as error:
-        where = ":".join(map(str, line_in_plugin(error) or (plugin.label, 1)))
+        file, line = line_in_plugin(error) or (plugin.label, 1)
         _deactivate(_ACTIVE.pop(plugin.label))
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        raise InputError(f"{where}: the plugin failed to load: {cause}") from None
+        raise InputError(f"{file}:{line}: the plugin failed to load: {cause}") from None
     finally:
         loading.reset(token)
         sys.path.remove(str(copy))
 
 
 def activate_for_planning(plugins: Sequence[Plugin]) -> None:
-    """Every worker inherits this process's environment, so what the plugins do to it is undone."""
+    """Loads plugins, and undoes their changes to the environment, which every worker would inherit."""
     environment = dict(os.environ)
     try:
         activate(plugins)
@@ -195,25 +210,32 @@ def activate_for_planning(plugins: Sequence[Plugin]) -> None:
 
 
 def has_run_others_than(plugins: Sequence[Plugin]) -> bool:
+    """Whether this process has ever run a plugin other than these and their groups."""
     return not _EVER_RUN.issubset(member.id for plugin in plugins for member in plugin.group or (plugin,))
 
 
 def active_plugins(ids: Iterable[str]) -> list[Plugin]:
+    """The loaded plugins with these ids."""
     by_id = {plugin.id: plugin for plugin in _ACTIVE.values()}
     return [by_id[each] for each in ids]
 
 
 def active_digests() -> set[str]:
+    """The digests of all loaded plugins."""
     return {plugin.digest for plugin in _ACTIVE.values()}
 
 
 def innermost_line(frames: Sequence[traceback.FrameSummary]) -> tuple[str, int] | None:
-    """The user's file and line of the last of these frames that is a plugin's."""
+    """The user's file and line of the last frame that is in a plugin, or None."""
     files = {plugin.user_path(name) for plugin in _ACTIVE.values() for name in plugin.files}
-    return next(((frame.filename, frame.lineno or 1) for frame in reversed(frames) if frame.filename in files), None)
+    for frame in reversed(frames):
+        if frame.filename in files:
+            return frame.filename, frame.lineno or 1
+    return None
 
 
 def line_in_plugin(error: BaseException) -> tuple[str, int] | None:
+    """The user's file and line at which a plugin's code raised an error, or None."""
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, SyntaxError) and error.filename:
         frames.append(traceback.FrameSummary(error.filename, error.lineno, ""))
@@ -225,18 +247,22 @@ def _origins(parts: Iterable[Part]) -> dict[Origin, str]:
 
 
 def definitions(parts: Iterable[Part]) -> str:
-    """`file:line: the plugin's norm 'mine'`, for each of these parts that is a plugin's."""
+    """Names each of these parts that is a plugin's, as in `file:line: the plugin's norm 'mine'`."""
     return ", or ".join(f"{origin.file}:{origin.line}: the plugin's {name}" for origin, name in _origins(parts).items())
 
 
 def blame(error: BaseException, parts: Iterable[Part]) -> str:
-    """`file:line: the plugin's norm 'mine'`, for an error while these parts were in use. Empty if none is a plugin's.
+    """Names the plugin's line that caused an error while these parts were in use. Empty if no plugin is involved.
 
     A wrong signature or shape fails outside the plugin's own code. Then the parts' definitions are named.
     """
-    if found := line_in_plugin(error):
-        origins = _origins(parts)
-        above = [origin for origin in origins if origin.file == found[0] and origin.line <= found[1]]
-        name = f"'s {origins[max(above, key=lambda origin: origin.line)]}" if above else ""
-        return f"{found[0]}:{found[1]}: the plugin{name}"
-    return definitions(parts)
+    found = line_in_plugin(error)
+    if found is None:
+        return definitions(parts)
+    file, line = found
+    origins = _origins(parts)
+    above = [origin for origin in origins if origin.file == file and origin.line <= line]
+    if not above:
+        return f"{file}:{line}: the plugin"
+    nearest = max(above, key=lambda origin: origin.line)
+    return f"{file}:{line}: the plugin's {origins[nearest]}"

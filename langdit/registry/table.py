@@ -1,11 +1,12 @@
-"""The parts that settings can choose. Built-in parts and plugins register here alike."""
+"""The table of parts. Built-in parts and plugins register here alike.
 
-from __future__ import annotations
+In a sweep that lists a plugin, its part wins over a built-in one of the same name, even a default such as `layer`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from langdit.errors import InputError, suggest
@@ -16,7 +17,7 @@ from langdit.values import Settings
 
 
 class Origin(NamedTuple):
-    """Where a plugin's part comes from."""
+    """Where a plugin's part is defined."""
 
     digest: str
     module: str
@@ -25,41 +26,43 @@ class Origin(NamedTuple):
 
     @property
     def plugin_id(self) -> str:
+        """The `id` of the plugin."""
         return f"{self.digest}/{self.module}"
 
 
 @dataclass(frozen=True)
 class Part:
+    """One choice for a kind of part, such as the norm `rms`."""
+
     kind: str
     name: str
     builder: Callable[..., Any] | None = None
     """A plugin's class or function. A built-in part's is bound by `implements`, which keeps torch out of planning."""
     options: type[Settings] = Settings
     takes_options: bool = False
-    """Whether the builder gets them as its last argument."""
-    formula: Callable[..., Any] | None = None
-    """A built-in part's cost, from the spec. A model with a plugin in it is built and counted instead."""
+    """Whether the builder gets the options as its last argument."""
     uses_value: bool = False
+    """Whether it reads `shortcut.value` or `self_cond.value`, which is then part of the run's identity."""
     traits: Traits = GAUSSIAN
-    """A formulation's own. For a sampler, those of the family that it serves."""
+    """A formulation's traits. For a sampler, those of the family that it serves."""
     own_sampler: str | None = None
     """The sampler that a built-in formulation's own is equal to."""
     metric: Metric | None = None
-    reserved: bool = False
-    """Whether no plugin may take its name. Plugins that are older than a built-in part must keep theirs."""
     origin: Origin | None = None
+    """None for a built-in part."""
 
     @property
     def plugin(self) -> str | None:
-        """The digest of the plugin that registered it."""
+        """The digest of the plugin that registered it, or None for a built-in part."""
         return self.origin.digest if self.origin else None
 
     def call(self, *arguments: Any, options: Settings) -> Any:
+        """Calls the part's class or function, with the options last if it takes any."""
         builder = self.builder or _IMPLEMENTATIONS[self.kind, self.name]
         return builder(*arguments, options) if self.takes_options else builder(*arguments)
 
     def build(self, spec: Any, *further: Any) -> Any:
-        """A part of a run, with the options that the spec gives it."""
+        """Builds a part of a run from a `RunSpec`, with the options that the spec gives it."""
         return self.call(spec, *further, options=spec.options_of(self))
 
 
@@ -71,6 +74,7 @@ preferred: ContextVar[frozenset[str]] = ContextVar("preferred", default=frozense
 
 @contextmanager
 def preferring(digests: Iterable[str]) -> Iterator[None]:
+    """Makes the parts of these plugins win over others of their names, in specs that are validated inside."""
     token = preferred.set(frozenset(digests))
     try:
         yield
@@ -79,9 +83,10 @@ def preferring(digests: Iterable[str]) -> Iterator[None]:
 
 
 def register(part: Part) -> None:
+    """Adds a part to the table."""
     built_in = _PARTS.get((part.kind, part.name, None))
-    if built_in is not None and built_in.reserved:
-        raise InputError(f"a {part.kind} called '{part.name}' is built in. Give yours another name.")
+    if built_in is not None:  # A plugin's `fixed` gate is given self_cond.value too, so that must identify its runs.
+        part = replace(part, uses_value=built_in.uses_value)
     _PARTS[part.kind, part.name, part.plugin] = part
 
 
@@ -99,18 +104,21 @@ def implements(kind: str, name: str) -> Callable[[Builder], Builder]:
 
 
 def unregister(plugin: str) -> None:
+    """Removes the parts of the plugin with this digest."""
     for part in parts_of(plugin):
         del _PARTS[part.kind, part.name, plugin]
 
 
 def parts_of(plugin: str | None) -> list[Part]:
-    """A plugin's parts by its digest, or for None the built-in ones."""
+    """The parts of the plugin with this digest, or for None the built-in ones."""
     return [part for part in _PARTS.values() if part.plugin == plugin]
 
 
 def refuse_clashes(digests: Iterable[str]) -> None:
+    """Raises InputError if two of these plugins have a part of the same kind and name."""
     first: dict[tuple[str, str], Origin | None] = {}
-    for part in (part for digest in dict.fromkeys(digests) for part in parts_of(digest)):
+    parts = [part for digest in digests for part in parts_of(digest)]
+    for part in parts:
         other = first.setdefault((part.kind, part.name), part.origin)
         if part.origin and other and other != part.origin:
             raise InputError(
@@ -120,18 +128,25 @@ def refuse_clashes(digests: Iterable[str]) -> None:
 
 
 def names(kind: str) -> list[str]:
+    """The names of all known parts of a kind."""
     return list(dict.fromkeys(part.name for part in _PARTS.values() if part.kind == kind))
 
 
 def find(kind: str, name: str, plugins: frozenset[str] | None = None) -> Part:
-    """Of parts with one name, a listed plugin's comes first and the built-in one next."""
+    """The part that a name means: a listed plugin's, else the built-in one, else any loaded plugin's.
+
+    `plugins` are the digests of the listed plugins, by default those of `preferring`. An unknown name is a ValueError.
+    """
     listed = preferred.get() if plugins is None else plugins
     named = [part for part in _PARTS.values() if part.name == name and part.kind == kind]
     if not named:
         raise ValueError(f"there is no such {KINDS[kind].label}. {suggest(name, names(kind))}")
-    return max(reversed(named), key=lambda part: (part.plugin in listed, part.plugin is None))
+    from_listed = [part for part in named if part.plugin in listed]
+    built_in = [part for part in named if part.plugin is None]
+    return (from_listed or built_in or named)[-1]
 
 
 def recorded(kind: str, name: str, plugin_id: str | None) -> Part:
-    """The very part that an evaluation was asked with."""
-    return _PARTS[kind, name, plugin_id and plugin_id.partition("/")[0]]
+    """The exact part that an evaluation names: that plugin's, or for None the built-in one."""
+    digest = plugin_id.partition("/")[0] if plugin_id else None
+    return _PARTS[kind, name, digest]

@@ -8,30 +8,39 @@ from langdit.values import Count, Maybe, Positive, SettingError, Settings, Word
 
 
 class FormulationSettings(Settings):
-    """The base of every formulation's own settings."""
+    """The base of every formulation's own settings, which it finds in `spec.formulation`.
+
+    Example:
+        class Options(plugins.FormulationSettings):
+            order: int = 2  # Set as formulation.order.
+    """
 
     name: Word[str] = "langflow"
-    """The state, objective and sampler: langflow, plaid, masked, autoregressive or a plugin's."""
+    """The model's state, objective and sampler: `langflow`, `plaid`, `masked`, `autoregressive` or a plugin's."""
 
 
 class LangFlowSettings(FormulationSettings):
+    """The settings of LangFlow. The options of a subclass of LangFlow extend this class."""
+
     codebook_scale: Positive = 0.1
-    """s: codebook rows have norm s·√width."""
+    """LangFlow's codebook scale s. Each row of the codebook has the norm s·√width."""
     mu: Maybe[float] = None
-    """The schedule's starting location. By default 4.723 + ln(s²·width/768)."""
+    """The starting location of LangFlow's noise schedule. By default 4.723 + ln(s²·width/768)."""
     beta: Positive = 0.852
-    """The schedule's starting scale."""
+    """The starting scale of LangFlow's noise schedule."""
     entropy: Maybe[Positive] = None
-    """The schedule's starting H. By default 7.02·ln V/ln 50257."""
+    """The starting entropy H of LangFlow's noise schedule. By default 7.02·ln V/ln 50257."""
 
 
 class PlaidSettings(FormulationSettings):
+    """The settings of Plaid. The options of a subclass of Plaid extend this class."""
+
     state_width: Count = 16
-    """Columns of the codebook."""
+    """The width of Plaid's state, which is the number of columns of its codebook."""
     gamma_0: float = -3.0
-    """The lowest noise level at the start."""
+    """Plaid's lowest noise level at the start of training."""
     gamma_1: float = 6.0
-    """The highest noise level at the start."""
+    """Plaid's highest noise level at the start of training."""
 
 
 _SHORTCUT_CHANGES = ("shortcut.detach", "shortcut.calibration")
@@ -39,7 +48,12 @@ _SHORTCUT_CHANGES = ("shortcut.detach", "shortcut.calibration")
 
 @dataclass(frozen=True)
 class Traits:
-    """A class of models, as planning and the network need to know it. Subclasses inherit their parent's."""
+    """What planning and the network need to know about a class of models. A subclass inherits its parent's.
+
+    Example:
+        class Mine(plugins.LanguageModel):
+            traits = plugins.Traits(causal=True, uses_nfe=False)
+    """
 
     family: str = "other"
     """Samplers are written for one family."""
@@ -52,6 +66,7 @@ class Traits:
     further_bounds: bool = False
     """Whether `eval.ode_rows` applies."""
     options: type[FormulationSettings] = FormulationSettings
+    """The class of `spec.formulation`."""
     own_shortcut: bool = False
     """Whether its shortcut follows Plaid's rules, which R5 and R6 would break."""
     check: Callable[[Any], None] = lambda spec: None
@@ -59,6 +74,7 @@ class Traits:
 
     @property
     def gaussian(self) -> bool:
+        """Whether the model diffuses a continuous state."""
         return self.family == "gaussian"
 
     @property
@@ -77,8 +93,8 @@ def _check_plaid(spec: Any) -> None:
     if spec.train.batch < 2:
         raise SettingError("Plaid splits each batch in two, so train.batch must be 2 or more.", "train.batch")
     if isinstance(spec.formulation, PlaidSettings) and spec.formulation.gamma_0 >= spec.formulation.gamma_1:
-        keys = "formulation.gamma_0", "formulation.gamma_1"
-        raise SettingError("formulation.gamma_0 must be below formulation.gamma_1.", *keys)
+        message = "formulation.gamma_0 must be below formulation.gamma_1."
+        raise SettingError(message, "formulation.gamma_0", "formulation.gamma_1")
 
 
 GAUSSIAN = Traits("gaussian", conditioned=True, further_bounds=True)

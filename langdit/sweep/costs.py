@@ -1,8 +1,6 @@
 """What a spec costs: parameters, FLOPs, memory and disk."""
 
-from pkgutil import resolve_name
-
-from langdit.config.cost_formulas import ModelCost
+from langdit.config.cost_formulas import MODEL_FORMULAS, ModelCost
 from langdit.config.dotted import flatten
 from langdit.config.identity import is_training_setting
 from langdit.config.settings import RunSpec
@@ -13,32 +11,35 @@ _COUNTED: dict[str, ModelCost] = {}
 
 
 def model_cost(spec: RunSpec) -> ModelCost:
-    """By formula, unless a plugin has a hand in the model: then it is built and counted, which takes torch."""
-    formula = spec.parts["formulation"].formula
-    if formula is not None and not spec.plugin_ids:
-        cost: ModelCost = formula(spec)
-        return cost
+    """A model's parameters and FLOPs: by formula, or by building and counting it if the run has a plugin."""
+    if not spec.plugin_ids:
+        return MODEL_FORMULAS[spec.formulation.name](spec)
+    from langdit.sweep.counting import count_in_subprocess  # Here, so that planning without plugins needs no torch.
+
     settings = {key: value for key, value in flatten(spec).items() if is_training_setting(key)}
     key = fingerprint(settings | {"plugins": spec.plugin_ids})
     if key not in _COUNTED:
-        _COUNTED[key] = resolve_name("langdit.sweep.counting:count_in_subprocess")(spec)
+        _COUNTED[key] = count_in_subprocess(spec)
     return _COUNTED[key]
 
 
 def parameters(spec: RunSpec) -> int:
+    """The number of the model's parameters."""
     return model_cost(spec).parameters
 
 
 def training_flops_per_token(spec: RunSpec) -> float:
+    """The FLOPs of the forward and backward passes, for one token."""
     return model_cost(spec).training_flops
 
 
 def training_flops_per_step(spec: RunSpec) -> float:
+    """The FLOPs of one training step, over all workers."""
     return training_flops_per_token(spec) * spec.train.batch * spec.data.length
 
 
 def activation_bytes_per_row(spec: RunSpec) -> int:
-    """A generous estimate of what a training pass keeps for one row."""
+    """A generous estimate of the memory that a training pass keeps for one row."""
     model = spec.model
     per_block = 16 * model.width + 2 * model.ff_width
     element = 3 if spec.train.precision == "bf16" else _FLOAT_BYTES  # Norms stay in float32 under bf16.
@@ -46,5 +47,5 @@ def activation_bytes_per_row(spec: RunSpec) -> int:
 
 
 def checkpoint_bytes(spec: RunSpec) -> int:
-    """Weights, their average and AdamW's two moments. Muon keeps less."""
+    """The size of a checkpoint: weights, their average and AdamW's two moments. Muon keeps less."""
     return 4 * _FLOAT_BYTES * parameters(spec)

@@ -1,99 +1,112 @@
-"""From sweep files and command-line choices to validated sweeps."""
+"""From sweep files and the command line's options to plans."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import ValidationError
 
+from langdit import registry
 from langdit.config.adaptive import Until
 from langdit.config.content_hashes import ContentHasher
-from langdit.config.evaluations import inapplicable
 from langdit.config.resolve import describe_fault, parse_overrides, resolve
 from langdit.config.settings import RunSpec
 from langdit.config.source_files import SourceFiles
-from langdit.config.sweep_file import SCALES, LoadedSweep, check_name, load_scale, load_sweep_file, parse_seeds
+from langdit.config.sweep_file import SCALES, check_name, load_scale, load_sweep_files, parse_seeds
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError, suggest
-from langdit.registry import table as registry
-from langdit.registry.metrics import MATCHED, Metric
 from langdit.registry.plugin_code import Plugin, activate_for_planning, grouped
 from langdit.sweep.comparison import Comparison
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import Run
 from langdit.sweep.variants.builder import VariantBuilder
+from langdit.sweep.variants.checks import check_variants
 from langdit.sweep.variants.design import Design
 from langdit.sweep.variants.grid import points_of, refuse_clashes, refuse_twin_points
 from langdit.sweep.variants.variant import Sweep, Variant, planned_runs
-from langdit.values import as_list, doubtful_ratio
+from langdit.values import ambiguous_ratio, as_list
 
 P = TypeVar("P", bound=SweepPlan)
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """What the command line says on top of the files."""
+    """The command line's options, which go on top of the sweep files."""
 
     scale: str | None = None
     seeds: str | None = None
     only: str | None = None
     overrides: Sequence[str] = ()
+    """The `key=value` of each `--set`."""
     within: str | None = None
 
     @property
     def change_the_runs(self) -> bool:
+        """Whether they may ask for other runs or evaluations, and do not just select among them."""
         return self.scale is not None or self.seeds is not None or bool(self.overrides)
 
     def under(self, later: "Overrides") -> "Overrides":
+        """These options with later ones on top."""
         given = {name: value for name, value in vars(later).items() if value is not None}
         return replace(replace(self, **given), overrides=(*self.overrides, *later.overrides))
 
 
 def scale_spec(scale: str, overrides: Sequence[str] = ()) -> RunSpec:
-    """The spec of a scale's first rung, outside any sweep."""
+    """The spec of a scale with `key=value` overrides, outside any sweep."""
     sources = SourceFiles(folder=SCALES)  # A bundled scale is read even where the current folder is gone.
-    return resolve([*load_scale(scale, Path(), sources)[1], parse_overrides(overrides)], ContentHasher())[0]
+    _, layers = load_scale(scale, Path(), sources)
+    spec, _ = resolve([*layers, parse_overrides(overrides)], ContentHasher())
+    return spec
 
 
 def plan_sweeps(
     references: Sequence[str],
-    choices: Overrides | None = None,
+    overrides: Overrides | None = None,
     remembered: Mapping[str, str] | None = None,
     sources: SourceFiles | None = None,
 ) -> list[Sweep]:
-    """`remembered` holds earlier pins of local files, which stand in for those that are gone."""
-    choices, sources = choices or Overrides(), sources or SourceFiles()
-    contents = ContentHasher(remembered, sources.folder)
-    loaded = {}
+    """Makes the plan of each sweep. It loads their plugins, and raises InputError for anything wrong in them.
+
+    Args:
+        references: Sweep files, or the names of shipped sweeps.
+        overrides: The command line's options.
+        remembered: The `file_hashes` of earlier plans, which stand in for local files that are gone.
+        sources: Copies to read in place of the files. Whatever else is read is added to it.
+    """
+    overrides = overrides or Overrides()
+    sources = sources or SourceFiles()
+    hasher = ContentHasher(remembered, sources.folder)
+    designs = {}
     for reference in references:
-        file = load_sweep_file(reference, Path(), sources)
-        loaded[file.path.resolve()] = file
-    sweeps = [_expand(file, choices, contents, sources) for file in loaded.values()]
-    _refuse_namesakes([plugin for sweep in sweeps for plugin in sweep.plugins])
+        design = Design(load_sweep_files(reference, Path(), sources))
+        designs[design.path.resolve()] = design
+    plans = [_plan(design, overrides, hasher, sources) for design in designs.values()]
+    _refuse_namesakes([plugin for plan in plans for plugin in plan.plugins])
     paths: dict[str, Path] = {}
-    for sweep, file in zip(sweeps, loaded.values(), strict=True):
-        if sweep.name in paths:
-            raise InputError(f"{file.path}: name: '{sweep.name}' is also the name of {paths[sweep.name]}. Rename one.")
-        paths[sweep.name] = file.path
-    return selected(sweeps, choices.only)
+    for plan, design in zip(plans, designs.values(), strict=True):
+        if plan.name in paths:
+            raise InputError(f"{design.path}: name: '{plan.name}' is also the name of {paths[plan.name]}. Rename one.")
+        paths[plan.name] = design.path
+    return selected(plans, overrides.only)
 
 
-def selected(sweeps: Sequence[P], only: str | None) -> list[P]:
+def selected(plans: Sequence[P], only: str | None) -> list[P]:
+    """Narrows plans to the variants that `--only` names, with their parents. A plan that has none is dropped."""
     if only is None:
-        return list(sweeps)
-    names = parse_variant_names(only, [run for sweep in sweeps for run in sweep.described.values()], "--only")
-    return [replace(sweep, only=frozenset(kept)) for sweep in sweeps if (kept := sweep.with_parents(names))]
+        return list(plans)
+    names = parse_variant_names(only, [run for plan in plans for run in plan.described.values()], "--only")
+    narrowed = [replace(plan, only=frozenset(plan.with_parents(names))) for plan in plans]
+    return [plan for plan in narrowed if plan.only]
 
 
-def _activate_plugins(loaded: LoadedSweep, sources: SourceFiles) -> tuple[Plugin, ...]:
+def _activate_plugins(design: Design, sources: SourceFiles) -> tuple[Plugin, ...]:
     listed = []
-    for reference, folder in loaded.plugins:
+    for reference, folder in design.plugins:
         try:
             listed.append(sources.plugin(str(reference), folder))
         except InputError as error:
-            raise InputError(f"{where_of(reference, loaded.path)}: plugins: {error}") from None
+            raise InputError(f"{where_of(reference, design.path)}: plugins: {error}") from None
     plugins = grouped(listed)
     activate_for_planning(plugins)
     registry.refuse_clashes(plugin.digest for plugin in plugins)
@@ -112,64 +125,32 @@ def _refuse_namesakes(plugins: Sequence[Plugin]) -> None:
             )
 
 
-def _refuse_unused(variants: Sequence[Variant]) -> None:
-    """An evaluation setting may serve only some formulations of a sweep, but it must serve one."""
-    used = {("eval.ode_rows", "") for variant in variants if variant.evaluations[0].ode_rows}
-    for variant in variants:
-        asked = {("eval.sampler", part.name) for part in variant.spec.chosen("sampler")}
-        used |= asked - inapplicable(variant.spec).keys()
-    for variant in variants:
-        for request, reason in inapplicable(variant.spec).items():
-            if request not in used:
-                raise InputError(f"{variant.written_at[request[0]]}: in {variant.base_name}, {reason}")
-
-
-def _refuse_two_meanings(variants: Sequence[Variant]) -> None:
-    """A metric is one column, so it must be the same measurement for every variant."""
-    first: dict[str, Metric] = {}
-    for variant in variants:
-        for metric in variant.metrics:
-            other = first.setdefault(metric.label, metric)
-            if other != metric:
-                problem = f"has the label of {other.name}" if other.name != metric.name else "has other options"
-                raise InputError(
-                    f"{variant.written_at['eval.metrics']}: in {variant.name}, the metric {metric.name} {problem}, "
-                    "so one column would hold two measurements. Give each its own name and label."
-                )
-
-
-def _refuse_one_temperature(variants: Sequence[Variant]) -> None:
-    for variant in variants:
-        headline, own = variant.spec.report.metric, [metric.name for metric in variant.metrics]
-        matched = headline in [metric.name for metric in MATCHED] and headline not in own
-        if matched and len(variant.spec.eval.temperature) < 2:
-            raise InputError(
-                f"{variant.written_at['report.metric']}: report.metric: {headline} is read between temperatures, and "
-                f"{variant.base_name} has one. Give eval.temperature a list, such as [1, 0.9, 1.1, 1.25]."
-            )
-
-
-def _compared_steps(variants: Mapping[str, Variant], comparisons: Sequence[Comparison]) -> tuple[int, ...]:
-    """`report.step`, and the last step of each variant and of each comparison. They hold for all, to stay alike."""
-    steps = {name: set(variant.spec.evaluated_steps) for name, variant in variants.items()}
+def _compared_steps(variants: Sequence[Variant], comparisons: Sequence[Comparison]) -> tuple[int, ...]:
+    """The steps that tables read: `report.step`, and the last of each variant and comparison. All share them."""
+    steps = {variant.name: set(variant.spec.evaluated_steps) for variant in variants}
     common = [set.intersection(*(steps[name] for name in comparison.weights)) for comparison in comparisons]
-    named = [(variant.spec.report.step, variant.spec.train.steps) for variant in variants.values()]
-    return tuple(sorted({max(each) for each in (*steps.values(), *common) if each} | set(filter(None, chain(*named)))))
+    compared = {max(each) for each in (*steps.values(), *common) if each}
+    for variant in variants:
+        compared.add(variant.spec.train.steps)
+        if variant.spec.report.step:
+            compared.add(variant.spec.report.step)
+    return tuple(sorted(compared))
 
 
 def _at_point(comparison: Comparison, variants: Mapping[str, Variant]) -> Comparison:
     """The comparison among the variants of one grid point."""
-    label = next(iter(variants.values())).grid_label
+    grid = next(iter(variants.values())).grid_label
     weights = {variants[name].name: weight for name, weight in comparison.weights.items()}
     if comparison.factors:
-        return replace(
-            comparison, variant=",".join(filter(None, [comparison.variant, label])), weights=weights, grid=label
-        )
-    variant, baseline = variants[comparison.variant].name, variants[comparison.baseline].name
-    return replace(comparison, variant=variant, baseline=baseline, weights=weights, grid=label)
+        term = f"{comparison.variant},{grid}" if grid else comparison.variant
+        return replace(comparison, variant=term, weights=weights, grid=grid)
+    variant = variants[comparison.variant].name
+    baseline = variants[comparison.baseline].name
+    return replace(comparison, variant=variant, baseline=baseline, weights=weights, grid=grid)
 
 
 def rule_with(until: Until | None, within: str | None) -> Until | None:
+    """The sweep's `until` with `--within` applied, or a new one if the sweep has none."""
     if within is None:
         return until
     caps = until.model_dump() if until else {}
@@ -182,55 +163,64 @@ def rule_with(until: Until | None, within: str | None) -> Until | None:
 def _refuse_idle_rule(until: Until, spec: RunSpec, comparisons: Sequence[Comparison], where: str) -> None:
     if not comparisons:
         raise InputError(f"{where}: the sweep compares nothing, so it has no interval to narrow.")
-    if spec.contrasted_metrics[spec.report.metric].logarithmic and (doubt := doubtful_ratio(until.within)):
-        raise InputError(f"{where}: {doubt}")
+    problem = ambiguous_ratio(until.within)
+    if problem and spec.contrasted_metrics[spec.report.metric].logarithmic:
+        raise InputError(f"{where}: {problem}")
 
 
-def _expand(loaded: LoadedSweep, choices: Overrides, contents: ContentHasher, sources: SourceFiles) -> Sweep:
-    name = check_name(loaded.file.name or loaded.path.stem, "sweep", loaded.path)
-    scale, scale_layers = load_scale(*((choices.scale, Path()) if choices.scale else loaded.scale), sources)
-    if choices.seeds is None:
-        seeds = parse_seeds(loaded.seeds, loaded.path)
+def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: SourceFiles) -> Sweep:
+    name = check_name(design.file.name or design.path.stem, "sweep", design.path)
+    if overrides.scale:
+        scale, scale_layers = load_scale(overrides.scale, Path(), sources)
     else:
-        seeds = parse_seeds(tuple(as_list(choices.seeds)), "--seeds")
-    design = Design(loaded)
-    until = rule_with(loaded.file.until, choices.within)
-    points = points_of(loaded, len(design.wanted) * max(len(seeds), until.max_seeds if until else 0))
-    overrides = parse_overrides(choices.overrides, sources.folder)
-    for point in {point.size: point for point in points}.values():
-        refuse_clashes(design, point, overrides)
-    plugins, common = _activate_plugins(loaded, sources), [*scale_layers, loaded.common, overrides]
+        scale, scale_layers = load_scale(*design.scale, sources)
+    if overrides.seeds is None:
+        seeds = parse_seeds(design.seeds, design.path)
+    else:
+        seeds = parse_seeds(tuple(as_list(overrides.seeds)), "--seeds")
+    until = rule_with(design.file.until, overrides.within)
+    most_seeds = max(len(seeds), until.max_seeds) if until else len(seeds)
+    points = points_of(design, len(design.to_run) * most_seeds)
+    set_layer = parse_overrides(overrides.overrides, sources.folder)
+    one_point_a_size = {point.size: point for point in points}
+    for point in one_point_a_size.values():
+        refuse_clashes(design, point, set_layer)
+
+    plugins = _activate_plugins(design, sources)
+    common = [*scale_layers, design.common, set_layer]
     with registry.preferring(plugin.digest for plugin in plugins):
-        built = [(point, VariantBuilder(design, common, point, contents).build_wanted()) for point in points]
+        built = [(point, VariantBuilder(design, common, point, hasher).build()) for point in points]
     refuse_twin_points(built)
-    variants = {variant.name: variant for _, at_point in built for variant in at_point.values()}
+    variants = [variant for _, at_point in built for variant in at_point.values()]
     comparisons = [_at_point(each, at_point) for _, at_point in built for each in design.comparisons]
     if until:
-        where = "--within" if choices.within else f"{loaded.path}: until"
-        _refuse_idle_rule(until, next(iter(variants.values())).spec, comparisons, where)
-    _refuse_unused(list(variants.values()))
-    _refuse_two_meanings(list(variants.values()))
-    _refuse_one_temperature(list(variants.values()))
+        where = "--within" if overrides.within else f"{design.path}: until"
+        _refuse_idle_rule(until, variants[0].spec, comparisons, where)
+    check_variants(variants)
+
+    compared_steps = _compared_steps(variants, comparisons)
     return Sweep(
         name=name,
         scale=scale,
-        description=str(loaded.file.description or "").strip(),
+        description=str(design.file.description or "").strip(),
         seeds=seeds,
-        all_variants=tuple(variants.values()),
+        all_variants=tuple(variants),
         all_comparisons=tuple(comparisons),
-        planned=planned_runs(
-            name, scale, list(variants.values()), seeds, _compared_steps(variants, comparisons), len(loaded.rungs)
-        ),
+        planned=planned_runs(name, scale, variants, seeds, compared_steps, len(design.rungs)),
         plugins=plugins,
-        file_hashes=contents.found,
+        file_hashes=hasher.found,
         until=until,
     )
 
 
 def parse_variant_names(written: str, runs: Sequence[Run], flag: str) -> set[str]:
-    """Names may hold commas themselves, so the longest run of pieces that names a variant wins."""
+    """Reads a comma-separated list of variants. A name without grid values stands for all of its points.
+
+    Names may hold commas themselves, so the longest that matches wins. `flag` is the option's name, for messages.
+    """
     known = dict.fromkeys(name for run in runs for name in (run.variant, run.base_variant))
-    pieces, names = written.split(","), set()
+    pieces = written.split(",")
+    names = set()
     while pieces:
         joined = (",".join(pieces[:count]).strip() for count in range(len(pieces), 0, -1))
         name = next((candidate for candidate in joined if candidate in known), None)

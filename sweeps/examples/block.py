@@ -20,7 +20,8 @@ class Parallel(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, h: Tensor, conditioning: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
-        normed, gate = self.norm(h), 1
+        normed = self.norm(h)
+        gate = 1
         if conditioning is not None:
             shift, scale, gate = self.modulation(conditioning)[:, None].float().chunk(3, dim=-1)
             normed = normed * (1 + scale) + shift

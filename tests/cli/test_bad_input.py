@@ -23,6 +23,7 @@ FILES = {
     "misspelt scale": (LADDER + "scale: lapto", 3, ["Did you mean 'laptop'?"]),
     "misspelt rung": (LADDER + "removal: [R11]", 3, ["Did you mean 'R1'?"]),
     "misspelt variant key": (LADDER + "variants:\n  v: {form: R1}", 4, ["Did you mean 'from'?"]),
+    "removed setting": (LADDER + "set: {eval.nelbo_estimator: 1}", 3, ["unknown setting 'eval.nelbo_estimator'"]),
     "setting outside set": (LADDER + "train.lr: 1", 3, ["set:"]),
     "not a number": (LADDER + "set: {train.steps: many}", 3, ["train.steps", "whole number"]),
     "negative": (LADDER + "set: {train.lr: -1}", 3, ["train.lr", "greater than 0"]),
@@ -82,7 +83,8 @@ FILES = {
 
 def refused(*arguments):
     code, output, errors = langdit_here(*arguments)
-    assert (code, output) == (2, ""), errors
+    assert code == 2, errors
+    assert output == ""
     return errors
 
 
@@ -91,7 +93,8 @@ def test_sweep_file(name, tmp_path, workspace):
     text, line, expected = FILES[name]
     (tmp_path / "bad.yaml").write_text(text)
     message = refused("sweep", "run", tmp_path / "bad.yaml")
-    for part in (f"bad.yaml:{line or ''}{':' * bool(line)}", *expected):
+    place = f"bad.yaml:{line}:" if line else "bad.yaml:"
+    for part in (place, *expected):
         assert part in message
     assert not workspace.exists()
 
@@ -141,7 +144,8 @@ def test_scales_in_a_circle(tmp_path):
 def test_corpus(name, content, expected, tmp_path, scorer, workspace):
     (tmp_path / name).write_bytes(content)
     message = refused("sweep", "run", write_sweep(tmp_path, scorer, {"data.source": name}))
-    assert all(part in message for part in expected), message
+    for part in expected:
+        assert part in message
     assert not (workspace / "trials").exists()
 
 

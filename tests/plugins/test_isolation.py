@@ -3,17 +3,17 @@
 import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
 import langdit
 from langdit import plugins
-from langdit.sweep.planner import plan_sweeps
-from tests.plugins.sources import FEED_FORWARD, HEADER
+from langdit.registry.plugin_code import deactivate_all
+from tests.plugins.support import FEED_FORWARD, HEADER, planned
 from tests.support import (
     InProcessScheduler,
     final_state,
-    forget_plugins,
     langdit_here,
     run_folder,
     run_here,
@@ -53,15 +53,16 @@ def test_each_attempt_gets_just_the_plugins_of_what_it_computes(tmp_path, scorer
     for name, source in sources.items():
         (tmp_path / f"{name}.py").write_text(HEADER + source)
     settings = {"model.ff": "mine", "eval.sampler": ["mine", "heun"], "eval.metrics": "mine"}
-    sweep, stored = write_sweep(tmp_path, scorer, settings, plugins=[f"{name}.py" for name in sources]), []
+    sweep = write_sweep(tmp_path, scorer, settings, plugins=[f"{name}.py" for name in sources])
+    stored = []
 
     class Watching(InProcessScheduler):
-        def attempt(self, plan):
+        def attempt(self, job):
             before = set(workspace.glob("trials/*/[cse]*s/*"))
-            outcome = super().attempt(plan)
+            outcome = super().attempt(job)
             new = set(workspace.glob("trials/*/[cse]*s/*")) - before
             kinds = {path.name.split("-")[1] if path.parent.name == "stages" else path.parent.name for path in new}
-            stored.append(([plugin.label.rpartition("/")[2][:-3] for plugin in plan.plugins], kinds))
+            stored.append(([Path(plugin.label).stem for plugin in job.plugins], kinds))
             return outcome
 
     run_here(sweep, scheduler=Watching)
@@ -105,7 +106,7 @@ def test_a_patch_is_counted_for_its_own_runs_alone(tmp_path, scorer, monkeypatch
     (tmp_path / "layer.py").write_text(f"{HEADER}{FEED_FORWARD}# Not counted before.")
     variants = {"patched": {"set": {"model.norm": "patching"}}, "other": {"set": {"model.ff": "mine"}}}
     sweep = write_sweep(tmp_path, scorer, plugins=["patch.py", "layer.py"], variants=variants)
-    plain, patched, other = (variant.parameters for variant in plan_sweeps([str(sweep)])[0].variants)
+    plain, patched, other = (run.parameters for run in planned(sweep).values())
     assert patched - plain == 1000 - 3 * 16
     assert other - plain == (16 * 16 + 16) - (2 * 16 * 64 + 64 + 16)
     assert "MKL_CBWR" not in os.environ
@@ -138,9 +139,9 @@ def test_a_plugin_is_loaded_with_the_listed_modules_that_it_needs(tmp_path, scor
         (tmp_path / name).write_text(source)
 
     class Fresh(InProcessScheduler):
-        def attempt(self, plan):
-            forget_plugins()
-            outcome = super().attempt(plan)
+        def attempt(self, job):
+            deactivate_all()
+            outcome = super().attempt(job)
             assert "unrelated" not in sys.modules
             return outcome
 
@@ -149,7 +150,7 @@ def test_a_plugin_is_loaded_with_the_listed_modules_that_it_needs(tmp_path, scor
     assert re.findall(r"plugin (\S+) registers no part", errors) == ["unrelated"]
     folder = run_folder(workspace, "R1")
     assert final_state(folder)["model"]["network.blocks.0.ff.gain"].tolist() == [5]
-    forget_plugins()
+    deactivate_all()
     (tmp_path / "common.py").unlink()
     langdit.load(workspace / folder.path, trust_stored_plugins=True)
     assert sys.modules["common"].GAIN == [5]

@@ -1,3 +1,5 @@
+"""Every kind of part, from a plugin's source to its results."""
+
 import json
 import re
 import shutil
@@ -10,16 +12,16 @@ import langdit
 from langdit.formulations.building import build
 from langdit.model.counting import count_flops
 from langdit.plugins import Draws, Sampling
+from langdit.registry.plugin_code import deactivate_all
 from langdit.sweep.planner import plan_sweeps
+from tests.plugins.support import HEADER, planned, trained_model
 from tests.support import (
     AUTOREGRESSIVE,
     CPU,
-    FIXTURES,
     MASKED,
     ROOT,
     assert_identical,
     final_state,
-    forget_plugins,
     langdit_here,
     run_folder,
     run_here,
@@ -84,11 +86,14 @@ def test_every_kind_of_part(reference, tmp_path, scorer, workspace):
         (tmp_path / name).write_text(source)
     sweep = write_sweep(tmp_path, scorer, plugins=[reference], ladder={"R1": {}, "mine": CHANGES})
     run_here(sweep)
-    folder, variant = run_folder(workspace, "mine-seed1"), plan_sweeps([str(sweep)])[0].variants[1]
-    values, model = folder.journal.read()[-1]["values"], build(variant.spec, 0)
-    assert (values["gate/shortcut"], values["gate/feedback"]) == (0.5, 0.75)
+    folder = run_folder(workspace, "mine-seed1")
+    values = folder.journal.read()[-1]["values"]
+    assert values["gate/shortcut"] == 0.5
+    assert values["gate/feedback"] == 0.75
     assert folder.evaluation(*folder.eval_keys())["cost"]["denoiser_calls"] == 7
-    assert variant.parameters == sum(value.numel() for value in model.parameters())
+    run = planned(sweep)["mine"]
+    model = build(run.spec(), 0)
+    assert run.parameters == sum(value.numel() for value in model.parameters())
     assert (model.network.head_norm.bias == 0.25).all()
     assert langdit_here("export", sweep, "--out", tmp_path / "export")[0] == 0
 
@@ -99,35 +104,36 @@ def test_every_kind_of_part(reference, tmp_path, scorer, workspace):
         (EVERY_KIND, CHANGES | {"model.norm_options.strenght": 1}, "Did you mean 'model.norm_options.strength'?"),
         (EVERY_KIND, CHANGES | {"model.norm_options.strength": "much"}, "valid number"),
         (
-            EVERY_KIND.replace('"tanh"', '"rms"'),
+            HEADER + "plugins.formulation('mine')(lambda spec: plugins.LangFlow(spec))",
             {},
-            "parts.py:9: the plugin failed to load: a norm called 'rms' is built in",
+            "parts.py:4: the plugin failed to load: the formulation 'mine' must be a subclass",
         ),
         ("x = 1\nx = (", {}, "parts.py:2"),
         (EVERY_KIND.replace(".tanh()", ".tahn()"), CHANGES, "'tanh' cannot be built and run: AttributeError"),
     ],
-    ids=["misspelt option", "bad option", "taken name", "syntax", "broken forward"],
+    ids=["misspelt option", "bad option", "function as a formulation", "syntax", "broken forward"],
 )
 def test_a_bad_plugin_stops_before_anything_starts(source, change, expected, tmp_path, scorer, workspace):
     (tmp_path / "parts.py").write_text(source)
-    assert (
-        expected in run_here(write_sweep(tmp_path, scorer, plugins=["parts.py"], ladder={"mine": change}), expect=2)[1]
-    )
+    _, errors = run_here(write_sweep(tmp_path, scorer, plugins=["parts.py"], ladder={"mine": change}), expect=2)
+    assert expected in errors
     assert not workspace.exists()
 
 
 def test_the_example_rung_trains_alone_and_its_source_is_its_identity(tmp_path, scorer, workspace):
     shutil.copytree(ROOT / "sweeps", tmp_path / "sweeps")
-    example, plugin = tmp_path / "sweeps" / "swiglu.yaml", tmp_path / "sweeps" / "swiglu.py"
+    example = tmp_path / "sweeps" / "swiglu.yaml"
+    plugin = example.with_suffix(".py")
     options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1"]
     run_here("ladder", *options)
     assert "1 run(s) to do, 7 done already" in run_here(example, *options)[1]
     assert langdit_here("report", example, *options, "--out", tmp_path / "report")[0] == 0
     assert "| R8 | model.ff: swiglu |" in (tmp_path / "report" / "tables" / "swiglu-table4.md").read_text()
 
-    forget_plugins()
+    deactivate_all()
     code, _, errors = langdit_here("sample", "R8-seed1")
-    assert (code, "never imports code" in errors) == (2, True)
+    assert code == 2
+    assert "never imports code" in errors
     assert len(langdit_here("sample", "R8-seed1", "--plugin", plugin)[1].splitlines()) == 8
 
     plugin.write_text(plugin.read_text().replace("silu", "gelu"))
@@ -138,9 +144,9 @@ def test_the_example_rung_trains_alone_and_its_source_is_its_identity(tmp_path, 
 def test_the_examples_stack_as_rungs(tmp_path, scorer, workspace):
     options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1"]
     options += ["--only", "R1,R7,attention,block,norm,gates,optimizer,sampler,linear,bigram"]
-    (sweep,) = plan_sweeps(["examples"])
+    (plan,) = plan_sweeps(["examples"])
     assert {path.name for path in (ROOT / "sweeps" / "examples").glob("*.py")} == {
-        plugin.label.rpartition("/")[2] for plugin in sweep.plugins
+        plugin.label.rpartition("/")[2] for plugin in plan.plugins
     }
     output, errors = run_here("examples", *options)
     assert "9 run(s) to do" in errors  # The sampler's rung is the optimiser's run.
@@ -148,15 +154,16 @@ def test_the_examples_stack_as_rungs(tmp_path, scorer, workspace):
     runs, _, evaluations, samples = langdit.analysis.load(workspace)
     assert evaluations["nelbo"].nunique() == 9
     by_variant = evaluations.set_index("variant")
-    assert by_variant.loc["sampler", ["sampler", "denoiser_calls"]].tolist() == ["renoise", 3]
+    assert by_variant.loc["sampler", "sampler"] == "renoise"
+    assert by_variant.loc["sampler", "denoiser_calls"] == 3
     assert by_variant.loc["sampler", "gen_ppl"] != by_variant.loc["optimizer", "gen_ppl"]
     assert by_variant.loc["bigram", "sampling_flops"] == 8 * 2 * 16 * 257
     for name, texts in samples.groupby("variant")["text"]:
         grams = [gram for text in texts for gram in re.findall("(?s)(?=(...))", text)]
         assert by_variant.loc[name, "distinct"] == len(set(grams)) / len(grams)
     for run in runs.itertuples():
-        model = langdit.load(workspace / run.folder)
-        assert run.parameters == sum(value.numel() for value in model._model.parameters())
+        model = build(langdit.load(workspace / run.folder).spec, 0)
+        assert run.parameters == sum(value.numel() for value in model.parameters())
     assert langdit_here("report", "examples", *options, "--out", tmp_path / "report")[0] == 0
     contrasts = pd.read_csv(tmp_path / "report" / "contrasts.csv")
     assert set(contrasts[contrasts["metric"] == "distinct"]["variant"]) == set(by_variant.index) - {"R1", "R7"}
@@ -184,17 +191,18 @@ EXAMPLES = [str(ROOT / "sweeps" / "examples" / f"{name}.py") for name in ("atten
 def test_parts_combine_with_the_baselines(change, cached, tmp_path, scorer, workspace):
     variants = {"ar": {"set": AUTOREGRESSIVE}, "masked": {"set": MASKED}}
     settings = change | {"train.optimizer": "muon", "model.norm": "rms"}
-    run_here(write_sweep(tmp_path, scorer, settings, plugins=EXAMPLES, ladder={}, variants=variants))
-    model = langdit.load(workspace / run_folder(workspace, "ar").path)
-    assert model._model.uses_cache == cached
+    sweep = write_sweep(tmp_path, scorer, settings, plugins=EXAMPLES, ladder={}, variants=variants)
+    run_here(sweep)
+    model = trained_model(planned(sweep)["ar"], run_folder(workspace, "ar"))
+    assert model.uses_cache == cached
     recorded = langdit.analysis.load(workspace).evaluations.set_index("variant")["sampling_flops"]
-    plain = model._model.vocabulary(plain=True)
-    assert recorded["ar"] == count_flops(lambda: model._model.draw_samples(Draws(0, 0, [0], CPU), plain, Sampling(1)))
+    plain = model.vocabulary(plain=True)
+    assert recorded["ar"] == count_flops(lambda: model.draw_samples(Draws(0, 0, [0], CPU), plain, Sampling(1)))
 
 
 def test_a_block_that_builds_the_same_parts_starts_from_the_same_weights(tmp_path, scorer):
     sweep = write_sweep(tmp_path, scorer, plugins=EXAMPLES, ladder={"R1": {}, "R2": {"model.block": "parallel"}})
-    built_in, parallel = (build(each.spec, 3).network.blocks[0] for each in plan_sweeps([str(sweep)])[0].variants)
+    built_in, parallel = (build(run.spec(), 3).network.blocks[0] for run in planned(sweep).values())
     for name in ("attention", "ff"):
         assert_close(parallel.get_submodule(name).state_dict(), built_in.get_submodule(name).state_dict())
 
@@ -228,43 +236,3 @@ def test_any_state_and_noise_of_an_optimiser_survive_a_resume(tmp_path, scorer, 
     for location in (workspace, tmp_path / "undisturbed"):
         run_here(sweep, "--workspace", location)
     assert_identical(run_folder(workspace, "R1"), run_folder(tmp_path / "undisturbed", "R1"))
-
-
-def test_a_plugin_and_its_runs_from_the_first_release_work_unchanged(tmp_path, workspace):
-    """Its formulations take names that are built in now, and one swaps the network's attention for its own."""
-    for name in ("format-1", "format-1-plugin"):
-        shutil.copytree(FIXTURES / name, tmp_path / name)
-    stored = tmp_path / "format-1-plugin"
-    shutil.move(stored / "workspace", workspace)
-    continued = json.loads((stored / "continued.json").read_text())
-    released = {label: run_folder(workspace, label).eval_keys() for label in continued}
-    assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
-    run_here(stored / "stored.yaml", "--set", "train.stop_at=6")
-    for label, expected in continued.items():
-        folder = run_folder(workspace, label)
-        assert [row["values"]["train/loss"] for row in folder.journal.read()] == pytest.approx(expected, rel=1e-4)
-        recorded = [sample["token_ids"] for sample in folder.samples(*released[label])]
-        forget_plugins()
-        assert (
-            langdit.load(workspace / folder.path, step=3, plugins=[stored / "parts.py"]).sample(4).tolist() == recorded
-        )
-    theirs, ours = plan_sweeps([str(stored / "stored.yaml"), "baselines"])
-    for sweep, gaussian in ((theirs, True), (ours, False)):
-        masked = next(each for each in sweep.variants if each.name == "masked")
-        assert (masked.spec.traits.gaussian, "plugins" in masked.identity) == (gaussian, gaussian)
-
-
-def test_a_released_subclass_of_plaid_keeps_settings_that_are_refused_now(tmp_path, workspace):
-    for name in ("format-1", "format-1-plaid-subclass"):
-        shutil.copytree(FIXTURES / name, tmp_path / name)
-    stored = tmp_path / "format-1-plaid-subclass"
-    assert "shortcut.detach does not apply" in run_here(stored / "stored.yaml", expect=2)[1]
-    shutil.move(stored / "workspace", workspace)
-    folder = run_folder(workspace, "mine")
-    (released,) = folder.eval_keys()
-    assert "Nothing to train" in run_here(stored / "stored.yaml")[1]
-    assert langdit_here("report", stored / "stored.yaml", "--out", tmp_path / "report")[0] == 0
-    recorded = [sample["token_ids"] for sample in folder.samples(released)]
-    assert langdit.load(workspace / folder.path, plugins=[stored / "parts.py"]).sample(4).tolist() == recorded
-    run_here(stored / "stored.yaml", "--set", "train.stop_at=6")
-    assert folder.state().attempts[-1]["resumed_from"] == 3

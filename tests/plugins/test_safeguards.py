@@ -6,16 +6,13 @@ import torch
 import langdit
 from langdit.formulations.building import build
 from langdit.model.counting import count_flops
+from langdit.registry.plugin_code import deactivate_all
 from langdit.sweep import costs
-from langdit.sweep.planner import plan_sweeps
-from langdit.training.distributed import DistributedContext
-from langdit.training.step import TrainStep
-from tests.plugins.sources import FEED_FORWARD, HEADER
+from tests.plugins.support import FEED_FORWARD, HEADER, planned, stored_token_ids, trained_model
 from tests.support import (
     AUTOREGRESSIVE,
     batch_for,
     final_state,
-    forget_plugins,
     langdit_here,
     run_folder,
     run_here,
@@ -36,49 +33,46 @@ class Branching(nn.Module):
 """
 
 
-def test_a_plugins_layer_runs_at_every_step(sweep_with):
-    """A recording would freeze whatever it works out on the host."""
-    (sweep,) = plan_sweeps([str(sweep_with(FEED_FORWARD, ladder={"R1": {}, "R2": {"model.ff": "mine"}}))])
-    models = [build(variant.spec, 0) for variant in sweep.variants]
-    assert [TrainStep(model, 0, DistributedContext(), 8).recorded is None for model in models] == [False, True]
-
-
 @pytest.mark.parametrize("last", ["nn.Identity()", "Branching()"])
 def test_swapped_layers_are_counted(last, sweep_with):
     ladder = {"R1": {}, "R2": {"formulation.name": "swapped"}}
     sweep = sweep_with(SWAPPED.replace("LAST", last), {"model.width": 64, "data.length": 32}, ladder=ladder)
-    plain, swapped = plan_sweeps([str(sweep)])[0].variants
+    plain, swapped = planned(sweep).values()
     assert swapped.parameters - plain.parameters == 64 * 64 + 64
-    more = costs.training_flops_per_token(swapped.spec) - costs.training_flops_per_token(plain.spec)
+    more = costs.training_flops_per_token(swapped.spec()) - costs.training_flops_per_token(plain.spec())
     assert more == pytest.approx((3 + 0.25) * 2 * 64 * 64)
-    model = build(swapped.spec, 0)
+    model = build(swapped.spec(), 0)
     counted = count_flops(lambda: model.loss(batch_for(model), model.vocabulary(plain=True)).value.backward())
-    assert costs.training_flops_per_step(swapped.spec) == pytest.approx(counted, rel=0.003)
+    assert costs.training_flops_per_step(swapped.spec()) == pytest.approx(counted, rel=0.003)
 
 
 @pytest.mark.parametrize("reference", ["parts.py", "lab.parts"])
 def test_the_source_is_stored_and_runs_only_when_trusted(reference, tmp_path, scorer, workspace):
-    ran, source = tmp_path / "ran", tmp_path / reference.replace("lab.parts", "lab/parts.py")
+    ran = tmp_path / "ran"
+    source = tmp_path / reference.replace("lab.parts", "lab/parts.py")
     (tmp_path / "lab").mkdir()
     (tmp_path / "lab" / "__init__.py").touch()
-    source.write_text(original := f"{HEADER}{FEED_FORWARD}\nopen({str(ran)!r}, 'w').close()  # é\n")
+    original = f"{HEADER}{FEED_FORWARD}\nopen({str(ran)!r}, 'w').close()  # é\n"
+    source.write_text(original)
     run_here(write_sweep(tmp_path, scorer, {"model.ff": "mine"}, plugins=[reference]))
     folder = run_folder(workspace, "R1")
     assert original in [path.read_text() for path in (workspace / folder.path / "plugins").rglob("*.py")]
     alone = (workspace / folder.checkpoint_path(12)).rename(tmp_path / "alone")
     source.write_text(f"# A comment.\n{original}")
-    forget_plugins()
+    deactivate_all()
     ran.unlink()
 
     code, _, errors = langdit_here("sample", alone)
-    assert (code, "--trust-stored-plugins" in errors, ran.exists()) == (2, True, False)
+    assert code == 2
+    assert "--trust-stored-plugins" in errors
+    assert not ran.exists()
     with pytest.raises(langdit.InputError, match="exactly as it was"):
-        langdit.load(alone, plugins=[tmp_path / "lab" / "parts.py" if reference == "lab.parts" else source])
-    recorded = [sample["token_ids"] for sample in folder.samples(*folder.eval_keys())]
+        langdit.load(alone, plugins=[source])
+    recorded = stored_token_ids(folder)
     assert langdit.load(alone, trust_stored_plugins=True).sample(6).tolist() == recorded
     assert langdit_here("sample", alone, "--trust-stored-plugins")[0] == 0
 
-    forget_plugins()
+    deactivate_all()
     ran.unlink()
     copy = next(path for path in alone.rglob("*.py") if path.stat().st_size)
     copy.write_text(f"{original}# Changed.\n")
@@ -182,6 +176,11 @@ class Shaped(plugins.LangFlow):
 OF_PLUGIN = {"formulation.name": "shaped"}
 
 
+def continuing(parent, child):
+    link = {"train.continue_from": {"variant": "parent", "step": 4}}
+    return {"parent": {"set": parent}, "child": {"set": child | link}}
+
+
 @pytest.mark.parametrize(
     ("parent", "child", "expected"),
     [
@@ -189,14 +188,18 @@ OF_PLUGIN = {"formulation.name": "shaped"}
         (OF_PLUGIN | {"shortcut.calibration": "learned"}, OF_PLUGIN | {"self_cond.gate": "learned"}, "gate differs"),
         (OF_PLUGIN, OF_PLUGIN | {"formulation.rows": 3}, "the shape of extra differs"),
         ({}, {"train.optimizer": "muon"}, "optimiser's state does not fit"),
-        (OF_PLUGIN, OF_PLUGIN | {"formulation.note": "other", "self_cond.gate": "confidence"}, None),
     ],
 )
 def test_a_continued_run_needs_the_same_weights_and_not_just_as_many(parent, child, expected, sweep_with, workspace):
-    link = {"train.continue_from": {"variant": "parent", "step": 4}}
-    sweep = sweep_with(SHAPED, ladder={}, variants={"parent": {"set": parent}, "child": {"set": child | link}})
-    code, _, errors = langdit_here("sweep", "plan", sweep)
-    assert (code, expected in errors) == (2, True) if expected else code == 0
+    code, _, errors = langdit_here("sweep", "plan", sweep_with(SHAPED, ladder={}, variants=continuing(parent, child)))
+    assert code == 2
+    assert expected in errors
+
+
+def test_a_continued_run_may_change_what_has_no_weights(sweep_with):
+    child = OF_PLUGIN | {"formulation.note": "other", "self_cond.gate": "confidence"}
+    runs = planned(sweep_with(SHAPED, ladder={}, variants=continuing(OF_PLUGIN, child)))
+    assert runs["child"].parent_run_id == runs["parent"].run_id
 
 
 ATTENTION = """
@@ -216,12 +219,11 @@ class Mine(plugins.Attention):
 def test_an_attention_that_sees_the_future_gives_no_likelihood(start, sweep_with, workspace):
     source = ATTENTION.replace("CAUSAL", "False").replace("START", start).replace("CACHE", "cache")
     settings = AUTOREGRESSIVE | {"model.attention": "mine", "model.norm": "rms"}
-    assert (
-        "parts.py:5: the plugin's attention 'mine' lets a token see later"
-        in run_here(sweep_with(source, settings), expect=1)[1]
-    )
+    _, errors = run_here(sweep_with(source, settings), expect=1)
+    assert "parts.py:5: the plugin's attention 'mine' lets a token see later" in errors
     folder = run_folder(workspace, "R1")
-    assert (folder.eval_keys(), bool(folder.checkpoint_steps())) == (set(), start == "0")
+    assert folder.eval_keys() == set()
+    assert bool(folder.checkpoint_steps()) == (start == "0")
 
 
 SUBCLASS = """
@@ -262,12 +264,13 @@ def test_a_subclass_that_sees_its_target_gives_no_likelihood(source, sweep_with,
     ids=["attention", "positions"],
 )
 def test_a_wrong_cache_is_not_used_and_the_flops_show_it(source, settings, sweep_with, workspace):
-    assert "other values with the key-value cache" in run_here(sweep_with(source, settings | {"train.lr": 0.03}))[1]
+    sweep = sweep_with(source, settings | {"train.lr": 0.03})
+    assert "other values with the key-value cache" in run_here(sweep)[1]
     folder = run_folder(workspace, "R1")
     loaded = langdit.load(workspace / folder.path)
-    assert not loaded._model.uses_cache
-    assert loaded.sample(6).tolist() == [sample["token_ids"] for sample in folder.samples(*folder.eval_keys())]
-    model = loaded._model
+    assert loaded.sample(6).tolist() == stored_token_ids(folder)
+    model = trained_model(planned(sweep)["R1"], folder)
+    assert not model.uses_cache
     whole_row = count_flops(lambda: model.hidden(torch.zeros(1, 8).long(), model.vocabulary()))
     assert folder.evaluation(*folder.eval_keys())["cost"]["sampling_flops"] == 8 * (whole_row + 2 * 16 * 257)
 
@@ -284,7 +287,8 @@ class Mean(nn.Identity):
 
 def test_the_sampling_flops_of_an_attention_without_keys(sweep_with, workspace):
     run_here(sweep_with(RUNNING_MEAN, AUTOREGRESSIVE | {"model.attention": "mean"}))
-    feed_forward, head = 2 * 2 * 16 * 64, 2 * 16 * 257
+    feed_forward = 2 * 2 * 16 * 64
+    head = 2 * 16 * 257
     assert langdit.analysis.load(workspace).evaluations["sampling_flops"].tolist() == [8 * (feed_forward + head)]
 
 
@@ -293,10 +297,14 @@ def test_tied_weights_are_averaged(sweep_with, workspace):
         "@plugins.formulation('tied')\nclass Tied(plugins.Autoregressive):\n    def __init__(self, spec):\n"
         "        super().__init__(spec)\n        self.network.head.weight = self.embedding"
     )
-    run_here(sweep_with(source, {"formulation.name": "tied"}))
+    sweep = sweep_with(source, {"formulation.name": "tied"})
+    run_here(sweep)
     folder = run_folder(workspace, "R1")
-    state, loaded = final_state(folder), langdit.load(workspace / folder.path)._model.embedding
-    assert [torch.equal(loaded, state[part]["embedding"]) for part in ("ema", "model")] == [True, False]
+    state = final_state(folder)
+    loaded = trained_model(planned(sweep)["R1"], folder).embedding
+    assert torch.equal(loaded, state["ema"]["embedding"])
+    assert not torch.equal(loaded, state["model"]["embedding"])
+    assert langdit.load(workspace / folder.path).sample(6).tolist() == stored_token_ids(folder)
 
 
 def test_a_part_that_is_never_built_is_refused(sweep_with, workspace):

@@ -62,7 +62,8 @@ def test_the_masked_training_flops_are_their_expectation():
 @pytest.mark.parametrize("change", [RUNGS["R7"], PLAID, MASKED, AUTOREGRESSIVE], ids=str)
 def test_sampling_flops(change):
     spec = tiny_spec(change, {"model.depth": 2})
-    model, cost = build(spec, 0), costs.model_cost(spec)
+    model = build(spec, 0)
+    cost = costs.model_cost(spec)
     counted = count_flops(lambda: model.draw_samples(Draws(0, 0, [0], CPU), model.vocabulary(plain=True), Sampling(64)))
     # A Gaussian sampler's last call needs no posterior mean, which the formula does not take off.
     tolerance = 0.005 if spec.traits.gaussian else 1e-12

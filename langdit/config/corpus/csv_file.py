@@ -17,13 +17,18 @@ _JOINED = "this row looks like another header, but is read as a document. If fil
 
 
 def find_column(wanted: str, columns: Iterable[str]) -> str | None:
+    """The column of that name, or else the only one that differs just in case and spaces, or None."""
     columns = list(columns)
+    if wanted in columns:
+        return wanted
     loose = [column for column in columns if column.strip().casefold() == wanted.strip().casefold()]
-    return wanted if wanted in columns else loose[0] if len(loose) == 1 else None
+    return loose[0] if len(loose) == 1 else None
 
 
 def text_column(wanted: str, columns: Iterable[str], where: object) -> str:
-    if (found := find_column(wanted, columns)) is None:
+    """Like `find_column`, but a missing column is an InputError that starts with `where`."""
+    found = find_column(wanted, columns)
+    if found is None:
         raise InputError(f"{where}: there is no text column '{wanted}' (data.text_column). {suggest(wanted, columns)}")
     return found
 
@@ -39,7 +44,9 @@ def _header(lines: Iterator[str], name: object, wanted: str) -> _Header | None:
     widest: list[str] = []
     above = dict.fromkeys(_DELIMITERS, 0)
     for number, line in enumerate(islice(lines, _HEADER_SEARCH_LINES), 1):
-        for delimiter in _DELIMITERS if line.strip() and not re.fullmatch(r"sep=.\s*", line) else ():
+        if not line.strip() or re.fullmatch(r"sep=.\s*", line):
+            continue
+        for delimiter in _DELIMITERS:
             fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             filled = sum(bool(field.strip()) for field in fields)
             if find_column(wanted, fields) is not None and filled > above[delimiter]:
@@ -49,7 +56,8 @@ def _header(lines: Iterator[str], name: object, wanted: str) -> _Header | None:
                     fields.pop()
                 return _Header(number, delimiter, fields)
             above[delimiter] = max(above[delimiter], filled)
-            widest = fields if len(fields) > len(widest) and (not widest or number <= 2) else widest
+            if len(fields) > len(widest) and (not widest or number <= 2):
+                widest = fields
     if widest:
         text_column(wanted, [field for field in widest if find_column(wanted, [field]) is None], f"{name}:1")
     return None
@@ -65,29 +73,38 @@ def _is_another_header(row: list[str], index: int, column: str) -> bool:
 
 
 class CsvColumn:
+    """Iterates over the texts in one column of a CSV file. `warn` is told of rows that look wrong."""
+
     def __init__(self, file: TextIO, name: object, wanted: str, warn: Callable[[str], None]) -> None:
-        self._lines, self._name, self._wanted, self._warn = whole_lines(file, name), name, wanted, warn
+        self._lines = whole_lines(file, name)
+        self._name = name
+        self._wanted = wanted
+        self._warn = warn
         self.has_header_like_rows = False
         """Whether a document so far equalled a lone header, or a header came again in another order."""
-        self._doubts: set[str] = set()
+        self._warned: set[str] = set()
 
-    def _doubt(self, line: int, doubt: str) -> None:
-        if doubt not in self._doubts:
-            self._doubts.add(doubt)
-            self._warn(f"{self._name}:{line}: {doubt}")
+    def _warn_once(self, line: int, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            self._warn(f"{self._name}:{line}: {warning}")
 
     def __iter__(self) -> Iterator[str]:
         csv.field_size_limit(MAX_DOCUMENT_CHARACTERS)
-        if (found := _header(self._lines, self._name, self._wanted)) is None:
+        found = _header(self._lines, self._name, self._wanted)
+        if found is None:
             return
         header_line, delimiter, header = found
         column = text_column(self._wanted, header, self._name)
         if header.count(column) > 1:
             raise InputError(f"{self._name}:{header_line}: two columns are called '{column}'. Rename one.")
-        index, spaced = header.index(column), delimiter != _NO_DELIMITER
+        index = header.index(column)
+        spaced = delimiter != _NO_DELIMITER
         reader = csv.reader(self._lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         try:
-            for row in (row for row in reader if "".join(row).strip()):
+            for row in reader:
+                if not "".join(row).strip():
+                    continue
                 if column in row and sorted(row) == sorted(header):
                     self.has_header_like_rows |= len(header) == 1 or row != header
                     if len(header) > 1:  # Files were joined here.
@@ -98,9 +115,9 @@ class CsvColumn:
                 if delimiter == "\t" and "\n" in row[index] and "\t" in row[index]:
                     raise csv.Error("a quote at the start of a text seems to swallow the rows after it")
                 if _swallows_rows(row, index, delimiter):
-                    self._doubt(header_line + reader.line_num, _SWALLOWED)
+                    self._warn_once(header_line + reader.line_num, _SWALLOWED)
                 if _is_another_header(row, index, column):
-                    self._doubt(header_line + reader.line_num, _JOINED)
+                    self._warn_once(header_line + reader.line_num, _JOINED)
                 yield row[index]
         except csv.Error as error:
             raise InputError(

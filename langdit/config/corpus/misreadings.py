@@ -1,4 +1,8 @@
-"""Files that the first release read wrongly. Their pins are marked, so that its tokens and runs are not served."""
+"""A rule of identity: the content hashes of certain corpora and tokenizers end in a mark.
+
+These files are easy to misread, and the mark keeps their runs and token files apart from any that were made from a
+misreading. It is part of stored identities, so the results of these functions must never change.
+"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +15,8 @@ from langdit.errors import InputError
 MARK = "+reread"
 
 
-def corpus_was_misread(file: CorpusFile, text_column: str) -> bool:
+def corpus_file_is_marked(file: CorpusFile, text_column: str) -> bool:
+    """Whether a text or CSV file is a Git LFS pointer, is garbled, or has rows that look like its header."""
     kind = format_of(file.path) or "text"
     if kind not in ("text", "csv"):
         return False
@@ -22,7 +27,7 @@ def corpus_was_misread(file: CorpusFile, text_column: str) -> bool:
         with file.open() as raw:
             head = head_of(raw)
         if is_garbled(head):
-            return head.count(0) <= 1 + len(head) // 100  # With more zero bytes, it was known as UTF-16.
+            return head.count(0) <= 1 + len(head) // 100  # With more zero bytes, it is plainly UTF-16.
         if kind == "csv":
             with file.open_text() as text:
                 column = CsvColumn(text, file.path, text_column, lambda _: None)
@@ -31,7 +36,7 @@ def corpus_was_misread(file: CorpusFile, text_column: str) -> bool:
 
 
 def tokenizer_has_gaps(folder: Path) -> bool:
-    """Its size was taken to be the number of its ids."""
+    """Whether a tokenizer's ids have gaps, so that it needs more rows than it has tokens."""
     from tokenizers import Tokenizer
 
     with suppress(Exception):  # It raises a bare Exception. Loading the tokenizer for use says what is wrong.

@@ -14,34 +14,37 @@ from langdit.sweep.variants.continuation import why_not_continued
 from langdit.sweep.variants.design import Design, Draft
 from langdit.sweep.variants.grid import Point
 from langdit.sweep.variants.matching import solve
-from langdit.sweep.variants.variant import SIZE, Match, Variant, grid_label
+from langdit.sweep.variants.variant import SIZE, Match, Quantity, Variant, grid_label
 
 
-def _budget(variant: Variant, quantity: str) -> float:
+def _budget(variant: Variant, quantity: Quantity) -> float:
     return variant.parameters if quantity == "parameters" else variant.flops_at(variant.spec.train.steps)
 
 
 class VariantBuilder:
-    def __init__(self, design: Design, common: list[Layer], point: Point, contents: ContentHasher) -> None:
+    """Resolves a design's drafts at one point. `common` are the layers of the scale, `set` and `--set`."""
+
+    def __init__(self, design: Design, common: list[Layer], point: Point, hasher: ContentHasher) -> None:
         self._design = design
         self._common = [*common, point.size_layer, point.grid]
         self._point = point
-        self._contents = contents
+        self._hasher = hasher
         self._built: dict[str, Variant] = {}
         self._layers: dict[str, list[Layer]] = {}
 
-    def build_wanted(self) -> dict[str, Variant]:
-        """The variants to run, and those that they continue from, by their names in the file."""
-        wanted = set(self._design.wanted)
-        for name in self._design.wanted:
+    def build(self) -> dict[str, Variant]:
+        """Builds the variants to run, and those that they continue from, by their names in the file."""
+        to_run = set(self._design.to_run)
+        for name in self._design.to_run:
             link = self._build(name, ()).parent
             while link is not None:
-                wanted.add(link.base_name)
+                to_run.add(link.base_name)
                 link = link.parent
-        self._refuse_twins(wanted)
-        return {name: self._built[name] for name in self._design.drafts if name in wanted}
+        self._refuse_twins(to_run)
+        return {name: self._built[name] for name in self._design.drafts if name in to_run}
 
     def _build(self, name: str, chain: tuple[str, ...]) -> Variant:
+        """Builds one variant. `chain` holds those that are waiting for it, to detect circles."""
         if name in self._built:
             return self._built[name]
         draft = self._design.drafts[name]
@@ -50,7 +53,8 @@ class VariantBuilder:
             raise InputError(f"{draft.where}: the variants refer to each other in a circle: {circle}.")
         chain = (*chain, name)
         start = self._build(draft.start, chain) if draft.start else None
-        layers = [*(self._layers[draft.start] if draft.start else []), *draft.layers]
+        inherited = self._layers[draft.start] if draft.start else []
+        layers = [*inherited, *draft.layers]
         variant = self._resolve(name, layers, chain)
         match = None
         if draft.match:
@@ -59,13 +63,14 @@ class VariantBuilder:
             variant = self._resolve(name, layers, chain)
         variant = replace(variant, role=draft.role, rung=draft.rung, cell=draft.cell, match=match)
         self._layers[name] = layers
-        self._built[name] = variant = replace(variant, change=self._describe(variant, draft))
+        variant = replace(variant, change=self._describe(variant, draft))
+        self._built[name] = variant
         self._refuse_inapplicable(variant, draft)
         self._refuse_idle(variant, draft, start)
         return variant
 
     def _resolve(self, name: str, layers: list[Layer], chain: tuple[str, ...]) -> Variant:
-        spec, content_hashes = resolve([*self._common, *layers], self._contents, f"in {name}, ")
+        spec, content_hashes = resolve([*self._common, *layers], self._hasher, f"in {name}, ")
         flat = flatten(spec)
         size = {SIZE: self._point.size} if self._point.size else {}
         grid = size | {key: flat.get(key) for key in self._point.grid}
@@ -78,27 +83,31 @@ class VariantBuilder:
         return replace(variant, parent=self._parent(variant, chain)) if spec.train.continue_from else variant
 
     def _parent(self, child: Variant, chain: tuple[str, ...]) -> Variant:
-        link, drafts = child.spec.train.continue_from, self._design.drafts
+        drafts = self._design.drafts
+        link = child.spec.train.continue_from
         assert link is not None
         prefix = f"{drafts[child.base_name].where}: train.continue_from:"
         if link.variant not in drafts:
             raise InputError(f"{prefix} there is no variant '{link.variant}'. {suggest(link.variant, drafts)}")
         parent = self._build(link.variant, chain)
-        first, last = parent.spec.train.first_step, parent.spec.train.last_step
+        first = parent.spec.train.first_step
+        last = parent.spec.train.last_step
         if not first < link.step <= last:
             raise InputError(
                 f"{prefix} {link.variant} trains steps {first + 1} to {last}, so it has no step {link.step}."
             )
-        if misfit := why_not_continued(child, parent):
-            raise InputError(f"{prefix} {misfit}")
+        problem = why_not_continued(child, parent)
+        if problem:
+            raise InputError(f"{prefix} {problem}")
         return parent
 
     def _match(self, variant: Variant, draft: Draft, layers: list[Layer], chain: tuple[str, ...]) -> Match:
         entry = draft.match
         assert entry is not None
-        by, where = str(entry.by), where_of(entry.by, draft.where)
+        by = str(entry.by)
+        where = where_of(entry.by, draft.where)
         target_name = str(entry.parameters or entry.flops)
-        quantity = "parameters" if entry.parameters else "flops"
+        quantity: Quantity = "parameters" if entry.parameters else "flops"
         target = _budget(self._build(target_name, chain), quantity)
         whole = {key: value for key, value in flatten(variant.spec).items() if type(value) is int}
         if by not in whole:
@@ -107,10 +116,9 @@ class VariantBuilder:
         obstacles: list[str] = []
 
         def budget(value: int) -> float | None:
+            tried = [*layers, {by: Setting(value, where, Path())}]
             try:
-                return _budget(
-                    self._resolve(variant.base_name, [*layers, {by: Setting(value, where, Path())}], chain), quantity
-                )
+                return _budget(self._resolve(variant.base_name, tried, chain), quantity)
             except InputError as error:
                 obstacles.append(str(error))
                 return None
@@ -122,7 +130,7 @@ class VariantBuilder:
             )
             raise InputError(f"{where}: match: no {by} gives the {quantity} of {target_name}. {reason}")
         mismatch = (budget(value) or 0) / target - 1
-        return Match("parameters" if entry.parameters else "flops", target_name, by, value, mismatch)
+        return Match(quantity, target_name, by, value, mismatch)
 
     def _describe(self, variant: Variant, draft: Draft) -> str:
         if draft.role in ("removal", "cell"):
@@ -153,11 +161,11 @@ class VariantBuilder:
                 "because a later rung sets the same. Undo that rung instead."
             )
 
-    def _refuse_twins(self, wanted: set[str]) -> None:
-        """Derived variants may be aliases, but two that were written out are a slip."""
+    def _refuse_twins(self, to_run: set[str]) -> None:
+        """Derived variants may be aliases of others, but two equal ones that were written out are a mistake."""
         seen: dict[tuple[Any, ...], str] = {}
         for name, draft in self._design.drafts.items():
-            if name in wanted and draft.role in ("rung", "variant") and not draft.match:
+            if name in to_run and draft.role in ("rung", "variant") and not draft.match:
                 twin = seen.setdefault(self._built[name].experiment, name)
                 if twin != name:
                     raise InputError(

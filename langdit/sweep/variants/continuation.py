@@ -1,6 +1,6 @@
 """Whether one variant can take over another's checkpoint."""
 
-from langdit.config import cost_formulas as formulas
+from langdit.config.cost_formulas import layer_cost
 from langdit.config.identity import training_identity
 from langdit.config.settings import RunSpec
 from langdit.registry.kinds import KINDS
@@ -15,23 +15,23 @@ _EXCHANGEABLE = ("calibration", "gate")
 def _has_weights(spec: RunSpec, kind: str) -> bool:
     if spec.plugin_ids:
         return any(name.startswith(f"network.{kind}.") for name in costs.model_cost(spec).shapes)
-    return formulas.layer_cost(spec, kind).parameters > 0
+    return layer_cost(spec, kind).parameters > 0
 
 
 def why_not_continued(child: Variant, parent: Variant) -> str | None:
-    ours, theirs, specs = (
-        training_identity(child.spec, child.content_hashes),
-        parent.identity,
-        (child.spec, parent.spec),
-    )
+    """Says why a variant cannot start from its parent's checkpoint, or gives None if it can."""
+    ours = training_identity(child.spec, child.content_hashes)
+    theirs = parent.identity
+    specs = child.spec, parent.spec
     differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)} - {"model.dropout"}
-    if (optimizer := KINDS["optimizer"].chosen_by) in differing:
-        return f"{optimizer} differs from {parent.base_name}'s, so its optimiser's state does not fit."
+    if "train.optimizer" in differing:
+        return f"train.optimizer differs from {parent.base_name}'s, so its optimiser's state does not fit."
     weighted = [KINDS[kind].chosen_by for kind in _EXCHANGEABLE if any(_has_weights(spec, kind) for spec in specs)]
     for key in sorted(differing):
         if key.startswith((*_SHAPES_WEIGHTS, *weighted)):
             return f"{key} differs from {parent.base_name}'s, so its weights do not fit."
-    shapes, inherited = (costs.model_cost(spec).shapes for spec in specs)
+    shapes = costs.model_cost(child.spec).shapes
+    inherited = costs.model_cost(parent.spec).shapes
     for name in sorted(shapes.keys() | inherited.keys()):
         if shapes.get(name) != inherited.get(name):
             return f"the shape of {name} differs from {parent.base_name}'s, so its weights do not fit."

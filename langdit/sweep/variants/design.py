@@ -1,11 +1,14 @@
-"""The variants and comparisons that a sweep file describes, before any setting is resolved."""
+"""What a sweep file asks for, with what it inherits filled in, before any setting is resolved."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import combinations, product
 from math import prod
+from pathlib import Path
+from typing import Any
 
 from langdit.config.resolve import Layer, make_layer
-from langdit.config.sweep_file import LoadedSweep, MatchEntry, check_name
+from langdit.config.sweep_file import MatchEntry, SweepFile, check_name
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError, suggest
 from langdit.sweep.comparison import Comparison, ladder_comparisons, pair
@@ -16,7 +19,7 @@ MAX_FACTORS = 8
 
 @dataclass(frozen=True)
 class Draft:
-    """A variant as the layers that it adds to the variant it starts from."""
+    """A variant before it is resolved: the layers of settings that it adds to the variant `start`."""
 
     role: Role
     where: str
@@ -24,47 +27,97 @@ class Draft:
     layers: tuple[Layer, ...]
     rung: int | None = None
     undone: tuple[str, ...] = ()
+    """The rungs that a removal or a cell of a crossing leaves out."""
     cell: dict[str, bool] = field(default_factory=dict)
     match: MatchEntry | None = None
 
 
 class Design:
-    def __init__(self, loaded: LoadedSweep) -> None:
-        self._loaded = loaded
+    """The variants and comparisons of a sweep, as layers of settings. `files` are from `load_sweep_files`."""
+
+    def __init__(self, files: Mapping[Path, SweepFile]) -> None:
+        self.path, self.file = list(files.items())[-1]
+        self.scale = "laptop", next(iter(files)).parent
+        """The reference to the scale, and the folder that it starts from."""
+        self.seeds: tuple[str, ...] = ("42",)
+        self.common: Layer = {}
+        """The settings of every variant."""
+        self.rungs: dict[str, Layer] = {}
+        self.full = ""
+        """The rung that removals and crossings start from."""
+        self.plugins: list[tuple[str, Path]] = []
+        self.labels: dict[str, str] = {}
+        for path, file in files.items():
+            self._apply(path, file)
+
         self.drafts: dict[str, Draft] = {}
         self.comparisons: list[Comparison] = []
-        file = loaded.file
         self._add_rungs()
-        self.full = self._known(loaded.full, "full", rung=True) if loaded.full else next(reversed(loaded.rungs), "")
+        self.full = self._known(self.full, "full", rung=True) if self.full else next(reversed(self.rungs), "")
         self._add_removals()
         self._add_crossing()
         self._add_variants()
         if not self.drafts:
-            raise InputError(f"{loaded.path}:1: the sweep has nothing to run. Add a 'ladder:' or 'variants:'.")
-        has_controls = file.removal or file.crossing or file.variants
-        runs_ladder = not isinstance(file.ladder, str) or file.rungs or not has_controls
-        if runs_ladder:
-            self.comparisons[:0] = ladder_comparisons(list(loaded.rungs))
-        compared = {name for comparison in self.comparisons for name in comparison.weights}
-        self.wanted = [
-            name for name, draft in self.drafts.items() if runs_ladder or draft.role != "rung" or name in compared
-        ]
-        self.labels = self._labels()
+            raise InputError(f"{self.path}:1: the sweep has nothing to run. Add a 'ladder:' or 'variants:'.")
+        if self._runs_ladder:
+            self.comparisons = [*ladder_comparisons(list(self.rungs)), *self.comparisons]
+        self.labels = self._checked_labels()
 
-    def _labels(self) -> dict[str, str]:
-        path, written = self._loaded.path, self._loaded.labels
-        labels = {self._known(name, "labels"): check_name(label, "label", path) for name, label in written.items()}
+    def _apply(self, path: Path, file: SweepFile) -> None:
+        """Puts one file on top of those that it takes its ladder from."""
+        if file.scale:
+            self.scale = file.scale, path.parent
+        if file.seeds is not None:
+            self.seeds = file.seeds
+        if file.set is not None:
+            self.common = make_layer(file.set, path.parent)
+        if file.full:
+            self.full = file.full
+        self.plugins += [(plugin, path.parent) for plugin in file.plugins]
+        self.labels = {name: label for name, label in self.labels.items() if name in self.rungs} | file.labels
+        if not isinstance(file.ladder, str):
+            self._extend_ladder(file.ladder, path)
+        self._extend_ladder(file.rungs, path)
+
+    def _extend_ladder(self, written: Mapping[str, Any], path: Path) -> None:
+        for name, change in written.items():
+            check_name(name, "rung", path)
+            if name in self.rungs:
+                raise InputError(f"{where_of(name, path)}: the ladder already has a rung '{name}'. Rename this one.")
+            if change is not None and not isinstance(change, dict):
+                raise InputError(f"{where_of(name, path)}: rung {name} needs settings, such as {{model.norm: rms}}.")
+            self.rungs[name] = make_layer(change, path.parent)
+
+    @property
+    def _runs_ladder(self) -> bool:
+        """A file that only adds controls to another's ladder runs just those, and what they are compared with."""
+        has_controls = self.file.removal or self.file.crossing or self.file.variants
+        return not isinstance(self.file.ladder, str) or bool(self.file.rungs) or not has_controls
+
+    @property
+    def to_run(self) -> list[str]:
+        """The names of the variants to run."""
+        if self._runs_ladder:
+            return list(self.drafts)
+        compared = {name for comparison in self.comparisons for name in comparison.weights}
+        return [name for name, draft in self.drafts.items() if draft.role != "rung" or name in compared]
+
+    def _checked_labels(self) -> dict[str, str]:
+        labels = {}
+        for name, label in self.labels.items():
+            labels[self._known(name, "labels")] = check_name(label, "label", self.path)
         shown = [labels.get(name, name) for name in self.drafts]
-        for name, label in written.items():
+        for name, label in self.labels.items():
             if shown.count(label) > 1:
-                raise InputError(f"{where_of(name, path)}: labels: two variants would be called '{label}'. Change one.")
+                where = where_of(name, self.path)
+                raise InputError(f"{where}: labels: two variants would be called '{label}'. Change one.")
         return labels
 
     def _known(self, name: str, key: str, *, rung: bool = False) -> str:
-        choices = self._loaded.rungs if rung else self.drafts
+        choices = self.rungs if rung else self.drafts
         if name not in choices:
             kind = "rung" if rung else "variant"
-            where = where_of(name, self._loaded.path)
+            where = where_of(name, self.path)
             raise InputError(f"{where}: {key}: there is no {kind} '{name}'. {suggest(name, choices)}")
         return str(name)
 
@@ -75,32 +128,33 @@ class Design:
 
     def _add_rungs(self) -> None:
         before = None
-        for place, (name, layer) in enumerate(self._loaded.rungs.items(), 1):
-            self._add(name, Draft("rung", where_of(name, self._loaded.path), before, (layer,), rung=place))
+        for place, (name, layer) in enumerate(self.rungs.items(), 1):
+            self._add(name, Draft("rung", where_of(name, self.path), before, (layer,), rung=place))
             before = str(name)
 
     def _undoable(self, name: str, key: str) -> str:
-        rungs = list(self._loaded.rungs)
+        rungs = list(self.rungs)
         if rungs.index(self._known(name, key, rung=True)) > rungs.index(self.full):
-            where = where_of(name, self._loaded.path)
+            where = where_of(name, self.path)
             raise InputError(f"{where}: {key}: {name} is above the full rung, {self.full}. Set 'full: {name}'.")
         return str(name)
 
     def _without(self, undone: tuple[str, ...]) -> tuple[Layer, ...]:
-        rungs = list(self._loaded.rungs)
-        return tuple(self._loaded.rungs[name] for name in rungs[: rungs.index(self.full) + 1] if name not in undone)
+        rungs = list(self.rungs)
+        return tuple(self.rungs[name] for name in rungs[: rungs.index(self.full) + 1] if name not in undone)
 
     def _add_removals(self) -> None:
-        for rung in self._loaded.file.removal:
-            undone, name = (self._undoable(rung, "removal"),), f"{self.full}-no-{rung}"
+        for rung in self.file.removal:
+            undone = (self._undoable(rung, "removal"),)
+            name = f"{self.full}-no-{rung}"
             self._add(name, Draft("removal", where_of(rung, ""), None, self._without(undone), undone=undone))
             self.comparisons.append(pair("removal", name, self.full))
 
     def _add_crossing(self) -> None:
-        written = self._loaded.file.crossing
+        written = self.file.crossing
         if not written:
             return
-        where = where_of(next(iter(written)), self._loaded.path)
+        where = where_of(next(iter(written)), self.path)
         if len(written) > MAX_FACTORS:
             raise InputError(f"{where}: crossing: {len(written)} factors are over the limit of {MAX_FACTORS}.")
         factors = {
@@ -127,7 +181,8 @@ class Design:
                 self.comparisons.append(Comparison("factorial", " × ".join(term), "", weights, factors=term))
 
     def _add_variants(self) -> None:
-        path, entries = self._loaded.path, self._loaded.file.variants
+        path = self.path
+        entries = self.file.variants
         for name, entry in entries.items():
             layers = (make_layer(entry.set, path.parent),)
             draft = Draft("variant", where_of(name, path), entry.start, layers, match=entry.match)
@@ -138,8 +193,12 @@ class Design:
                 if len(targets) != 1:
                     raise InputError(f"{where_of(name, path)}: match needs one of 'parameters:' and 'flops:'.")
                 self._known(targets[0], "match")
-            start = [self._known(entry.start, "from")] if entry.start else []
-            baselines = [*(start if entry.compare else []), *(self._known(other, "versus") for other in entry.versus)]
+            baselines = []
+            if entry.start:
+                start = self._known(entry.start, "from")
+                if entry.compare:
+                    baselines.append(start)
+            baselines += [self._known(other, "versus") for other in entry.versus]
             if name in baselines:
                 raise InputError(f"{where_of(name, path)}: {name} refers to itself in a circle. Name another variant.")
             for baseline in dict.fromkeys(baselines):

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from langdit.config.resolve import RELATIVE_SETTINGS, Layer, Setting, make_layer
-from langdit.config.sweep_file import LoadedSweep, check_name
+from langdit.config.sweep_file import check_name
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError
 from langdit.sweep.variants.design import Design
@@ -19,24 +19,28 @@ MAX_RUNS = 5000
 
 @dataclass(frozen=True)
 class Point:
+    """One size, at one value of each grid setting. The size is empty in a sweep without `sizes`."""
+
     size: str
     size_where: str
     size_layer: Layer
     grid: Layer
 
 
-def _sizes(loaded: LoadedSweep) -> list[tuple[str, str, Layer]]:
+def _sizes(design: Design) -> list[tuple[str, str, Layer]]:
     found = []
-    for name, change in loaded.file.sizes.items():
-        where = where_of(name, loaded.path)
+    for name, change in design.file.sizes.items():
+        where = where_of(name, design.path)
         if change is not None and not isinstance(change, dict):
             raise InputError(f"{where}: the size {name} needs settings, such as {{model.width: 200%}}.")
-        found.append((check_name(name, "size", loaded.path), where, make_layer(change, loaded.path.parent)))
+        found.append((check_name(name, "size", design.path), where, make_layer(change, design.path.parent)))
     return found or [("", "", {})]
 
 
-def points_of(loaded: LoadedSweep, runs_per_point: int) -> list[Point]:
-    axes, sizes = make_layer(loaded.file.grid, loaded.path.parent), _sizes(loaded)
+def points_of(design: Design, runs_per_point: int) -> list[Point]:
+    """Every combination of a design's sizes and grid values."""
+    axes = make_layer(design.file.grid, design.path.parent)
+    sizes = _sizes(design)
     for key, axis in axes.items():
         if not isinstance(axis.value, list) or not axis.value:
             raise InputError(f"{axis.where}: grid: {key} needs a list of values, such as [1e-3, 3e-3].")
@@ -47,7 +51,7 @@ def points_of(loaded: LoadedSweep, runs_per_point: int) -> list[Point]:
             )
     runs = runs_per_point * len(sizes) * prod(len(axis.value) for axis in axes.values())
     if runs > MAX_RUNS:
-        where = next((axis.where for axis in axes.values()), loaded.path)
+        where = next((axis.where for axis in axes.values()), design.path)
         raise InputError(f"{where}: {runs:,} runs are over the limit of {MAX_RUNS:,}. Use fewer seeds or grid values.")
     columns = [[Setting(value, axis.where, axis.folder) for value in axis.value] for axis in axes.values()]
     return [Point(*size, dict(zip(axes, values, strict=True))) for size in sizes for values in product(*columns)]
@@ -60,8 +64,12 @@ def _replaced(earlier: Layer, later: Layer) -> list[str]:
 
 
 def refuse_clashes(design: Design, point: Point, overrides: Layer) -> None:
-    """A later layer would silently undo an earlier one for some variants and not for others."""
-    grid, size = point.grid, point.size_layer
+    """Raises InputError if two of `--set`, the size, the grid and a variant set one key.
+
+    The later would silently undo the earlier for some variants and not for others.
+    """
+    grid = point.grid
+    size = point.size_layer
     for key in overrides.keys() & grid.keys():
         raise InputError(f"--set {key}: the grid also sets it, at {grid[key].where}. Edit the file instead.")
     for key in _replaced(overrides, size):
@@ -77,12 +85,12 @@ def refuse_clashes(design: Design, point: Point, overrides: Layer) -> None:
             for key in layer.keys() & grid.keys():
                 raise InputError(f"{grid[key].where}: grid: {name} also sets {key}, at {layer[key].where}.")
             for key in _replaced(size, layer):
-                fix = " Give it as a share of the size's, such as 200%." * (key in RELATIVE_SETTINGS)
+                fix = " Give it as a share of the size's, such as 200%." if key in RELATIVE_SETTINGS else ""
                 raise InputError(f"{size[key].where}: sizes: {name} also sets {key}, at {layer[key].where}.{fix}")
 
 
 def refuse_twin_points(built: Sequence[tuple[Point, Mapping[str, Variant]]]) -> None:
-    """Two points that train and evaluate alike would show one run as two."""
+    """Raises InputError if two points train and evaluate alike, which would show one run as two."""
     first: dict[tuple[Any, ...], tuple[Point, Variant]] = {}
     for point, variants in built:
         experiments = tuple((each.experiment, each.spec.report.entropy) for each in variants.values())

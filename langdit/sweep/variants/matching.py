@@ -15,20 +15,28 @@ def solve(budget: Callable[[int], float | None], start: int, target: float) -> i
 
     def valid_from(value: int, direction: int) -> tuple[int, float] | None:
         for candidate in range(value, max(value + direction * _INVALID_RUN, 0), direction):
-            if (amount := budget(candidate)) is not None:
+            amount = budget(candidate)
+            if amount is not None:
                 return candidate, amount
         return None
 
-    first, later = valid_from(start, 1), valid_from(4 * start + 1, 1)
+    first = valid_from(start, 1)
+    later = valid_from(4 * start + 1, 1)
     if first is None or later is None or later[1] <= first[1]:
         return None
     low, high = 1, start
-    while high < _LARGEST and (found := valid_from(high, 1)) is not None and found[1] < target:
+    while high < _LARGEST:
+        found = valid_from(high, 1)
+        if found is None or found[1] >= target:
+            break
         low, high = high, 2 * high
     while high - low > 1:
         middle = (low + high) // 2
         found = valid_from(middle, -1)
-        low, high = (middle, high) if found is None or found[1] < target else (low, middle)
+        if found is None or found[1] < target:
+            low = middle
+        else:
+            high = middle
     neighbours = [found for found in (valid_from(low, -1), valid_from(high, 1)) if found is not None]
     if not (any(found[1] <= target for found in neighbours) and any(found[1] >= target for found in neighbours)):
         return None

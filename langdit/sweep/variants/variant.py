@@ -1,4 +1,4 @@
-"""An expanded sweep: its variants, and the runs that they stand for."""
+"""A resolved variant, and the runs that it stands for."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from langdit.config.dotted import flatten, show
 from langdit.config.evaluations import Evaluation, evaluations_of, further_metrics
-from langdit.config.identity import data_key, training_identity
+from langdit.config.identity import training_identity
 from langdit.config.settings import RunSpec
 from langdit.registry.metrics import Metric
 from langdit.sweep import costs
@@ -18,6 +18,7 @@ from langdit.sweep.run import MicroBatchSizing, Run
 from langdit.values import fingerprint
 
 Role = Literal["rung", "removal", "cell", "variant"]
+Quantity = Literal["parameters", "flops"]
 SIZE = "size"
 """A size stands among a variant's grid values, under this key."""
 
@@ -26,12 +27,12 @@ SIZE = "size"
 class Match:
     """How a budget was matched, and how closely."""
 
-    quantity: Literal["parameters", "flops"]
+    quantity: Quantity
     target: str
     by: str
     value: int
     mismatch: float
-    """Ours over the target's, minus one."""
+    """The variant's budget over the target's, minus one."""
 
     def __str__(self) -> str:
         quantity = "FLOPs" if self.quantity == "flops" else self.quantity
@@ -40,6 +41,8 @@ class Match:
 
 @dataclass(frozen=True)
 class Variant:
+    """A variant with its settings resolved. It exists while a sweep is planned, and the plan keeps its runs."""
+
     name: str
     spec: RunSpec
     content_hashes: Mapping[str, str]
@@ -51,6 +54,7 @@ class Variant:
     rung: int | None = None
     """Its place on the ladder, from 1."""
     change: str = ""
+    """What it changes, in words."""
     grid: Mapping[str, Any] = field(default_factory=dict)
     cell: Mapping[str, bool] = field(default_factory=dict)
     """In a crossing, which factors are on."""
@@ -62,52 +66,54 @@ class Variant:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What decides the weights, apart from the seed."""
+        """All that decides its weights, apart from the seed."""
         identity = training_identity(self.spec, self.content_hashes)
         return identity | {"parent": self.parent.key} if self.parent else identity
 
     @cached_property
     def key(self) -> str:
+        """The fingerprint of its identity."""
         return fingerprint(self.identity)
 
     @cached_property
     def evaluations(self) -> tuple[Evaluation, ...]:
+        """Its evaluations, with the headline first."""
         return evaluations_of(self.spec, self.content_hashes)
 
     @cached_property
     def metrics(self) -> tuple[Metric, ...]:
+        """Its metrics beyond those that every evaluation has."""
         return further_metrics(self.spec)
 
     @cached_property
     def parameters(self) -> int:
+        """The number of its model's parameters."""
         return costs.parameters(self.spec)
 
     @property
     def experiment(self) -> tuple[Any, ...]:
-        """Equal for two variants that are trained and evaluated alike."""
+        """A value that is equal for two variants that are trained and evaluated alike."""
         spec = self.spec
         return self.key, self.evaluations, self.metrics, spec.eval.steps, spec.eval.every, spec.train.last_step
 
     @property
-    def data_key(self) -> str:
-        return data_key(self.identity)
-
-    @property
     def grid_label(self) -> str:
+        """Its size and grid values, such as `lr=0.001`."""
         return grid_label(self.grid)
 
     def run_id(self, seed: int) -> str:
+        """The id of its run at a seed."""
         return fingerprint(self.identity | {"seed": seed})
 
     def flops_at(self, step: int) -> float:
-        """Training FLOPs up to a step, a parent's included."""
+        """The training FLOPs up to a step, a parent's included."""
         start = self.spec.train.first_step
         inherited = self.parent.flops_at(start) if self.parent else 0
         return inherited + (step - start) * costs.training_flops_per_step(self.spec)
 
 
 def grid_label(grid: Mapping[str, Any]) -> str:
-    """`lr=0.001`, with whole keys only where two would be confused."""
+    """Formats grid values as `lr=0.001`, with whole keys only where two would be confused."""
     endings = [key.rpartition(".")[2] for key in grid]
     names = [ending if endings.count(ending) == 1 else key for key, ending in zip(grid, endings, strict=True)]
     return ",".join(f"{name}={show(value)}" for name, value in zip(names, grid.values(), strict=True))
@@ -132,7 +138,7 @@ def planned_runs(
     compared_steps: tuple[int, ...],
     rungs: int,
 ) -> tuple[Run, ...]:
-    """Every variant at every seed, seed by seed."""
+    """Makes the runs of every variant at every seed, seed by seed."""
     # Of every variant, so that `--only` cannot change the micro-batch and with it the dropout masks.
     row_bytes = max(costs.activation_bytes_per_row(variant.spec) for variant in variants)
     resources = variants[0].spec.resources

@@ -1,6 +1,10 @@
+"""From sweep files to plans, and the identities of their runs."""
+
 import json
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -10,21 +14,23 @@ from pydantic import ValidationError
 
 from langdit.config.dotted import flatten, nest
 from langdit.config.settings import ModelSettings, RunSpec
-from langdit.sweep import costs
 from langdit.sweep.planner import Overrides, plan_sweeps, scale_spec
 from tests.support import FIXTURES, ROOT, RUNGS
 
 SHIPPED = sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml"))
+RELEASED = json.loads((FIXTURES / "fingerprints.json").read_text())
 SCALES = ["smoke", "laptop", "gpu", "paper"]
 
 
-def variants(reference, **choices):
-    return {variant.name: variant for variant in plan_sweeps([str(reference)], Overrides(**choices))[0].variants}
+def variants(reference, **options):
+    """One run of each selected variant, by name."""
+    (plan,) = plan_sweeps([str(reference)], Overrides(**options))
+    return {run.variant: run for run in plan.runs if run.seed == plan.seeds[0]}
 
 
-def from_text(folder, text, **choices):
+def from_text(folder, text, **options):
     (folder / "sweep.yaml").write_text(text)
-    return variants(folder / "sweep.yaml", **choices)
+    return variants(folder / "sweep.yaml", **options)
 
 
 def test_parameter_counts_at_paper_scale():
@@ -47,20 +53,21 @@ def test_specs_are_frozen_and_closed():
         RunSpec.model_validate({"model": {"widht": 3}})
 
 
-def test_released_fingerprints_have_not_moved():
-    """Those of evaluations are for the settings that the scales had then."""
-    former = {"laptop": ["eval.samples=128", "eval.nelbo_rows=1024"]}
-    current = {
-        f"{sweep.name}/{scale}": {
-            variant.name: [variant.run_id(42), variant.evaluations[0].id] for variant in sweep.variants
-        }
-        for scale in SCALES
-        for sweep in plan_sweeps(
-            SHIPPED, Overrides(scale=scale, overrides=["eval.nelbo_estimator=1", *former.get(scale, ())])
-        )
-    }
-    for name, released in json.loads((FIXTURES / "fingerprints.json").read_text()).items():
-        assert current[name] == released, name
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_fingerprints_have_not_moved(name):
+    """Those of evaluations are for the first estimator, and the settings that the scales had then."""
+    sweep, scale = name.split("/")
+    overrides = ["eval.samples=128", "eval.nelbo_rows=1024"] if scale == "laptop" else []
+    current = {}
+    for variant, run in variants(sweep, scale=scale, seeds="42", overrides=overrides).items():
+        evaluation = run.evaluations[0].model_copy(update={"nelbo_estimator": 1})
+        current[variant] = [run.run_id, evaluation.id]
+    assert current == RELEASED[name]
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_every_shipped_sweep_can_be_planned(scale):
+    assert [plan.name for plan in plan_sweeps(SHIPPED, Overrides(scale=scale))] == SHIPPED
 
 
 def test_released_defaults_have_not_moved():
@@ -68,6 +75,19 @@ def test_released_defaults_have_not_moved():
     for formulation, released in json.loads((FIXTURES / "defaults.json").read_text()).items():
         current = flatten(RunSpec.model_validate({"formulation": {"name": formulation}}))
         assert {key: current[key] for key in released} == released
+
+
+def test_new_evaluations_keep_the_ids_of_the_second_estimator():
+    (evaluation,) = variants("ladder")["R1"].evaluations
+    assert evaluation.nelbo_estimator == 2
+    assert evaluation.id == "8568dc338bbbf56d"
+
+
+def test_planning_without_plugins_imports_no_torch():
+    code = "import sys; from langdit.sweep.planner import plan_sweeps; plan_sweeps(['matched']); print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "langdit.sweep.costs" in imported
+    assert "torch" not in imported
 
 
 def test_a_new_setting_at_its_default_moves_no_fingerprint():
@@ -79,10 +99,10 @@ def test_a_new_setting_at_its_default_moves_no_fingerprint():
 
 
 def test_ladder_removal_and_crossing_are_24_runs_a_seed():
-    sweeps = plan_sweeps(["ladder", "removal", "crossing"], Overrides(seeds="42"))
-    assert [len(sweep.variants) for sweep in sweeps] == [7, 7, 16]
-    assert len({trial.run_id for sweep in sweeps for trial in sweep.runs}) == 24
-    named = {variant.name: variant.key for sweep in sweeps for variant in sweep.variants}
+    plans = plan_sweeps(["ladder", "removal", "crossing"], Overrides(seeds="42"))
+    assert [len(plan.runs) for plan in plans] == [7, 7, 16]
+    named = {run.variant: run.run_id for plan in plans for run in plan.runs}
+    assert len(set(named.values())) == 24
     assert named["R7-no-R7"] == named["R6"]
     assert named["x-norm1-width0-detach1-calibration1"] == named["R7-no-R4"] != named["R7"]
 
@@ -92,47 +112,57 @@ def test_a_new_rung_moves_no_control(tmp_path):
     with (tmp_path / "ladder.yaml").open("a") as file:
         file.write("  R8: {model.depth: 3}\n")
     for name in ("removal", "crossing", "gates"):
-        assert [v.key for v in variants(tmp_path / f"{name}.yaml").values()] == [v.key for v in variants(name).values()]
+        with_r8 = [run.run_id for run in variants(tmp_path / f"{name}.yaml").values()]
+        assert with_r8 == [run.run_id for run in variants(name).values()]
 
 
 @pytest.mark.parametrize("scale", SCALES)
 def test_matching_finds_the_nearest_whole_number(scale):
     found = variants("matched", scale=scale)
-    wide, target = found["wide-ff"], found["R4"].parameters
-    per_unit = wide.spec.model.depth * (2 * wide.spec.model.width + 1)
-    assert wide.spec.model.ff_width == found["R3"].spec.model.ff_width + round(
-        (target - found["R3"].parameters) / per_unit
-    )
-    assert wide.match.mismatch == pytest.approx(wide.parameters / target - 1)
-    ratio = costs.training_flops_per_step(found["R7"].spec) / costs.training_flops_per_step(found["R1"].spec)
-    assert found["R1-equal-flops"].spec.train.steps == round(ratio * found["R7"].spec.train.steps)
-    assert found["R1-equal-flops"].spec.evaluated_steps[-1] == found["R1-equal-flops"].spec.train.steps
+    start = found["R3"].spec().model
+    wide = found["wide-ff"]
+    target = found["R4"].parameters
+    per_unit = start.depth * (2 * start.width + 1)
+    assert wide.settings["model.ff_width"] == start.ff_width + round((target - found["R3"].parameters) / per_unit)
+    assert f"(parameters of R4 {wide.parameters / target - 1:+.3%})" in wide.change
+    longer = found["R1-equal-flops"]
+    ratio = found["R7"].step_flops / found["R1"].step_flops
+    assert longer.settings["train.steps"] == round(ratio * found["R7"].settings["train.steps"])
+    assert longer.evaluated_steps[-1] == longer.settings["train.steps"]
 
 
 def test_matching_passes_over_invalid_values(tmp_path):
     text = "ladder: ladder\nvariants: {wide: {from: R3, match: {parameters: R4, by: model.width}}}"
-    found, target = from_text(tmp_path, text), variants("ladder")["R4"].parameters
+    found = from_text(tmp_path, text)
+    target = variants("ladder")["R4"].parameters
     sizes = {
         width: variants("ladder", overrides=[f"model.width={width}"])["R3"].parameters for width in range(28, 60, 4)
     }
-    assert found["wide"].spec.model.width == min(sizes, key=lambda width: abs(sizes[width] - target))
+    assert found["wide"].spec().model.width == min(sizes, key=lambda width: abs(sizes[width] - target))
 
 
 def test_extended_runs_follow_the_paper():
     found = variants("extended", scale="paper", only="langflow-extended,plaid-extended")
-    langflow, plaid = found["langflow-extended"].spec, found["plaid-extended"].spec
     assert len(found) == 4
-    assert (langflow.train.steps, langflow.train.decay_start, langflow.train.first_step) == (10**6, 270_000, 450_000)
-    assert (langflow.evaluated_steps, langflow.eval.nfe) == ((660_000,), (128, 1024))
-    assert (plaid.train.first_step, plaid.train.decay_start, plaid.train.ema) == (250_000, 252_500, 0.999)
+    langflow = found["langflow-extended"].spec()
+    assert langflow.train.steps == 10**6
+    assert langflow.train.decay_start == 270_000
+    assert langflow.train.first_step == 450_000
+    assert langflow.evaluated_steps == (660_000,)
+    assert langflow.eval.nfe == (128, 1024)
+    plaid = found["plaid-extended"].spec()
+    assert plaid.train.first_step == 250_000
+    assert plaid.train.decay_start == 252_500
+    assert plaid.train.ema == 0.999
     assert plaid.evaluated_steps == (520_000,)
 
 
 def test_the_later_layer_wins_and_shares_follow_the_steps(tmp_path):
     text = "scale: laptop\nset: {train: {steps: 1k, lr: 1e-3}, model.depth: 5}\nladder: {A: {}, B: {model.depth: 7}}"
     found = from_text(tmp_path, text, overrides=["train.steps=400", "train.stop_at=60%"])
-    assert [variant.spec.model.depth for variant in found.values()] == [5, 7]
-    assert (found["A"].spec.train.lr, found["A"].spec.evaluated_steps) == (1e-3, (100, 200))
+    assert [variant.spec().model.depth for variant in found.values()] == [5, 7]
+    assert found["A"].settings["train.lr"] == 1e-3
+    assert found["A"].evaluated_steps == (100, 200)
 
 
 def test_grid_names_and_selection():
@@ -142,7 +172,7 @@ def test_grid_names_and_selection():
         "R7,lr=0.001",
         "R1,lr=0.005",
     ]
-    assert variants("tuning")["R3,lr=0.005"].key == variants("ladder")["R3"].key
+    assert variants("tuning")["R3,lr=0.005"].variant_key == variants("ladder")["R3"].variant_key
 
 
 @pytest.mark.parametrize(
@@ -153,7 +183,17 @@ def test_grid_names_and_selection():
     ],
 )
 def test_what_is_no_part_of_an_identity(override):
-    assert variants("ladder", overrides=[override])["R7"].key == variants("ladder")["R7"].key
+    assert variants("ladder", overrides=[override])["R7"].variant_key == variants("ladder")["R7"].variant_key
+
+
+def another_value(value):
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, float):
+        return value / 2 or 0.5
+    if isinstance(value, int):
+        return value + 1
+    return 3
 
 
 def test_every_training_setting_is_part_of_the_identity(tmp_path):
@@ -174,13 +214,12 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
     unused |= {
         f"data.{name}" for name in ("config", "split", "revision", "text_column", "document", "format", "encoding")
     }
-    keys = {base.key}
-    for key, value in flatten(base.spec).items():
+    keys = {base.variant_key}
+    for key, value in base.settings.items():
         if key.startswith(("eval.", "resources.", "report.")) or key in unused:
             continue
-        changed = not value if isinstance(value, bool) else value / 2 or 0.5 if isinstance(value, float) else None
-        changed = words.get(key, value + 1 if type(value) is int else 3 if changed is None else changed)
-        new = from_text(tmp_path, "ladder: {R1: {}}", overrides=[f"{key}={changed}"])["R1"].key
+        changed = words.get(key, another_value(value))
+        new = from_text(tmp_path, "ladder: {R1: {}}", overrides=[f"{key}={changed}"])["R1"].variant_key
         assert new not in keys, key
         keys.add(new)
     assert len(keys) > 30
@@ -189,13 +228,13 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
 def test_how_a_local_corpus_is_read_is_part_of_the_identity(tmp_path):
     (tmp_path / "a.txt").write_text("one")
     ways = ["format=jsonl", "encoding=cp1252", "separator=END", "document=file", "text_column=body", "framing=true"]
-    keys = {variants("ladder", overrides=[f"data.source={tmp_path}", f"data.{way}"])["R1"].key for way in ways}
+    keys = {variants("ladder", overrides=[f"data.source={tmp_path}", f"data.{way}"])["R1"].variant_key for way in ways}
     assert len(keys) == len(ways)
 
 
 def test_local_files_are_identified_by_their_contents(tmp_path):
     def key(name):
-        return variants("ladder", overrides=[f"data.source={tmp_path / name}"])["R1"].key
+        return variants("ladder", overrides=[f"data.source={tmp_path / name}"])["R1"].variant_key
 
     for name, text in {"a.txt": "one", "moved é.txt": "one", "b.txt": "two"}.items():
         (tmp_path / name).write_text(text)
@@ -205,9 +244,8 @@ def test_local_files_are_identified_by_their_contents(tmp_path):
 def test_a_child_takes_its_parents_fingerprint_and_not_its_name(tmp_path):
     def child(parent, rate):
         own = f"{{train.lr: 1e-3, train.continue_from: {{variant: {parent}, step: 10}}}}"
-        return from_text(tmp_path, f"variants: {{{parent}: {{set: {{train.lr: {rate}}}}}, kid: {{set: {own}}}}}")[
-            "kid"
-        ].run_id(1)
+        text = f"variants: {{{parent}: {{set: {{train.lr: {rate}}}}}, kid: {{set: {own}}}}}"
+        return from_text(tmp_path, text)["kid"].run_id
 
     assert child("one", 1e-2) == child("other", 1e-2) != child("one", 2e-2)
 
@@ -225,8 +263,13 @@ CHANGES = {
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.permutations(list(CHANGES)), st.integers(1, len(CHANGES)), st.integers(0, 2**32))
 def test_properties_of_any_ladder(tmp_path_factory, order, count, seed):
-    folder, keys, chance = tmp_path_factory.mktemp("ladder"), order[:count], random.Random(seed)
-    spell = lambda change: nest(change) if chance.random() < 0.5 else change  # noqa: E731
+    folder = tmp_path_factory.mktemp("ladder")
+    keys = order[:count]
+    chance = random.Random(seed)
+
+    def spell(change):
+        return nest(change) if chance.random() < 0.5 else change
+
     rungs = {"base": {}} | {f"r{index}": spell({key: CHANGES[key]}) for index, key in enumerate(keys)}
     names = list(rungs)[1:]
     crossing = {f"f{name}": [name] for name in names[:3]}
@@ -236,12 +279,15 @@ def test_properties_of_any_ladder(tmp_path_factory, order, count, seed):
 
     def written_out(subset):
         change = spell({key: CHANGES[key] for key in chance.sample(subset, len(subset))})
-        return from_text(folder, yaml.safe_dump({"name": "other", "ladder": {"x": change}}, sort_keys=False))["x"].key
+        return from_text(folder, yaml.safe_dump({"name": "other", "ladder": {"x": change}}, sort_keys=False))[
+            "x"
+        ].variant_key
 
     assert len(found) == 1 + 2 * count + 2 ** len(crossing)
-    assert len({found[name].key for name in rungs}) == count + 1
-    assert len({variant.key for variant in found.values() if variant.cell}) == 2 ** len(crossing)
+    assert len({found[name].variant_key for name in rungs}) == count + 1
+    assert len({variant.variant_key for variant in found.values() if variant.role == "cell"}) == 2 ** len(crossing)
     for index, name in enumerate(names):
-        assert found[name].key == written_out(keys[: index + 1])
-        assert found[f"{names[-1]}-no-{name}"].key == written_out(keys[:index] + keys[index + 1 :])
-    assert found["base"].run_id(seed) != found["base"].run_id(seed + 1)
+        assert found[name].variant_key == written_out(keys[: index + 1])
+        assert found[f"{names[-1]}-no-{name}"].variant_key == written_out(keys[:index] + keys[index + 1 :])
+    (plan,) = plan_sweeps([str(folder / "sweep.yaml")], Overrides(seeds=f"{seed},{seed + 1}"))
+    assert plan.runs[0].run_id != plan.runs[1].run_id

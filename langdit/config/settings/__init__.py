@@ -1,0 +1,30 @@
+"""Every setting of a run.
+
+Defaults are frozen: a fingerprint holds only what differs from them, so that a new setting moves no identity.
+"""
+
+from langdit.config.settings.groups import (
+    BYTE_VOCABULARY,
+    ContinueFrom,
+    DataSettings,
+    EvalSettings,
+    ModelSettings,
+    Protocol,
+    ReportSettings,
+    ResourceSettings,
+    TrainSettings,
+)
+from langdit.config.settings.spec import RunSpec
+
+__all__ = [
+    "BYTE_VOCABULARY",
+    "ContinueFrom",
+    "DataSettings",
+    "EvalSettings",
+    "ModelSettings",
+    "Protocol",
+    "ReportSettings",
+    "ResourceSettings",
+    "RunSpec",
+    "TrainSettings",
+]

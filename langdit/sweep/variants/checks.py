@@ -1,0 +1,53 @@
+"""Checks that span all the variants of a sweep."""
+
+from collections.abc import Sequence
+
+from langdit.config.evaluations import inapplicable
+from langdit.errors import InputError
+from langdit.registry.metrics import MATCHED, Metric
+from langdit.sweep.variants.variant import Variant
+
+
+def check_variants(variants: Sequence[Variant]) -> None:
+    """Raises InputError if the variants' evaluation settings do not make sense together."""
+    _refuse_unused(variants)
+    _refuse_two_meanings(variants)
+    _refuse_one_temperature(variants)
+
+
+def _refuse_unused(variants: Sequence[Variant]) -> None:
+    """An evaluation setting may serve only some formulations of a sweep, but it must serve one."""
+    used = {("eval.ode_rows", "") for variant in variants if variant.evaluations[0].ode_rows}
+    for variant in variants:
+        asked = {("eval.sampler", part.name) for part in variant.spec.chosen("sampler")}
+        used |= asked - inapplicable(variant.spec).keys()
+    for variant in variants:
+        for request, reason in inapplicable(variant.spec).items():
+            if request not in used:
+                raise InputError(f"{variant.written_at[request[0]]}: in {variant.base_name}, {reason}")
+
+
+def _refuse_two_meanings(variants: Sequence[Variant]) -> None:
+    """A metric is one column, so it must be the same measurement for every variant."""
+    first: dict[str, Metric] = {}
+    for variant in variants:
+        for metric in variant.metrics:
+            other = first.setdefault(metric.label, metric)
+            if other != metric:
+                problem = f"has the label of {other.name}" if other.name != metric.name else "has other options"
+                raise InputError(
+                    f"{variant.written_at['eval.metrics']}: in {variant.name}, the metric {metric.name} {problem}, "
+                    "so one column would hold two measurements. Give each its own name and label."
+                )
+
+
+def _refuse_one_temperature(variants: Sequence[Variant]) -> None:
+    for variant in variants:
+        headline = variant.spec.report.metric
+        own = [metric.name for metric in variant.metrics]
+        matched = headline in [metric.name for metric in MATCHED] and headline not in own
+        if matched and len(variant.spec.eval.temperature) < 2:
+            raise InputError(
+                f"{variant.written_at['report.metric']}: report.metric: {headline} is read between temperatures, and "
+                f"{variant.base_name} has one. Give eval.temperature a list, such as [1, 0.9, 1.1, 1.25]."
+            )
