@@ -38,6 +38,7 @@ def test_a_bare_machine_without_a_compiler_gets_every_other_answer(tmp_path, sta
     assert "tokens/s with a micro-batch of 32" in checks["speed"]["detail"]
 
 
+@pytest.mark.slow
 def test_a_working_compiler_passes():
     assert "torch.compile works" in machine.compiler(CPU)
 

@@ -160,7 +160,7 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
     for node in (head, *nodes, replacement):
         node.kill()
     stored = Workspace(remote)
-    for name, run in zip(variants, stored.recorded_runs(), strict=True):
+    for name, run in zip(variants, stored.recorded_runs().current, strict=True):
         assert_equal_up_to_rounding(stored.find_run(run), run_folder(workspace, name))
     assert langdit.analysis.load(f"http://127.0.0.1:{port}").runs[["status", "attempts"]].to_numpy().tolist() == [
         ["done", 2],
