@@ -14,7 +14,7 @@ from langdit.doctor import agreement, machine
 from langdit.doctor.check import Check, check_in_subprocess
 from langdit.errors import InputError
 from langdit.model import products
-from langdit.model.head import blocked, blocked_loss
+from langdit.model.head import blocked
 from langdit.model.randomness import Draws
 from langdit.sweep.planner import scale_spec
 from tests.support import BARE, CPU, ROOT, langdit_here
@@ -99,12 +99,13 @@ def test_a_model_beyond_the_memory_fails():
 
 @pytest.mark.parametrize("name", FORMULATIONS)
 def test_a_gradient_that_is_one_percent_off_fails(name, monkeypatch):
-    right = blocked_loss._LossSums.shared_gradient
-    monkeypatch.setattr(
-        blocked_loss._LossSums,
-        "shared_gradient",
-        lambda self, part: 1.01 * right(self, part) if part == "bias" else right(self, part),
-    )
+    initialise = blocked.BlockedVocabulary.__init__
+
+    def with_a_wrong_gradient(self, head, *arguments, **options):
+        initialise(self, head, *arguments, **options)
+        head.bias.register_hook(lambda gradient: 1.01 * gradient)
+
+    monkeypatch.setattr(blocked.BlockedVocabulary, "__init__", with_a_wrong_gradient)
     with pytest.raises(InputError, match=r"gradient of network\.head\.bias in fp32"):
         agreement.agreement(name, CPU, False, False)
 
