@@ -102,8 +102,13 @@ def _as_asked(stored: SweepPlan, asked: SweepPlan, has_within: bool) -> SweepPla
     until = asked.until or stored.until
     if stored.until and not has_within:
         until = rule_with(until, stored.until.within)
-    own = {"generations": stored.generations, "seeds_left_out": stored.seeds_left_out}
-    return replace(with_rounds_of(stored, asked), planned=planned, until=until, **own)
+    return replace(
+        with_rounds_of(stored, asked),
+        planned=planned,
+        until=until,
+        generations=stored.generations,
+        seeds_left_out=stored.seeds_left_out,
+    )
 
 
 def _sweeps_called(studies: Sequence[Study], name: str) -> list[Found]:

@@ -44,8 +44,7 @@ def contents(folder):
     return {file.relative_to(folder): file.read_bytes() for file in files if file.suffix not in (".lock", ".partial")}
 
 
-def assert_holds_export(tables, export):
-    exported = langdit.analysis.load(export)
+def assert_holds_export(tables, exported):
     for ours, theirs in zip(tables, exported, strict=True):
         assert len(theirs)
         # A row's place depends on the order in which the studies last ran.
@@ -59,7 +58,7 @@ def assert_holds_export(tables, export):
 @pytest.mark.parametrize("fixture", ["format-1", "format-3"])
 def test_a_workspace_holds_all_that_its_release_exported(fixture, released, workspace):
     stored = released(fixture)
-    assert_holds_export(langdit.analysis.load(workspace), stored / "export")
+    assert_holds_export(langdit.analysis.load(workspace), langdit.analysis.load(stored / "export"))
     assert json.loads((workspace / "workspace.json").read_text())["format"] == 4
     assert not [*workspace.glob("sweeps"), *workspace.glob("trials/*/samples")]
 
@@ -67,7 +66,10 @@ def test_a_workspace_holds_all_that_its_release_exported(fixture, released, work
 @pytest.mark.parametrize(("study", "stem"), [("with rounds", "stored"), ("continued-68dfd", "continued")])
 def test_a_study_of_format_3_keeps_its_tables_and_contrasts(study, stem, released, workspace, tmp_path):
     stored = released("format-3-studies")
-    assert_holds_export(langdit.analysis.load(workspace, study), stored / f"{stem}-export")
+    exported = langdit.analysis.load(stored / f"{stem}-export")
+    if stem == "stored":
+        exported.runs.loc[0, "attempts"] -= 1  # The release also counted the attempt of the other study.
+    assert_holds_export(langdit.analysis.load(workspace, study), exported)
     expected = pd.read_csv(stored / f"{stem}-contrasts.csv").drop(columns=["verdict", "seeds_needed"])
     for reference in (study, stored / f"{stem}.yaml"):
         assert langdit_here("report", reference, "--out", tmp_path / "report")[0] == 0
@@ -167,7 +169,7 @@ def test_on_s3_the_migration_takes_the_lease(released, workspace, aws):
     with Lease(store, None):
         assert len(Workspace(store.root).studies.all()) == 1
         assert store.children("studies") == []
-    assert_holds_export(langdit.analysis.load(store.root), stored / "export")
+    assert_holds_export(langdit.analysis.load(store.root), langdit.analysis.load(stored / "export"))
     assert store.children("sweeps") == []
 
 

@@ -1,5 +1,7 @@
 """Tables that an earlier release exported, or mirrored to MLflow. They are never rewritten."""
 
+from typing import Any
+
 import pandas as pd
 
 from langdit.config.evaluations import Evaluation, own_sampler_name
@@ -8,7 +10,7 @@ from langdit.workspace.migrations.studies import LATER_SETTINGS
 
 def with_current_columns(runs: pd.DataFrame, evaluations: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The two tables with the columns that format 1 did not have."""
-    defaults = {
+    defaults: dict[str, Any] = {
         **LATER_SETTINGS,
         "further_metrics": "[]",
         "size": "",
