@@ -1,0 +1,35 @@
+"""The names of an evaluation's stages. Each is a fingerprint of just what that stage depends on.
+
+checkpoint ─ sampler, nfe, temperature, seed, prompt ─▶ samples ─ scorer, protocol ─▶ scores ─▶ metrics
+checkpoint ─ rows, seed, estimator ─▶ likelihood, bounds, curves
+
+The number of samples is no part of a name: a stage holds the first so many, and more are added to it.
+"""
+
+from langdit.config.dotted import flatten
+from langdit.config.evaluations import Evaluation
+from langdit.values import fingerprint
+
+_SAMPLING = ("sampler", "sampler_options", "sampler_plugin", "nfe", "temperature", "seed", "self_cond", "prompt_tokens")
+DEPENDS_ON = {
+    "samples": _SAMPLING,
+    "scores": (*_SAMPLING, "scorer", "protocol"),
+    "likelihood": ("seed", "nelbo_rows", "nelbo_estimator"),
+    "bounds": ("seed", "ode_rows", "ode_steps"),
+    "curves": ("seed",),
+}
+"""The fields of an evaluation that each stage depends on."""
+
+
+def stage_name(stage: str, evaluation: Evaluation, scorer_revision: str = "") -> str:
+    """The name under which a stage is stored. Defaults are left out, so that a new setting moves no name."""
+    changed = flatten(evaluation, skip_defaults=True)
+    settings = {key: value for key, value in changed.items() if key in DEPENDS_ON[stage]}
+    if stage == "scores":
+        settings["revision"] = scorer_revision
+    return f"{stage}-{fingerprint(settings)}"
+
+
+def held_out_stages(evaluation: Evaluation) -> list[str]:
+    """The stages of an evaluation that read held-out rows, and need no samples."""
+    return ["likelihood", "bounds", "curves"] if evaluation.ode_rows else ["likelihood", "curves"]
