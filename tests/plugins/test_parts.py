@@ -1,17 +1,21 @@
 """Every kind of part, from a plugin's source to its results."""
 
+import inspect
 import json
 import re
 import shutil
+import textwrap
 
 import pandas as pd
 import pytest
 from torch.testing import assert_close
 
 import langdit
+from langdit import plugins
 from langdit.formulations.building import build
 from langdit.model.counting import count_flops
 from langdit.plugins import Draws, Sampling
+from langdit.registry.kinds import KINDS
 from langdit.registry.plugin_code import deactivate_all
 from langdit.sweep.planner import plan_sweeps
 from tests.plugins.support import HEADER, planned, trained_model
@@ -125,8 +129,9 @@ def test_the_example_rung_trains_alone_and_its_source_is_its_identity(tmp_path, 
     example = tmp_path / "sweeps" / "swiglu.yaml"
     plugin = example.with_suffix(".py")
     options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1"]
-    run_here("ladder", *options)
-    assert "1 run(s) to do, 7 done already" in run_here(example, *options)[1]
+    run_here("ladder", *options, "--only", "R7")
+    options += ["--only", "R7,R8"]
+    assert "1 run(s) to do, 1 done already" in run_here(example, *options)[1]
     assert langdit_here("report", example, *options, "--out", tmp_path / "report")[0] == 0
     assert "| R8 | model.ff: swiglu |" in (tmp_path / "report" / "tables" / "swiglu-table4.md").read_text()
 
@@ -138,9 +143,10 @@ def test_the_example_rung_trains_alone_and_its_source_is_its_identity(tmp_path, 
 
     plugin.write_text(plugin.read_text().replace("silu", "gelu"))
     runs = json.loads(langdit_here("sweep", "plan", example, *options, "--json")[1])["runs"]
-    assert [run["status"] for run in runs] == ["done"] * 7 + ["new"]
+    assert [run["status"] for run in runs] == ["done", "new"]
 
 
+@pytest.mark.slow
 def test_the_examples_stack_as_rungs(tmp_path, scorer, workspace):
     options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1"]
     options += ["--only", "R1,R7,attention,block,norm,gates,optimizer,sampler,linear,bigram"]
@@ -180,6 +186,17 @@ def test_the_manuals_ladder_with_an_attention_and_muon(tmp_path, scorer, workspa
     assert (
         "network.blocks.0.attention.qkv.weight/momentum_buffer" in final_state(run_folder(workspace, "R9"))["optimizer"]
     )
+
+
+def test_the_examples_in_the_decorators_docstrings_run(sweep_with, workspace):
+    examples = {kind: inspect.getdoc(getattr(plugins, kind)).partition("Example:")[2] for kind in KINDS}
+    settings = {KINDS[kind].chosen_by: re.search(r'@plugins.\w+\("(.+?)"', examples[kind])[1] for kind in KINDS}
+    block = {"model.block": settings.pop("model.block"), "model.ff": "gelu"}  # It builds no feed-forward layer.
+    source = "\n".join(textwrap.dedent(example) for example in examples.values())
+    run_here(sweep_with(source, settings, ladder={"R1": {}, "R2": block}))
+    evaluations = langdit.analysis.load(workspace).evaluations
+    assert evaluations["sampler"].tolist() == ["one-step", "one-step"]
+    assert evaluations["words"].notna().all()
 
 
 EXAMPLES = [str(ROOT / "sweeps" / "examples" / f"{name}.py") for name in ("attention", "block", "optimizer")]

@@ -65,7 +65,7 @@ def test_released_fingerprints_have_not_moved(name):
     assert current == RELEASED[name]
 
 
-@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("scale", ["smoke", "laptop", "gpu", pytest.param("paper", marks=pytest.mark.slow)])
 def test_every_shipped_sweep_can_be_planned(scale):
     assert [plan.name for plan in plan_sweeps(SHIPPED, Overrides(scale=scale))] == SHIPPED
 
