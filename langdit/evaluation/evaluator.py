@@ -19,7 +19,7 @@ from langdit.evaluation.metrics import measure
 from langdit.evaluation.model_evaluator import ModelEvaluator, Sharder, StoppedError
 from langdit.evaluation.references import References
 from langdit.evaluation.sample_scorer import SampleScorer
-from langdit.evaluation.stages import Stage, held_out_stages, stage_name
+from langdit.evaluation.stages import Stage
 from langdit.formulations.building import build, check_wiring
 from langdit.registry.metrics import METRICS, Metric
 from langdit.sweep.run import EvalKey, Run
@@ -28,6 +28,7 @@ from langdit.training.checkpoint_repair import DamagedCheckpointError
 from langdit.training.distributed import DistributedContext
 from langdit.training.trainer import device_provenance
 from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.runs.stages import held_out_stages, stage_name
 from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.workspace import Workspace
 

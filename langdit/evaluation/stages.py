@@ -1,41 +1,14 @@
-"""The stages of an evaluation, each stored under a fingerprint of just what it depends on. It needs no torch.
-
-checkpoint ─ sampler, nfe, temperature, seed, prompt ─▶ samples ─ scorer, protocol ─▶ scores ─▶ metrics
-checkpoint ─ rows, seed, estimator ─▶ likelihood, bounds, curves
-
-The number of samples is no part of a name: a stage holds the first so many, and more are added to it.
-"""
+"""Which stages of its evaluations a run still lacks, and what it takes to make them. It needs no torch."""
 
 from typing import Any
 
-from langdit.config.dotted import flatten
 from langdit.config.evaluations import Evaluation
 from langdit.sweep.run import PendingEval, Run
-from langdit.values import fingerprint
 from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.runs.stages import held_out_stages, stage_name
 from langdit.workspace.runs.status import RunStatus
 
 Stage = dict[str, Any]
-_SAMPLING = ("sampler", "sampler_options", "sampler_plugin", "nfe", "temperature", "seed", "self_cond", "prompt_tokens")
-DEPENDS_ON = {
-    "samples": _SAMPLING,
-    "scores": (*_SAMPLING, "scorer", "protocol"),
-    "likelihood": ("seed", "nelbo_rows", "nelbo_estimator"),
-    "bounds": ("seed", "ode_rows", "ode_steps"),
-    "curves": ("seed",),
-}
-
-
-def stage_name(stage: str, evaluation: Evaluation, scorer_revision: str = "") -> str:
-    """As in every fingerprint, defaults are left out, so that a setting that is added later moves none."""
-    settings = {
-        key: value for key, value in flatten(evaluation, skip_defaults=True).items() if key in DEPENDS_ON[stage]
-    }
-    return f"{stage}-{fingerprint(settings | {'revision': scorer_revision} if stage == 'scores' else settings)}"
-
-
-def held_out_stages(evaluation: Evaluation) -> list[str]:
-    return ["likelihood", *["bounds"] * bool(evaluation.ode_rows), "curves"]
 
 
 class StoredStages:
