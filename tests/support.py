@@ -149,9 +149,7 @@ def write_sweep(folder, scorer, settings=None, name="tiny", **keys):
 
 
 def forget_plugins():
-    while plugin_source._ACTIVE:
-        plugin_source._deactivate(plugin_source._ACTIVE.popitem()[1])
-    plugin_source._EVER_RUN.clear()
+    plugin_source.deactivate_all()
 
 
 def command(*arguments):

@@ -20,7 +20,7 @@ def only_folder(location):
 def test_a_sweep_on_s3_equals_one_on_a_disk(tmp_path, scorer, workspace, aws):
     sweep, remote = write_sweep(tmp_path, scorer, {"resources.checkpoint_every": 2}), f"s3://{aws}/my runs"
     run_here(sweep)
-    run_here(sweep, "--workspace", remote, "--set", "train.stop_at=5")
+    run_here(sweep, "--workspace", remote, "--set", "train.stop_at=5", "--name", "pilot")
     run_here(sweep, "--workspace", remote)
     local = run_folder(workspace, "R1-seed1")
     folder = only_folder(remote)
@@ -28,6 +28,7 @@ def test_a_sweep_on_s3_equals_one_on_a_disk(tmp_path, scorer, workspace, aws):
     assert folder.checkpoint_steps() == [5, 10, 12]
     assert len(langdit.analysis.load(remote).samples) == 6
     assert langdit_here("sample", "R1-seed1", "--workspace", remote)[1] == langdit_here("sample", "R1-seed1")[1]
+    assert langdit_here("rm", "pilot", "--yes", "--workspace", remote)[0] == 0
     run_here(sweep, "--workspace", remote, "--retrain", "R1")
     folder = only_folder(remote)
     assert [attempt["resumed_from"] for attempt in folder.state().attempts] == [0]
