@@ -1,7 +1,12 @@
-"""Results as DataFrames, statistics and reports. `load`, `Tables` and `ladder_table` are public."""
+"""Results as DataFrames, for an analysis of your own.
 
+Example:
+    tables = langdit.analysis.load("runs")
+    print(langdit.analysis.ladder_table(tables).to_markdown())
+"""
+
+from langdit.api.ladder import ladder_table
 from langdit.api.loading import load
-from langdit.report.ladder import ladder_table
 from langdit.workspace.tables import Tables
 
 __all__ = ["Tables", "ladder_table", "load"]

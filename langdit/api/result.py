@@ -6,20 +6,34 @@ from html import escape
 
 import pandas as pd
 
-from langdit.api.summary import Summary
 from langdit.orchestration.session import Failure
+from langdit.report.summary import Summary, all_contrasts
 from langdit.workspace.results import read_results
 from langdit.workspace.tables import Tables, build_tables
 from langdit.workspace.workspace import Workspace
 
 
 class Result:
-    """Public: `study`, `findings`, `warnings`, `failures`, `table`, `contrasts` and `tables`."""
+    """The outcome of `langdit.run`. A notebook shows its findings and main table.
+
+    Attributes:
+        study: The study's name, for `langdit show` and `langdit report`.
+        findings: What the comparisons found, as sentences.
+        warnings: The reasons to read them with care.
+        failures: A line for each run that failed or diverged.
+
+    Example:
+        result = langdit.run("ladder", scale="smoke")
+        print(result.findings[0])
+        result.contrasts.query("headline and metric == 'nelbo'")
+    """
 
     def __init__(
         self, workspace: Workspace, study_name: str, summaries: Sequence[Summary], failures: Sequence[Failure]
     ) -> None:
-        self._workspace, self.summaries, self.failed_runs = workspace, summaries, failures
+        self._workspace = workspace
+        self.summaries = summaries
+        self.failed_runs = failures
         self.study = study_name
         self.findings = [text for summary in summaries for text in summary.findings]
         self.warnings = [text for summary in summaries for text in summary.warnings]
@@ -34,14 +48,13 @@ class Result:
 
     @cached_property
     def contrasts(self) -> pd.DataFrame:
-        """As in a report's contrasts.csv."""
-        found = [summary.contrasts for summary in self.summaries if len(summary.contrasts)]
-        return pd.concat(found or [self.summaries[0].contrasts], ignore_index=True)
+        """Every contrast, unrounded, as in a report's contrasts.csv."""
+        return all_contrasts(self.summaries)
 
     @cached_property
     def tables(self) -> Tables:
-        """As from `langdit.analysis.load` with its study. They are read when first asked for."""
-        runs = (run for summary in self.summaries for run in summary.sweep.runs)
+        """The study's four tables, as from `langdit.analysis.load`. They are read when first asked for."""
+        runs = (run for summary in self.summaries for run in summary.plan.runs)
         return build_tables(read_results(self._workspace, run) for run in runs)
 
     def __repr__(self) -> str:
@@ -53,7 +66,7 @@ class Result:
         for summary in self.summaries:
             table = summary.overview
             parts += [
-                f"<h4>{escape(summary.sweep.heading)} (study {escape(self.study)})</h4>",
+                f"<h4>{escape(summary.plan.heading)} (study {escape(self.study)})</h4>",
                 f"<ul>{''.join(f'<li>{escape(text)}</li>' for text in summary.findings)}</ul>",
                 *(f"<p><b>Warning:</b> {escape(text)}</p>" for text in summary.warnings),
                 table.to_frame().to_html(index=False, border=0) if table.rows else "",

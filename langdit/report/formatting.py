@@ -14,6 +14,7 @@ from langdit.values import parse_amount
 
 
 def natural(metric: Metric, y: float) -> float:
+    """A value in the metric's own unit, from its logarithm if it has a log scale."""
     return math.exp(min(y, 700)) if metric.logarithmic else y
 
 
@@ -23,13 +24,16 @@ def difference(metric: Metric, d: float) -> float:
 
 
 def number(metric: Metric, value: float) -> str:
+    """A value in the metric's own unit."""
     if math.isnan(value):
         return MISSING
     if metric.scale == "share":
         return f"{value:.1%}"
     if not metric.logarithmic:
         return f"{value:.3f}"
-    return f"{value:.2f}" if value < 1000 else f"{value:,.0f}" if value < 1e7 else f"{value:.2g}"
+    if value < 1000:
+        return f"{value:.2f}"
+    return f"{value:,.0f}" if value < 1e7 else f"{value:.2g}"
 
 
 def _with_interval(result: Estimate, show: Callable[[float], str]) -> str:
@@ -39,18 +43,26 @@ def _with_interval(result: Estimate, show: Callable[[float], str]) -> str:
 
 
 def level(metric: Metric, result: Estimate, interval: bool = True) -> str:
+    """A variant's mean over seeds, such as '17.20 [16.90, 17.51]'."""
     shown = result if interval else result._replace(n=min(result.n, 1))
     return _with_interval(shown, lambda y: number(metric, natural(metric, y)))
 
 
 def signed(metric: Metric, d: float) -> str:
+    """A difference with its sign, such as '-2.1%'."""
     if metric.scale == "share":
         return f"{100 * d:+.2f} pp"
     return f"{difference(metric, d):+.1f}%" if metric.logarithmic else f"{d:+.3f}"
 
 
 def change(metric: Metric, result: Estimate) -> str:
+    """A difference with its interval, such as '-2.1% [-3.0%, -1.2%]'."""
     return _with_interval(result, lambda d: signed(metric, d))
+
+
+def reach(metric: Metric, result: Estimate) -> float:
+    """How far from zero the interval reaches, as it is displayed."""
+    return max(abs(difference(metric, end)) for end in (result.low, result.high))
 
 
 def at_most(metric: Metric, result: Estimate) -> str:
@@ -59,7 +71,8 @@ def at_most(metric: Metric, result: Estimate) -> str:
 
 
 def half_width(metric: Metric, result: Estimate) -> str:
-    return f"±{signed(metric, (result.high - result.low) / 2)[1:]}" if result.n > 1 else "unbounded with one seed"
+    """Half an interval's width, such as '±0.9%'."""
+    return f"±{signed(metric, result.half_width)[1:]}" if result.n > 1 else "unbounded with one seed"
 
 
 def amount(metric: Metric, written: str) -> str:
@@ -71,18 +84,22 @@ def amount(metric: Metric, written: str) -> str:
 
 
 def calls(count: float) -> str:
+    """A mean number of network calls."""
     return MISSING if math.isnan(count) else f"{count:,.1f}".removesuffix(".0")
 
 
 def flops(count: float) -> str:
+    """A number of FLOPs."""
     return MISSING if math.isnan(count) else f"{count:.2e}"
 
 
 def p_value(p: float) -> str:
+    """A p-value."""
     return MISSING if math.isnan(p) else f"{p:.2g}"
 
 
 def setting(value: Any) -> str:
+    """A value of the `runs` table, as a sweep file would give it."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, float):

@@ -9,42 +9,42 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from langdit.api.summary import Summary
 from langdit.console import UNWRAPPED, messages, print_line, print_table, results_console
 from langdit.registry.metrics import ENTROPY
-from langdit.report import formatting
-from langdit.report.overview import change_of, title_of
-from langdit.report.published import COLUMN
-from langdit.report.table import Table
-from langdit.report.tables import ERRORS_NOTE
-from langdit.stats.alignment import likelihood_for
-from langdit.stats.contrasts import shown
-from langdit.stats.measures import shown_further
-from langdit.stats.results import Study
+from langdit.report import formatting, wording
+from langdit.report.summary import Summary
+from langdit.report.tables import published
+from langdit.report.tables.comparisons import FAMILY_TABLES
+from langdit.report.tables.table import Table
+from langdit.report.tables.variants import ERRORS_NOTE
+from langdit.stats.findings import Findings
 from langdit.text import printable
 
-_WIDTH, _PLOT_WIDTH = 80, 38
-_IN_THE_MAIN_TABLE = ("table4", "removals", "effects", "controls", "tuned", "final")
+_WIDTH = 80
+_PLOT_WIDTH = 38
+_IN_THE_MAIN_TABLE = ("table4", *(name for name, _ in FAMILY_TABLES.values()))
 _WRAPPED = ("Comparison", "Step", "Finding", "Variant", "Best value", "Measure")
 _NEVER_SPLIT = ("best", "trends")
 """Their first column alone does not tell their rows apart."""
 
 
-def _forest_lines(summary: Summary) -> Iterator[tuple[str, str]]:
+def _forest_lines(findings: Findings) -> Iterator[tuple[str, str]]:
     """(label, plot) for each contrast, and last the axis."""
-    study, found = summary.study, [(each.comparison, each.row) for each in summary.headlines if each.row]
-    spans = [(shown(row).low, shown(row).high) if row["n"] > 1 else (row["estimate"],) * 2 for _, row in found]
-    low, high = min(0, *(start for start, _ in spans)), max(0, *(end for _, end in spans))
+    estimates = [contrast.estimate for contrast in findings.headlines]
+    spans = [(each.low, each.high) if each.n > 1 else (each.mean, each.mean) for each in estimates]
+    low = min(0, *(start for start, _ in spans))
+    high = max(0, *(end for _, end in spans))
 
     def column(value: float) -> int:
         return round((value - low) / (high - low or 1) * (_PLOT_WIDTH - 1))
 
-    for (comparison, row), (start, end) in zip(found, spans, strict=True):
+    for contrast, (start, end) in zip(findings.headlines, spans, strict=True):
         plot = ["-" if column(start) <= place <= column(end) else " " for place in range(_PLOT_WIDTH)]
         plot[column(0)] = "|"
-        plot[column(row["estimate"])] = "o" if row["finding"] == "open" else "#"
-        yield f"{title_of(study, comparison)}  {change_of(study, comparison)}", "".join(plot)
-    left, right = (formatting.signed(study.metric, end) for end in (low, high))
+        plot[column(contrast.estimate.mean)] = "o" if contrast.finding == "open" else "#"
+        comparison = contrast.comparison
+        yield f"{wording.title(findings, comparison)}  {wording.rung_change(findings, comparison)}", "".join(plot)
+    left, right = (formatting.signed(findings.metric, end) for end in (low, high))
     yield "(o open, # settled, | no difference)", left + right.rjust(_PLOT_WIDTH - len(left))
 
 
@@ -52,7 +52,7 @@ def _print_forest(console: Console, summary: Summary) -> None:
     grid = Grid.grid(padding=(0, 1))
     grid.add_column(overflow="fold")
     grid.add_column(no_wrap=True)
-    for label, plot in _forest_lines(summary):
+    for label, plot in _forest_lines(summary.numbers):
         grid.add_row(Text(printable(label.strip())), Text(plot))
     console.print(grid, width=min(console.width, _WIDTH))
 
@@ -69,17 +69,18 @@ def _print_narrow(console: Console, table: Table, title: str) -> None:
 
 
 def print_provisional(summary: Summary) -> None:
-    title = f"Provisional, while other seeds run. {summary.sweep.name}: {summary.overview.title}"
+    """Prints the main table among the messages, while runs are still going."""
+    title = f"Provisional, while other seeds run. {summary.plan.name}: {summary.overview.title}"
     _print_narrow(messages, summary.overview, title)
 
 
-def _each_variant(study: Study, quality: Table) -> Table:
+def _each_variant(findings: Findings, quality: Table) -> Table:
     """The headline with its interval, and the means of the few others that say whether to trust it."""
-    others = [each.label for each in (likelihood_for(study, study.variants), ENTROPY, *shown_further(study))]
-    columns = dict.fromkeys(["Variant", "Step", "Seeds", study.metric.label, *others, "Calls", "Sampling FLOPs"])
+    others = [each.label for each in (findings.likelihood, ENTROPY, *findings.further_metrics)]
+    columns = dict.fromkeys(["Variant", "Step", "Seeds", findings.metric.label, *others, "Calls", "Sampling FLOPs"])
     rows = [{column: row.get(column, "") for column in columns} for row in quality.rows]
     for row in rows:
-        row |= {column: re.sub(r" \[.*\]", "", row[column]) for column in others if column != study.metric.label}
+        row |= {column: re.sub(r" \[.*\]", "", row[column]) for column in others if column != findings.metric.label}
     return Table(quality.name, "Each variant", rows, [note for note in quality.notes if note != ERRORS_NOTE])
 
 
@@ -87,8 +88,8 @@ def _further_tables(summary: Summary) -> Iterator[Table]:
     """What the main table has not said. The report has them all, whole."""
     for table in summary.tables:
         if table.name == "quality":
-            yield _each_variant(summary.study, table)
-        elif COLUMN in table.columns or not table.name.startswith(_IN_THE_MAIN_TABLE):
+            yield _each_variant(summary.numbers, table)
+        elif published.COLUMN in table.columns or not table.name.startswith(_IN_THE_MAIN_TABLE):
             yield table
 
 
@@ -100,12 +101,14 @@ def _print_findings(console: Console, findings: Sequence[str]) -> None:
 
 
 def print_summary(summary: Summary) -> None:
-    console, said = results_console(), set(summary.overview.notes)
-    print_line(summary.sweep.heading, "bold")
+    """Prints a sweep's findings, warnings and tables."""
+    console = results_console()
+    said = set(summary.overview.notes)
+    print_line(summary.plan.heading, "bold")
     _print_findings(console, summary.findings)
     for warning in summary.warnings:
         print_line(f"Warning: {warning}", "yellow")
-    if any(each.row for each in summary.headlines):
+    if summary.numbers.headlines:
         print_line()
         _print_forest(console, summary)
     if summary.overview.rows:

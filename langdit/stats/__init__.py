@@ -1,1 +1,8 @@
-"""From results to contrasts to findings. It works with numbers only."""
+"""From results to contrasts to findings. It works with numbers only, and `langdit.report` puts them into words.
+
+    results = Results(runs, evaluations, comparisons)    # results, matched_entropy
+    contrasts = compute_contrasts(results)               # contrasts, comparisons, alignment, sampling_error
+    findings = compute_findings(results, contrasts)      # findings, ladders, trends, curves
+
+`intervals` has the tests and intervals, and `adaptive` decides from the findings which seeds or samples to add.
+"""

@@ -2,22 +2,26 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
-from langdit.registry.metrics import ENTROPY, LIKELIHOOD, MATCHED, METRICS, Metric
-from langdit.stats.matched import TARGET
-from langdit.stats.results import Reading, Study
+from langdit.registry.metrics import ENTROPY, LIKELIHOOD, METRICS, Metric
+from langdit.stats.matched_entropy import TARGET_ENTROPY
+from langdit.stats.results import Measurement, Results, VariantInfo
 
-Sides = Mapping[str, Reading]
-PROTOCOL_COLUMNS = ("temperature", "protocol", "scorer", "samples", "eval_seed", "prompt_tokens")
+Sides = Mapping[str, Measurement]
+"""The measurements that a contrast is made from, by variant. The baseline is the last."""
+Obstacle = Literal["tokenizers", "held_out_text", "no_common_step", "no_final_step", "no_common_protocol", "no_runs"]
+"""Why variants cannot be compared under a metric."""
+
+_PROTOCOL_COLUMNS = ("protocol", "scorer", "samples", "eval_seed", "prompt_tokens")
 """What must be equal on all sides. The sampler and `eval.self_cond` may differ: they can be the change under test."""
 _STAGE_COLUMNS = {
     "likelihood": ("nelbo_rows", "nelbo_estimator"),
     "bounds": ("ode_rows", "ode_steps"),
     "features": (f"real_{ENTROPY.name}",),  # It tells one set of real text from another.
-    "temperatures": (TARGET,),
+    "temperatures": (TARGET_ENTROPY,),
 }
 """What must be equal too, but only for the metrics of one stage."""
 _TOKENS = ("tokenizer_pin",)
@@ -28,25 +32,9 @@ _HELD_OUT_TEXT = (
 _HEADLINE = None
 
 
-def protocol_of(reading: Reading, any_temperature: bool = False) -> tuple[Any, ...]:
-    return tuple(
-        None if any_temperature and name == "temperature" else reading.setting(name) for name in PROTOCOL_COLUMNS
-    )
-
-
-def takes_nfe(study: Study, variant: str) -> bool:
-    return study.variants[variant].get("uses_nfe") is not False
-
-
-def _own_budgets(study: Study, sides: Collection[str]) -> bool:
-    """A step of one formulation is not a step of another, so across them each side keeps its own `nfe`."""
-    formulations = {study.variants[name]["formulation.name"] for name in sides}
-    return len(formulations) > 1 or not all(takes_nfe(study, name) for name in sides)
-
-
-def _pairings(offered: Mapping[str, list[Reading]], column: str, may_differ: bool) -> dict[Any, dict[str, Any]]:
+def _pairings(offered: Mapping[str, list[Measurement]], column: str, may_differ: bool) -> dict[Any, dict[str, Any]]:
     """Each side's value of a setting: for every value that all have, and if they may differ, each one's first too."""
-    values = {name: list(dict.fromkeys(each.setting(column) for each in own)) for name, own in offered.items()}
+    values = {name: list(dict.fromkeys(each.protocol[column] for each in own)) for name, own in offered.items()}
     firsts = {name: own[0] for name, own in values.items()}
     found: dict[Any, dict[str, Any]] = {_HEADLINE: firsts} if may_differ else {}
     for value in dict.fromkeys(value for own in values.values() for value in own):
@@ -56,75 +44,75 @@ def _pairings(offered: Mapping[str, list[Reading]], column: str, may_differ: boo
     return found
 
 
-def _correction_key(study: Study, sides: Sides) -> tuple[Any, ...]:
-    """Contrasts are corrected together if their baselines were asked for alike. The baseline is the last side."""
-    asked = study.variants[list(sides)[-1]]
-    budgets = [side.setting("nfe") for name, side in sides.items() if takes_nfe(study, name)]
+def _budget_key(sides: Sides) -> tuple[Any, ...]:
+    """Contrasts are corrected together if their baselines were asked for alike."""
+    asked = list(sides.values())[-1].variant.settings
+    budgets = [side.protocol["nfe"] for side in sides.values() if side.variant.uses_nfe]
     return budgets[-1] if budgets else asked["eval.nfe"][0], asked["eval.nelbo_rows"], asked["eval.ode_rows"]
 
 
-def aligned(
-    study: Study, steps: Mapping[str, int], any_temperature: bool = False
-) -> Iterator[tuple[tuple[Any, ...], Sides]]:
-    """The sides' readings under each protocol that they share, with a key that is equal for like protocols.
+def align(results: Results, steps: Mapping[str, int], any_temperature: bool) -> Iterator[tuple[tuple[Any, ...], Sides]]:
+    """The sides under each protocol that they share, with a key that is equal for like protocols.
 
-    With `any_temperature`, each side is read at its own first one.
+    With `any_temperature`, each side is read at its own first one: a metric at matched entropy has one value for all.
     """
-    offered = {name: study.readings(name, step) for name, step in steps.items()}
+    variants = [results.variants[name] for name in steps]
+    offered = {name: results.measurements(name, step) for name, step in steps.items()}
+    shared_columns: tuple[str, ...] = ("temperature", *_PROTOCOL_COLUMNS)
     if any_temperature:
-        firsts = {name: study.variants[name]["eval.temperature"][0] for name in steps}
-        offered = {
-            name: [each for each in own if each.setting("temperature") == firsts[name]] for name, own in offered.items()
-        }
-    if not all(offered.values()):
+        shared_columns = _PROTOCOL_COLUMNS
+        for variant in variants:
+            first = variant.settings["eval.temperature"][0]
+            offered[variant.name] = [each for each in offered[variant.name] if each.protocol["temperature"] == first]
+    if not offered or not all(offered.values()):
         return
-    own_budgets = _own_budgets(study, steps)
-    samplers, budgets = _pairings(offered, "sampler", True), _pairings(offered, "nfe", own_budgets)
+    # A step of one formulation is not a step of another, so across them each side keeps its own `nfe`.
+    own_budgets = _differ(variants, ["formulation.name"]) or not all(variant.uses_nfe for variant in variants)
+    samplers = _pairings(offered, "sampler", may_differ=True)
+    budgets = _pairings(offered, "nfe", may_differ=own_budgets)
     for sampler, budget in product(samplers, budgets):
-        by_protocol = {
-            name: {
-                protocol_of(reading, any_temperature): reading
-                for reading in readings
-                if (reading.setting("sampler"), reading.setting("nfe"))
-                == (samplers[sampler][name], budgets[budget][name])
-            }
-            for name, readings in offered.items()
-        }
-        for protocol in next(iter(by_protocol.values())):
-            if all(protocol in side for side in by_protocol.values()):
-                sides = {name: side[protocol] for name, side in by_protocol.items()}
-                yield (*protocol, sampler, *_correction_key(study, sides)), sides
+        by_protocol: dict[tuple[Any, ...], dict[str, Measurement]] = {}
+        for name, measurements in offered.items():
+            for each in measurements:
+                if (
+                    each.protocol["sampler"] == samplers[sampler][name]
+                    and each.protocol["nfe"] == budgets[budget][name]
+                ):
+                    protocol = tuple(each.protocol[column] for column in shared_columns)
+                    by_protocol.setdefault(protocol, {})[name] = each
+        for protocol, sides in by_protocol.items():
+            if len(sides) == len(offered):
+                yield (*protocol, sampler, *_budget_key(sides)), sides
 
 
-def is_headline(study: Study, sides: Sides) -> bool:
-    return all(side.setting("evaluation_id") in study.headline_ids(name) for name, side in sides.items())
+def _differ(variants: Collection[VariantInfo], columns: Iterable[str]) -> bool:
+    return any(len({variant.comparable_value(column) for variant in variants}) > 1 for column in columns)
 
 
-def _differ(study: Study, names: Iterable[str], columns: Iterable[str]) -> bool:
-    described = pd.DataFrame([study.variants[name] for name in names]).reindex(columns=list(columns))
-    return bool((described.nunique(dropna=False) > 1).any())
+def likelihood_for(variants: Collection[VariantInfo]) -> Metric:
+    """The NELBO by which these variants can be compared: per token, or per byte where their tokenizers differ."""
+    return METRICS["nelbo_byte"] if _differ(variants, _TOKENS) else LIKELIHOOD
 
 
-def likelihood_for(study: Study, names: Iterable[str]) -> Metric:
-    """Per token, or per byte where the tokens are not the same."""
-    return METRICS["nelbo_byte"] if _differ(study, names, _TOKENS) else LIKELIHOOD
+def why_incomparable(variants: Collection[VariantInfo], metric: Metric) -> Obstacle | None:
+    """What keeps the metric from meaning the same for these variants, if anything does."""
+    if not metric.across_tokenizers and _differ(variants, _TOKENS):
+        return "tokenizers"
+    if metric.stage in ("likelihood", "bounds") and _differ(variants, _HELD_OUT_TEXT):
+        return "held_out_text"
+    return None
 
 
-def why_incomparable(study: Study, names: Collection[str], metric: Metric) -> str:
-    """Empty if the metric means the same for these variants."""
-    if not metric.across_tokenizers and _differ(study, names, _TOKENS):
-        return "the tokenizers differ"
-    if metric.stage in ("likelihood", "bounds") and _differ(study, names, _HELD_OUT_TEXT):
-        return "the held-out texts differ"
-    return ""
-
-
-def comparable(study: Study, sides: Sides, metric: Metric) -> bool:
+def are_comparable(sides: Sides, metric: Metric) -> bool:
     """Whether the metric means the same on all of these aligned sides."""
-    rows = pd.concat(side.rows.reindex(columns=_STAGE_COLUMNS.get(metric.stage, [])) for side in sides.values())
-    return bool((rows.nunique() <= 1).all()) and not why_incomparable(study, sides, metric)
+    for column in _STAGE_COLUMNS.get(metric.stage, ()):
+        values = {value for side in sides.values() for value in side.rows.get(column, ()) if pd.notna(value)}
+        if len(values) > 1:
+            return False
+    return not why_incomparable([side.variant for side in sides.values()], metric)
 
 
-def headline_sides(study: Study, steps: Mapping[str, int] | None, metric: Metric) -> Sides | None:
-    found = aligned(study, steps, metric in MATCHED) if steps else ()
-    return next((sides for _, sides in found if is_headline(study, sides) and comparable(study, sides, metric)), None)
+def weighted_sum(weights: Mapping[str, float], sides: Sides, metric: Metric) -> "pd.Series[float]":
+    """The weighted sum of the sides' values, for each seed that all of them have."""
+    values = pd.DataFrame({name: sides[name].values[metric.name] for name in weights}).dropna()
+    return (values * pd.Series(weights)).sum(axis=1)

@@ -1,35 +1,74 @@
-"""What a study compares: what its file asks for, and what follows from that."""
+"""The comparisons that follow from those of the plan: at each variant's best grid value, and at the end of training."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from langdit.stats.best import choices
-from langdit.stats.results import Study
+import pandas as pd
+
+from langdit.registry.metrics import Metric
+from langdit.stats.alignment import Obstacle, likelihood_for, why_incomparable
+from langdit.stats.results import Results, VariantInfo
 from langdit.sweep.comparison import Comparison, pair
 
+_NOT_A_PROTOCOL = ("eval.steps", "eval.every")
+"""These follow `train.steps`, which a grid may vary."""
 
-def _tuned(study: Study) -> list[Comparison]:
-    """Every pair again, with each side at its own best grid value, and at its own end where the lengths differ."""
-    best = {name: each.best for each in choices(study) for name in each.candidates if each.best}
-    found = {}
-    for comparison in study.comparisons:
+
+@dataclass(frozen=True)
+class GridChoice:
+    """The best among one variant's grid values, at one size and evaluated alike. GenPPL plays no part in it."""
+
+    candidates: tuple[str, ...]
+    metric: Metric
+    best: str | None
+    obstacle: Obstacle | None
+    """Why there can be no best. None if there is one, or only results are missing."""
+
+
+def _choose(results: Results, variants: Sequence[VariantInfo]) -> GridChoice:
+    """The values are compared on the seeds that all of them have, and until there is one, there is no best."""
+    names = tuple(variant.name for variant in variants)
+    metric = likelihood_for(variants)
+    if obstacle := why_incomparable(variants, metric):
+        return GridChoice(names, metric, None, obstacle)
+    # A value with a failed or diverged run is out, so that diverging cannot help it.
+    faulty = set(results.runs.loc[results.runs["status"].isin(["failed", "diverged"]), "variant"])
+    values = {name: results.measurement(name).values[metric.name] for name in names if name not in faulty}
+    by_seed = pd.DataFrame(values).dropna()
+    return GridChoice(names, metric, str(by_seed.mean().idxmin()) if len(by_seed) else None, None)
+
+
+def choose_grid_values(results: Results) -> list[GridChoice]:
+    """Each variant's best grid value, by held-out likelihood. Values that are one run leave nothing to choose."""
+    protocol = [key for key in map(str, results.runs) if key.startswith("eval.") and key not in _NOT_A_PROTOCOL]
+    by_base: dict[str, dict[tuple[Any, ...], list[VariantInfo]]] = {}
+    for name in results.compared:
+        variant = results.variants[name]
+        key = tuple(map(variant.comparable_value, ["size", *protocol]))
+        by_base.setdefault(variant.settings["base_variant"], {}).setdefault(key, []).append(variant)
+    return [
+        _choose(results, variants)
+        for groups in by_base.values()
+        for variants in groups.values()
+        if len({(variant.first_run_id, results.variant_step(variant.name)) for variant in variants}) > 1
+    ]
+
+
+def all_comparisons(results: Results, choices: Sequence[GridChoice]) -> list[Comparison]:
+    """The plan's comparisons, then those of the families `tuned` and `final`."""
+    best = {name: choice.best for choice in choices for name in choice.candidates if choice.best}
+    tuned = {}
+    for comparison in results.comparisons:
         if not comparison.factors and all(name in best for name in comparison.weights):
             sides = best[comparison.variant], best[comparison.baseline]
-            unequal = len({study.end_of(name) for name in sides}) > 1
-            found[sides] = pair("tuned", *sides, final_steps=comparison.final_steps or unequal)
-    return list(found.values())
-
-
-def _at_their_ends(study: Study, comparisons: list[Comparison]) -> Iterator[Comparison]:
-    """Sides of different lengths meet at a step that is only part of the way for one, so their ends are shown too."""
+            lengths_differ = len({results.variants[name].train_steps for name in sides}) > 1
+            tuned[sides] = pair("tuned", *sides, final_steps=comparison.final_steps or lengths_differ)
+    comparisons = [*results.comparisons, *tuned.values()]
+    # Sides of different lengths meet at a step that is only part of the way for one, so their ends are compared too.
+    final = {}
     for comparison in comparisons:
-        ends = {name: study.end_of(name) for name in comparison.weights}
-        if len(set(ends.values())) > 1 and study.steps_for(comparison) != ends:
-            yield replace(comparison, family="final", final_steps=True)
-
-
-def all_comparisons(study: Study) -> list[Comparison]:
-    whole = study.whole
-    found = [*whole.comparisons, *_tuned(whole)]
-    finals = {(each.variant, each.baseline): each for each in _at_their_ends(whole, found)}
-    return [each for each in (*found, *finals.values()) if study.shows(each)]
+        ends = results.final_steps(comparison)
+        if len(set(ends.values())) > 1 and results.comparison_steps(comparison) != ends:
+            final[comparison.variant, comparison.baseline] = replace(comparison, family="final", final_steps=True)
+    return [*comparisons, *final.values()]

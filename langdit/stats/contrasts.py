@@ -1,198 +1,219 @@
-"""Contrasts and their findings. A contrast is a weighted sum of variants, per seed, over the seeds that all have."""
+"""From results to contrasts. A contrast is a weighted sum of variants, per seed, over the seeds that all have."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import product
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from langdit.registry.metrics import Metric
-from langdit.stats.alignment import PROTOCOL_COLUMNS, Sides, aligned, comparable, is_headline, protocol_of
-from langdit.stats.comparisons import all_comparisons
-from langdit.stats.intervals import ALPHA, Estimate, estimate, holm, judge, pooled, seeds_to_resolve, verdict
-from langdit.stats.matched import TARGET
-from langdit.stats.results import Reading, Study
+from langdit.stats.alignment import (
+    Obstacle,
+    Sides,
+    align,
+    are_comparable,
+    likelihood_for,
+    weighted_sum,
+    why_incomparable,
+)
+from langdit.stats.comparisons import GridChoice, all_comparisons, choose_grid_values
+from langdit.stats.intervals import ALPHA, Estimate, Finding, estimate, holm, in_contrast_units, judge, pooled
+from langdit.stats.results import Results
 from langdit.stats.sampling_error import sampling_error
 from langdit.sweep.comparison import Comparison
-from langdit.values import parse_amount
 
-COLUMNS = [
-    *("sweep", "family", "variant", "baseline", "metric", "step", "baseline_step"),
-    *("nfe", "temperature", "protocol", "scorer", "n", "estimate", "ci_low", "ci_high", "p", "p_holm"),
-    *("verdict", "seeds_needed", "flag", "grid", "headline", "samples", "eval_seed", "self_cond", "baseline_self_cond"),
-    *("baseline_nfe", "sampler", "baseline_sampler", "calls", "baseline_calls"),
-    *("sampling_flops", "baseline_sampling_flops", "prompt_tokens", TARGET),
-    *("pooled_ci_low", "pooled_ci_high", "pooled_df", "pooled_p", "pooled_p_holm", "finding", "sampling_se", "size"),
-    *("interval", "margin", "p_negligible_holm", "needs"),
-]
-Row = Mapping[Any, Any]
 _NORMAL_QUANTILE = 1.96
 
 
-def in_own_scale(metric: Metric, amount: str) -> float:
-    """A margin or a width in the units of the metric's contrasts."""
-    return math.log1p(parse_amount(amount)) if metric.logarithmic else parse_amount(amount)
+@dataclass(frozen=True, eq=False)
+class Difference:
+    """A comparison's value at each seed, under one metric and protocol. A metric on a log scale is in ln units."""
 
-
-def by_seed(weights: Mapping[str, float], readings: Sides, metric: Metric) -> "pd.Series[float]":
-    values = pd.DataFrame({name: readings[name].values(metric) for name in weights}).dropna()
-    return (values * pd.Series(weights)).sum(axis=1)
-
-
-def paired(weights: Mapping[str, float], readings: Sides, metric: Metric) -> Estimate:
-    return estimate(by_seed(weights, readings, metric))
-
-
-def shown(row: Row) -> Estimate:
-    """The contrast under the interval that `report.interval` chose. Its p is the corrected one."""
-    prefix = "pooled_" if row["interval"] == "pooled" else ""
-    return Estimate(row["n"], row["estimate"], *(row[prefix + name] for name in ("ci_low", "ci_high", "p_holm")))
-
-
-def headline_row(
-    study: Study, contrasts: pd.DataFrame, comparison: Comparison, metric: Metric | None = None
-) -> Row | None:
-    found = contrasts["headline"].astype(bool) & (contrasts["metric"] == (metric or study.metric).name)
-    for column in ("family", "variant", "baseline"):
-        found &= contrasts[column] == getattr(comparison, column)
-    return next(iter(contrasts[found].to_dict("records")), None)
-
-
-@dataclass
-class _Contrast:
     comparison: Comparison
     metric: Metric
     sides: Sides
-    differences: "pd.Series[float]"
-    corrected_with: tuple[Any, ...]
-    row: dict[str, Any]
-    beside: list["_Contrast"] = field(default_factory=list)
-    """The same sides under every metric."""
+    by_seed: "pd.Series[float]"
+    correction_group: tuple[Any, ...]
+    """Equal for the contrasts that are pooled and corrected together."""
 
-    def sampling_error(self, study: Study) -> float:
-        return sampling_error(study, self.comparison.weights, self.sides, self.metric, self.differences.index)
+    @property
+    def is_headline(self) -> bool:
+        """Whether every side is read under its first protocol."""
+        return all(side.is_headline for side in self.sides.values())
 
-
-def _side(study: Study, reading: Reading) -> dict[str, Any]:
-    """What may differ between the sides."""
-    return {
-        "step": reading.step,
-        "self_cond": study.variants[reading.variant]["eval.self_cond"],
-        "nfe": reading.setting("nfe"),
-        "sampler": reading.setting("sampler"),
-        "calls": reading.mean("denoiser_calls"),
-        "sampling_flops": reading.mean("sampling_flops"),
-    }
+    @property
+    def steps(self) -> dict[str, int]:
+        """The step at which each side is read."""
+        return {name: side.step for name, side in self.sides.items()}
 
 
-def _contrasts(study: Study, comparison: Comparison, matched: bool) -> Iterator[_Contrast]:
-    """Of the metrics at matched entropy, which have one value for all temperatures, or of the others."""
-    kind = [each for each in study.metrics.values() if each.contrasted and (each.stage == "temperatures") == matched]
-    steps, names = study.steps_for(comparison), list(comparison.weights)
-    size = study.variants[names[0]]["size"]
-    for key, sides in aligned(study, steps, matched) if steps and kind else ():
-        shared = {
-            "sweep": study.name,
-            "family": comparison.family,
-            "variant": comparison.variant,
-            "baseline": comparison.baseline,
-            "grid": comparison.grid,
-            "size": size,
-            "headline": is_headline(study, sides),
-            **dict(zip(PROTOCOL_COLUMNS, protocol_of(sides[names[0]], matched), strict=True)),
-            TARGET: sides[names[0]].mean(TARGET) if matched else math.nan,
-            **_side(study, sides[names[0]]),
-            **{f"baseline_{name}": value for name, value in _side(study, sides[names[-1]]).items()},
-        }
-        together: list[_Contrast] = []
-        for metric in kind:
-            if len(differences := by_seed(comparison.weights, sides, metric)) and comparable(study, sides, metric):
-                family, row = (comparison.family, size, metric.name, key), shared | {"metric": metric.name}
-                together.append(_Contrast(comparison, metric, sides, differences, family, row, together))
-        yield from together
+@dataclass(frozen=True, eq=False)
+class Contrast(Difference):
+    """A difference with its intervals, tests and finding."""
+
+    paired: Estimate
+    paired_p_holm: float
+    pooled: Estimate
+    pooled_p_holm: float
+    estimate: Estimate
+    """The one of `paired` and `pooled` that `report.interval` chose. The fields below rest on it."""
+    p_holm: float
+    margin: float
+    p_negligible_holm: float
+    finding: Finding
+    open_by_correction: bool
+    """Whether it is open though its interval, read alone, would settle it."""
+    sampling_se: float
+    needs: str
+    """What would narrow the interval more: 'samples' or 'seeds', or '' if that is unknown."""
+    diversity_losses: tuple["Contrast", ...] = ()
+    """GenPPL rewards repetition, so a gain in it comes with the contrasts of any diversity that it gave up."""
 
 
-def _weights_by_run(study: Study, contrast: _Contrast) -> dict[str, float]:
+@dataclass(frozen=True, eq=False)
+class ComparisonResult:
+    """One comparison with all its contrasts."""
+
+    comparison: Comparison
+    size: str
+    steps: dict[str, int]
+    """The step at which each side is read. Empty if they have none in common."""
+    likelihood: Metric
+    contrasts: list[Contrast]
+    """One for each protocol and metric."""
+    headlines: dict[str, Contrast]
+    """The contrasts under each side's first protocol, by the metric's name."""
+    obstacles: dict[str, Obstacle]
+    """Why each other metric has none."""
+
+
+@dataclass(frozen=True)
+class Contrasts:
+    """Every comparison of a sweep, and the grid values that its `tuned` comparisons are between."""
+
+    comparisons: list[ComparisonResult]
+    grid_choices: list[GridChoice]
+
+
+def _size_of(results: Results, comparison: Comparison) -> str:
+    return str(results.variants[next(iter(comparison.weights))].settings["size"])
+
+
+def differences_of(results: Results, comparison: Comparison, metrics: Sequence[Metric]) -> Iterator[Difference]:
+    """A comparison's differences under each of the metrics, for each protocol that its sides share."""
+    for at_matched_entropy in (False, True):
+        kind = [metric for metric in metrics if (metric.stage == "temperatures") == at_matched_entropy]
+        for protocol, sides in align(results, results.comparison_steps(comparison), at_matched_entropy):
+            for metric in kind:
+                by_seed = weighted_sum(comparison.weights, sides, metric)
+                if len(by_seed) and are_comparable(sides, metric):
+                    group = comparison.family, _size_of(results, comparison), metric.name, protocol
+                    yield Difference(comparison, metric, sides, by_seed, group)
+
+
+def _weights_by_run(difference: Difference) -> dict[str, float]:
     """Aliases of one run count as one. So do its evaluations, for a metric that reads no samples."""
     weights: dict[str, float] = {}
-    for name, side in contrast.sides.items():
-        sampled = contrast.metric.stage not in ("likelihood", "bounds")
-        run = f"{study.trained_as(name)} {side.step} {side.setting('evaluation_id') if sampled else ''}"
-        weights[run] = weights.get(run, 0) + contrast.comparison.weights[name]
+    for name, side in difference.sides.items():
+        run = f"{side.variant.first_run_id} {side.step}"
+        if difference.metric.stage not in ("likelihood", "bounds"):
+            run += side.protocol["evaluation_id"]
+        weights[run] = weights.get(run, 0) + difference.comparison.weights[name]
     return weights
 
 
-def _needs(metric: Metric, result: Estimate, sampling_se: float) -> str:
-    """What would narrow the interval more: samples, where their error is most of the variance, or seeds."""
-    if result.n > 1 and metric.rewards_repetition and math.isnan(sampling_se):
+def _sampling_error(results: Results, each: Difference) -> float:
+    return sampling_error(results.read_samples, each.comparison.weights, each.sides, each.metric, each.by_seed.index)
+
+
+def _needs(metric: Metric, chosen: Estimate, sampling_se: float) -> str:
+    """Samples, where their error is most of the variance, and otherwise seeds."""
+    if chosen.n > 1 and metric.rewards_repetition and math.isnan(sampling_se):
         return ""
-    return "samples" if sampling_se**2 > result.deviation**2 / 2 else "seeds"
+    return "samples" if sampling_se**2 > chosen.deviation**2 / 2 else "seeds"
 
 
-def _judge(study: Study, family: Sequence[_Contrast]) -> None:
-    metric, own = family[0].metric, [estimate(each.differences) for each in family]
-    borrowed = pooled(own, pd.DataFrame([_weights_by_run(study, each) for each in family]).fillna(0).to_numpy(float))
-    chosen, margin = borrowed if study.interval == "pooled" else own, in_own_scale(metric, study.margin)
-    tests, judged = sum(pd.notna(each.p) for each in own), judge(chosen, margin)
-    p_holm, pooled_p_holm = (holm([each.p for each in results]) for results in (own, borrowed))
-    for index, contrast in enumerate(family):
-        result, word = own[index], verdict(own[index].mean, p_holm[index])
-        error = contrast.sampling_error(study) if metric.rewards_repetition else math.nan
-        contrast.row |= {
-            "n": result.n,
-            "estimate": result.mean,
-            "ci_low": result.low,
-            "ci_high": result.high,
-            "p": result.p,
-            "p_holm": p_holm[index],
-            "verdict": word,
-            "seeds_needed": seeds_to_resolve(result, tests) if word == "not resolved" else math.nan,
-            "pooled_ci_low": borrowed[index].low,
-            "pooled_ci_high": borrowed[index].high,
-            "pooled_df": borrowed[index].df,
-            "pooled_p": borrowed[index].p,
-            "pooled_p_holm": pooled_p_holm[index],
-            "finding": judged[index].finding,
-            "sampling_se": error,
-            "interval": study.interval,
-            "margin": margin,
-            "p_negligible_holm": judged[index].p_negligible_holm,
-            "needs": _needs(metric, chosen[index], error),
-        }
+def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Contrast]:
+    metric = group[0].metric
+    margin = in_contrast_units(metric, results.margin)
+    weights = pd.DataFrame([_weights_by_run(each) for each in group]).fillna(0).to_numpy(float)
+    paired_estimates = [estimate(each.by_seed) for each in group]
+    pooled_estimates = pooled(paired_estimates, weights)
+    paired_p_holm = holm([each.p for each in paired_estimates])
+    pooled_p_holm = holm([each.p for each in pooled_estimates])
+    chosen = pooled_estimates if results.interval == "pooled" else paired_estimates
+    for index, judged in enumerate(judge(chosen, margin)):
+        sampling_se = _sampling_error(results, group[index]) if metric.rewards_repetition else math.nan
+        yield Contrast(
+            **vars(group[index]),
+            **judged._asdict(),
+            paired=paired_estimates[index],
+            paired_p_holm=paired_p_holm[index],
+            pooled=pooled_estimates[index],
+            pooled_p_holm=pooled_p_holm[index],
+            estimate=chosen[index],
+            margin=margin,
+            sampling_se=sampling_se,
+            needs=_needs(metric, chosen[index], sampling_se),
+        )
 
 
-def _loses_diversity(study: Study, contrast: _Contrast) -> bool:
+def _loses_diversity(results: Results, contrast: Contrast) -> bool:
     """By more than its noise: that of the samples, and that of the seeds if there are several."""
-    row = contrast.row
-    if not contrast.metric.diversity_loss or (row["estimate"] > 0) == (contrast.metric.better == "higher"):
+    change = contrast.estimate
+    if not contrast.metric.diversity_loss or (change.mean > 0) == (contrast.metric.better == "higher"):
         return False
-    if row["n"] > 1 and not row["pooled_p" if study.interval == "pooled" else "p"] < ALPHA:
+    if change.n > 1 and not change.p < ALPHA:
         return False
-    noise = _NORMAL_QUANTILE * contrast.sampling_error(study) / math.sqrt(row["n"])
-    return bool(row["n"] > 1 if math.isnan(noise) else abs(row["estimate"]) > noise)
+    noise = _NORMAL_QUANTILE * _sampling_error(results, contrast) / math.sqrt(change.n)
+    return change.n > 1 if math.isnan(noise) else abs(change.mean) > noise
 
 
-def _flag(study: Study, contrast: _Contrast) -> str:
-    """GenPPL rewards repetition, so a gain is shown with any diversity that it gave up."""
-    gains = contrast.metric.rewards_repetition and contrast.row["estimate"] < 0
-    losses = [each for each in contrast.beside if gains and _loses_diversity(study, each)]
-    return ", ".join(f"{each.metric.diversity_loss} ({each.row['estimate']:+.2g})" for each in losses)
+def _obstacle(results: Results, steps: dict[str, int], metric: Metric) -> Obstacle:
+    if not steps:
+        return "no_common_step"
+    if any(step not in results.possible_steps(name) for name, step in steps.items()):
+        return "no_final_step"
+    if obstacle := why_incomparable([results.variants[name] for name in steps], metric):
+        return obstacle
+    evaluated = all(step in results.evaluated_steps[name] for name, step in steps.items())
+    return "no_common_protocol" if evaluated else "no_runs"
 
 
-def contrast_frame(study: Study) -> pd.DataFrame:
-    """A row for each comparison, protocol and metric. A metric on a log scale is in ln units.
+def _comparison_result(results: Results, comparison: Comparison, contrasts: list[Contrast]) -> ComparisonResult:
+    for index, contrast in enumerate(contrasts):
+        if contrast.metric.rewards_repetition and contrast.estimate.mean < 0:
+            losses = [each for each in contrasts if each.sides is contrast.sides and _loses_diversity(results, each)]
+            contrasts[index] = replace(contrast, diversity_losses=tuple(losses))
+    steps = results.comparison_steps(comparison)
+    headlines = {contrast.metric.name: contrast for contrast in reversed(contrasts) if contrast.is_headline}
+    lacking = [metric for metric in results.metrics.values() if metric.name not in headlines]
+    return ComparisonResult(
+        comparison=comparison,
+        size=_size_of(results, comparison),
+        steps=steps,
+        likelihood=likelihood_for([results.variants[name] for name in comparison.weights]),
+        contrasts=contrasts,
+        headlines=headlines,
+        obstacles={metric.name: _obstacle(results, steps, metric) for metric in lacking},
+    )
 
-    Each is judged within the whole study, whatever part of it is shown.
-    """
-    whole = study.whole
-    asked = product(all_comparisons(whole), (False, True))
-    found = [contrast for comparison, matched in asked for contrast in _contrasts(whole, comparison, matched)]
-    families: dict[tuple[Any, ...], list[_Contrast]] = {}
-    for contrast in found:
-        families.setdefault(contrast.corrected_with, []).append(contrast)
-    for family in families.values():
-        _judge(whole, family)
-    rows = [each.row | {"flag": _flag(whole, each)} for each in found if study.shows(each.comparison)]
-    return pd.DataFrame(rows, columns=COLUMNS)
+
+def compute_contrasts(results: Results) -> Contrasts:
+    """The contrasts of every comparison, under every metric and protocol."""
+    choices = choose_grid_values(results)
+    metrics = [metric for metric in results.metrics.values() if metric.contrasted]
+    found = [(each, list(differences_of(results, each, metrics))) for each in all_comparisons(results, choices)]
+    groups: dict[tuple[Any, ...], list[Difference]] = {}
+    for _, differences in found:
+        for difference in differences:
+            groups.setdefault(difference.correction_group, []).append(difference)
+    judged: dict[Difference, Contrast] = {}
+    for group in groups.values():
+        judged.update(zip(group, _judge_group(results, group), strict=True))
+    comparisons = [
+        _comparison_result(results, comparison, [judged[each] for each in differences])
+        for comparison, differences in found
+    ]
+    return Contrasts(comparisons, choices)

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from langdit.registry.metrics import Metric
+from langdit.values import parse_amount
+
 ALPHA = 0.05
-POWER = 0.8
-MOST_SEEDS = 1000
+Finding = Literal["lower", "higher", "negligible", "open"]
 
 
 class Estimate(NamedTuple):
@@ -25,16 +27,29 @@ class Estimate(NamedTuple):
     """Of one seed's value, as the interval takes it."""
     df: float = math.nan
 
+    @property
+    def half_width(self) -> float:
+        """Half the interval's width, which is infinite with one seed."""
+        return (self.high - self.low) / 2 if self.n > 1 else math.inf
+
+
+def in_contrast_units(metric: Metric, amount: str) -> float:
+    """A margin or a width such as '2%', in the units of the metric's contrasts."""
+    return math.log1p(parse_amount(amount)) if metric.logarithmic else parse_amount(amount)
+
 
 def _with_interval(n: int, mean: float, deviation: float, df: float) -> Estimate:
     """mean ± t(0.975, df)·deviation/√n, and the two-sided p-value against zero."""
     error = deviation / math.sqrt(n)
     half = float(special.stdtrit(df, 1 - ALPHA / 2)) * error
-    p = 2 * float(special.stdtr(df, -abs(mean) / error)) if error else (0.0 if mean else math.nan)
+    p = 0.0 if mean else math.nan
+    if error:
+        p = 2 * float(special.stdtr(df, -abs(mean) / error))
     return Estimate(n, mean, mean - half, mean + half, p, deviation, df)
 
 
 def estimate(values: Iterable[float]) -> Estimate:
+    """The mean of one value for each seed, with its t interval."""
     array = np.fromiter(values, float)
     n = len(array)
     if n < 2:
@@ -75,52 +90,42 @@ def p_negligible(result: Estimate, margin: float) -> float:
     """The larger of the two one-sided p-values against ±margin."""
     if result.n < 2:
         return math.nan
-    room, error = margin - abs(result.mean), result.deviation / math.sqrt(result.n)
+    room = margin - abs(result.mean)
+    error = result.deviation / math.sqrt(result.n)
     return float(special.stdtr(result.df, -room / error)) if error else float(room <= 0)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
     """Holm's step-down adjustment. A contrast without a p-value is no test, and does not count."""
     tested = sorted((p, index) for index, p in enumerate(p_values) if not math.isnan(p))
-    adjusted, highest = [math.nan] * len(p_values), 0.0
+    adjusted = [math.nan] * len(p_values)
+    highest = 0.0
     for rank, (p, index) in enumerate(tested):
-        adjusted[index] = highest = max(highest, min((len(tested) - rank) * p, 1.0))
+        highest = max(highest, min((len(tested) - rank) * p, 1.0))
+        adjusted[index] = highest
     return adjusted
 
 
-def verdict(mean: float, p_holm: float) -> str:
-    if not p_holm < ALPHA:
-        return "not resolved"
-    return "lower" if mean < 0 else "higher"
-
-
 class Judged(NamedTuple):
-    finding: str
-    """lower, higher, negligible or open."""
+    """A contrast's finding, with the corrected p-values that it rests on."""
+
+    finding: Finding
     p_holm: float
     p_negligible_holm: float
+    open_by_correction: bool
 
 
 def judge(family: Sequence[Estimate], margin: float) -> list[Judged]:
-    """Both tests get Holm's correction. An effect that is certain and too small to matter is negligible."""
-    different, alike = holm([each.p for each in family]), holm([p_negligible(each, margin) for each in family])
+    """The findings of a family. Both tests get Holm's correction, and an effect too small to matter is negligible."""
+    p_different = holm([each.p for each in family])
+    p_alike = holm([p_negligible(each, margin) for each in family])
     found = []
-    for result, p, p_small in zip(family, different, alike, strict=True):
-        finding = "negligible" if p_small < ALPHA else verdict(result.mean, p) if p < ALPHA else "open"
-        found.append(Judged(finding, p, p_small))
+    for result, p, p_small in zip(family, p_different, p_alike, strict=True):
+        finding: Finding = "open"
+        if p_small < ALPHA:
+            finding = "negligible"
+        elif p < ALPHA:
+            finding = "lower" if result.mean < 0 else "higher"
+        settled_alone = result.low > 0 or result.high < 0 or max(-result.low, result.high) < margin
+        found.append(Judged(finding, p, p_small, finding == "open" and settled_alone))
     return found
-
-
-def seeds_to_resolve(observed: Estimate, family_size: int) -> float:
-    """The seeds that give 80% power for an effect and a spread as observed, at the family's strictest level.
-
-    NaN where there is no spread to go by, and infinite past MOST_SEEDS.
-    """
-    if not observed.deviation > 0:
-        return math.nan
-    n = np.arange(observed.n + 1, MOST_SEEDS + 1, dtype=float)
-    critical = special.stdtrit(n - 1, 1 - ALPHA / family_size / 2)
-    missed = special.nctdtr(n - 1, abs(observed.mean) / observed.deviation * np.sqrt(n), critical)
-    # Far in the tail the distribution function underflows to NaN, and there the power is 1.
-    enough = n[np.nan_to_num(missed) <= 1 - POWER]
-    return float(enough[0]) if len(enough) else math.inf

@@ -1,9 +1,9 @@
-"""One sweep's results at the step and protocol that are compared."""
+"""One sweep's evaluations, and the step at which each variant and comparison is read."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from copy import copy
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,47 +13,110 @@ import pandas as pd
 from langdit.errors import InputError
 from langdit.registry.metrics import MATCHED, METRICS, Metric
 from langdit.stats.intervals import Estimate, estimate
-from langdit.stats.matched import with_matched
+from langdit.stats.matched_entropy import with_matched_entropy
 from langdit.sweep.comparison import Comparison
-from langdit.workspace.migrations.tables import with_current_columns
 
 SampleReader = Callable[[str, int, str, bool], list[dict[str, Any]]]
 """Gives the samples of (run id, step, evaluation id, whether token ids are needed), or none if they are not at hand."""
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One variant's evaluations at one step under one protocol: a row for each seed that has it."""
+class VariantInfo:
+    """What the `runs` table says of one variant."""
 
-    variant: str
-    step: int
-    rows: pd.DataFrame
+    name: str
+    label: str
+    """What tables and figures call it."""
+    grid: str
+    rung: int | None
+    parent: str | None
+    train_steps: int
+    uses_nfe: bool
+    seeds: frozenset[int]
+    """The seeds that it is planned to have."""
+    first_run_id: str
+    """Equal for variants that are aliases of the same runs."""
+    settings: Mapping[str, Any]
+    """Its whole row: every setting by its dotted name, and the other columns."""
 
-    def values(self, metric: Metric) -> "pd.Series[float]":
-        """y by seed: the metric's logarithm if it has a log scale."""
-        if metric.name not in self.rows:
-            return pd.Series(dtype=float)
-        values, seeds = self.rows[metric.name].astype(float).to_numpy(), self.rows["seed"].to_numpy()
-        usable = np.isfinite(values) & ((values > 0) | (not metric.logarithmic))
-        y = np.log(values[usable]) if metric.logarithmic else values[usable]
-        return pd.Series(y, pd.Index(seeds[usable], name="seed"), name=metric.name)
-
-    def estimate(self, metric: Metric) -> Estimate:
-        return estimate(self.values(metric))
-
-    def samples(self, read: SampleReader, seed: int, *, token_ids: bool = False) -> list[dict[str, Any]]:
-        row = self.rows[self.rows["seed"] == seed].iloc[0]
-        return read(row["run_id"], self.step, row["evaluation_id"], token_ids)
-
-    def setting(self, column: str) -> Any:
-        """Of the evaluation, so the same for every seed."""
-        return self.rows[column].iloc[0]
-
-    def mean(self, column: str) -> float:
-        return float(self.rows[column].mean()) if column in self.rows and len(self.rows) else np.nan
+    def comparable_value(self, column: str) -> str:
+        """A column's value in a form that is equal for equal lists, and for all missing values."""
+        value = self.settings.get(column)
+        return "" if pd.api.types.is_scalar(value) and pd.isna(value) else repr(value)
 
 
-class Study:
+def describe_variants(runs: pd.DataFrame) -> dict[str, VariantInfo]:
+    """The variants of a `runs` table by name, in its order."""
+    variants = {}
+    for _, own in runs.groupby("variant", sort=False):
+        row = {str(column): value for column, value in own.to_dict("records")[-1].items()}
+        variants[row["variant"]] = VariantInfo(
+            name=row["variant"],
+            label=row["variant_label"] or row["variant"],
+            grid=row["grid"],
+            rung=None if pd.isna(row["rung"]) else int(row["rung"]),
+            parent=None if pd.isna(row["parent_variant"]) else row["parent_variant"],
+            train_steps=int(row["train.steps"]),
+            uses_nfe=row.get("uses_nfe") is not False,
+            seeds=frozenset(own["seed"]),
+            first_run_id=own.sort_values("seed")["run_id"].iloc[0],
+            settings=row,
+        )
+    return variants
+
+
+def _values_by_seed(rows: pd.DataFrame, metric: Metric) -> "pd.Series[float]":
+    if metric.name not in rows:
+        return pd.Series(dtype=float)
+    values = rows[metric.name].to_numpy(float, na_value=math.nan)
+    usable = np.isfinite(values) & ((values > 0) | (not metric.logarithmic))
+    y = np.log(values[usable]) if metric.logarithmic else values[usable]
+    return pd.Series(y, rows["seed"].to_numpy()[usable])
+
+
+class Measurement:
+    """One variant's evaluations at one step under one protocol, with their statistics over seeds."""
+
+    def __init__(
+        self, variant: VariantInfo, step: int, is_headline: bool, rows: pd.DataFrame, metrics: Collection[Metric]
+    ) -> None:
+        self.variant = variant
+        self.step = step
+        self.is_headline = is_headline
+        """Whether the protocol is the first that the variant asks for."""
+        self.rows = rows
+        """A row of the `evaluations` table for each seed that has one."""
+        self.seeds = frozenset(rows["seed"])
+        self.protocol: Mapping[Any, Any] = rows.iloc[0].to_dict() if self.seeds else {}
+        """The first row, for the evaluation's settings, which are the same at every seed."""
+        self.values = {metric.name: _values_by_seed(rows, metric) for metric in metrics}
+        """Each metric's finite values by seed: their logarithms, if it has a log scale."""
+        self.levels: dict[str, Estimate] = {name: estimate(values) for name, values in self.values.items()}
+        """The mean and interval of each of `values`."""
+        numbers = rows.select_dtypes("number")
+        self.mean = _by_column(numbers.mean())
+        self.lowest = _by_column(numbers.min())
+        self.highest = _by_column(numbers.max())
+        self.calls_and_temperature = self.mean["denoiser_calls"], self.protocol.get("temperature")
+
+
+def _by_column(values: "pd.Series[float]") -> Mapping[Any, float]:
+    """A column that the evaluations lack is NaN."""
+    return defaultdict(lambda: math.nan, values.astype(float).to_dict())
+
+
+def _planned_evaluations(variant: VariantInfo, evaluations: pd.DataFrame) -> pd.DataFrame:
+    """The variant's own rows. Steps that only draw curves have fewer samples, and so other evaluation ids."""
+    own = evaluations[evaluations["variant"] == variant.name]
+    is_full = own["evaluation_id"].isin(variant.settings["evaluation_ids"])
+    is_early = own["evaluation_id"].isin(variant.settings["evaluation_ids_early"])
+    planned = own.loc[np.where(own["step"].isin(variant.settings["compared_steps"]), is_full, is_early)]
+    return with_matched_entropy(planned, variant.settings)
+
+
+class Results:
+    """The `runs` and `evaluations` tables of one sweep at one scale. `step` is the user's choice, if there is one."""
+
     def __init__(
         self,
         runs: pd.DataFrame,
@@ -62,173 +125,128 @@ class Study:
         step: int | None = None,
         read_samples: SampleReader = lambda *_: [],
     ) -> None:
-        """`runs` and `evaluations` hold one sweep at one scale."""
-        runs, evaluations = with_current_columns(runs, evaluations)
-        self.runs, self.comparisons, self.read_samples = runs, tuple(comparisons), read_samples
-        self.whole = self
-        """The study that findings come from, where this one shows only a part of it."""
-        self._histories: dict[tuple[str, str], pd.DataFrame] = {}
-        described = runs.drop_duplicates("variant", keep="last").to_dict("records")
-        by_name = {row["variant"]: {str(key): value for key, value in row.items()} for row in described}
-        self.variants: dict[str, dict[str, Any]] = {name: by_name[name] for name in runs["variant"].unique()}
-        self.evaluations = with_matched(evaluations, self.variants)
-        first = next(iter(self.variants.values()))
-        self.name, self.scale = str(first["sweep"]), str(first["scale"])
-        declared = (Metric(**each) for row in self.variants.values() for each in json.loads(row["further_metrics"]))
-        several = any(len(row["eval.temperature"]) > 1 for row in self.variants.values())
-        self.further_metrics = list({each.name: each for each in (*(MATCHED if several else ()), *declared)}.values())
-        self.metrics = METRICS | {metric.name: metric for metric in self.further_metrics}
-        self.metric = self.metrics[first["report.metric"]]
-        """The headline."""
-        self.interval, self.margin = str(first["report.interval"]), str(first["report.margin"])
-        self.seeds: list[int] = runs["seed"].unique().tolist()
-        by_seed = runs.sort_values("seed").drop_duplicates("variant")
-        self._first_runs: dict[str, str] = dict(zip(by_seed["variant"], by_seed["run_id"], strict=True))
-        parents = set(runs["parent_variant"].dropna())
-        self.extended = [
-            name for name, row in self.variants.items() if name in parents or pd.notna(row["parent_variant"])
-        ]
-        compared = {name for comparison in comparisons for name in comparison.weights}
-        self.matched = [
-            name
-            for name, row in self.variants.items()
-            if name not in self.extended or name in compared or pd.notna(row["rung"])
-        ]
-        self.step_notes: dict[str, None] = {}
+        self.runs = runs
+        self.comparisons = tuple(comparisons)
         self.asked_step = step
-        self.steps = self._choose_steps(step, None if pd.isna(first["report.step"]) else int(first["report.step"]))
-        """The step that is compared, for each grid value. They differ only where the grid changes the budget."""
+        self.read_samples = read_samples
+        self.variants = describe_variants(runs)
+        variants = list(self.variants.values())
+        self._evaluations = {variant.name: _planned_evaluations(variant, evaluations) for variant in variants}
+        self.evaluations = pd.concat(self._evaluations.values())
+        self._measurements: dict[tuple[str, int, int], Measurement] = {}
+        self.evaluated_steps = {name: set(self._rows(name, 0)["step"]) for name in self.variants}
+        """The steps at which each variant has its headline evaluation so far."""
 
-    def showing(self, names: Collection[str]) -> "Study":
-        part = copy(self)
-        part.runs = self.runs[self.runs["variant"].isin(list(names))]
-        part.variants = {name: row for name, row in self.variants.items() if name in names}
-        part.comparisons = tuple(each for each in self.comparisons if part.shows(each))
-        part.matched = [name for name in self.matched if name in names]
-        part.extended = [name for name in self.extended if name in names]
-        return part
+        further = [Metric(**each) for variant in variants for each in json.loads(variant.settings["further_metrics"])]
+        if any(len(variant.settings["eval.temperature"]) > 1 for variant in variants):
+            further = [*MATCHED, *further]
+        self.further_metrics = {metric.name: metric for metric in further}
+        self.metrics = METRICS | self.further_metrics
+        settings = variants[0].settings
+        self.metric = self.metrics[settings["report.metric"]]
+        """The headline metric."""
+        self.interval = str(settings["report.interval"])
+        self.margin = str(settings["report.margin"])
 
-    def shows(self, comparison: Comparison) -> bool:
-        return self.variants.keys() >= comparison.weights.keys()
+        parents = {variant.parent for variant in variants}
+        self.extended = [variant.name for variant in variants if variant.parent or variant.name in parents]
+        """The variants that continue another, or are continued."""
+        in_a_comparison = {name for comparison in comparisons for name in comparison.weights}
+        self.compared = [
+            variant.name
+            for variant in variants
+            if variant.name not in self.extended or variant.name in in_a_comparison or variant.rung
+        ]
+        """The variants that are read at the sweep's step."""
+        self.unreached_steps: dict[int, int] = {}
+        """For a planned step that no run has reached, the step that is read instead."""
+        self.grid_steps = self._choose_steps(settings)
+        """The sweep's step, for each grid value. They differ only where the grid changes the budget."""
 
-    def label(self, name: str) -> str:
-        """What tables and figures call a variant or a factorial term."""
-        return str(self.whole.variants.get(name, {}).get("variant_label") or name)
+    def _rows(self, variant: str, protocol: int) -> pd.DataFrame:
+        settings = self.variants[variant].settings
+        ids = [settings["evaluation_ids"][protocol], settings["evaluation_ids_early"][protocol]]
+        own = self._evaluations[variant]
+        return own[own["evaluation_id"].isin(ids)]
 
-    def title(self, comparison: Comparison, between: str = " vs ", leaving_out: str = "") -> str:
-        """The grid values that both sides have are said once, after the names."""
-        suffix = f",{comparison.grid}" if comparison.grid else ""
-        names = (self.label(name).removesuffix(suffix) for name in (comparison.variant, comparison.baseline) if name)
-        values = comparison.grid.removeprefix(leaving_out).removeprefix(",")
-        return between.join(names) + (f" ({values})" if values else "")
-
-    def trained_as(self, variant: str) -> str:
-        """Equal for variants that are aliases of the same runs: the id of the one at the lowest seed."""
-        return self._first_runs[variant]
-
-    def history(self, variant: str, evaluation_id: str | None = None) -> pd.DataFrame:
-        """Every step and seed of one evaluation: by default the variant's headline. Early steps have fewer samples."""
-        key = variant, evaluation_id or self.variants[variant]["evaluation_ids"][0]
-        if key not in self._histories:
-            self._histories[key] = self._history(*key)
-        return self._histories[key]
-
-    def _history(self, variant: str, wanted: str) -> pd.DataFrame:
-        described, own = self.variants[variant], self.evaluations[self.evaluations["variant"] == variant]
-        early_id = described["evaluation_ids_early"][list(described["evaluation_ids"]).index(wanted)]
-        own = own[own["evaluation_id"].isin([wanted, early_id])]
-        due = own["evaluation_id"] == np.where(own["step"].isin(described["compared_steps"]), wanted, early_id)
-        # A step that had the other role in an earlier command is read as it is stored.
-        rows: pd.DataFrame = own[due | ~own["step"].isin(own.loc[due, "step"])]
-        return rows
-
-    def headline_ids(self, variant: str) -> set[str]:
-        return {self.variants[variant][column][0] for column in ("evaluation_ids", "evaluation_ids_early")}
-
-    def shown(self) -> pd.DataFrame:
-        """The evaluations that the sweep asks for now, without those of earlier commands."""
-        asked = ((name, each) for name, row in self.variants.items() for each in row["evaluation_ids"])
-        return pd.concat(self.history(*each) for each in asked)
-
-    @property
-    def samples_in_several_ways(self) -> bool:
-        """If so, equal `nfe` no longer means equal cost."""
-        headlines = self.evaluations["evaluation_id"].isin([row["evaluation_ids"][0] for row in self.variants.values()])
-        return self.runs["formulation.name"].nunique() > 1 or self.evaluations.loc[headlines, "sampler"].nunique() > 1
-
-    def steps_of(self, variant: str) -> set[int]:
-        """The steps at which the variant is or will be evaluated."""
-        return {int(step) for step in (*self.variants[variant]["evaluated_steps"], *self.history(variant)["step"])}
-
-    def _choose_steps(self, asked: int | None, configured: int | None) -> dict[str, int]:
+    def _choose_steps(self, settings: Mapping[str, Any]) -> dict[str, int]:
         """The step is fixed in advance, never by the results. It falls back only while no run has reached it."""
-        names = self.matched or self.extended
-        evaluated = {name: {int(step) for step in self.history(name)["step"]} for name in names}
-        if asked is not None and asked not in (every := set().union(*evaluated.values())):
-            listed = ", ".join(map(str, sorted(every))) or "none yet"
-            raise InputError(f"--step {asked}: {self.name} has no evaluation at that step. Evaluated steps: {listed}.")
-        lasts: dict[str, Counter[int]] = {}
-        for variant in map(self.variants.__getitem__, names):
-            last = max(variant["evaluated_steps"], default=variant["last_step"])
-            lasts.setdefault(variant["grid"], Counter())[int(last)] += 1
-        planned = {grid: asked or configured or counts.most_common(1)[0][0] for grid, counts in lasts.items()}
-
-        def reached(step: int) -> int:
-            alike = set().union(*(evaluated[name] for name in names if planned[self.variants[name]["grid"]] == step))
-            latest = max((earlier for earlier in alike if earlier <= step), default=step) if self.matched else step
-            if latest < step:
-                self.step_notes[f"No run has been evaluated at step {step:,}, so this shows step {latest:,}."] = None
-            return latest
-
-        return {grid: reached(step) for grid, step in planned.items()}
+        variants = [self.variants[name] for name in self.compared or self.extended]
+        evaluated = {step for variant in variants for step in self.evaluated_steps[variant.name]}
+        if self.asked_step is not None and self.asked_step not in evaluated:
+            raise InputError(
+                f"--step {self.asked_step}: {settings['sweep']} has no evaluation at that step. "
+                f"Evaluated steps: {', '.join(map(str, sorted(evaluated))) or 'none yet'}."
+            )
+        configured = None if pd.isna(settings["report.step"]) else int(settings["report.step"])
+        last_steps: dict[str, Counter[int]] = defaultdict(Counter)
+        for variant in variants:
+            last = max(variant.settings["evaluated_steps"], default=variant.settings["last_step"])
+            last_steps[variant.grid][int(last)] += 1
+        planned = {
+            grid: self.asked_step or configured or lasts.most_common()[0][0] for grid, lasts in last_steps.items()
+        }
+        for step in planned.values():
+            alike = [variant.name for variant in variants if planned[variant.grid] == step]
+            reached = [other for name in alike for other in self.evaluated_steps[name] if other <= step]
+            if self.compared and reached and step not in reached:
+                self.unreached_steps[step] = max(reached)
+        return {grid: self.unreached_steps.get(step, step) for grid, step in planned.items()}
 
     def _nearest(self, steps: Collection[int], step: int) -> int:
         """Where to read what has no evaluation at the step."""
         return min(steps, key=lambda other: (abs(other - step), -other)) if self.asked_step else max(steps)
 
-    def end_of(self, variant: str) -> int:
-        return int(self.variants[variant]["train.steps"])
+    def possible_steps(self, variant: str) -> set[int]:
+        """The steps at which the variant is or will be evaluated."""
+        return self.evaluated_steps[variant].union(map(int, self.variants[variant].settings["evaluated_steps"]))
 
-    def step_of(self, variant: str) -> int:
-        """The sweep's step, unless the variant's own budget differs by design."""
-        steps, step = self.steps_of(variant), self.steps[self.variants[variant]["grid"]]
-        matched_by_flops = any(each.final_steps and each.variant == variant for each in self.whole.comparisons)
-        if matched_by_flops and self.end_of(variant) in steps:
-            return self.end_of(variant)
-        if not steps or (step in steps and (variant in self.matched or self.asked_step)):
+    def final_steps(self, comparison: Comparison) -> dict[str, int]:
+        """The step at which each side's training ends."""
+        return {name: self.variants[name].train_steps for name in comparison.weights}
+
+    def variant_step(self, name: str) -> int:
+        """The step at which a variant is read: the sweep's, unless its own budget differs by design."""
+        variant = self.variants[name]
+        steps = self.possible_steps(name)
+        step = self.grid_steps[variant.grid]
+        has_equal_flops = any(each.final_steps and each.variant == name for each in self.comparisons)
+        if has_equal_flops and variant.train_steps in steps:
+            return variant.train_steps
+        if not steps or (step in steps and (name in self.compared or self.asked_step)):
             return step
         return self._nearest(steps, step)
 
-    def reading(self, variant: str, step: int | None = None, evaluation_id: str | None = None) -> Reading:
-        step = self.step_of(variant) if step is None else step
-        rows = self.history(variant, evaluation_id)
-        return Reading(variant, step, rows[rows["step"] == step])
-
-    def readings(self, variant: str, step: int) -> list[Reading]:
-        """One for each protocol that the sweep asks for, headline first."""
-        found = (self.reading(variant, step, wanted) for wanted in self.variants[variant]["evaluation_ids"])
-        return [reading for reading in found if len(reading.rows)]
-
-    def steps_for(self, comparison: Comparison) -> dict[str, int] | None:
-        """Where each side is read. None if they have no step in common."""
-        names = list(comparison.weights)
+    def comparison_steps(self, comparison: Comparison) -> dict[str, int]:
+        """The step at which each side is read. Empty if they have none in common."""
+        ends = self.final_steps(comparison)
         if comparison.final_steps:
-            return {name: self.end_of(name) for name in names}
+            return ends
         if self.asked_step:
             # A side whose training ends before the step that was asked for is read at its end.
-            moved = {name: min(self.asked_step, self.end_of(name)) for name in names}
-            if all(step in self.steps_of(name) for name, step in moved.items()):
+            moved = {name: min(self.asked_step, end) for name, end in ends.items()}
+            if all(step in self.possible_steps(name) for name, step in moved.items()):
                 return moved
-        common = set.intersection(*map(self.steps_of, names))
+        common = set.intersection(*map(self.possible_steps, ends))
         if not common:
-            return None
-        step = self.steps[self.variants[names[0]]["grid"]]
-        return dict.fromkeys(names, step if step in common else self._nearest(common, step))
+            return {}
+        step = self.grid_steps[self.variants[next(iter(ends))].grid]
+        return dict.fromkeys(ends, step if step in common else self._nearest(common, step))
 
-    def ladders(self) -> dict[str, list[str]]:
-        """The rungs in order, for each grid value."""
-        rungs = sorted((row for row in self.variants.values() if pd.notna(row["rung"])), key=lambda row: row["rung"])
-        return {
-            grid: [row["variant"] for row in rungs if row["grid"] == grid]
-            for grid in dict.fromkeys(row["grid"] for row in rungs)
-        }
+    def measurement(self, variant: str, step: int | None = None, protocol: int = 0) -> Measurement:
+        """A variant's measurement: by default at its own step, under the first of its protocols."""
+        if step is None:
+            step = self.variant_step(variant)
+        key = variant, step, protocol
+        if key not in self._measurements:
+            rows = self._rows(variant, protocol)
+            self._measurements[key] = Measurement(
+                self.variants[variant], step, protocol == 0, rows[rows["step"] == step], self.metrics.values()
+            )
+        return self._measurements[key]
+
+    def measurements(self, variant: str, step: int) -> list[Measurement]:
+        """A variant's measurements at a step, for each of its protocols that has been evaluated."""
+        count = len(self.variants[variant].settings["evaluation_ids"])
+        every = [self.measurement(variant, step, protocol) for protocol in range(count)]
+        return [measurement for measurement in every if measurement.seeds]

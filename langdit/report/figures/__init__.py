@@ -1,14 +1,13 @@
 """The report's figures."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from langdit.api.summary import Summary
 from langdit.report.figures import effects, sampling, training
 from langdit.report.figures.canvas import Canvas
+from langdit.stats.findings import Findings
 
 _SPREAD = "Lines are means over the seeds so far; bands span the lowest and highest seed."
 _FOREST = "Hollow points are open. The green band is the margin, within which an effect is negligible."
@@ -29,26 +28,19 @@ _CAPTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    caption: str
-    figure: Figure
-
-
-def pictures(summary: Summary, losses: Mapping[str, "pd.Series[float]"]) -> Iterator[Picture]:
-    """Those that the results so far allow. Draw and save them under STYLE."""
-    canvas = Canvas(summary.study)
+def draw_figures(findings: Findings, loss_curves: Mapping[str, pd.DataFrame]) -> dict[str, tuple[Figure, str]]:
+    """The figures that the results so far allow, with their captions, by name. Draw and save them under STYLE."""
+    canvas = Canvas(findings)
     figures = {
-        "findings": effects.headline_forest(summary.study, summary.headlines),
-        "sizes": effects.against_size(canvas, summary.contrasts),
-        "contrasts": effects.forest(canvas, summary.headlines, summary.contrasts),
-        "interactions": effects.interactions(canvas),
-        "loss": training.losses(canvas, losses),
+        "findings": effects.headline_forest(findings),
+        "sizes": effects.against_size(canvas),
+        "contrasts": effects.forest(canvas),
+        "interactions": effects.interactions(findings),
+        "loss": training.losses(canvas, loss_curves),
         "steps": training.over(canvas, "step", "Training step"),
         "flops": training.over(canvas, "flops", "Training FLOPs"),
         "frontier": sampling.against_entropy(canvas),
         "samplers": sampling.samplers(canvas),
         "gates": training.gates(canvas),
     }
-    return (Picture(name, _CAPTIONS[name], figure) for name, figure in figures.items() if figure is not None)
+    return {name: (figure, _CAPTIONS[name]) for name, figure in figures.items() if figure is not None}

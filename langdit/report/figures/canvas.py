@@ -1,5 +1,6 @@
 """What the figures share: their style, panels, and each variant's colour."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from langdit.stats.alignment import likelihood_for
-from langdit.stats.measures import gen_ppl_of, shown_further
-from langdit.stats.results import Study
+from langdit.stats.findings import Findings
 
 STYLE: Any = {
     "text.parse_math": False,  # A '$' in a name is a dollar sign.
@@ -28,23 +27,28 @@ PANELS_IN_A_ROW = 3
 
 
 def short(name: str, most: int = 80) -> str:
+    """A name, cut to fit a figure."""
     return name if len(name) <= most else f"{name[: most - 1]}…"
 
 
 def panels_of(count: int, width: float = 9, height: float = 3.8) -> tuple[Figure, list[Axes]]:
+    """A new figure with so many panels. The height is that of one row."""
     columns = min(count, PANELS_IN_A_ROW)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     figure = Figure(figsize=(width, height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
 def style_of(index: int) -> dict[str, Any]:
+    """The colour and marker of the line with this index."""
     return {"color": colormaps["tab10"](index % 10), "marker": MARKERS[index // 10 % len(MARKERS)], "markersize": 4}
 
 
 def add_legend(figure: Figure, labels: Sequence[str], styles: Sequence[dict[str, Any]]) -> None:
+    """Adds a legend to the right of the panels, and widens the figure for it."""
     # Handles are given, because Matplotlib's own search skips a label that starts with '_'.
-    handles, columns = [Line2D([], [], **style) for style in styles], -(-len(labels) // 18)
+    handles = [Line2D([], [], **style) for style in styles]
+    columns = math.ceil(len(labels) / 18)
     figure.legend(
         handles, list(map(short, labels)), loc="outside right upper", frameon=False, fontsize=8, ncols=columns
     )
@@ -52,16 +56,19 @@ def add_legend(figure: Figure, labels: Sequence[str], styles: Sequence[dict[str,
 
 
 class Canvas:
-    def __init__(self, study: Study) -> None:
-        self.study = study
-        self.metric = gen_ppl_of(study)
-        self.shown = [self.metric, likelihood_for(study, study.variants), *shown_further(study)]
-        self.readings = {name: reading for name in study.variants if len((reading := study.reading(name)).rows)}
-        self.styles = {name: style_of(index) for index, name in enumerate(study.variants)}
+    """The findings as figures show them: a panel for each of `metrics`, and a style for each variant."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+        self.metrics = [findings.gen_ppl, findings.likelihood, *findings.further_metrics]
+        self.evaluated = {
+            name: findings.measurements[name] for name in findings.shown if findings.measurements[name].seeds
+        }
+        self.styles = {name: style_of(index) for index, name in enumerate(findings.shown)}
 
     def legend(self, figure: Figure, names: Sequence[str], with_steps: bool = False) -> None:
-        steps_differ = with_steps and len({reading.step for reading in self.readings.values()}) > 1
-        labels = [
-            self.study.label(name) + (f", step {self.readings[name].step:,}" if steps_differ else "") for name in names
-        ]
+        """Adds a legend of variants. With `with_steps`, it says where each is read if they differ."""
+        labels = list(map(self.findings.label, names))
+        if with_steps and len({each.step for each in self.evaluated.values()}) > 1:
+            labels = [f"{self.findings.label(name)}, step {self.evaluated[name].step:,}" for name in names]
         add_legend(figure, labels, [self.styles[name] for name in names])

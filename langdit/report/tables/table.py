@@ -1,11 +1,9 @@
 """A table of text, and its forms. Whatever a cell holds stays text in each of them."""
 
-import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import pandas as pd
 
@@ -35,6 +33,13 @@ _LATEX_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text. Each row maps a column's heading to its cell.
+
+    Example:
+        table = langdit.analysis.ladder_table(tables)
+        print(table.to_markdown())
+    """
+
     name: str
     """For file names."""
     title: str
@@ -45,12 +50,13 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        """In order of first appearance, without those that are empty throughout."""
+        """The headings in order of first appearance, without those that are empty throughout."""
         names = dict.fromkeys(column for row in self.rows for column in row)
         return [name for name in names if any(row.get(name) for row in self.rows)]
 
     @property
     def cells(self) -> list[list[str]]:
+        """The rows as lists, with control characters spelt out."""
         columns = self.columns
         return [[printable(row.get(column, "")) for column in columns] for row in self.rows]
 
@@ -60,11 +66,13 @@ class Table:
         return [_TEXT_COLUMNS.match(column) is None for column in self.columns]
 
     def to_frame(self) -> pd.DataFrame:
+        """The table as a DataFrame of text, with its warnings in `attrs["warnings"]`."""
         frame = pd.DataFrame(self.cells, columns=self.columns)
         frame.attrs["warnings"] = list(self.warnings)
         return frame
 
     def to_markdown(self) -> str:
+        """The table as Markdown, with its title, warnings and notes."""
         rule = ["---:" if numeric else "---" for numeric in self.numeric]
         grid = [list(map(markdown_text, self.columns)), rule, *(map(markdown_text, row) for row in self.cells)]
         lines = "\n".join(f"| {' | '.join(row)} |" for row in grid)
@@ -72,27 +80,21 @@ class Table:
         return "\n\n".join([f"### {markdown_text(self.title)}", lines, *map(markdown_text, notes)]) + "\n"
 
     def latex_tabular(self) -> str:
-        head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (self.columns, *self.cells))
+        """The table as a booktabs `tabular`, with its warnings as comments."""
         alignment = "".join("r" if numeric else "l" for numeric in self.numeric)
-        return (
-            "\n".join(
-                [
-                    *latex_comments(self.warnings),
-                    rf"\begin{{tabular}}{{{alignment}}}",
-                    r"\toprule",
-                    head,
-                    r"\midrule",
-                    *body,
-                    r"\bottomrule",
-                    r"\end{tabular}",
-                ]
-            )
-            + "\n"
-        )
+        rows = [list(map(latex_text, row)) for row in (self.columns, *self.cells)]
+        return "\n".join([*latex_comments(self.warnings), tabular(alignment, rows)]) + "\n"
+
+
+def tabular(alignment: str, rows: Sequence[Sequence[str]], ruled: bool = True) -> str:
+    """A LaTeX `tabular` of cells that are LaTeX already. The first row is its head."""
+    head, *body = (" & ".join(row) + r" \\" for row in rows)
+    lines = [r"\toprule", head, r"\midrule", *body, r"\bottomrule"] if ruled else [head, *body]
+    return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", *lines, r"\end{tabular}"])
 
 
 def markdown_text(text: str) -> str:
-    """A bracket is escaped only where it could start a link, so that intervals stay readable."""
+    """Text escaped for Markdown. A bracket is escaped only where it could start a link, to keep intervals plain."""
     text = printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"[\\`*_|$~#]|\](?=[(\[:])", lambda found: f"\\{found[0]}", text)
 
@@ -107,19 +109,10 @@ def _latex_character(character: str) -> str:
 
 
 def latex_text(text: str) -> str:
-    return "".join(map(_latex_character, re.sub("-(?=-)", "-\0", printable(text)))).replace("\0", "{}")
+    """Text escaped for LaTeX. Hyphens are kept apart, so that they do not join into a dash."""
+    return "{}".join("".join(map(_latex_character, part)) for part in re.split("(?<=-)(?=-)", printable(text)))
 
 
 def latex_comments(warnings: Iterable[str]) -> list[str]:
+    """Warnings as lines of LaTeX comment."""
     return [f"% Warning: {latex_text(warning)}" for warning in warnings]
-
-
-def csv_text(frame: pd.DataFrame) -> str:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe stands before it."""
-
-    def guarded(value: Any) -> Any:
-        if isinstance(value, float) and math.isnan(value):
-            return None
-        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-
-    return frame.map(guarded).to_csv(index=False, lineterminator="\n")

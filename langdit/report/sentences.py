@@ -1,0 +1,162 @@
+"""A sweep's findings, in plain sentences."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from langdit.report import formatting, wording
+from langdit.stats.contrasts import ComparisonResult, Contrast
+from langdit.stats.findings import Findings
+from langdit.stats.trends import Trend
+from langdit.text import listed
+
+_MOST_NAMED = 4
+_MANY_FAMILIES = 4
+_MEMBERS = {
+    "ladder": "rungs",
+    "total": "whole ladders",
+    "removal": "removals",
+    "factorial": "effects and interactions",
+    "control": "controls",
+    "tuned": "comparisons of best grid values",
+    "final": "comparisons at the end of training",
+}
+
+
+def _names(findings: Findings, contrasts: Sequence[Contrast]) -> str:
+    return listed([wording.title(findings, each.comparison, " against ") for each in contrasts], _MOST_NAMED)
+
+
+def _advice(findings: Findings, still_open: Sequence[Contrast]) -> Iterator[str]:
+    if corrected := [each for each in still_open if each.open_by_correction]:
+        yield (
+            f"The interval of {_names(findings, corrected)} would settle it alone, but not after the correction for "
+            "making several comparisons."
+        )
+    for need in ("samples", "seeds"):
+        needing = [each for each in still_open if each.needs == need]
+        if len(needing) == len(still_open):
+            yield f"More {need} would narrow {'it' if len(needing) == 1 else 'them'}."
+        elif needing:
+            is_the_rest = need == "seeds" and all(each.needs for each in still_open)
+            yield f"More {need} would narrow {'the rest' if is_the_rest else _names(findings, needing)}."
+
+
+def _one(findings: Findings, contrast: Contrast) -> str:
+    metric = contrast.metric
+    change = contrast.estimate
+    subject = wording.detailed_title(findings, contrast.comparison, contrast.steps, " against ")
+    size = formatting.signed(metric, change.mean)[1:]
+    difference = f"{metric.label} is {size} {'lower' if change.mean < 0 else 'higher'}"
+    span = f"{formatting.signed(metric, change.low)} to {formatting.signed(metric, change.high)}"
+    if change.n == 1:
+        return f"{subject}: {difference} in one seed, which gives no interval. It needs more seeds."
+    if contrast.finding == "negligible":
+        return f"{subject}: the difference in {metric.label} is negligible, within {wording.margin(findings)}."
+    if contrast.finding == "open":
+        text = f"{subject} is open: {difference} on average, but could be from {span}."
+        return " ".join([text, *_advice(findings, [contrast])])
+    if contrast.diversity_losses:
+        return f"{subject}: {difference} ({span}), but with {wording.flag(contrast)}."
+    return f"{subject}: {difference} ({span}), which is {'better' if contrast.finding == metric.better else 'worse'}."
+
+
+def _several_open(findings: Findings, contrasts: Sequence[Contrast], subject: str) -> str:
+    metric = findings.metric
+    *others, widest = sorted(contrasts, key=lambda each: formatting.reach(metric, each.estimate))
+    text = (
+        f"{subject} are open. The effect could still be as large as {formatting.at_most(metric, widest.estimate)} for "
+        f"{_names(findings, [widest])}, and {formatting.at_most(metric, others[-1].estimate)} for "
+        f"{'the others' if len(others) > 1 else 'the other'}."
+    )
+    return " ".join([text, *_advice(findings, contrasts)])
+
+
+def _several_negligible(findings: Findings, contrasts: Sequence[Contrast], subject: str) -> str:
+    return f"{subject} are negligible, within {wording.margin(findings)}: {_names(findings, contrasts)}."
+
+
+def _several_with_one_seed(findings: Findings, contrasts: Sequence[Contrast], subject: str) -> str:
+    metric = findings.metric
+    means = sorted(each.estimate.mean for each in contrasts)
+    return (
+        f"{subject} have one seed, which gives no interval. Their differences in {metric.label} are from "
+        f"{formatting.signed(metric, means[0])} to {formatting.signed(metric, means[-1])}. They need more seeds."
+    )
+
+
+def _family(findings: Findings, members: Sequence[ComparisonResult], most_told: int) -> Iterator[str]:
+    contrasts = [each.headlines[findings.metric.name] for each in members if findings.metric.name in each.headlines]
+    noun = _MEMBERS[members[0].comparison.family] + (f" at size {members[0].size}" if members[0].size else "")
+    settled = [each for each in contrasts if each.finding in ("lower", "higher")]
+    settled.sort(key=lambda each: -abs(each.estimate.mean))
+    told = most_told + 1 if len(settled) == most_told + 1 else most_told  # "1 more" is no shorter than telling it.
+    yield from (_one(findings, each) for each in settled[:told])
+    if counts := Counter(each.finding for each in settled[told:]):
+        more = [f"{n} more {'is' if n == 1 else 'are'} {word}" for word, n in counts.items()]
+        yield f"Of the {len(members)} {noun}, {listed(more)}."
+    groups = {
+        _several_negligible: [each for each in contrasts if each.finding == "negligible"],
+        _several_open: [each for each in contrasts if each.finding == "open" and each.estimate.n > 1],
+        _several_with_one_seed: [each for each in contrasts if each.estimate.n == 1],
+    }
+    for together, group in groups.items():
+        if len(group) == 1:
+            yield _one(findings, group[0])
+        elif len(group) == len(members):
+            yield together(findings, group, f"Both {noun}" if len(group) == 2 else f"All {len(members)} {noun}")
+        elif group:
+            yield together(findings, group, f"{len(group)} of the {len(members)} {noun}")
+
+
+def _other_metrics(findings: Findings, result: ComparisonResult) -> str:
+    said = []
+    for metric in dict.fromkeys([result.likelihood, *findings.further_metrics]):
+        contrast = result.headlines.get(metric.name)
+        if contrast and contrast.estimate.n > 1 and metric != findings.metric:
+            said.append(f"{metric.label} is {contrast.finding} ({formatting.signed(metric, contrast.estimate.mean)})")
+    return f" By other measures, {listed(said)}." if said else ""
+
+
+def _trend(findings: Findings, trend: Trend) -> str:
+    how = "has no trend with size that these seeds resolve"
+    if trend.finding != "open":
+        improves = (trend.finding == "falls") == (trend.metric.better == "lower")
+        how = f"gets {'better' if improves else 'worse'} with size"
+    text = (
+        f"{wording.series_title(findings, trend.series)} {how}: its difference in {trend.metric.label} moves by "
+        f"{formatting.change(trend.metric, trend.per_doubling)} for each doubling from "
+        f"{trend.series.parameters[0]:,} to {trend.series.parameters[-1]:,} parameters."
+    )
+    steps = wording.series_steps(findings, trend.series)
+    if len(steps) > 1:
+        text += f" The sizes are read at different steps ({'; '.join(steps)}), so this is no effect of size alone."
+    return text
+
+
+def _trends(findings: Findings) -> Iterator[str]:
+    planned = len(findings.size_series)
+    trends = [trend for trend in findings.trends if trend.metric == findings.metric and trend.slope.n > 1]
+    told = [trend for trend in trends if trend.finding != "open" or planned == 1][:_MOST_NAMED]
+    yield from (_trend(findings, trend) for trend in told)
+    if counts := Counter(trend.finding for trend in trends if trend not in told):
+        others = ", ".join(f"{word}: {count}" for word, count in counts.items())
+        yield f"The {'other ' if told else ''}trends with size, by finding: {others}."
+    if lacking := planned - len(trends):
+        yield f"No interval for {lacking} of the {planned} trend(s) with size: that needs two seeds with every size."
+
+
+def finding_sentences(findings: Findings) -> list[str]:
+    """The findings under the headline metric, family by family, then the trends with size and what is missing."""
+    families: dict[tuple[str, str], list[ComparisonResult]] = {}
+    for result in findings.comparisons:
+        families.setdefault((result.comparison.family, result.size), []).append(result)
+    most_told = _MOST_NAMED if len(families) <= _MANY_FAMILIES else 1
+    sentences = []
+    for members in families.values():
+        ending = _other_metrics(findings, members[0]) if len(members) == 1 else ""
+        sentences += [sentence + ending for sentence in _family(findings, members, most_told)]
+    sentences += _trends(findings)
+    lacking = [each for each in findings.comparisons if findings.metric.name in each.obstacles]
+    for why, count in Counter(wording.obstacle(each, findings.metric) for each in lacking).items():
+        sentences.append(f"No result for {count} of the {len(findings.comparisons)} comparisons: {why}.")
+    return sentences

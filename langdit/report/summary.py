@@ -1,0 +1,104 @@
+"""A sweep's findings as text: what the terminal, a report and a notebook show."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from langdit.report import rounds
+from langdit.report.sentences import finding_sentences
+from langdit.report.tables import appendix, comparisons, frames, published, variants
+from langdit.report.tables.ladder import table_4
+from langdit.report.tables.table import Table
+from langdit.report.warnings import warnings_for
+from langdit.stats.adaptive import Progress
+from langdit.stats.findings import Findings
+from langdit.sweep.plan import SweepPlan
+from langdit.text import listed
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One sweep's findings, with their sentences, warnings and tables. Each is made when it is first asked for."""
+
+    plan: SweepPlan
+    numbers: Findings
+    progress: Progress | None
+    """None without an `until` rule."""
+    read_loss_curves: Callable[[], dict[str, pd.DataFrame]]
+    """Gives each variant's training loss. That takes every run's log, so only a figure asks for it."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is no result, and no failure to explain."""
+        failed = self.numbers.shown_runs["status"].isin(["failed", "diverged"]).any()
+        return not failed and not any(self.numbers.history[name] for name in self.numbers.shown)
+
+    @cached_property
+    def findings(self) -> list[str]:
+        """The findings, as sentences."""
+        sentences = finding_sentences(self.numbers)
+        if self.progress:
+            sentences.append(rounds.outcome(self.plan, self.numbers, self.progress))
+        return sentences
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """The reasons to read the findings with care."""
+        found = warnings_for(self.numbers)
+        # Seeds that are picked once their results are known can make any finding.
+        if left_out := sorted(self.plan.seeds_left_out):
+            every = ",".join(map(str, sorted({*left_out, *self.plan.all_seeds})))
+            found.append(
+                f"This leaves out results of the same sweep at seed {listed(list(map(str, left_out)))}, so its "
+                f"findings are not the whole study's. --seeds {every} takes them in."
+            )
+        return found
+
+    @cached_property
+    def scale_note(self) -> str:
+        """Says that the models are not the paper's, unless they are."""
+        return published.scale_note(self.numbers)
+
+    @cached_property
+    def overview(self) -> Table:
+        """The main table: every comparison under the headline metric."""
+        return comparisons.overview_table(self.numbers)
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        """The other tables of results that have rows, and last the runs that are missing."""
+        numbers = self.numbers
+        tables = [
+            comparisons.trend_table(numbers),
+            *(table_4(numbers, ladder) for ladder in numbers.ladders),
+            *comparisons.family_tables(numbers),
+            comparisons.measures_table(numbers),
+            variants.best_table(numbers),
+            variants.extended_table(numbers),
+            variants.quality_table(numbers),
+            variants.sampling_table(numbers),
+        ]
+        if not any(published.COLUMN in table.columns for table in tables):
+            tables.append(published.published_table(numbers))
+        if self.progress:
+            tables.append(rounds.rounds_table(self.plan, numbers, self.progress.rule))
+        tables.append(appendix.missing_table(numbers))
+        return [table for table in tables if table.rows]
+
+    @cached_property
+    def contrasts(self) -> pd.DataFrame:
+        """Every contrast, unrounded, as in contrasts.csv."""
+        return frames.contrasts_frame(self.plan.name, self.numbers)
+
+    @cached_property
+    def trends(self) -> pd.DataFrame:
+        """Every trend with size, unrounded, as in trends.csv."""
+        return frames.trends_frame(self.plan.name, self.numbers)
+
+
+def all_contrasts(summaries: Sequence[Summary]) -> pd.DataFrame:
+    """The contrasts of several sweeps, as one table."""
+    found = [summary.contrasts for summary in summaries if len(summary.contrasts)]
+    return pd.concat(found or [summaries[0].contrasts], ignore_index=True)

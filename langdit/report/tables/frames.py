@@ -1,0 +1,109 @@
+"""The contrasts and trends as unrounded DataFrames, and as CSV."""
+
+import math
+import re
+from typing import Any
+
+import pandas as pd
+
+from langdit.report import wording
+from langdit.stats.contrasts import Contrast
+from langdit.stats.findings import Findings
+from langdit.stats.matched_entropy import TARGET_ENTROPY
+from langdit.stats.results import Measurement
+
+_CONTRAST_COLUMNS = [
+    *("sweep", "family", "variant", "baseline", "metric", "step", "baseline_step"),
+    *("nfe", "temperature", "protocol", "scorer", "n", "estimate", "ci_low", "ci_high", "p", "p_holm"),
+    *("flag", "grid", "headline", "samples", "eval_seed", "self_cond", "baseline_self_cond"),
+    *("baseline_nfe", "sampler", "baseline_sampler", "calls", "baseline_calls"),
+    *("sampling_flops", "baseline_sampling_flops", "prompt_tokens", TARGET_ENTROPY),
+    *("pooled_ci_low", "pooled_ci_high", "pooled_df", "pooled_p", "pooled_p_holm", "finding", "sampling_se", "size"),
+    *("interval", "margin", "p_negligible_holm", "needs"),
+]
+
+
+def _side(side: Measurement) -> dict[str, Any]:
+    """What may differ between the sides."""
+    return {
+        "step": side.step,
+        "self_cond": side.variant.settings["eval.self_cond"],
+        "nfe": side.protocol["nfe"],
+        "sampler": side.protocol["sampler"],
+        "calls": side.mean["denoiser_calls"],
+        "sampling_flops": side.mean["sampling_flops"],
+    }
+
+
+def _contrast_row(contrast: Contrast) -> dict[str, Any]:
+    first, *_, baseline = contrast.sides.values()
+    at_matched_entropy = contrast.metric.stage == "temperatures"
+    return {
+        **{column: getattr(contrast.comparison, column) for column in ("family", "variant", "baseline", "grid")},
+        **{
+            column: first.protocol[column] for column in ("protocol", "scorer", "samples", "eval_seed", "prompt_tokens")
+        },
+        **_side(first),
+        **{f"baseline_{column}": value for column, value in _side(baseline).items()},
+        "metric": contrast.metric.name,
+        "size": first.variant.settings["size"],
+        "headline": contrast.is_headline,
+        "temperature": None if at_matched_entropy else first.protocol["temperature"],
+        TARGET_ENTROPY: first.mean[TARGET_ENTROPY] if at_matched_entropy else math.nan,
+        "n": contrast.paired.n,
+        "estimate": contrast.paired.mean,
+        "ci_low": contrast.paired.low,
+        "ci_high": contrast.paired.high,
+        "p": contrast.paired.p,
+        "p_holm": contrast.paired_p_holm,
+        "pooled_ci_low": contrast.pooled.low,
+        "pooled_ci_high": contrast.pooled.high,
+        "pooled_df": contrast.pooled.df,
+        "pooled_p": contrast.pooled.p,
+        "pooled_p_holm": contrast.pooled_p_holm,
+        "finding": contrast.finding,
+        "flag": wording.flag(contrast),
+        "sampling_se": contrast.sampling_se,
+        "margin": contrast.margin,
+        "p_negligible_holm": contrast.p_negligible_holm,
+        "needs": contrast.needs,
+    }
+
+
+def contrasts_frame(sweep: str, findings: Findings) -> pd.DataFrame:
+    """A row for each comparison, protocol and metric. A metric on a log scale is in ln units."""
+    rows = [_contrast_row(each) | {"sweep": sweep, "interval": findings.interval} for each in findings.contrasts]
+    return pd.DataFrame(rows, columns=_CONTRAST_COLUMNS)
+
+
+def trends_frame(sweep: str, findings: Findings) -> pd.DataFrame:
+    """A row for each comparison that is made at several sizes, and each metric."""
+    return pd.DataFrame(
+        {
+            "sweep": sweep,
+            "family": trend.series.members[0].comparison.family,
+            "comparison": wording.series_title(findings, trend.series),
+            "metric": trend.metric.name,
+            "sizes": len(trend.series.parameters),
+            "fewest_parameters": trend.series.parameters[0],
+            "most_parameters": trend.series.parameters[-1],
+            "steps": "; ".join(wording.series_steps(findings, trend.series)),
+            "n": trend.slope.n,
+            "slope": trend.slope.mean,
+            "ci_low": trend.slope.low,
+            "ci_high": trend.slope.high,
+            "p": trend.slope.p,
+            "p_holm": trend.p_holm,
+            "finding": trend.finding,
+        }
+        for trend in findings.trends
+    )
+
+
+def csv_text(frame: pd.DataFrame) -> str:
+    """The frame as CSV. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def guarded(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+
+    return frame.map(guarded).to_csv(index=False, lineterminator="\n")

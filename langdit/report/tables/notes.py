@@ -1,0 +1,97 @@
+"""The notes that several tables have under them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from langdit.config.evaluations import own_sampler_name
+from langdit.registry.metrics import FEW_FOR_MAUVE, MATCHED, MAUVE
+from langdit.report import formatting, wording
+from langdit.stats.contrasts import Contrast
+from langdit.stats.findings import Findings
+from langdit.stats.matched_entropy import TARGET_ENTROPY
+from langdit.stats.results import Measurement
+
+_INTERVALS = {
+    "pooled": "paired by seed, with the family's spread where that is wider than a contrast's own",
+    "paired": "paired by seed",
+}
+_SAMPLING_COST = (
+    "Each formulation samples at its own budget. Calls are the network's, and sampling FLOPs are for one sample."
+)
+
+
+def _protocol(measurement: Measurement) -> str:
+    row = measurement.protocol
+    weighted = ", weighted self-conditioning" if row["self_cond"] == "weighted" else ""
+    scorer = f"a local scorer ({row['scorer'][7:15]})" if row["scorer"].startswith("sha256:") else row["scorer"]
+    own = own_sampler_name(measurement.variant.settings["formulation.name"])
+    sampler = "" if row["sampler"] == own else f" of the {row['sampler']} sampler"
+    budget = f"{row['nfe']} denoising steps" if measurement.variant.uses_nfe else "one token a call"
+    prompt = f" that continue {row['prompt_tokens']:,} held-out tokens" if row["prompt_tokens"] else ""
+    return (
+        f"{row['samples']:,} samples{prompt}, {budget}{sampler}, temperature {row['temperature']:g}{weighted}, "
+        f"scored by {scorer} under the {row['protocol']} protocol."
+    )
+
+
+def on_protocols(measurements: Iterable[Measurement]) -> Iterator[str]:
+    """Says how the samples were drawn and scored: once, or for each group of variants that are evaluated alike."""
+    groups: dict[str, list[str]] = {}
+    for measurement in measurements:
+        if measurement.seeds:
+            groups.setdefault(_protocol(measurement), []).append(measurement.variant.label)
+    for line, names in groups.items():
+        yield f"{', '.join(dict.fromkeys(names))}: {line}" if len(groups) > 1 else line
+
+
+def on_sampling_cost(findings: Findings) -> Iterator[str]:
+    """Explains the columns of sampling cost, where tables have them."""
+    if findings.samples_in_several_ways:
+        yield _SAMPLING_COST
+
+
+def on_flags(findings: Findings, contrasts: Iterable[Contrast | None]) -> Iterator[str]:
+    """Names the gains that come with a loss of diversity."""
+    notes = []
+    for contrast in contrasts:
+        if contrast and contrast.diversity_losses:
+            names = [
+                findings.label(name) for name in (contrast.comparison.variant, contrast.comparison.baseline) if name
+            ]
+            notes.append(f"Flag: the gain of {' over '.join(names)} comes with {wording.flag(contrast)}.")
+    yield from dict.fromkeys(notes)
+
+
+def on_findings(findings: Findings, contrasts: Iterable[Contrast | None]) -> Iterator[str]:
+    """Explains the intervals and findings of a table that shows these contrasts."""
+    if any(contrast and contrast.open_by_correction for contrast in contrasts):
+        yield (
+            "* Open, though its interval alone would settle it. Of several intervals one can miss by chance, so "
+            "findings are corrected for their number, and intervals are not."
+        )
+    yield (
+        f"Brackets are 95% t intervals over seeds; those of differences are {_INTERVALS[findings.interval]}. Findings "
+        f"use Holm's correction within the family. Negligible means within {wording.margin(findings)} of "
+        f"{findings.metric.label}, and open that the seeds do not settle it."
+    )
+
+
+def on_further_metrics(findings: Findings, measurements: Sequence[Measurement]) -> Iterator[str]:
+    """Explains the metrics that not every evaluation has."""
+    targets = [f"{each.mean[TARGET_ENTROPY]:.3f}" for each in measurements if not math.isnan(each.mean[TARGET_ENTROPY])]
+    for metric in findings.further_metrics:
+        if metric not in MATCHED:
+            unit = f", in {metric.unit}" if metric.unit else ""
+            margin = formatting.amount(metric, findings.margin)
+            yield f"{metric.label}{unit}: {metric.better} is better, and within ±{margin} is negligible."
+        elif targets:
+            entropies = " or ".join(dict.fromkeys(targets))
+            yield f"{metric.label} is interpolated between temperatures, at an entropy of {entropies}."
+    if any(metric.stage == "features" for metric in findings.further_metrics):
+        yield (
+            "MMD and MAUVE compare the samples with as many held-out rows. The real text's figure is the floor: that "
+            "of other held-out rows."
+        )
+    fewest = min((each.protocol["samples"] for each in measurements if each.seeds), default=FEW_FOR_MAUVE)
+    if MAUVE in findings.further_metrics and fewest < FEW_FOR_MAUVE:
+        yield f"{MAUVE.label} wants thousands of samples, and has {fewest:,}. Compare it only at equal numbers."

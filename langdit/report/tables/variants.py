@@ -1,0 +1,188 @@
+"""The tables that have a row for each variant, or for each way in which one was evaluated."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from langdit.registry.metrics import ENTROPY, LIKELIHOOD, MATCHED, METRICS, REFERENCES, Metric
+from langdit.report import formatting, wording
+from langdit.report.tables import notes, published
+from langdit.report.tables.table import Table
+from langdit.stats.findings import Findings, Listing
+from langdit.stats.results import Measurement
+from langdit.text import MISSING, listed
+
+ERRORS_NOTE = "The errors are the standard errors of one evaluation, and are not part of the intervals over seeds."
+
+
+def _seeds(findings: Findings, measurement: Measurement, metric: Metric) -> str:
+    return wording.seeds_text(findings, [measurement.variant.name], measurement.levels[metric.name].n)
+
+
+def sampling_cost(findings: Findings, measurement: Measurement) -> dict[str, str]:
+    """The cells of what a sample costs, where equal `nfe` does not mean equal cost."""
+    if not findings.samples_in_several_ways:
+        return {}
+    mean = measurement.mean
+    return {
+        "Calls": formatting.calls(mean["denoiser_calls"]),
+        "Sampling FLOPs": formatting.flops(mean["sampling_flops"]),
+    }
+
+
+def _reference_rows(findings: Findings, listing: Listing, metrics: Sequence[Metric]) -> Iterator[dict[str, str]]:
+    evaluated = [measurement.rows for measurement in listing.measurements if measurement.seeds]
+    if not evaluated:
+        return
+    # Runs on another corpus or under another protocol have references of their own, named after the first of them.
+    apart = ["scorer", "protocol", "samples", "eval_seed", "prompt_tokens", f"real_{ENTROPY.name}"]
+    groups = pd.concat(evaluated).groupby(apart, sort=False, dropna=False).first().reset_index().to_dict("records")
+    for group in groups:
+        for kind in REFERENCES:
+            name = f"({kind} text, as for {findings.label(group['variant'])})" if len(groups) > 1 else f"({kind} text)"
+            known = [metric for metric in metrics if f"{kind}_{metric.name}" in group]
+            yield {"Variant": name} | {
+                each.label: formatting.number(each, group[f"{kind}_{each.name}"]) for each in known
+            }
+
+
+def _metric_cells(findings: Findings, measurement: Measurement, metrics: Sequence[Metric]) -> dict[str, str]:
+    with_interval = (findings.metric, findings.likelihood, *findings.further_metrics)
+    seeds = measurement.levels[findings.metric.name].n
+    row = {}
+    for metric in metrics:
+        level = measurement.levels[metric.name]
+        text = formatting.level(metric, level, interval=metric in with_interval) + wording.own_seeds(level.n, seeds)
+        row[metric.label] = text if level.n or metric.stage != "bounds" else ""
+    sampling_error = measurement.mean[f"{findings.gen_ppl.name}_se"]
+    nelbo_error = measurement.mean[f"{LIKELIHOOD.name}_se"]
+    row["Sampling error"] = MISSING if math.isnan(sampling_error) else f"±{sampling_error:.1%}"
+    row["NELBO error"] = "" if math.isnan(nelbo_error) else f"±{nelbo_error:.3f}"
+    return row
+
+
+def _metric_notes(findings: Findings, listing: Listing) -> Iterator[str]:
+    yield "Entropy and NELBO are in nats a token."
+    yield ERRORS_NOTE
+    yield from notes.on_further_metrics(findings, listing.measurements)
+    exact = [each.variant.label for each in listing.measurements if not math.isnan(each.mean["nelbo_exact"])]
+    if exact:
+        yield f"For {', '.join(exact)}, {LIKELIHOOD.label} is the exact likelihood. For diffusion it is a bound."
+    for obstacle in dict.fromkeys(listing.obstacles.values()):
+        labels = [metric.label for metric, own in listing.obstacles.items() if own == obstacle]
+        yield f"{listed(labels)} cannot be compared between rows where {wording.OBSTACLES[obstacle]}."
+
+
+def quality_table(findings: Findings) -> Table:
+    """Every metric of each variant, at each step at which a comparison reads it."""
+    listing = findings.quality
+    metrics = [*METRICS.values(), *findings.further_metrics]
+    rows = [
+        {
+            "Variant": measurement.variant.label,
+            "Step": wording.step_text(findings, {measurement.variant.name: measurement.step}),
+            "Seeds": _seeds(findings, measurement, findings.metric),
+            **_metric_cells(findings, measurement, metrics),
+            **sampling_cost(findings, measurement),
+        }
+        for measurement in listing.measurements
+    ]
+    rows += _reference_rows(findings, listing, metrics)
+    remarks = [*notes.on_protocols(listing.measurements), *_metric_notes(findings, listing)]
+    remarks += notes.on_sampling_cost(findings)
+    return Table("quality", "Every metric, with real and shuffled text for reference", rows, remarks)
+
+
+def _extended_row(findings: Findings, measurement: Measurement, metrics: Sequence[Metric]) -> dict[str, str]:
+    variant = measurement.variant
+    settings = variant.settings
+    start = settings.get("train.continue_from.step")
+    return {
+        "Variant": variant.label,
+        "Continues": f"{findings.label(variant.parent)} at {int(start):,}" if variant.parent and start else "",
+        "Step": f"{measurement.step:,}",
+        "Planned": f"{variant.train_steps:,}",
+        "NFE": f"{measurement.mean['nfe']:,.0f}" if measurement.seeds else MISSING,
+        "Calls": formatting.calls(measurement.mean["denoiser_calls"]),
+        "Sampler": measurement.protocol.get("sampler", "") if len(settings.get("eval.sampler", ())) else "",
+        "Temperature": f"{measurement.mean['temperature']:g}" if len(settings["eval.temperature"]) > 1 else "",
+        "Seeds": _seeds(findings, measurement, findings.metric),
+        **_metric_cells(findings, measurement, metrics),
+        **published.published_cells(measurement),
+    }
+
+
+def extended_table(findings: Findings) -> Table:
+    """Table 3: runs of different lengths and schedules, side by side and never contrasted."""
+    listing = findings.extended
+    metrics = [metric for metric in (*METRICS.values(), *findings.further_metrics) if metric.contrasted]
+    rows = []
+    for headline in listing.measurements:
+        measurements = findings.protocols[headline.variant.name] or [headline]
+        rows += [_extended_row(findings, measurement, metrics) for measurement in measurements]
+    rows += _reference_rows(findings, listing, metrics)
+    remarks = [
+        "These runs differ in length and schedule, so they are not matched comparisons. Calls are the denoiser's."
+    ]
+    if any(published.COLUMN in row for row in rows):
+        remarks.append(published.NOTE)
+    remarks += [f"First row of each: {note}" for note in notes.on_protocols(listing.measurements)]
+    remarks += _metric_notes(findings, listing)
+    return Table("table3", "Extended runs", rows, remarks)
+
+
+def best_table(findings: Findings) -> Table:
+    """Each variant's best grid value."""
+    rows = []
+    for choice in findings.grid_choices:
+        if set(findings.shown).isdisjoint(choice.candidates):
+            continue
+        variant = findings.variants[choice.best or choice.candidates[0]]
+        row = {"Variant": variant.label.removesuffix(f",{variant.grid}")}
+        if choice.best:
+            best = findings.measurements[choice.best]
+            row |= {
+                "Best value": variant.grid,
+                "Step": f"{best.step:,}",
+                "Seeds": _seeds(findings, best, findings.metric),
+            }
+            for metric in (choice.metric, findings.metric):
+                row[metric.label] = formatting.level(metric, best.levels[metric.name])
+            rows.append(row)
+        elif choice.obstacle:
+            rows.append(row | {"Best value": f"none: {wording.OBSTACLES[choice.obstacle]}"})
+    note = "GenPPL plays no part in the choice. Where the tokenizers differ, it goes by the NELBO a byte."
+    return Table("best", "Each variant's best grid value, by held-out NELBO", rows, [note])
+
+
+def _sampling_row(findings: Findings, measurement: Measurement, first_sampler: str) -> dict[str, str]:
+    metric = findings.gen_ppl
+    level = measurement.levels[metric.name]
+    against_first = "" if measurement.protocol["sampler"] == first_sampler else "none at equal calls"
+    if difference := findings.sampler_differences.get(measurement):
+        against_first = formatting.change(metric, difference) + wording.own_seeds(difference.n, level.n)
+    others = [ENTROPY, *(each for each in findings.further_metrics if each not in MATCHED)]
+    return {
+        "Variant": measurement.variant.label,
+        "Step": wording.step_text(findings, {measurement.variant.name: measurement.step}),
+        "Calls": formatting.calls(measurement.mean["denoiser_calls"]),
+        "Temperature": f"{measurement.protocol['temperature']:g}",
+        "Sampler": measurement.protocol["sampler"],
+        "Seeds": _seeds(findings, measurement, metric),
+        metric.label: formatting.level(metric, level),
+        "Vs first sampler": against_first,
+        **{each.label: formatting.level(each, measurement.levels[each.name], interval=False) for each in others},
+    }
+
+
+def sampling_table(findings: Findings) -> Table:
+    """The variants that are sampled in several ways, with the ways at equal calls together."""
+    rows = []
+    for name in findings.compared:
+        protocols = findings.protocols[name]
+        if len(protocols) > 1:
+            by_calls = sorted(protocols, key=lambda each: each.calls_and_temperature)
+            rows += [_sampling_row(findings, each, protocols[0].protocol["sampler"]) for each in by_calls]
+    note = "Calls are the denoiser's. Samplers are compared at equal calls, by seed, and without a correction."
+    return Table("sampling", "Samplers, calls and temperatures", rows, [note])

@@ -1,0 +1,173 @@
+"""From contrasts to findings: every number that a report shows, as plain data."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from langdit.registry.metrics import GEN_PPL, MATCHED, METRICS, Metric
+from langdit.stats.alignment import Obstacle, likelihood_for, weighted_sum, why_incomparable
+from langdit.stats.comparisons import GridChoice
+from langdit.stats.contrasts import ComparisonResult, Contrast, Contrasts
+from langdit.stats.curves import Interaction, compute_frontier, compute_interactions
+from langdit.stats.intervals import Estimate, estimate
+from langdit.stats.ladders import Ladder, compute_ladders
+from langdit.stats.results import Measurement, Results, VariantInfo
+from langdit.stats.trends import SizeSeries, Trend, fit_trends, size_series
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Measurements that stand side by side, and the metrics that cannot be compared among them."""
+
+    measurements: list[Measurement]
+    obstacles: dict[Metric, Obstacle]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """What one sweep found. `--only` chooses what is shown of it, and changes no finding."""
+
+    metric: Metric
+    """The headline metric."""
+    gen_ppl: Metric
+    """Per token or per byte, as the headline is."""
+    further_metrics: list[Metric]
+    """Those of `eval.metrics`, and `gen_ppl` at matched entropy."""
+    interval: str
+    margin: str
+    asked_step: int | None
+    unreached_steps: dict[int, int]
+    """For a planned step that no run has reached, the step that is read instead."""
+
+    # Of the whole sweep. Each dictionary is by variant.
+    runs: pd.DataFrame
+    evaluations: pd.DataFrame
+    variants: dict[str, VariantInfo]
+    measurements: dict[str, Measurement]
+    """At the variant's step, under its first protocol."""
+    protocols: dict[str, list[Measurement]]
+    """At the variant's step, under each protocol."""
+    history: dict[str, list[Measurement]]
+    """At each step, under the variant's first protocol."""
+    all_comparisons: list[ComparisonResult]
+    grid_choices: list[GridChoice]
+
+    # Of the variants that are shown.
+    shown: list[str]
+    compared: list[str]
+    """Those that are read at the sweep's step."""
+    likelihood: Metric
+    samples_in_several_ways: bool
+    """If so, equal `nfe` no longer means equal cost."""
+    comparisons: list[ComparisonResult]
+    """The whole ladder comes before its rungs."""
+    headlines: list[Contrast]
+    """The contrasts under the headline metric, of the comparisons that have one."""
+    contrasts: list[Contrast]
+    ladders: list[Ladder]
+    size_series: list[SizeSeries]
+    trends: list[Trend]
+    quality: Listing
+    """The compared variants, at each step at which a comparison reads them."""
+    extended: Listing
+    """The variants that continue another or are continued."""
+    sampler_differences: dict[Measurement, Estimate]
+    """Differences in `gen_ppl` from the variant's first sampler, at equal calls and temperature."""
+    frontiers: dict[str, pd.DataFrame]
+    interactions: list[Interaction]
+
+    @property
+    def shown_runs(self) -> pd.DataFrame:
+        """The rows of `runs` whose variants are shown."""
+        return self.runs[self.runs["variant"].isin(self.shown)]
+
+    def label(self, name: str) -> str:
+        """What tables and figures call a variant or a factorial term."""
+        return self.variants[name].label if name in self.variants else name
+
+
+def _listing(measurements: list[Measurement], further_metrics: Sequence[Metric]) -> Listing:
+    obstacles = {}
+    for metric in (*METRICS.values(), *further_metrics):
+        if obstacle := why_incomparable([each.variant for each in measurements if each.levels[metric.name].n], metric):
+            obstacles[metric] = obstacle
+    return Listing(measurements, obstacles)
+
+
+def _where_read(results: Results, name: str, comparisons: Sequence[ComparisonResult]) -> list[Measurement]:
+    steps = {each.steps[name] for each in comparisons if name in each.steps} & results.possible_steps(name)
+    return [results.measurement(name, step) for step in sorted({results.variant_step(name), *steps})]
+
+
+def _sampler_differences(protocols: Sequence[Measurement], metric: Metric) -> Iterator[tuple[Measurement, Estimate]]:
+    first_sampler: dict[object, Measurement] = {}
+    for each in protocols:
+        if each.protocol["sampler"] == protocols[0].protocol["sampler"]:
+            first_sampler.setdefault(each.calls_and_temperature, each)
+    for each in protocols:
+        if each.protocol["sampler"] != protocols[0].protocol["sampler"] and each.calls_and_temperature in first_sampler:
+            sides = {"this": each, "first": first_sampler[each.calls_and_temperature]}
+            yield each, estimate(weighted_sum({"this": 1, "first": -1}, sides, metric))
+
+
+def _sample_in_several_ways(variants: Sequence[VariantInfo], evaluations: pd.DataFrame) -> bool:
+    formulations = {variant.settings["formulation.name"] for variant in variants}
+    is_headline = evaluations["evaluation_id"].isin([variant.settings["evaluation_ids"][0] for variant in variants])
+    return len(formulations) > 1 or len(set(evaluations[is_headline].get("sampler", ()))) > 1
+
+
+def compute_findings(results: Results, contrasts: Contrasts, only: Collection[str] | None = None) -> Findings:
+    """The findings of a sweep. `only` names the variants to show, if not all."""
+    metric = results.metric
+    gen_ppl = metric if metric.rewards_repetition else MATCHED.get(metric, GEN_PPL)
+    further = [each for each in results.further_metrics.values() if MATCHED.get(each, gen_ppl) == gen_ppl]
+    measurements = {name: results.measurement(name) for name in results.variants}
+    protocols = {name: results.measurements(name, each.step) for name, each in measurements.items()}
+
+    shown = {name: variant for name, variant in results.variants.items() if only is None or name in only}
+    compared = [name for name in results.compared if name in shown]
+    comparisons = [each for each in contrasts.comparisons if each.comparison.weights.keys() <= shown.keys()]
+    total_first = sorted(comparisons, key=lambda each: each.comparison.family != "total")
+    every_series = size_series(results, contrasts.comparisons)
+    shown_series = [series for series in every_series if all(each in comparisons for each in series.members)]
+    trends = fit_trends(every_series, list(results.metrics.values()))
+    return Findings(
+        metric=metric,
+        gen_ppl=gen_ppl,
+        further_metrics=further,
+        interval=results.interval,
+        margin=results.margin,
+        asked_step=results.asked_step,
+        unreached_steps=results.unreached_steps,
+        runs=results.runs,
+        evaluations=results.evaluations,
+        variants=results.variants,
+        measurements=measurements,
+        protocols=protocols,
+        history={
+            name: [results.measurement(name, step) for step in sorted(steps)]
+            for name, steps in results.evaluated_steps.items()
+        },
+        all_comparisons=contrasts.comparisons,
+        grid_choices=contrasts.grid_choices,
+        shown=list(shown),
+        compared=compared,
+        likelihood=likelihood_for(shown.values()),
+        samples_in_several_ways=_sample_in_several_ways(list(shown.values()), results.evaluations),
+        comparisons=total_first,
+        headlines=[each.headlines[metric.name] for each in total_first if metric.name in each.headlines],
+        contrasts=[contrast for each in comparisons for contrast in each.contrasts],
+        ladders=compute_ladders(results, comparisons, shown),
+        size_series=shown_series,
+        trends=[trend for trend in trends if trend.series in shown_series],
+        quality=_listing([each for name in compared for each in _where_read(results, name, comparisons)], further),
+        extended=_listing([measurements[name] for name in results.extended if name in shown], further),
+        sampler_differences=dict(each for name in compared for each in _sampler_differences(protocols[name], gen_ppl)),
+        frontiers={
+            name: compute_frontier(measurements[name], protocols[name], gen_ppl)
+            for name in shown
+            if measurements[name].seeds
+        },
+        interactions=compute_interactions(results, [each.comparison for each in comparisons], gen_ppl),
+    )
