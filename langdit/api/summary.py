@@ -14,7 +14,7 @@ from langdit.stats.curves import compute_loss_curve
 from langdit.stats.findings import compute_findings
 from langdit.stats.results import Results, SampleReader
 from langdit.sweep.plan import SweepPlan
-from langdit.workspace.results import read_results
+from langdit.workspace.results import StoredRun, read_results
 from langdit.workspace.tables import build_tables
 from langdit.workspace.workspace import Workspace
 
@@ -38,8 +38,7 @@ def _sample_reader(workspace: Workspace, plan: SweepPlan) -> SampleReader:
 def _read_loss_curves(workspace: Workspace, plan: SweepPlan) -> dict[str, pd.DataFrame]:
     losses: dict[str, dict[int, dict[int, float]]] = {run.variant: {} for run in plan.runs}
     for run in plan.runs:
-        folder = workspace.find_run(run)
-        journal = folder.journal.read() if folder else []
+        journal = StoredRun.read(workspace, run).journal()
         if journal:
             losses[run.variant][run.seed] = {row["step"]: row["values"]["train/loss"] for row in journal}
     return {name: compute_loss_curve(by_seed) for name, by_seed in losses.items() if by_seed}

@@ -21,7 +21,8 @@ from langdit.report.tables.compact import compact_latex
 from langdit.report.tables.frames import csv_text
 from langdit.report.tables.table import Table, latex_text, markdown_text
 from langdit.version import __version__
-from langdit.workspace.workspace import Workspace, slug
+from langdit.workspace.studies.record import slug
+from langdit.workspace.workspace import Workspace
 
 _LATEX_PREAMBLE = r"""\documentclass{article}
 \usepackage[landscape,margin=15mm]{geometry}

@@ -7,10 +7,8 @@ import yaml
 from scipy import stats
 
 from langdit.api.summary import summarise
-from langdit.report.figures import pictures
-from langdit.sweep.planner import Overrides, plan_sweeps
-from langdit.workspace.workspace import Workspace
-from tests.analysis.synthetic import plant
+from langdit.report.figures import draw_figures
+from tests.analysis.synthetic import plant, table_of
 from tests.support import langdit_here
 
 TEMPERATURES = {"eval.temperature": [1, 0.8, 1.2, 1.5]}
@@ -23,12 +21,12 @@ def summary(tmp_path, settings, truth, step=None, **keys):
 
 
 def table(found, name):
-    return next(each for each in found.tables if each.name == name).to_frame()
+    return table_of(found, name).to_frame()
 
 
-def colder_but_worse(variant, seed, step, evaluation):
+def colder_but_worse(run, seed, step, evaluation):
     """Both lie on ln GenPPL = entropy², with B a little above it and 0.2 lower in entropy. Real text has 3.1."""
-    is_b = variant.name == "B"
+    is_b = run.variant == "B"
     entropy = 2 + evaluation.temperature - 0.2 * is_b
     return {"entropy": entropy, "y": entropy**2 + is_b * (0.1 + seed / 100)}
 
@@ -44,18 +42,16 @@ def chord(low, high, target):
 def test_a_gain_from_lower_entropy_is_gone_at_matched_entropy(settings, target, a, b, tmp_path):
     found = summary(tmp_path, TEMPERATURES | settings | {"report.metric": "gen_ppl_matched"}, colder_but_worse)
     plain = found.contrasts[(found.contrasts["metric"] == "gen_ppl") & found.contrasts["headline"]]
-    assert plain["verdict"].tolist() == ["lower"]
+    assert plain["finding"].tolist() == ["lower"]
     differences = [chord(*b, target) - chord(*a, target) + 0.1 + seed / 100 for seed in (1, 2, 3)]
     expected = stats.ttest_1samp(differences, 0)
     for name in ("gen_ppl_matched", "gen_ppl_byte_matched"):
         (row,) = found.contrasts[found.contrasts["metric"] == name].itertuples()
         assert (row.ci_low, row.ci_high, row.p) == pytest.approx((*expected.confidence_interval(), expected.pvalue))
-        assert (row.verdict, row.headline, row.matched_entropy, math.isnan(row.temperature)) == (
-            "higher",
-            True,
-            target,
-            True,
-        )
+        assert row.finding == "higher"
+        assert row.headline
+        assert row.matched_entropy == target
+        assert math.isnan(row.temperature)
     assert table(found, "table4")["Verdict"].tolist() == ["", "higher"]
     assert table(found, "measures")["Verdict"].tolist() == ["lower", "higher"]
     assert langdit_here("report", tmp_path / "sweep.yaml", "--workspace", tmp_path / "runs")[0] == 0
@@ -71,8 +67,8 @@ def test_a_run_that_does_not_bracket_the_target_has_no_value(target, lacking, wa
 
 
 def test_a_run_waits_for_all_its_temperatures(tmp_path):
-    def truth(variant, seed, step, evaluation):
-        return None if (seed, evaluation.temperature) == (3, 1.2) else colder_but_worse(variant, seed, step, evaluation)
+    def truth(run, seed, step, evaluation):
+        return None if (seed, evaluation.temperature) == (3, 1.2) else colder_but_worse(run, seed, step, evaluation)
 
     contrasts = summary(tmp_path, TEMPERATURES, truth).contrasts
     assert contrasts[contrasts["metric"] == "gen_ppl_matched"]["n"].tolist() == [2]
@@ -84,11 +80,12 @@ def test_a_run_waits_for_all_its_temperatures(tmp_path):
 )
 def test_settings_that_cannot_be_met(setting, message, workspace):
     code, _, errors = langdit_here("sweep", "plan", "ladder", "--set", setting)
-    assert (code, message in errors) == (2, True)
+    assert code == 2
+    assert message in errors
 
 
 def test_samplers_stand_side_by_side_at_equal_calls(tmp_path):
-    def truth(variant, seed, step, evaluation):
+    def truth(run, seed, step, evaluation):
         return 3 + seed + 1 / evaluation.nfe - 0.1 * (evaluation.sampler == "heun")
 
     found = summary(tmp_path, {"eval.sampler": "euler,heun", "eval.nfe": [8, 4]}, truth)
@@ -100,7 +97,7 @@ def test_samplers_stand_side_by_side_at_equal_calls(tmp_path):
         ["8", "euler", ""],
         ["8", "heun", gain],
     ]
-    (figure,) = [each.figure for each in pictures(found, {}) if each.name == "samplers"]
+    figure, _ = draw_figures(found.numbers, {})["samplers"]
     heun = figure.axes[0].lines[1].get_xydata()
     assert heun.flatten().tolist() == pytest.approx([4, math.exp(5.15), 8, math.exp(5.025)])
 
@@ -108,25 +105,21 @@ def test_samplers_stand_side_by_side_at_equal_calls(tmp_path):
 def test_only_the_steps_that_tables_read_get_all_the_samples(tmp_path):
     settings = {"eval.steps": "10%,25%,50%,100%", "eval.early_samples": 4, "report.step": 20}
     longer = {"longer": {"from": "A", "set": {"train.steps": "200%"}, "versus": ["B"]}}
-    found = summary(tmp_path, settings, lambda variant, seed, step, evaluation: seed / 10, variants=longer)
-    counts = {name: found.study.history(name).groupby("step")["samples"].max().to_dict() for name in ("A", "longer")}
+    found = summary(tmp_path, settings, lambda run, seed, step, evaluation: seed / 10, variants=longer)
+    counts = {
+        name: {each.step: each.protocol["samples"] for each in found.numbers.history[name]} for name in ("A", "longer")
+    }
     assert counts == {"A": {4: 4, 10: 4, 20: 16, 40: 16}, "longer": {8: 4, 20: 16, 40: 16, 80: 16}}
     read = set(found.contrasts[["family", "step", "samples", "headline"]].itertuples(index=False))
     assert read == {("ladder", 20, 16, True), ("control", 20, 16, True), ("final", 80, 16, True)}
-    early = summary(tmp_path, settings, lambda variant, seed, step, evaluation: seed / 10, step=10)
+    early = summary(tmp_path, settings, lambda run, seed, step, evaluation: seed / 10, step=10)
     assert set(early.contrasts[["step", "samples", "headline"]].itertuples(index=False)) == {(10, 4, True)}
-
-
-def test_a_step_that_is_chosen_later_is_read_with_the_samples_that_it_has(tmp_path):
-    found = summary(tmp_path, {"eval.steps": "25%,50%,100%", "eval.early_samples": 4}, lambda variant, seed, *_: seed)
-    (sweep,) = plan_sweeps([str(found.sweep.path)], Overrides(overrides=["report.step=20"]))
-    later = summarise(Workspace(tmp_path / "runs"), sweep)
-    assert set(later.contrasts[["step", "samples"]].itertuples(index=False)) == {(20, 4)}
 
 
 def test_each_side_is_matched_over_its_own_temperatures(tmp_path):
     ladder = {"A": {"eval.temperature": [1, 1.2]}, "B": {"model.norm": "rms", "eval.temperature": [1.4, 1.1]}}
     found = summary(tmp_path, {"report.metric": "gen_ppl_matched"}, colder_but_worse, ladder=ladder)
     (row,) = found.contrasts[found.contrasts["metric"] == "gen_ppl_matched"].itertuples()
-    assert (row.estimate, row.headline) == (pytest.approx(chord(2.9, 3.2, 3.1) - chord(3, 3.2, 3.1) + 0.12), True)
+    assert row.estimate == pytest.approx(chord(2.9, 3.2, 3.1) - chord(3, 3.2, 3.1) + 0.12)
+    assert row.headline
     assert table(found, "table4")["Total"][1] == table(found, "table4")["Vs rung before"][1] != "–"

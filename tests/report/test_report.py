@@ -1,4 +1,7 @@
+"""The files of a report."""
+
 import csv
+import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +21,9 @@ SAMPLE = "<script>x</script> | $5_%\n\x1b[2J"
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.texts, self.sources = set(), [], []
+        self.tags = set()
+        self.texts = []
+        self.sources = []
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):
@@ -47,8 +52,8 @@ def awkward(tmp_path_factory):
     }
     (folder / "sweep.yaml").write_text(yaml.safe_dump(sweep, sort_keys=False))
 
-    def truth(variant, seed, step, evaluation):
-        return None if (variant.rung, seed) == (2, 2) else 3 + int(variant.run_id(seed)[:2], 16) / 999 - step / 1e4
+    def truth(run, seed, step, evaluation):
+        return None if (run.rung, seed) == (2, 2) else 3 + int(run.run_id[:2], 16) / 999 - step / 1e4
 
     plant(folder / "runs", folder / "sweep.yaml", truth, SAMPLE)
     code, _, errors = langdit_here(
@@ -74,7 +79,9 @@ def test_csv_starts_no_formula_and_keeps_numbers(awkward):
     assert ",".join(rows[0]).startswith(
         "sweep,family,variant,baseline,metric,step,baseline_step,nfe,temperature,protocol,scorer,n,estimate,ci_low,ci_high,p,p_holm"
     )
-    assert (rows[0]["sweep"], rows[0]["variant"], rows[0]["baseline"]) == ("'=a_$b", NAMES[1], "'=cmd|x")
+    assert rows[0]["sweep"] == "'=a_$b"
+    assert rows[0]["variant"] == NAMES[1]
+    assert rows[0]["baseline"] == "'=cmd|x"
     assert min(float(row["estimate"]) for row in rows) < 0
 
 
@@ -87,15 +94,15 @@ def test_latex_compiles_and_figures_show_names_as_typed(awkward):
     subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "tables.tex"], cwd=awkward, check=True)
     assert NAMES[1] in pdf_text(awkward / "tables.pdf")
     figures = sorted(awkward.glob("figures/*.pdf"))
-    assert [path.with_suffix(".png").exists() for path in figures] == [True] * 7
+    assert len(figures) == 7
+    assert sorted(awkward.glob("figures/*.png")) == [path.with_suffix(".png") for path in figures]
     assert NAMES[2] in pdf_text(next(path for path in figures if path.stem.endswith("steps")))
 
 
 def test_names_stay_text_in_the_terminal(awkward):
     for command in ("plan", "status"):
-        output = langdit_here("sweep", command, awkward.parent / "sweep.yaml", "--workspace", awkward.parent / "runs")[
-            1
-        ]
+        folder = awkward.parent
+        _, output, _ = langdit_here("sweep", command, folder / "sweep.yaml", "--workspace", folder / "runs")
         assert all(name in output for name in NAMES)
 
 
@@ -103,8 +110,11 @@ def test_a_report_of_nothing_is_an_error_and_leaves_the_last_one(tmp_path, works
     plant(workspace, "ladder", lambda *_: 3, scale="smoke", only="R1,R2")
     assert langdit_here("report", "ladder", "--scale", "smoke", "--out", tmp_path / "out")[0] == 0
     page = (tmp_path / "out" / "report.html").read_bytes()
-    code, _, errors = langdit_here("report", "ladder", "extended", "--out", tmp_path / "out")
-    assert (code, "nothing of ladder or extended has been evaluated" in errors) == (2, True)
+    plant(workspace, "plaid", lambda *_: None, scale="smoke")
+    plant(workspace, "extended", lambda *_: None, scale="smoke")
+    code, _, errors = langdit_here("report", "plaid", "extended", "--scale", "smoke", "--out", tmp_path / "out")
+    assert code == 2
+    assert re.search(r"nothing of plaid-\w+ or extended-\w+ has been evaluated", errors)
     assert (tmp_path / "out" / "report.html").read_bytes() == page
 
 
@@ -114,8 +124,10 @@ def test_a_report_names_an_empty_sweep_and_clears_only_its_own_old_files(tmp_pat
     assert langdit_here("report", "ladder", *options)[0] == 0
     (tmp_path / "out" / "figures" / "mine.png").touch()
     plant(workspace, "plaid", lambda *_: 3, scale="smoke", only="P1,P2")
+    plant(workspace, "extended", lambda *_: None, scale="smoke")
     code, _, errors = langdit_here("report", "plaid", "extended", *options)
-    assert (code, "Nothing has been evaluated" in errors) == (0, True)
+    assert code == 0
+    assert "Nothing has been evaluated" in errors
     left = [path.name for path in (tmp_path / "out").glob("*/*")]
     assert [name for name in left if not name.startswith(("plaid", "extended"))] == ["mine.png"]
 
@@ -137,7 +149,7 @@ def test_table_3_gives_steps_plan_and_calls(tmp_path, scorer, workspace):
 
 
 def test_the_script_runs_over_an_export(tmp_path, workspace):
-    plant(workspace, "ladder", lambda variant, seed, *_: 3 - 0.1 * variant.rung * (1 + seed % 2 / 100), scale="smoke")
+    plant(workspace, "ladder", lambda run, seed, *_: 3 - 0.1 * run.rung * (1 + seed % 2 / 100), scale="smoke")
     assert langdit_here("export", "ladder", "--scale", "smoke", "--out", tmp_path / "export")[0] == 0
     script = subprocess.run(
         [sys.executable, ROOT / "analysis" / "table4.py", tmp_path / "export"],
@@ -146,7 +158,5 @@ def test_the_script_runs_over_an_export(tmp_path, workspace):
         check=True,
     )
     assert langdit_here("report", "ladder", "--scale", "smoke")[0] == 0
-    assert (
-        script.stdout.strip()
-        == (workspace / "reports" / "ladder-smoke" / "tables" / "ladder-table4.md").read_text().strip()
-    )
+    (table,) = workspace.glob("reports/*/tables/ladder-table4.md")
+    assert script.stdout.strip() == table.read_text().strip()

@@ -4,8 +4,12 @@ import pytest
 import yaml
 
 from langdit.api.summary import summarise
+from langdit.report.warnings import warnings_for
+from langdit.stats.contrasts import compute_contrasts
+from langdit.stats.findings import compute_findings
 from langdit.stats.intervals import holm
-from tests.analysis.synthetic import plant
+from langdit.stats.results import Results
+from tests.analysis.synthetic import plant, table_of
 from tests.support import AUTOREGRESSIVE, MASKED, PLAID, langdit_here
 
 
@@ -15,10 +19,10 @@ def summary(tmp_path, changes, settings=None, **keys):
     sweep = {"scale": "smoke", "seeds": [1, 2, 3], "set": settings or {}, "ladder": {"R1": {}}, "variants": variants}
     (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(sweep | keys, sort_keys=False))
 
-    def truth(variant, seed, step, evaluation):
+    def truth(run, seed, step, evaluation):
         bound = {"ode_bound": 2.0} if evaluation.ode_rows else {}
-        effect = evaluation.nfe / 100 + 0.01 * (variant.spec.model.depth == 5)
-        return {"y": 3 - effect + int(variant.run_id(seed)[:2], 16) / 1e5, **bound}
+        effect = evaluation.nfe / 100 + 0.01 * (run.settings["model.depth"] == 5)
+        return {"y": 3 - effect + int(run.run_id[:2], 16) / 1e5, **bound}
 
     return summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth))
 
@@ -30,14 +34,15 @@ def rows(found, metric="gen_ppl_byte"):
 def test_across_formulations_each_side_has_its_own_budget(tmp_path):
     changes = {"ar": AUTOREGRESSIVE, "masked": MASKED | {"eval.nfe": 20}, "plaid": PLAID, "fewer": {"eval.nfe": 2}}
     found = summary(tmp_path, changes, {"eval.nfe": [8, 4]})
-    headline, others = (rows(found)[rows(found)["headline"] == flag] for flag in (True, False))
+    headline = rows(found).query("headline")
+    others = rows(found).query("not headline")
     columns = ["variant", "nfe", "baseline_nfe"]
     assert headline[columns].to_numpy().tolist() == [["ar", 32, 8], ["masked", 20, 8], ["plaid", 8, 8]]
     assert others[columns].to_numpy().tolist() == [["ar", 32, 4], ["masked", 20, 4], ["plaid", 4, 4]]
     assert headline["estimate"].tolist() == pytest.approx([-0.24, -0.12, 0], abs=0.003)
     for family in (headline, others):
         assert family["p_holm"].tolist() == holm(family["p"].tolist())
-    controls = next(table for table in found.tables if table.name == "controls").to_frame().set_index("Variant")
+    controls = table_of(found, "controls").to_frame().set_index("Variant")
     assert controls.loc["ar", "Calls"] == "32 vs 8"
     assert " vs " in controls.loc["ar", "Sampling FLOPs"]
     assert controls.loc["fewer", "Verdict"] == "no common protocol or seed"
@@ -63,6 +68,18 @@ def test_a_setting_of_one_side_removes_only_its_own_metric(tmp_path):
     assert list(rows(found, "ode_bound")["variant"]) == ["R2", "rows"]
 
 
+def test_a_nelbo_from_the_first_estimator_is_warned_of_and_not_contrasted_with_todays(tmp_path):
+    found = summary(tmp_path, {"deep": {"model.depth": 5}, "R2": {"model.norm": "rms"}})
+    evaluations = found.numbers.evaluations.copy()
+    evaluations.loc[evaluations["variant"] == "deep", "nelbo_estimator"] = 1
+    results = Results(found.numbers.runs, evaluations, found.plan.comparisons)
+    findings = compute_findings(results, compute_contrasts(results))
+    assert [each.comparison.variant for each in findings.headlines] == ["deep", "R2"]
+    assert [each.comparison.variant for each in findings.contrasts if each.metric.name == "nelbo"] == ["R2"]
+    assert "from the first estimator" in " ".join(warnings_for(findings))
+    assert "from the first estimator" not in " ".join(found.warnings)
+
+
 def test_a_sampler_is_a_change_to_test_or_a_protocol_to_share(tmp_path):
     columns = ["sampler", "baseline_sampler"]
     assert rows(summary(tmp_path, {"heun": {"eval.sampler": "heun"}}))[columns].to_numpy().tolist() == [
@@ -80,7 +97,7 @@ def test_a_sampler_is_a_change_to_test_or_a_protocol_to_share(tmp_path):
 def test_metrics_a_token_are_not_contrasted_across_tokenizers(tmp_path, scorer):
     found = summary(tmp_path, {"bpe": {"data.tokenizer": str(scorer)}}, {"report.metric": "nelbo"})
     assert set(found.contrasts["metric"]) == {"gen_ppl", "gen_ppl_byte"}
-    assert "the tokenizers differ" in next(table for table in found.tables if table.name == "controls").to_markdown()
+    assert "the tokenizers differ" in table_of(found, "controls").to_markdown()
 
 
 @pytest.mark.parametrize(

@@ -19,19 +19,20 @@ SIZES = "sizes: {s: {model.width: 50%}, m: {}, l: {model.width: 128, model.depth
 @pytest.mark.parametrize(("scale", "width", "heads"), [("laptop", 32, 2), ("gpu", 384, 6), ("paper", 768, 12)])
 def test_the_shipped_sizes_follow_the_scale_and_reuse_the_ladders_runs(scale, width, heads):
     sizes, ladder = plan_sweeps(["sizes", "ladder"], Overrides(scale=scale))
-    shapes = [(each.spec.model.width, each.spec.model.heads) for each in sizes.variants if each.base_name == "R7"]
+    runs = list(sizes.described.values())
+    shapes = [(run.settings["model.width"], run.settings["model.heads"]) for run in runs if run.base_variant == "R7"]
     assert shapes == [(width // 2, heads // 2), (width, heads), (2 * width, 2 * heads)]
-    assert [each.key for each in sizes.variants[2:4]] == [ladder.variants[0].key, ladder.variants[6].key]
+    assert [run.variant_key for run in runs[2:4]] == [ladder.described[name].variant_key for name in ("R1", "R7")]
 
 
-def y(variant, seed):
+def y(run, seed):
     """R2's gain grows with the width."""
-    return 3 - 0.05 * (variant.rung > 1) * math.log(variant.spec.model.width) + noise(variant.name, seed)
+    return 3 - 0.05 * (run.rung > 1) * math.log(run.settings["model.width"]) + noise(run.variant, seed)
 
 
 def test_contrasts_stay_within_a_size_and_the_trend_is_fitted_per_seed(tmp_path, workspace):
     (tmp_path / "sweep.yaml").write_text(f"ladder: ladder\nscale: smoke\n{SIZES}")
-    opened, sweep = plant(workspace, tmp_path / "sweep.yaml", lambda variant, seed, *_: y(variant, seed))
+    opened, plan = plant(workspace, tmp_path / "sweep.yaml", lambda run, seed, *_: y(run, seed))
     out = tmp_path / "out"
     assert langdit_here("report", tmp_path / "sweep.yaml", "--out", out)[0] == 0
     rungs = pd.read_csv(out / "contrasts.csv").query("metric == 'gen_ppl_byte' and family == 'ladder'")
@@ -42,9 +43,9 @@ def test_contrasts_stay_within_a_size_and_the_trend_is_fitted_per_seed(tmp_path,
         for prefix in ("", "pooled_"):
             assert family[f"{prefix}p_holm"].tolist() == pytest.approx(holm(family[f"{prefix}p"].tolist()))
 
-    first, second = ([each for each in sweep.variants if each.rung == rung] for rung in (1, 2))
+    first, second = ([each for each in plan.described.values() if each.rung == rung] for rung in (1, 2))
     x = np.log([each.parameters for each in first])
-    differences = ([y(b, seed) - y(a, seed) for a, b in zip(first, second, strict=True)] for seed in sweep.seeds)
+    differences = ([y(b, seed) - y(a, seed) for a, b in zip(first, second, strict=True)] for seed in plan.seeds)
     test = stats.ttest_1samp([stats.linregress(x, each).slope for each in differences], 0)
     trends = pd.read_csv(out / "tables" / "trends.csv").query("metric == 'gen_ppl_byte' and family == 'ladder'")
     assert trends.iloc[0][["ci_low", "ci_high", "p"]].tolist() == pytest.approx(
@@ -53,23 +54,22 @@ def test_contrasts_stay_within_a_size_and_the_trend_is_fitted_per_seed(tmp_path,
     assert trends["finding"].tolist() == ["falls", *["open"] * 5]
     low = math.expm1(math.log(2) * test.confidence_interval().low)
     assert any(
-        "R2 vs R1 gets better with size" in text and f"[{low:+.1%}" in text
-        for text in summarise(opened, sweep).findings
+        "R2 vs R1 gets better with size" in text and f"[{low:+.1%}" in text for text in summarise(opened, plan).findings
     )
     assert (out / "figures" / "sweep-sizes.png").exists()
 
 
 def test_a_seed_that_lacks_a_size_has_no_trend(tmp_path):
-    def truth(variant, seed, *_):
-        return None if (variant.name, seed) == ("R7,size=large", 43) else y(variant, seed)
+    def truth(run, seed, *_):
+        return None if (run.variant, seed) == ("R7,size=large", 43) else y(run, seed)
 
     assert set(summarise(*plant(tmp_path, "sizes", truth, scale="smoke")).trends["n"]) == {2}
 
 
 def test_every_trend_is_accounted_for_and_says_where_it_is_read(tmp_path):
-    def truth(variant, seed, *_):
-        lost = variant.name == "R7,size=l" and seed > 42
-        return None if lost else 0.05 * variant.rung * math.log(variant.spec.model.width) + noise(variant.name, seed)
+    def truth(run, seed, *_):
+        lost = run.variant == "R7,size=l" and seed > 42
+        return None if lost else 0.05 * run.rung * math.log(run.settings["model.width"]) + noise(run.variant, seed)
 
     longer = SIZES.replace("model.depth", "train.steps")
     (tmp_path / "sweep.yaml").write_text(f"ladder: ladder\nscale: smoke\n{longer}")
@@ -81,8 +81,8 @@ def test_every_trend_is_accounted_for_and_says_where_it_is_read(tmp_path):
 
 
 def test_a_size_is_never_a_best_value(tmp_path):
-    def truth(variant, *_):
-        return {"y": 3, "nelbo": abs(variant.spec.model.width * variant.spec.train.lr - 3.2)}
+    def truth(run, *_):
+        return {"y": 3, "nelbo": abs(run.settings["model.width"] * run.settings["train.lr"] - 3.2)}
 
     text = "scale: smoke\nladder: {A: {}, B: {model.norm: rms}}\nsizes: {s: {model.width: 16}, m: {}}\n"
     (tmp_path / "sweep.yaml").write_text(text)

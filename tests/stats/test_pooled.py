@@ -70,10 +70,12 @@ def test_an_effect_at_the_margin_is_rarely_called_negligible():
 def test_the_formula_on_one_ladder():
     y = np.random.default_rng(1).normal(size=(7, 3))
     variances = (LADDER @ y).var(axis=1, ddof=1)
-    errors, df = np.sqrt(np.maximum(variances, variances.mean()) / 3), 2 * 36 / (6 + 10 / 4)
+    errors = np.sqrt(np.maximum(variances, variances.mean()) / 3)
+    df = 2 * 36 / (6 + 10 / 4)
     for result, mean, error in zip(both_intervals(LADDER, y)[1], (LADDER @ y).mean(axis=1), errors, strict=True):
         assert (result.low, result.high) == pytest.approx(stats.t.interval(0.95, df, mean, error))
-        assert (result.df, result.p) == pytest.approx((df, 2 * stats.t.sf(abs(mean) / error, df)))
+        assert result.df == pytest.approx(df)
+        assert result.p == pytest.approx(2 * stats.t.sf(abs(mean) / error, df))
 
 
 def test_one_contrast_keeps_its_paired_interval():
@@ -84,13 +86,18 @@ def test_one_contrast_keeps_its_paired_interval():
 def test_contrasts_are_weighted_by_their_seeds():
     paired = [estimate([0, 0.1]), estimate([0, 1, 2, 3, 4]), estimate([7])]
     few, many, single = pooled(paired, np.kron(np.eye(3), [1, -1]))
-    assert (few.deviation**2, few.df) == pytest.approx(((0.005 + 4 * 2.5) / 5, 5))
-    assert (many.deviation**2, math.isnan(single.low)) == (pytest.approx(2.5), True)
+    assert few.deviation**2 == pytest.approx((0.005 + 4 * 2.5) / 5)
+    assert few.df == pytest.approx(5)
+    assert many.deviation**2 == pytest.approx(2.5)
+    assert math.isnan(single.low)
 
 
 def test_the_equivalence_test_equals_two_one_sided_tests():
     values = [0.004, 0.011, -0.002, 0.009]
-    sides = (stats.ttest_1samp(values, *each[:1], alternative=each[1]) for each in ((-0.02, "greater"), (0.02, "less")))
+    sides = [
+        stats.ttest_1samp(values, -0.02, alternative="greater"),
+        stats.ttest_1samp(values, 0.02, alternative="less"),
+    ]
     assert p_negligible(estimate(values), 0.02) == pytest.approx(max(test.pvalue for test in sides))
 
 
@@ -109,18 +116,18 @@ def headline(summary, family):
 def test_the_four_findings(margin, expected, tmp_path):
     levels = np.cumsum([3, -0.1, -0.011, 0.05, 0.0035, 0, 0])
 
-    def truth(variant, seed, *_):
-        if variant.rung > 5 and seed > 1:
+    def truth(run, seed, *_):
+        if run.rung > 5 and seed > 1:
             return None
-        return levels[variant.rung - 1] + 0.002 * (-1) ** (seed + variant.rung)
+        return levels[run.rung - 1] + 0.002 * (-1) ** (seed + run.rung)
 
-    choices = {"scale": "smoke", "seeds": "1,2,3,4,5,6", "overrides": [f"report.margin={margin}"]}
-    assert headline(summarise(*plant(tmp_path, "ladder", truth, **choices)), "ladder")["finding"].tolist() == expected
+    options = {"scale": "smoke", "seeds": "1,2,3,4,5,6", "overrides": [f"report.margin={margin}"]}
+    assert headline(summarise(*plant(tmp_path, "ladder", truth, **options)), "ladder")["finding"].tolist() == expected
 
 
 def test_the_paired_interval_is_a_setting_and_the_released_columns_do_not_move(tmp_path):
-    def truth(variant, seed, *_):
-        return 3 - 0.06 * (variant.rung > 3) + noise(variant.name, seed, scale=0.01)
+    def truth(run, seed, *_):
+        return 3 - 0.06 * (run.rung > 3) + noise(run.variant, seed, scale=0.01)
 
     by_default, paired = (
         summarise(*plant(tmp_path, "ladder", truth, scale="smoke", overrides=overrides))
@@ -129,11 +136,14 @@ def test_the_paired_interval_is_a_setting_and_the_released_columns_do_not_move(t
     same = by_default.contrasts.columns.drop(["finding", "interval", "p_negligible_holm", "needs", "flag"])
     assert by_default.contrasts[same].equals(paired.contrasts[same])
     for summary, prefix, finding in ((by_default, "pooled_", "lower"), (paired, "", "open*")):
-        row, shown = headline(summary, "ladder").loc["R4", "R3"], summary.overview.rows[3]
-        assert (row["verdict"], shown["Finding"]) == ("not resolved", finding)
+        row = headline(summary, "ladder").loc["R4", "R3"]
+        shown = summary.overview.rows[3]
+        assert row["p_holm"] > 0.05
+        assert shown["Finding"] == finding
         assert f"[{math.expm1(row[f'{prefix}ci_low']):+.1%}, " in shown["GenPPL/byte"]
-        explained = any("correct" in text for text in summary.findings), summary.overview.notes[0].startswith("* Open")
-        assert explained == (any(each["Finding"] == "open*" for each in summary.overview.rows),) * 2
+        has_a_star = any(each["Finding"] == "open*" for each in summary.overview.rows)
+        assert any("correct" in text for text in summary.findings) == has_a_star
+        assert summary.overview.notes[0].startswith("* Open") == has_a_star
 
 
 def test_aliases_and_repeated_contrasts_stay_out_of_the_pool(tmp_path):
@@ -143,12 +153,15 @@ def test_aliases_and_repeated_contrasts_stay_out_of_the_pool(tmp_path):
     found = []
     for text in (plain, aliased):
         (tmp_path / "sweep.yaml").write_text(text)
-        planted = plant(tmp_path / "runs", tmp_path / "sweep.yaml", lambda v, seed, *_: noise(v.key, seed, scale=0.05))
+        planted = plant(
+            tmp_path / "runs", tmp_path / "sweep.yaml", lambda run, seed, *_: noise(run.variant_key, seed, scale=0.05)
+        )
         found.append(headline(summarise(*planted), "control"))
     columns = ["pooled_ci_low", "pooled_ci_high", "pooled_df"]
     assert found[1].loc[found[0].index, columns].to_numpy() == pytest.approx(found[0][columns].to_numpy())
     assert found[1].loc["same", "B"]["pooled_ci_low"] == pytest.approx(-found[0].loc["B", "A"]["pooled_ci_high"])
-    assert found[1].loc["same", "A"][["finding", "pooled_ci_high"]].tolist() == ["negligible", 0]
+    assert found[1].loc["same", "A"]["finding"] == "negligible"
+    assert found[1].loc["same", "A"]["pooled_ci_high"] == 0
 
 
 def test_the_sampling_error_pairs_samples_by_id(tmp_path):
@@ -156,9 +169,9 @@ def test_the_sampling_error_pairs_samples_by_id(tmp_path):
         shared, own = (np.random.default_rng(key).normal(size=16) for key in (0, [int(name[1]), seed]))
         return 10 + 3 * shared + own
 
-    def truth(variant, seed, *_):
-        rows = [{"nll_sum": loss, "scored_bytes": 4} for loss in losses(variant.name, seed)]
-        return {"y": losses(variant.name, seed).mean() / 4, "rows": rows}
+    def truth(run, seed, *_):
+        rows = [{"nll_sum": loss, "scored_bytes": 4} for loss in losses(run.variant, seed)]
+        return {"y": losses(run.variant, seed).mean() / 4, "rows": rows}
 
     row = headline(summarise(*plant(tmp_path, "ladder", truth, scale="smoke", only="R1,R2")), "ladder").iloc[0]
     errors = [stats.sem((losses("R2", seed) - losses("R1", seed)) / 4) for seed in (42, 43, 44)]
@@ -168,11 +181,12 @@ def test_the_sampling_error_pairs_samples_by_id(tmp_path):
 @pytest.mark.parametrize(("seeds", "spread"), [("1,2,3", 0.01), ("1,2,3", 1e-6), ("1", 0)])
 @pytest.mark.parametrize("collapsed", [False, True])
 def test_a_loss_of_diversity_is_flagged_only_above_its_noise(collapsed, seeds, spread, tmp_path):
-    def truth(variant, seed, *_):
-        gains, draw = variant.name == "R2", np.random.default_rng([variant.rung, seed])
+    def truth(run, seed, *_):
+        gains = run.variant == "R2"
+        draw = np.random.default_rng([run.rung, seed])
         rows = [{"token_ids": draw.integers(2 if gains and collapsed else 8, size=32).tolist()} for _ in range(16)]
-        entropy = 2 - gains * (1.2 if collapsed else 0.00027) + variant.rung * {1: 0, 2: spread, 3: -spread}[seed]
+        entropy = 2 - gains * (1.2 if collapsed else 0.00027) + run.rung * {1: 0, 2: spread, 3: -spread}[seed]
         return {"y": 3 - gains, "entropy": entropy, "rows": rows}
 
     summary = summarise(*plant(tmp_path, "ladder", truth, scale="smoke", only="R1,R2", seeds=seeds))
-    assert headline(summary, "ladder")["flag"].tolist() == ["lower entropy (-1.2)" * collapsed]
+    assert headline(summary, "ladder")["flag"].tolist() == ["lower entropy (-1.2)" if collapsed else ""]

@@ -8,10 +8,13 @@ import pytest
 
 from langdit.analysis import load
 from langdit.api.summary import summarise
-from langdit.report import writer as report
+from langdit.report.figures import draw_figures
 from langdit.report.terminal import print_summary
+from langdit.report.writer import write_report
+from langdit.sweep.planner import Overrides, plan_sweeps
+from langdit.workspace.workspace import Workspace
 from tests.analysis.synthetic import noise, plant
-from tests.support import langdit_here, run_here, write_sweep
+from tests.support import run_here, write_sweep
 
 LONG_NAMES = """
 ladder: ladder
@@ -24,22 +27,34 @@ set: {eval.steps: [50%, 100%]}
 """
 
 
-def truth(variant, seed, step, _):
-    return 3 - 0.4 * (variant.spec.model.norm == "rms") + noise(variant.name, seed, step, scale=0.02)
+def truth(run, seed, step, _):
+    return 3 - 0.4 * (run.settings["model.norm"] == "rms") + noise(run.variant, seed, step, scale=0.02)
 
 
-@pytest.fixture
-def long_names(tmp_path, workspace):
-    (tmp_path / "sweep.yaml").write_text(LONG_NAMES)
-    return summarise(*plant(workspace, tmp_path / "sweep.yaml", truth))
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long-names")
+    (folder / "sweep.yaml").write_text(LONG_NAMES)
+    return plant(folder / "runs", folder / "sweep.yaml", truth)
+
+
+@pytest.fixture(scope="module")
+def long_names(planted):
+    return summarise(*planted)
+
+
+@pytest.fixture(scope="module")
+def report(planted, long_names, tmp_path_factory):
+    workspace, _ = planted
+    return write_report(workspace, [long_names], tmp_path_factory.mktemp("report")).parent
 
 
 def test_the_sentences_say_what_the_contrasts_do(tmp_path):
-    def planted(variant, seed, *_):
-        spread = 0.1 * (seed - 43) * (variant.rung == 7)
-        return 3 - 0.4 * (variant.rung > 1) + spread + noise(variant.name, seed, scale=0.0005)
+    def one_gain(run, seed, *_):
+        spread = 0.1 * (seed - 43) * (run.rung == 7)
+        return 3 - 0.4 * (run.rung > 1) + spread + noise(run.variant, seed, scale=0.0005)
 
-    summary = summarise(*plant(tmp_path, "ladder", planted, scale="smoke", overrides=["report.interval=paired"]))
+    summary = summarise(*plant(tmp_path, "ladder", one_gain, scale="smoke", overrides=["report.interval=paired"]))
     total, resolved, negligible, still_open = summary.findings
     assert total.startswith("R7 against R1: GenPPL/byte is 33.0% lower")
     assert resolved.startswith("R2 against R1 (model.norm: rms): GenPPL/byte is 33.0% lower")
@@ -49,7 +64,9 @@ def test_the_sentences_say_what_the_contrasts_do(tmp_path):
 
 @pytest.mark.parametrize("columns", [None, "80"])
 def test_the_terminal_leads_with_findings_and_its_main_table_fits(columns, long_names, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", columns) if columns else monkeypatch.delenv("COLUMNS", raising=False)
+    monkeypatch.delenv("COLUMNS", raising=False)
+    if columns:
+        monkeypatch.setenv("COLUMNS", columns)
     print_summary(long_names)
     output = capsys.readouterr().out
     main = output[output.index("Differences in") : output.index("Brackets are")].splitlines()
@@ -60,17 +77,17 @@ def test_the_terminal_leads_with_findings_and_its_main_table_fits(columns, long_
         assert any(row["GenPPL/byte"] in line and row["Finding"] in line for line in main)
 
 
-def test_labels_name_variants_in_tables_and_figures_but_not_in_data(long_names, tmp_path):
-    assert langdit_here("report", tmp_path / "sweep.yaml", "--out", tmp_path / "out")[0] == 0
-    page = (tmp_path / "out" / "report.html").read_text()
+def test_labels_name_variants_in_tables_and_figures_but_not_in_data(long_names, report):
+    page = (report / "report.html").read_text()
     assert page.index("<li>") < page.index("<img") < page.index("<table")
-    assert ("<td>R1</td>" in page, "<td>A &lt;b&gt;plain&lt;/b&gt; 100% baseline</td>" in page) == (False, True)
+    assert "<td>R1</td>" not in page
+    assert "<td>A &lt;b&gt;plain&lt;/b&gt; 100% baseline</td>" in page
     assert set(long_names.contrasts["baseline"]) == {"R1", "R7"}
 
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
-def test_the_compact_table_fits_one_column(long_names, tmp_path):
-    assert langdit_here("report", tmp_path / "sweep.yaml", "--out", tmp_path)[0] == 0
+def test_the_compact_table_fits_one_column(report, tmp_path):
+    shutil.copytree(report, tmp_path, dirs_exist_ok=True)
     (tmp_path / "paper.tex").write_text(
         r"\documentclass[twocolumn]{article}\usepackage{booktabs}\setlength{\textwidth}{6.5in}"
         r"\begin{document}\input{tables/sweep-compact.tex}\end{document}"
@@ -82,12 +99,11 @@ def test_the_compact_table_fits_one_column(long_names, tmp_path):
         assert "<b>plain</b>" in text
 
 
-def test_the_loss_figure_shows_the_logged_losses(tmp_path, scorer, workspace, monkeypatch):
+def test_the_loss_figure_shows_the_logged_losses_up_to_the_studys_own_last_step(tmp_path, scorer, workspace):
     path = write_sweep(tmp_path, scorer, seeds=[1, 2])
     run_here(path)
-    drawn, pictures = [], report.pictures
-    monkeypatch.setattr(report, "pictures", lambda *given: drawn.extend(pictures(*given)) or drawn)
-    assert langdit_here("report", path)[0] == 0
-    (figure,) = [each.figure for each in drawn if each.name == "loss"]
     logged = load(workspace).metrics.query("metric == 'train/loss'").groupby("step")["value"].mean()
-    assert figure.axes[0].lines[0].get_ydata().tolist() == pytest.approx(logged.tolist())
+    for overrides, last_step in (([], 12), (["train.stop_at=6", "eval.steps=6"], 6)):
+        summary = summarise(Workspace(workspace), *plan_sweeps([str(path)], Overrides(overrides=overrides)))
+        figure, _ = draw_figures(summary.numbers, summary.read_loss_curves())["loss"]
+        assert figure.axes[0].lines[0].get_ydata().tolist() == pytest.approx(logged.loc[:last_step].tolist())
