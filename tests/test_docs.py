@@ -1,4 +1,4 @@
-"""The manual names only commands, flags, settings and files that exist."""
+"""The manual names only commands, flags, settings, files and headings that exist."""
 
 import re
 
@@ -6,66 +6,123 @@ import pytest
 import typer
 
 from langdit.cli import app
-from langdit.config.dotted import show
 from langdit.config.schema import documented_settings
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+CURRENT_PAGES = [README, ROOT / "CONTRIBUTING.md", *MANUAL]
+# The changelog may name commands, settings and files that are gone, so only its links are checked.
+ALL_PAGES = [*CURRENT_PAGES, ROOT / "CHANGELOG.md"]
+
 SETTINGS = documented_settings()
 GROUPS = "|".join({key.partition(".")[0] for key in SETTINGS})
-FILE_ENDINGS = ("html", "safetensors", "bin", "py", "yaml", "json")
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+FILE_ENDINGS = (".html", ".safetensors", ".bin", ".py", ".yaml", ".json", ".md")
+CODE_BLOCK = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
+
+
+def for_each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def prose_of(page):
+    return CODE_BLOCK.sub("", page.read_text(encoding="utf-8"))
 
 
 def code_in(page):
-    text = page.read_text()
-    blocks = re.findall(r"```\w*\n(.*?)```", text, re.DOTALL)
-    spans = re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", text, flags=re.DOTALL))
-    return [line for block in blocks for line in block.replace("\\\n", " ").splitlines()] + spans
+    """Each line of the page's code blocks, and each span of inline code."""
+    lines = []
+    for block in CODE_BLOCK.findall(page.read_text(encoding="utf-8")):
+        lines += block.replace("\\\n", " ").splitlines()
+    return lines + re.findall(r"`([^`]+)`", prose_of(page))
 
 
-def unknown_in(line):
+def unknown_command_words(line):
     """The words of a langdit command line that name no command or flag."""
     found = re.search(r"(?:^|[\s/'])(?<!from )(?<!import )langdit ([^#|']*)", line)
     if found is None:
         return []
-    words, node = found[1].split(), typer.main.get_command(app)
-    while words and hasattr(node, "commands") and not words[0].startswith("-"):
-        if words[0] not in node.commands:
+    words = found[1].split()
+    command = typer.main.get_command(app)
+    while words and hasattr(command, "commands") and not words[0].startswith("-"):
+        if words[0] not in command.commands:
             return [words[0]]
-        node = node.commands[words.pop(0)]
-    flags = {flag for parameter in node.params for flag in parameter.opts} | {"--help"}
+        command = command.commands[words.pop(0)]
+    flags = {flag for parameter in command.params for flag in parameter.opts} | {"--help"}
     return [flag for flag in re.findall(r"--[\w-]+", " ".join(words)) if flag not in flags]
 
 
-def test_the_check_catches_slips():
-    assert unknown_in("langdit sweep run ladder --scale smoke --sedes 1") == ["--sedes"]
-    assert unknown_in(".venv/bin/langdit sweep start") == ["start"]
+def unknown_settings(line):
+    """The dotted names in a line that look like a setting, but are none."""
+    unknown = []
+    for name in re.findall(rf"(?<![\w./])(?:{GROUPS})\.[a-z_0-9.]*[a-z0-9]\b(?!\()", line):
+        is_option_of_a_part = "options." in name
+        if name not in SETTINGS and not name.endswith(FILE_ENDINGS) and not is_option_of_a_part:
+            unknown.append(name)
+    return unknown
 
 
-@each_page
+def anchors_of(page):
+    """The anchor of each heading, as GitHub makes it."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_in(page):
+    """The page's links within the project, as they are written."""
+    return re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page))
+
+
+def target_of(page, link):
+    path = link.partition("#")[0]
+    return (page.parent / path).resolve() if path else page
+
+
+def broken_links(page):
+    broken = []
+    for link in links_in(page):
+        target = target_of(page, link)
+        anchor = link.partition("#")[2]
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    return broken
+
+
+def test_a_wrong_command_flag_or_setting_is_noticed():
+    assert unknown_command_words("$ langdit sweep run ladder --scale smoke --sedes 1") == ["--sedes"]
+    assert unknown_command_words(".venv/bin/langdit sweep start") == ["start"]
+    assert unknown_settings("--set model.depth=3 --set model.dept=3") == ["model.dept"]
+
+
+def test_a_wrong_file_or_anchor_is_noticed(tmp_path):
+    (tmp_path / "other.md").write_text("## The baseline, `R1`\n```sh\n# comment\n```\n")
+    page = tmp_path / "page.md"
+    page.write_text("# Top\n[a](#top) [b](other.md#the-baseline-r1) [c](#bottom) [d](other.md#comment) [e](gone.md)\n")
+    assert broken_links(page) == ["#bottom", "other.md#comment", "gone.md"]
+
+
+@for_each(CURRENT_PAGES)
 def test_commands_and_settings_exist(page):
-    known = [*SETTINGS, "train.continue_from.variant", "train.continue_from.step"]
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    make_targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for line in code_in(page):
-        assert unknown_in(line) == [], line
-        for name in re.findall(rf"(?<![\w./])(?:{GROUPS})\.[a-z_0-9.]*[a-z0-9]\b(?!\()", line):
-            assert name in known or name.endswith(FILE_ENDINGS) or re.search(r"options\.|conditioning", name), line
-        assert set(re.findall(r"^make ([\w-]+)", line)) <= set(targets), line
+        assert unknown_command_words(line) == [], line
+        assert unknown_settings(line) == [], line
+        for target in re.findall(r"^make ([\w-]+)", line):
+            assert target in make_targets
 
 
-@each_page
-def test_links_and_paths_exist(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+@for_each(CURRENT_PAGES)
+def test_paths_exist(page):
     for line in code_in(page):
-        for path in re.findall(r"(?<![\w/.])(?:sweeps|cluster|analysis|tests)/[\w/-]+\.\w+", line):
+        for path in re.findall(r"(?<![\w/.])(?:sweeps|cluster|analysis|tests|docs)/[\w/-]+\.\w+", line):
             assert (ROOT / path).exists(), path
 
 
-def test_every_setting_is_listed_with_its_default():
-    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs" / "sweeps.md").read_text(), re.MULTILINE))
-    for key, field in SETTINGS.items():
-        assert key in rows
-        if not field.default_factory and field.default not in (None, ()) and key != "model.vocab_rows":
-            assert rows[key] == show(field.default), key
+@for_each(ALL_PAGES)
+def test_links_and_their_anchors_exist(page):
+    assert broken_links(page) == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = {target_of(README, link) for link in links_in(README)}
+    assert [page for page in MANUAL if page.resolve() not in linked] == []

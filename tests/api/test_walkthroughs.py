@@ -1,4 +1,4 @@
-"""The tutorial's commands and the notebook's cells, as they are written, but at a tiny scale."""
+"""Follows the manual and the notebook as they are written, at a tiny scale where they train."""
 
 import os
 import re
@@ -18,12 +18,33 @@ from tests.support import FIXTURES, ROOT, langdit_here, run_here, write_sweep
 needs_latex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 
 
+def save_files_of(page, folder):
+    """Writes each file that the page asks its reader to save."""
+    for name, text in re.findall(r"Save this as\s`([\w.]+)`.*?```\w+\n(.*?)```", page, re.DOTALL):
+        (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize("guide", ["write-a-sweep.md", "run-on-a-cluster.md"])
+def test_a_guide_shows_the_plan_that_its_command_prints(guide, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "guides" / guide).read_text(encoding="utf-8")
+    save_files_of(page, tmp_path)
+    command, shown = re.search(r"```console\n\$ langdit (.*?)\n(.*?)```", page, re.DOTALL).groups()
+
+    code, output, errors = langdit_here(*shlex.split(command))
+
+    assert code == 0, errors
+    for line in shown.splitlines():
+        if line != "…":
+            assert " ".join(line.split()) in " ".join(output.split())
+
+
 @needs_latex
 def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, scorer, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_sweep(tmp_path, scorer)
     (tmp_path / "brief.yaml").write_text("base: mini.yaml\ntrain.steps: 4\n")
-    page = (ROOT / "docs" / "tutorial.md").read_text()
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
     smaller = {
         "scale: laptop": "scale: mini.yaml",
         "--scale smoke": "--scale brief.yaml",
@@ -31,9 +52,8 @@ def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, scorer, monkeypatch):
     }
     for written, instead in smaller.items():
         page = page.replace(written, instead)
-    for name, text in re.findall(r"Save this as\s`([\w.]+)`.*?```\w+\n(.*?)```", page, re.DOTALL):
-        (tmp_path / name).write_text(text)
-    said = {}
+    save_files_of(page, tmp_path)
+    output_of = {}
     for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
         words = shlex.split(line, comments=True)
         if words[:3] == ["langdit", "sweep", "run"]:
@@ -43,14 +63,14 @@ def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, scorer, monkeypatch):
             assert code == 0, errors
         else:
             output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-        said[shlex.join(words)] = output
+        output_of[shlex.join(words)] = output
 
-    assert re.findall(r"^(\S+): (\d+) of 9 runs", said["langdit list"], re.MULTILINE) == [("relu", "9")]
-    assert "Squared ReLU vs GELU" in said["langdit show relu"]
+    assert re.findall(r"^(\S+): (\d+) of 9 runs", output_of["langdit list"], re.MULTILINE) == [("relu", "9")]
+    assert "Squared ReLU vs GELU" in output_of["langdit show relu"]
     runs = langdit.analysis.load("runs", "relu").runs
     assert runs["variant"].nunique() == 3
     assert runs["parameters"].nunique() == 1
-    assert "Overfull" not in said["pdflatex -interaction=nonstopmode paper.tex"]
+    assert "Overfull" not in output_of["pdflatex -interaction=nonstopmode paper.tex"]
     paper = subprocess.run(["pdftotext", "-layout", "paper.pdf", "-"], capture_output=True, text=True, check=True)
     assert re.search(r"Squared ReLU.*GELU.*\d\.\d", paper.stdout)
 
@@ -67,10 +87,16 @@ def test_the_notebook_runs_its_study_and_reads_an_export(tmp_path, scorer, works
         NotebookClient(notebook, timeout=600).execute(env=os.environ | variables | {"PATH": path})
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
         assert any("image/png" in output.get("data", ()) for output in outputs)
-        return "".join(str(text) for each in outputs for text in (each.get("text", ""), *each.get("data", {}).values()))
+        texts = []
+        for output in outputs:
+            texts.append(output.get("text", ""))
+            texts.extend(output.get("data", {}).values())
+        return "".join(map(str, texts))
 
     first = shown()
-    assert all(text in first for text in ("9 run(s) to do", "<td>constant vs R6</td>", "R7 against R6: "))
+    assert "9 run(s) to do" in first
+    assert "<td>constant vs R6</td>" in first
+    assert "R7 against R6: " in first
     study = re.search(r"langdit report (\S+)", first)[1]
     assert "constant vs R7" in langdit_here("show", study)[1]
     assert "R2 against R1: " in shown(LANGDIT_EXPORT=str(FIXTURES / "format-1" / "export"))
