@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from langdit import registry
 from langdit.config.dotted import flatten, show
 from langdit.config.resolve import parse_overrides
 from langdit.config.settings import RunSpec
@@ -28,7 +29,6 @@ from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.buffers import keep_freed_pages
 from langdit.model.randomness import Draws
-from langdit.registry import table as registry
 from langdit.registry.kinds import KINDS
 from langdit.sweep import costs
 from langdit.sweep.planner import scale_spec

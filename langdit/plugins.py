@@ -30,7 +30,7 @@ from langdit.model.head.vocabulary import Features, Regression, Vocabulary
 from langdit.model.layers import Attention
 from langdit.model.network import Network
 from langdit.model.randomness import Draws, named
-from langdit.registry.metrics import METRICS, Metric
+from langdit.registry.metrics import Metric
 from langdit.registry.plugin_code import innermost_line, loading
 from langdit.registry.table import Origin, Part
 from langdit.registry.traits import FormulationSettings, LangFlowSettings, PlaidSettings, Traits
@@ -324,8 +324,6 @@ def metric(
         stage="scores",
         across_tokenizers=across_tokenizers,
     )
-    if declared.name in METRICS:
-        raise InputError(f"the results have a column '{declared.name}' already. Give your metric another name.")
     refuse_taken_column(declared)
     return _decorator("metric", name, options, metric=declared)
 

@@ -22,9 +22,9 @@ from langdit.formulations.language_model import Batch
 from langdit.model.randomness import Draws
 from langdit.orchestration import in_process
 from langdit.orchestration.worker.failures import outcome_of
-from langdit.registry import plugin_code as plugin_source
+from langdit.registry import plugin_code
 from langdit.training.checkpoint import Checkpoint
-from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.studies.matching import experiment_id
 from langdit.workspace.studies.record import Study, default_name
@@ -149,7 +149,7 @@ def write_sweep(folder, scorer, settings=None, name="tiny", **keys):
 
 
 def forget_plugins():
-    plugin_source.deactivate_all()
+    plugin_code.deactivate_all()
 
 
 def command(*arguments):
@@ -192,11 +192,11 @@ class InProcessScheduler(in_process.InProcessScheduler):
     def __exit__(self, *exception):
         return None
 
-    def needs_another_process(self, plan):
+    def needs_another_process(self, job):
         return False
 
-    def failed(self, error, plan):
-        return outcome_of(error, plan)
+    def failed(self, error, job):
+        return outcome_of(error, job)
 
 
 def run_here(*arguments, expect=0, mirror=False, scheduler=InProcessScheduler):

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor
 
+from langdit import registry
 from langdit.config.content_hashes import is_hub_id
 from langdit.config.settings import RunSpec
 from langdit.data.hub import WEIGHT_FILES, fetch_folder
@@ -14,12 +15,11 @@ from langdit.errors import InputError
 from langdit.formulations.building import build, check_wiring
 from langdit.formulations.gaussian.released import read_release
 from langdit.formulations.language_model import LanguageModel
-from langdit.registry import table as registry
 from langdit.registry.plugin_code import activate, active_digests
 from langdit.training.checkpoint import SPEC_FILE, Checkpoint, require_checkpoint
 from langdit.workspace.migrations.checkpoints import current_description
-from langdit.workspace.runs.folder import MANIFEST, RunFolder
-from langdit.workspace.runs.plugin_copies import stored_plugin
+from langdit.workspace.run_folders.folder import MANIFEST, RunFolder
+from langdit.workspace.run_folders.plugin_copies import stored_plugin
 from langdit.workspace.stores.locations import open_store
 
 _LANGFLOW_TOKENIZER = "openai-community/gpt2"
@@ -59,7 +59,7 @@ def _activate_plugins(checkpoint: Checkpoint, description: dict[str, Any], trust
 
 
 def _from_checkpoint(checkpoint: Checkpoint, trusted: bool) -> tuple[LanguageModel, Tokenizer]:
-    description = current_description(checkpoint.described())
+    description = current_description(checkpoint.description())
     digests = _activate_plugins(checkpoint, description, trusted)
     try:
         with registry.preferring(digests):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from langdit import registry
 from langdit.api.model_files import open_model
 from langdit.config.settings import RunSpec
 from langdit.data.tokenizer import Tokenizer, fetch_tokenizer
@@ -17,7 +18,6 @@ from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.language_model import Given, LanguageModel, Sampling
 from langdit.formulations.sampling import Sampler, draw
 from langdit.model.randomness import Draws
-from langdit.registry import table as registry
 from langdit.registry.plugin_code import activate, read_plugin
 from langdit.training.distributed import usable_device
 

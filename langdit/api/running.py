@@ -15,7 +15,7 @@ from langdit.errors import InputError
 from langdit.files import shipped
 from langdit.orchestration.session import Placement
 from langdit.sweep.plan import SweepPlan
-from langdit.sweep.planner import Overrides, parse_variant_names, selected
+from langdit.sweep.planner import Overrides, parse_variant_names, select_variants
 from langdit.text import listed
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE, WORKSPACE_VARIABLE
 from langdit.workspace.studies.matching import changes_between, has_same_results
@@ -83,9 +83,9 @@ def runner_for(
     if resumed:
         for path in request.sources.edited():
             say(f"Warning: {path} has changed. The study goes on with its copy; give the file to run that.", "yellow")
-        if not overrides.change_the_runs:
+        if not overrides.changes_runs:
             _refuse_other_results(resumed, plans)
-    runs = [run for plan in selected(plans, request.overrides.only) for run in plan.runs]
+    runs = [run for plan in select_variants(plans, request.overrides.only) for run in plan.runs]
     retrained = {variant for written in retrain for variant in parse_variant_names(written, runs, "--retrain")}
     placement = Placement(None if debug else address or _cluster_of_this_job(workspace.location), debug)
     return SweepRunner(workspace, request, plans, name, resumed, placement, retrained)

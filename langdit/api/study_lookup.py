@@ -14,9 +14,9 @@ from langdit.console import say
 from langdit.errors import InputError, suggest
 from langdit.files import user_path
 from langdit.sweep.plan import SweepPlan
-from langdit.sweep.planner import Overrides, plan_sweeps, rule_with, selected
+from langdit.sweep.planner import Overrides, plan_sweeps, select_variants, until_with
 from langdit.text import listed
-from langdit.workspace.runs.status import run_status
+from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.studies.matching import (
     changes_between,
     earlier_names,
@@ -62,14 +62,14 @@ def named_study(workspace: Workspace, references: Sequence[str]) -> Study | None
 
 def _with_absolute_paths(overrides: Overrides) -> Overrides:
     """A study's own paths start from the folder of its first command. Those that are given now start from here."""
-    given = parse_overrides(overrides.overrides)
+    given = parse_overrides(overrides.assignments)
     located = [
         f"{key}={ContentHasher().locate(key, given[key].value, Path())}"
         for key in LOCATED_SETTINGS
         if key in given and isinstance(given[key].value, str)
     ]
     scale = str(user_path(overrides.scale)) if overrides.scale and Path(overrides.scale).is_file() else overrides.scale
-    return replace(overrides, scale=scale, overrides=(*overrides.overrides, *located))
+    return replace(overrides, scale=scale, assignments=(*overrides.assignments, *located))
 
 
 def request_of(study: Study | None, references: Sequence[str], overrides: Overrides) -> Request:
@@ -80,7 +80,7 @@ def request_of(study: Study | None, references: Sequence[str], overrides: Overri
         raise InputError(f"{study.name} holds no copy of its files. Give its command in place of it: {study.command}")
     if study.request.sources.folder != Path.cwd():
         overrides = _with_absolute_paths(overrides)
-    return study.request.model_copy(update={"overrides": study.request.overrides.under(overrides)}, deep=True)
+    return study.request.model_copy(update={"overrides": study.request.overrides.merged_with(overrides)}, deep=True)
 
 
 def plans_of(request: Request, studies: Sequence[Study]) -> list[SweepPlan]:
@@ -89,19 +89,18 @@ def plans_of(request: Request, studies: Sequence[Study]) -> list[SweepPlan]:
     remembered = {
         key: value for study in by_last_run for plan in study.plans for key, value in plan.file_hashes.items()
     }
-    return list(plan_sweeps(request.references, replace(request.overrides, only=None), remembered, request.sources))
+    return plan_sweeps(request.references, replace(request.overrides, only=None), remembered, request.sources)
 
 
 def _as_asked(stored: SweepPlan, asked: SweepPlan, has_within: bool) -> SweepPlan:
     """A study's runs, evaluations and rounds, under the names and report settings that its file has now."""
     names = earlier_names(stored, asked)
     planned = tuple(
-        run.model_copy(update={"evaluations": stored.described[names[run.variant]].evaluations})
-        for run in asked.planned
+        run.model_copy(update={"evaluations": stored.variants[names[run.variant]].evaluations}) for run in asked.planned
     )
     until = asked.until or stored.until
     if stored.until and not has_within:
-        until = rule_with(until, stored.until.within)
+        until = until_with(until, stored.until.within)
     return replace(
         with_rounds_of(stored, asked),
         planned=planned,
@@ -138,7 +137,7 @@ def _study_of(asked: SweepPlan, together: Sequence[SweepPlan], studies: Sequence
         raise _no_study(asked, studies)
 
     def preference(found: Found) -> tuple[int, ...]:
-        evaluation_ids = [{run.evaluations[0].id for run in plan.described.values()} for plan in (found.plan, asked)]
+        evaluation_ids = [{run.evaluations[0].id for run in plan.variants.values()} for plan in (found.plan, asked)]
         return (
             evaluation_ids[0] == evaluation_ids[1],
             len({run.variant for run in found.plan.whole.runs if run.generation is not None}),
@@ -150,10 +149,7 @@ def _study_of(asked: SweepPlan, together: Sequence[SweepPlan], studies: Sequence
 
     study, stored = max(candidates, key=preference)
     plan = _as_asked(stored, asked, has_within)
-    if (
-        len({(each.plan.rounds == stored.rounds, each.plan.generations == stored.generations) for each in candidates})
-        > 1
-    ):
+    if any(other.rounds != stored.rounds or other.generations != stored.generations for _, other in candidates):
         say(f"Several studies have this plan. Reading {study.name}: {study.command}")
     return Found(study, plan)
 
@@ -191,7 +187,9 @@ def _without_options(reference: str, studies: Sequence[Study]) -> Found:
         if not candidates:
             raise
         found = _only_one(candidates, reference)
-        for path in found.study.request.sources.edited() if found.study.request else []:
+        request = found.study.request
+        edited = request.sources.edited() if request else []
+        for path in edited:
             say(f"Warning: {path} has changed since. These are the figures of the study's own copy.", "yellow")
         return found
     (asked,) = plans_of(request_of(None, [reference], Overrides()), studies)
@@ -207,20 +205,20 @@ def _without_options(reference: str, studies: Sequence[Study]) -> Found:
 
 def _selecting(sweeps: Sequence[Found], only: str | None) -> list[Found]:
     studies = {plan.name: study for study, plan in sweeps}
-    return [Found(studies[plan.name], plan) for plan in selected([plan for _, plan in sweeps], only)]
+    return [Found(studies[plan.name], plan) for plan in select_variants([plan for _, plan in sweeps], only)]
 
 
 def find_sweeps(workspace: Workspace, references: Sequence[str], overrides: Overrides) -> list[Found]:
     """The stored sweeps that a reading command means. A study's name alone opens none of its files or plugins."""
     study = named_study(workspace, references)
-    if study and not overrides.change_the_runs:
-        plans = [replace(plan, until=rule_with(plan.until, overrides.within)) for plan in study.plans]
+    if study and not overrides.changes_runs:
+        plans = [replace(plan, until=until_with(plan.until, overrides.within)) for plan in study.plans]
         return _selecting([Found(study, plan) for plan in plans], overrides.only)
     studies = workspace.studies.all() if workspace.exists else []
     if study is None and len(references) == 1 and overrides == Overrides():
         return [_without_options(references[0], studies)]
     request = request_of(study, references, overrides)
-    asked = selected(plans_of(request, [study] if study else studies), request.overrides.only)
+    asked = select_variants(plans_of(request, [study] if study else studies), request.overrides.only)
     studies.sort(key=lambda each: study is None or each.id != study.id)
     return [_study_of(plan, asked, studies, request.overrides.within is not None) for plan in asked]
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 from langdit.errors import InputError
 from langdit.sweep.plan import SweepPlan
-from langdit.sweep.planner import selected
+from langdit.sweep.planner import select_variants
 from langdit.sweep.run import FIRST_GENERATION, Run
 from langdit.values import fingerprint
-from langdit.workspace.runs.folder import timestamp
-from langdit.workspace.runs.status import run_status
+from langdit.workspace.run_folders.folder import timestamp
+from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.studies.matching import experiment_id, selected_work, with_rounds_of
 from langdit.workspace.studies.record import Request, Study, default_name
 from langdit.workspace.workspace import Workspace
@@ -51,7 +51,7 @@ def _has_same_command(study: Study, request: Request, asked: Sequence[SweepPlan]
     if study.request is None or [plan.name for plan in study.plans] != [plan.name for plan in asked]:
         return False
     stored, given = (
-        replace(each.overrides, overrides=tuple(each.overrides.overrides), within=None)
+        replace(each.overrides, assignments=tuple(each.overrides.assignments), within=None)
         for each in (study.request, request)
     )
     return stored == given
@@ -61,7 +61,7 @@ def _continued(
     studies: Sequence[Study], request: Request, whole: Sequence[SweepPlan], name: str | None, holder: Study | None
 ) -> Study | None:
     """The study that the command continues. `holder` has the name that the command gives, in either way."""
-    asked = selected(whole, request.overrides.only)
+    asked = select_variants(whole, request.overrides.only)
     work = _work(asked)
     if holder and (_covers(holder, whole, asked) or (name and _work(holder.plans) <= work)):
         return holder
@@ -101,13 +101,13 @@ def _with_selection_of(stored: SweepPlan, plan: SweepPlan) -> SweepPlan:
     if stored.only is None:
         return plan
     kept = _selection(stored)
-    names = [name for name in plan.described if _selection(replace(plan, only=frozenset([name]))) <= kept]
+    names = [name for name in plan.variants if _selection(replace(plan, only=frozenset([name]))) <= kept]
     return replace(plan, only=frozenset(names))
 
 
 def _seeds_left_out(workspace: Workspace, plan: SweepPlan, studies: Sequence[Study]) -> tuple[int, ...]:
     """The seeds at which other studies have results of the same variants. Picking among those can make any finding."""
-    variants = {(plan.name, plan.scale, run.variant_key) for run in plan.described.values()}
+    variants = {(plan.name, plan.scale, run.variant_key) for run in plan.variants.values()}
     own = {run.run_id for run in plan.whole.runs}
     others = [run for study in studies for run in study.runs if (run.sweep, run.scale, run.variant_key) in variants]
     left_out = [run for run in others if run.run_id not in own]
@@ -171,7 +171,7 @@ def plan_study(
     holder = resumed
     if name:
         holder = workspace.studies.named(name) if workspace.exists else None
-    asked = selected(whole, request.overrides.only)
+    asked = select_variants(whole, request.overrides.only)
     own = _continued(studies, request, whole, name, holder)
     displaced = None
     if name and holder and (own is None or own.id != holder.id):

@@ -12,7 +12,7 @@ from langdit.console import say
 from langdit.errors import InputError
 from langdit.orchestration.session import Failure, Placement, Session
 from langdit.sweep.plan import SweepPlan
-from langdit.sweep.planner import selected
+from langdit.sweep.planner import select_variants
 from langdit.sweep.run import Run
 from langdit.text import listed
 from langdit.workspace.cleanup.needs import key_of
@@ -73,7 +73,7 @@ class SweepRunner:
 
     @property
     def _plans(self) -> list[SweepPlan]:
-        return selected(self._study.plans, self._only)
+        return select_variants(self._study.plans, self._only)
 
     def _lock_workspace(self) -> Callable[[], bool]:
         """Makes the workspace if need be, and gives a check for a lost lease. Only the first call does anything."""

@@ -133,12 +133,12 @@ def score(
     as_json: Json = False,
 ) -> None:
     """GenPPL, entropy and repetition of any texts, and their distance from real ones."""
-    from langdit.evaluation.texts import Scoring, score_file
+    from langdit.evaluation.texts import ScoreOptions, score_file
 
     if protocol.lower() not in get_args(Protocol):
         raise InputError(f"--protocol {protocol}: not a known value. {suggest(protocol, get_args(Protocol))}")
     located = ContentHasher().locate("eval.scorer", scorer, Path.cwd())
-    asked = Scoring(located, cast(Protocol, protocol.lower()), batch, device, field, reference_field, tokenizer)
+    asked = ScoreOptions(located, cast(Protocol, protocol.lower()), batch, device, field, reference_field, tokenizer)
     metrics = score_file(file, reference, asked, lambda remark: say(remark, "yellow"))
     if as_json:
         print(

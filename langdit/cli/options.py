@@ -22,7 +22,7 @@ def _complete_scale(incomplete: str) -> list[str]:
 def _complete_sweep(incomplete: str) -> list[str]:
     folder, _, start = incomplete.rpartition("/")
     local = [
-        f"{path}{'/' * path.is_dir()}"
+        f"{path}/" if path.is_dir() else str(path)
         for path in Path(folder).glob(f"{start}*")
         if path.is_dir() or path.suffix in (".yaml", ".yml")
     ]

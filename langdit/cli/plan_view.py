@@ -12,7 +12,7 @@ from langdit.console import print_line, print_table, print_unbroken
 from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.sweep.run import Run
 from langdit.text import duration, file_size
-from langdit.workspace.runs.status import activity, run_status
+from langdit.workspace.run_folders.status import activity, run_status
 from langdit.workspace.workspace import Workspace
 
 Entry = dict[str, Any]
@@ -90,7 +90,7 @@ def _samples_drawn(plan: SweepPlan) -> int:
 
 def _at_its_caps(plan: SweepPlan, rule: Until) -> dict[str, Any]:
     """The most that `until` can add to a plan as it stands."""
-    names = list(filter(plan.selects, plan.described))
+    names = list(filter(plan.selects, plan.variants))
     seeds = dict.fromkeys(names, max(rule.max_seeds, *plan.seed_counts.values()))
     samples = {name: max(plan.sample_counts[name], rule.max_samples) for name in names}
     last_round = Round(within="", widest="", half_width="", seeds=seeds, samples=samples)
@@ -118,7 +118,7 @@ def _print_variants(plans: Sequence[SweepPlan], entries: list[Entry]) -> None:
     first_names: dict[str, str] = {}
     for plan in plans:
         rows = []
-        for variant in filter(plan.selects, plan.described):
+        for variant in filter(plan.selects, plan.variants):
             own = [entry for entry in entries if (entry["sweep"], entry["variant"]) == (plan.name, variant)]
             first = own[0]
             first_name = first_names.setdefault(first["run_id"], f"{plan.name}/{variant}")

@@ -26,7 +26,7 @@ Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 
 
 def _study_row(workspace: "Workspace", study: "Study", folder_sizes: Counter[str]) -> dict[str, Any]:
-    from langdit.workspace.runs.status import run_status
+    from langdit.workspace.run_folders.status import run_status
 
     folders = {run.run_id: workspace.find_run(run) for run in study.runs}
     unfinished = {run.run_id for run in study.runs if run_status(run, folders[run.run_id]).status != "done"}

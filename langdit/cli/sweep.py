@@ -22,7 +22,7 @@ from langdit.cli.options import (
 from langdit.console import print_line, print_unbroken, say
 from langdit.orchestration.signals import interrupt_on_stop_signals
 from langdit.sweep.plan import SweepPlan
-from langdit.sweep.planner import Overrides, selected
+from langdit.sweep.planner import Overrides, select_variants
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _plans_to_run(workspace: "Workspace", files: Sequence[str], overrides: Overr
     plans = plans_of(request, [resumed] if resumed else workspace.studies.all())
     study = plan_study(workspace, request, plans, None, resumed).study
     rules = {plan.name: plan.until for plan in plans}
-    return [replace(plan, until=rules[plan.name]) for plan in selected(study.plans, request.overrides.only)]
+    return [replace(plan, until=rules[plan.name]) for plan in select_variants(study.plans, request.overrides.only)]
 
 
 @app.command()
@@ -170,7 +170,7 @@ def prepare(
     with _interruptible():
         from langdit.api.progress import ProgressView
         from langdit.api.study_lookup import named_study, plans_of, request_of
-        from langdit.data.overview import counts
+        from langdit.data.overview import describe_counts
         from langdit.orchestration.preparation import prepare_data
         from langdit.workspace.locks import STARTING
         from langdit.workspace.workspace import Workspace
@@ -179,9 +179,9 @@ def prepare(
         references = files or ["ladder"]
         given = Overrides(scale, seeds, only, overrides or ())
         request = request_of(named_study(opened, references), references, given)
-        runs = [run for plan in selected(plans_of(request, []), request.overrides.only) for run in plan.runs]
+        runs = [run for plan in select_variants(plans_of(request, []), request.overrides.only) for run in plan.runs]
         with ProgressView() as view, opened.writable(view.note), opened.locks.shared(STARTING):
             manifests = prepare_data(opened, runs, view)
     for key, manifest in manifests.items():
-        print_unbroken(f"{counts(manifest)}, checksum {manifest['files']['train.bin'][:16]}")
+        print_unbroken(f"{describe_counts(manifest)}, checksum {manifest['files']['train.bin'][:16]}")
         say(f"Token files: {opened.store.url(f'data/{key}')}")

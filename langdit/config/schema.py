@@ -23,7 +23,7 @@ def documented_settings() -> dict[str, FieldInfo]:
         groups.append((name, field.annotation))
     groups.append(("train.continue_from", ContinueFrom))
     for part in registry.parts_of(None):
-        if KINDS[part.kind].shapes_the_run:
+        if KINDS[part.kind].in_run_identity:
             groups.append((KINDS[part.kind].options_at, part.options))
     return {f"{group}.{name}": field for group, model in groups for name, field in model.model_fields.items()}
 

@@ -17,10 +17,10 @@ from langdit.data.tokenizer import fetch_tokenizer
 from langdit.data.tokens import row_count, stored_tokenizer
 from langdit.errors import InputError
 from langdit.files import cache_folder, file_digest
-from langdit.registry.metrics import Metric, lack_for_distance
+from langdit.registry.metrics import Metric, why_no_distance
 from langdit.sweep.run import Run
 from langdit.values import fingerprint
-from langdit.workspace.runs.folder import MANIFEST
+from langdit.workspace.run_folders.folder import MANIFEST
 from langdit.workspace.stores.base import LocalStore, Store
 from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.workspace import Workspace
@@ -50,20 +50,20 @@ def _match_their_checksums(folder: Path, manifest: Mapping[str, Any]) -> bool:
     return all((folder / name).is_file() and file_digest(folder / name) == digest for name, digest in files)
 
 
-def _sound_manifest(workspace: Workspace, path: str, warn: Callable[[str], None]) -> dict[str, Any] | None:
-    """The manifest of stored token files, or None if there are none. Files that are not sound are deleted."""
+def _valid_manifest(workspace: Workspace, path: str, warn: Callable[[str], None]) -> dict[str, Any] | None:
+    """The manifest of stored token files, or None if there are none. Files that are not valid are deleted."""
     store = workspace.store
     try:
         manifest = store.find_json(f"{path}/{MANIFEST}")
         if manifest is None:
             return None
-        is_sound = manifest["documents"] != 1  # Nothing can be held out of one document.
+        is_valid = manifest["documents"] != 1  # Nothing can be held out of one document.
         if isinstance(store, LocalStore):  # Remote files are checked when a node copies them.
             folder = workspace.local_folder / path
             if not _match_their_checksums(folder, manifest):
                 raise DamagedFileError
-            is_sound = is_sound and stored_tokenizer(folder, manifest).size == manifest["tokenizer_size"]
-        if is_sound:
+            is_valid = is_valid and stored_tokenizer(folder, manifest).size == manifest["tokenizer_size"]
+        if is_valid:
             return manifest
     except DamagedFileError:
         warn(f"The token files in {store.url(path)} fail their checksum, so they are prepared again.")
@@ -93,10 +93,10 @@ def _prepare(
 def ensure_tokens(
     workspace: Workspace, data_key: str, data: DataSettings, on_progress: OnProgress, warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Gives the manifest of a corpus's token files, and first prepares them unless they exist and are sound."""
+    """Gives the manifest of a corpus's token files, and first prepares them unless they exist and are valid."""
     path = data_path(data_key)
     with workspace.lock(f"data-{data_key}"):
-        manifest = _sound_manifest(workspace, path, warn) or _prepare(workspace, path, data, on_progress, warn)
+        manifest = _valid_manifest(workspace, path, warn) or _prepare(workspace, path, data, on_progress, warn)
         if "read" not in manifest and isinstance(workspace.store, LocalStore):
             folder = workspace.local_folder / path
             manifest["read"] = summarise(folder, manifest["dtype"], stored_tokenizer(folder, manifest), sources=[])
@@ -141,13 +141,13 @@ def _too_few_to_evaluate(held_out: int, spec: RunSpec, metrics: Sequence[Metric]
     if spec.eval.prompt_tokens and held_out < samples:
         warnings.append(f"Only {held_out:,} rows are held out, so some of the {samples:,} samples share a prompt.")
     for metric in metrics:
-        lack = lack_for_distance(metric, samples, held_out) if metric.stage == "features" else None
+        lack = why_no_distance(metric, samples, held_out) if metric.stage == "features" else None
         if lack:
             warnings.append(lack)
     return warnings
 
 
-def publish_model(workspace: Workspace, location: str) -> str:
+def publish_scorer(workspace: Workspace, location: str) -> str:
     """Copies a scorer's files into the workspace, so that other nodes need no hub, and gives their path."""
     folder = Path(location)
     manifest = {"files": {file.name: file_digest(file) for file in model_files(folder)}}

@@ -82,7 +82,7 @@ def _quoted(text: str) -> str:
     return f"{shown}..." if len(text) > _SHOWN_CHARACTERS else shown
 
 
-def counts(manifest: Mapping[str, Any]) -> str:
+def describe_counts(manifest: Mapping[str, Any]) -> str:
     """Says how many documents and tokens the token files hold."""
     tokens = manifest["tokens"]
     return (
@@ -90,11 +90,11 @@ def counts(manifest: Mapping[str, Any]) -> str:
     )
 
 
-def what_was_read(manifest: Mapping[str, Any], data: DataSettings) -> str:
+def describe_corpus(manifest: Mapping[str, Any], data: DataSettings) -> str:
     """Describes a prepared corpus in a few lines: its files, its size, and its first and longest documents."""
     summary = manifest.get("read")
     if summary is None:
-        return f"Read {data.source}: {counts(manifest)}."
+        return f"Read {data.source}: {describe_counts(manifest)}."
     heading = f"Read {data.source}"
     if manifest.get("commit"):
         heading += f" at commit {manifest['commit'][:12]}"
@@ -104,7 +104,7 @@ def what_was_read(manifest: Mapping[str, Any], data: DataSettings) -> str:
     if names:
         heading += f" ({summary['files']:,} file(s): {listed(names)})"
     return (
-        f"{heading}\n  {counts(manifest)}\n"
+        f"{heading}\n  {describe_counts(manifest)}\n"
         f"  The first starts {_quoted(summary['first'])}\n"
         f"  The longest has {summary['longest_tokens']:,} tokens, and starts {_quoted(summary['longest'])}"
     )
@@ -121,7 +121,7 @@ def _missed_separator(summary: Mapping[str, Any], data: DataSettings) -> str | N
     return None
 
 
-def doubts(manifest: Mapping[str, Any], data: DataSettings) -> list[str]:
+def corpus_warnings(manifest: Mapping[str, Any], data: DataSettings) -> list[str]:
     """Gives warnings about signs that the corpus was misread."""
     summary = manifest.get("read")
     if summary is None:

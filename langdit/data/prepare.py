@@ -19,7 +19,7 @@ from langdit.data.sources import documents, local_files
 from langdit.data.tokenizer import Tokenizer
 from langdit.data.tokens import SPLITS
 from langdit.files import file_digest
-from langdit.workspace.runs.folder import MANIFEST
+from langdit.workspace.run_folders.folder import MANIFEST
 from langdit.workspace.stores.base import LocalStore
 
 _CHUNK_CHARACTERS = 2**21

@@ -11,7 +11,7 @@ from langdit.config.settings import DataSettings
 from langdit.data.order import shuffled_rows
 from langdit.data.tokenizer import Tokenizer, restore_tokenizer
 from langdit.values import fingerprint
-from langdit.workspace.runs.folder import MANIFEST
+from langdit.workspace.run_folders.folder import MANIFEST
 from langdit.workspace.stores.base import LocalStore
 
 SPLITS = ("train", "held_out")

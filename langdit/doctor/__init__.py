@@ -14,11 +14,11 @@ from functools import partial
 
 import torch
 
+from langdit import registry
 from langdit.config.settings import RunSpec
 from langdit.doctor import agreement, exchange, machine
 from langdit.doctor.check import Check, CheckFunction, check_in_subprocess
 from langdit.errors import InputError
-from langdit.registry import table as registry
 from langdit.sweep.planner import scale_spec
 from langdit.version import __version__
 

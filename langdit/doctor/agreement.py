@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from langdit import registry
 from langdit.config.dotted import nest
 from langdit.config.settings import RunSpec
 from langdit.doctor.check import SEND_REPORT
@@ -17,7 +18,6 @@ from langdit.formulations.sampling import draw
 from langdit.model.head.blocked import BlockedVocabulary
 from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
-from langdit.registry import table as registry
 from langdit.values import key
 
 _CPU = torch.device("cpu")

@@ -33,7 +33,7 @@ def _worker(parent: Parent, rank: int, size: int, device_type: str, folder: str)
     for _ in range(2):  # The first exchange also connects the workers.
         values = pattern * (rank + 1)
         started = time.perf_counter()
-        (values,) = distributed.start_summing([values])()
+        (values,) = distributed.all_reduce([values])
         if not torch.equal(values, pattern * sum(range(size + 1))):
             raise ArithmeticError("the sum that came back is wrong")
         seconds = time.perf_counter() - started

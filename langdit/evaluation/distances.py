@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from langdit.registry import table as registry
+from langdit import registry
 from langdit.registry.metrics import FEWEST_COMPARED, Metric
 from langdit.registry.table import implements
 

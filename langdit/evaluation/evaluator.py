@@ -27,8 +27,8 @@ from langdit.training.checkpoint import Checkpoint
 from langdit.training.checkpoint_repair import DamagedCheckpointError
 from langdit.training.distributed import DistributedContext
 from langdit.training.trainer import device_provenance
-from langdit.workspace.runs.folder import RunFolder
-from langdit.workspace.runs.stages import held_out_stages, stage_name
+from langdit.workspace.run_folders.folder import RunFolder
+from langdit.workspace.run_folders.stages import held_out_stages, stage_name
 from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.workspace import Workspace
 

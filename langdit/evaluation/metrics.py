@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from langdit import registry
 from langdit.errors import InputError
 from langdit.evaluation.distances import TextFeatures
-from langdit.registry import table as registry
 from langdit.registry.metrics import METRICS, Metric
 from langdit.registry.plugin_code import definitions
 from langdit.registry.table import Part, implements

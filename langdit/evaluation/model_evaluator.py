@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from langdit import registry
 from langdit.config.evaluations import OWN_SAMPLER, Evaluation
 from langdit.data.tokens import Corpus
 from langdit.formulations.language_model import Given, LanguageModel, Sampling
@@ -15,7 +16,6 @@ from langdit.formulations.sampling import draw
 from langdit.model.counting import count_flops
 from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
-from langdit.registry import table as registry
 from langdit.registry.metrics import LIKELIHOOD
 from langdit.training.distributed import DistributedContext
 

@@ -15,7 +15,7 @@ from langdit.data.tokens import Corpus
 from langdit.evaluation.distances import TextFeatures, distance
 from langdit.evaluation.metrics import measure
 from langdit.evaluation.sample_scorer import SampleScorer, TokenRows
-from langdit.registry.metrics import REFERENCES, Metric, lack_for_distance
+from langdit.registry.metrics import REFERENCES, Metric, why_no_distance
 from langdit.training.distributed import DistributedContext
 from langdit.training.trainer import device_provenance
 from langdit.values import fingerprint, key
@@ -81,7 +81,7 @@ class References:
 
     def distance(self, rows: TokenRows, evaluation: Evaluation, metric: Metric) -> float:
         """Computes a metric of features between these rows and real text. It is NaN if there are too few."""
-        if lack_for_distance(metric, evaluation.samples, self._corpus.held_out_count):
+        if why_no_distance(metric, evaluation.samples, self._corpus.held_out_count):
             return math.nan
         return distance(metric, self._sample_scorer.features(rows, evaluation), self._real_features(evaluation))
 

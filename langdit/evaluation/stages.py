@@ -4,9 +4,9 @@ from typing import Any
 
 from langdit.config.evaluations import Evaluation
 from langdit.sweep.run import PendingEval, Run
-from langdit.workspace.runs.folder import RunFolder
-from langdit.workspace.runs.stages import held_out_stages, stage_name
-from langdit.workspace.runs.status import RunStatus
+from langdit.workspace.run_folders.folder import RunFolder
+from langdit.workspace.run_folders.stages import held_out_stages, stage_name
+from langdit.workspace.run_folders.status import RunStatus
 
 Stage = dict[str, Any]
 

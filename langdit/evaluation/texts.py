@@ -26,7 +26,7 @@ PADDING_FIELD = "padding_ids"
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoreOptions:
     """The options of `langdit score`."""
 
     scorer: str
@@ -84,7 +84,7 @@ def _distance_warnings(samples: int, real: int, has_mmd: bool) -> Iterator[str]:
 
 
 def _distances(
-    scorer: "Scorer", ours: Sequence[ScorerOutput], texts: list[str], options: Scoring, tell: Callable[[str], None]
+    scorer: "Scorer", ours: Sequence[ScorerOutput], texts: list[str], options: ScoreOptions, tell: Callable[[str], None]
 ) -> dict[str, float]:
     """Computes MMD against the whole reference, and MAUVE, which depends on the number of texts, at equal numbers."""
 
@@ -116,7 +116,9 @@ def _read(path: Path, field: str | None, flag: str, tell: Callable[[str], None])
     return entries
 
 
-def score_file(path: Path, reference: Path | None, options: Scoring, tell: Callable[[str], None]) -> dict[str, Any]:
+def score_file(
+    path: Path, reference: Path | None, options: ScoreOptions, tell: Callable[[str], None]
+) -> dict[str, Any]:
     """Gives the metrics of a file's texts, and their distances from the reference's, if there is one.
 
     The texts are scored as they stand: dropping special tokens is part of decoding, which is already done.

@@ -94,6 +94,6 @@ def check_this_device(demand: ResourceSettings, bfloat16: bool) -> None:
     if demand.device == "cuda" or demand.compile:
         import torch
 
-        from langdit.training.preflight import require_fit
+        from langdit.training.preflight import require_supported
 
-        require_fit(torch.device(demand.device), bfloat16, demand.compile)
+        require_supported(torch.device(demand.device), bfloat16, demand.compile)

@@ -7,7 +7,7 @@ from langdit.config.settings import ResourceSettings
 from langdit.registry.plugin_code import Plugin
 from langdit.sweep.run import Run
 from langdit.values import Settings
-from langdit.workspace.runs.folder import State
+from langdit.workspace.run_folders.folder import State
 
 STOP_GRACE_SECONDS = 13.0
 """The least time that runs get by default to write a checkpoint, once they are told to stop."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from langdit.orchestration.messages import Event, Outcome, Scheduler
 from langdit.orchestration.observer import Observer
 from langdit.sweep.run import Run
-from langdit.workspace.runs.status import activity, run_status
+from langdit.workspace.run_folders.status import activity, run_status
 from langdit.workspace.workspace import Workspace
 
 POLL_SECONDS = 1.0

@@ -5,17 +5,17 @@ from contextlib import suppress
 
 from filelock import Timeout
 
+from langdit import registry
 from langdit.data.assets import check_preparable
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.stages import StoredStages
 from langdit.orchestration.capacity import check_this_device, check_this_machine
 from langdit.orchestration.observer import Observer
-from langdit.registry import table as registry
 from langdit.registry.plugin_code import Plugin
 from langdit.sweep.run import Run
 from langdit.training.checkpoint import Checkpoint, require_checkpoint
-from langdit.training.checkpoint_repair import ask_to_redo
-from langdit.workspace.runs.status import RunStatus
+from langdit.training.checkpoint_repair import schedule_repair
+from langdit.workspace.run_folders.status import RunStatus
 from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.workspace import Workspace
 
@@ -34,7 +34,7 @@ def repair_parents(workspace: Workspace, runs: Sequence[Run], observer: Observer
             try:
                 Checkpoint.of(parent, run.first_step).verify()
             except DamagedFileError as damage:
-                ask_to_redo(parent, run.first_step, damage)
+                schedule_repair(parent, run.first_step, damage)
                 observer.warn(parent.state().warnings[-1])
 
 

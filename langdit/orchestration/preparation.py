@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from langdit.data.assets import check_corpus, ensure_tokens
-from langdit.data.overview import doubts, what_was_read
+from langdit.data.overview import corpus_warnings, describe_corpus
 from langdit.data.subprocess_preparation import ensure_tokens_in_subprocess
 from langdit.orchestration.observer import Observer
 from langdit.registry.plugin_code import Plugin, active_digests
 from langdit.sweep.run import Run
-from langdit.workspace.runs.plugin_copies import plugin_files
+from langdit.workspace.run_folders.plugin_copies import plugin_files
 from langdit.workspace.workspace import Workspace
 
 
@@ -32,8 +32,8 @@ def prepare_data(
                 data = run.spec().data
                 manifests[key] = ensure(workspace, key, data, partial(observer.preparing, data.source), observer.warn)
                 if key not in already_shown:
-                    observer.note(what_was_read(manifests[key], data))
-                for warning in doubts(manifests[key], data):
+                    observer.note(describe_corpus(manifests[key], data))
+                for warning in corpus_warnings(manifests[key], data):
                     observer.warn(warning)
             warnings += check_corpus(manifests[key], run)
     for warning in dict.fromkeys(warnings):

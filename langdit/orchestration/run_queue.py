@@ -12,7 +12,7 @@ from filelock import Timeout
 from langdit.evaluation.stages import next_plugins
 from langdit.orchestration.messages import Event, Job, Outcome
 from langdit.sweep.run import Run
-from langdit.workspace.runs.status import RunStatus, run_status
+from langdit.workspace.run_folders.status import RunStatus, run_status
 from langdit.workspace.workspace import Workspace
 
 _RECHECK_SECONDS = 2.0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from langdit.data.assets import publish_model
+from langdit.data.assets import publish_scorer
 from langdit.errors import InputError
 from langdit.orchestration import preflight
 from langdit.orchestration.in_process import InProcessScheduler
@@ -17,7 +17,7 @@ from langdit.orchestration.signals import LeaseLost
 from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.sweep.run import Run
 from langdit.tracking.background import BackgroundMirror
-from langdit.workspace.runs.status import run_status
+from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.workspace import Workspace
 
 
@@ -74,7 +74,7 @@ class Session:
                 preflight.check_corpora(workspace, pending)
                 scheduler = self._start_scheduler(pending, scheduling)
                 self._await_cluster(scheduler)
-                scorers = {key: publish_model(workspace, folder) for key, folder in scorers.items()}
+                scorers = {key: publish_scorer(workspace, folder) for key, folder in scorers.items()}
             already_shown = {run.data_key for run in self._runs if workspace.find_run(run)}
             prepare_data(workspace, pending, observer, already_shown)
             self._check_lease()

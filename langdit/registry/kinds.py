@@ -17,7 +17,7 @@ class Kind(NamedTuple):
     """The description of the setting `chosen_by`, for users."""
 
     @property
-    def shapes_the_run(self) -> bool:
+    def in_run_identity(self) -> bool:
         """Whether the part belongs to a run's identity, and not to an evaluation's."""
         return self.default is not None
 

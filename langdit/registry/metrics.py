@@ -89,7 +89,7 @@ REFERENCES = ("real", "shuffled")
 """The texts that are measured beside the samples: held-out rows as they are, and with their tokens shuffled."""
 
 
-def lack_for_distance(metric: Metric, samples: int, held_out: int) -> str:
+def why_no_distance(metric: Metric, samples: int, held_out: int) -> str:
     """Says why an evaluation has too few texts for a distance, or gives an empty string if it has enough."""
     if samples < FEWEST_COMPARED:
         return f"{metric.label} has no value, since it needs {FEWEST_COMPARED} samples or more. Raise eval.samples."

@@ -31,7 +31,7 @@ def _addition(plan: SweepPlan, findings: Findings, added: Round) -> str:
     parts = []
     for count, names in by_count.items():
         what = f"seed {plan.all_seeds[count - 1]}" if added.seeds else f"{count:,} samples"
-        whom = "every variant" if len(names) == len(plan.described) else listed(names, _MOST_NAMED)
+        whom = "every variant" if len(names) == len(plan.variants) else listed(names, _MOST_NAMED)
         parts.append(f"{what} for {whom}")
     return "; ".join(parts)
 

@@ -1,6 +1,6 @@
 """The means over seeds that only figures show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 
@@ -56,7 +56,7 @@ def compute_frontier(headline: Measurement, protocols: Sequence[Measurement], me
     return points.assign(gen_ppl=np.exp(points["gen_ppl"])).reset_index()
 
 
-def compute_loss_curve(losses: Mapping[int, Mapping[int, float]]) -> pd.DataFrame:
+def compute_loss_curve(losses: dict[int, dict[int, float]]) -> pd.DataFrame:
     """From losses by seed and step: the `mean`, `lowest` and `highest` of their running means, and the `raw_mean`."""
     raw = pd.DataFrame(losses, dtype=float).sort_index()
     window = max(int(_SMOOTHED_SHARE * len(raw)), 1)

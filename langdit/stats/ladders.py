@@ -1,6 +1,6 @@
 """The numbers of Table 4: each rung against the one before it, and against the first."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,7 +9,7 @@ from langdit.stats.intervals import Estimate, estimate
 from langdit.stats.results import Measurement, Results, VariantInfo
 from langdit.sweep.comparison import pair
 
-_Headlines = Mapping[tuple[str, str, str], Contrast | None]
+_Headlines = dict[tuple[str, str, str], Contrast | None]
 """The contrasts under the headline metric, by family, variant and baseline."""
 
 
@@ -79,7 +79,7 @@ def compute_ladders(results: Results, comparisons: Iterable[ComparisonResult], s
     only_rungs = all(variant.rung for variant in results.variants.values())
     if not only_rungs and not any(comparison.family == "ladder" for comparison in results.comparisons):
         return []
-    headlines = {}
+    headlines: _Headlines = {}
     for each in comparisons:
         key = each.comparison.family, each.comparison.variant, each.comparison.baseline
         headlines[key] = each.headlines.get(results.metric.name)

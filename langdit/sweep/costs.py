@@ -1,4 +1,4 @@
-"""What a spec costs: parameters, FLOPs, memory and disk."""
+"""What a spec costs: parameters, FLOPs and memory."""
 
 from langdit.config.cost_formulas import MODEL_FORMULAS, ModelCost
 from langdit.config.dotted import flatten
@@ -44,8 +44,3 @@ def activation_bytes_per_row(spec: RunSpec) -> int:
     per_block = 16 * model.width + 2 * model.ff_width
     element = 3 if spec.train.precision == "bf16" else _FLOAT_BYTES  # Norms stay in float32 under bf16.
     return spec.data.length * (model.depth * per_block * element + 16 * model.width * _FLOAT_BYTES)
-
-
-def checkpoint_bytes(spec: RunSpec) -> int:
-    """The size of a checkpoint: weights, their average and AdamW's two moments. Muon keeps less."""
-    return 4 * _FLOAT_BYTES * parameters(spec)

@@ -44,8 +44,8 @@ class SweepPlan:
     """Other seeds at which the same sweep had results already when the study was made."""
 
     @cached_property
-    def described(self) -> dict[str, Run]:
-        """One planned run of every variant, by the variant's name."""
+    def variants(self) -> dict[str, Run]:
+        """Every variant by its name, as one of its planned runs. It includes those that `--only` leaves out."""
         return {run.variant: run for run in self.planned}
 
     @cached_property
@@ -65,7 +65,7 @@ class SweepPlan:
     @cached_property
     def seed_counts(self) -> dict[str, int]:
         """How many seeds each variant has. They are the first so many of `all_seeds`."""
-        counts = dict.fromkeys(self.described, len(self.seeds))
+        counts = dict.fromkeys(self.variants, len(self.seeds))
         for added in self.rounds:
             counts |= added.seeds
         return counts
@@ -73,7 +73,7 @@ class SweepPlan:
     @cached_property
     def sample_counts(self) -> dict[str, int]:
         """How many samples each variant's evaluations have, after the rounds."""
-        counts = {name: run.settings["eval.samples"] for name, run in self.described.items()}
+        counts = {name: run.settings["eval.samples"] for name, run in self.variants.items()}
         for added in self.rounds:
             counts |= added.samples
         return counts
@@ -92,9 +92,9 @@ class SweepPlan:
 
     def with_parents(self, names: Collection[str]) -> set[str]:
         """Those of the names that are variants of this plan, and the variants that they continue from."""
-        found = [name for name in names if name in self.described]
+        found = [name for name in names if name in self.variants]
         for name in found:
-            if parent := self.described[name].parent_variant:
+            if parent := self.variants[name].parent_variant:
                 found.append(parent)
         return set(found)
 
@@ -108,7 +108,7 @@ class SweepPlan:
         return [self._as_in_study(run) for run in runs if self.selects(run.variant)]
 
     def _at_seed(self, variant: str, seed: int) -> Run:
-        run = self.described[variant]
+        run = self.variants[variant]
         parent = self._at_seed(run.parent_variant, seed).run_id if run.parent_variant else None
         run_id = fingerprint(run.identity | {"seed": seed})
         return run.model_copy(update={"seed": seed, "run_id": run_id, "parent_run_id": parent})

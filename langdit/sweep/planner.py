@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -24,10 +23,8 @@ from langdit.sweep.variants.builder import VariantBuilder
 from langdit.sweep.variants.checks import check_variants
 from langdit.sweep.variants.design import Design
 from langdit.sweep.variants.grid import points_of, refuse_clashes, refuse_twin_points
-from langdit.sweep.variants.variant import Sweep, Variant, planned_runs
+from langdit.sweep.variants.variant import Variant, planned_runs
 from langdit.values import ambiguous_ratio, as_list
-
-P = TypeVar("P", bound=SweepPlan)
 
 
 @dataclass(frozen=True)
@@ -37,19 +34,19 @@ class Overrides:
     scale: str | None = None
     seeds: str | None = None
     only: str | None = None
-    overrides: Sequence[str] = ()
+    assignments: Sequence[str] = ()
     """The `key=value` of each `--set`."""
     within: str | None = None
 
     @property
-    def change_the_runs(self) -> bool:
+    def changes_runs(self) -> bool:
         """Whether they may ask for other runs or evaluations, and do not just select among them."""
-        return self.scale is not None or self.seeds is not None or bool(self.overrides)
+        return self.scale is not None or self.seeds is not None or bool(self.assignments)
 
-    def under(self, later: "Overrides") -> "Overrides":
+    def merged_with(self, later: "Overrides") -> "Overrides":
         """These options with later ones on top."""
         given = {name: value for name, value in vars(later).items() if value is not None}
-        return replace(replace(self, **given), overrides=(*self.overrides, *later.overrides))
+        return replace(replace(self, **given), assignments=(*self.assignments, *later.assignments))
 
 
 def scale_spec(scale: str, overrides: Sequence[str] = ()) -> RunSpec:
@@ -65,7 +62,7 @@ def plan_sweeps(
     overrides: Overrides | None = None,
     remembered: Mapping[str, str] | None = None,
     sources: SourceFiles | None = None,
-) -> list[Sweep]:
+) -> list[SweepPlan]:
     """Makes the plan of each sweep. It loads their plugins, and raises InputError for anything wrong in them.
 
     Args:
@@ -88,14 +85,14 @@ def plan_sweeps(
         if plan.name in paths:
             raise InputError(f"{design.path}: name: '{plan.name}' is also the name of {paths[plan.name]}. Rename one.")
         paths[plan.name] = design.path
-    return selected(plans, overrides.only)
+    return select_variants(plans, overrides.only)
 
 
-def selected(plans: Sequence[P], only: str | None) -> list[P]:
+def select_variants(plans: Sequence[SweepPlan], only: str | None) -> list[SweepPlan]:
     """Narrows plans to the variants that `--only` names, with their parents. A plan that has none is dropped."""
     if only is None:
         return list(plans)
-    names = parse_variant_names(only, [run for plan in plans for run in plan.described.values()], "--only")
+    names = parse_variant_names(only, [run for plan in plans for run in plan.variants.values()], "--only")
     narrowed = [replace(plan, only=frozenset(plan.with_parents(names))) for plan in plans]
     return [plan for plan in narrowed if plan.only]
 
@@ -149,7 +146,7 @@ def _at_point(comparison: Comparison, variants: Mapping[str, Variant]) -> Compar
     return replace(comparison, variant=variant, baseline=baseline, weights=weights, grid=grid)
 
 
-def rule_with(until: Until | None, within: str | None) -> Until | None:
+def until_with(until: Until | None, within: str | None) -> Until | None:
     """The sweep's `until` with `--within` applied, or a new one if the sweep has none."""
     if within is None:
         return until
@@ -168,7 +165,7 @@ def _refuse_idle_rule(until: Until, spec: RunSpec, comparisons: Sequence[Compari
         raise InputError(f"{where}: {problem}")
 
 
-def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: SourceFiles) -> Sweep:
+def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: SourceFiles) -> SweepPlan:
     name = check_name(design.file.name or design.path.stem, "sweep", design.path)
     if overrides.scale:
         scale, scale_layers = load_scale(overrides.scale, Path(), sources)
@@ -178,10 +175,10 @@ def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: 
         seeds = parse_seeds(design.seeds, design.path)
     else:
         seeds = parse_seeds(tuple(as_list(overrides.seeds)), "--seeds")
-    until = rule_with(design.file.until, overrides.within)
+    until = until_with(design.file.until, overrides.within)
     most_seeds = max(len(seeds), until.max_seeds) if until else len(seeds)
     points = points_of(design, len(design.to_run) * most_seeds)
-    set_layer = parse_overrides(overrides.overrides, sources.folder)
+    set_layer = parse_overrides(overrides.assignments, sources.folder)
     one_point_a_size = {point.size: point for point in points}
     for point in one_point_a_size.values():
         refuse_clashes(design, point, set_layer)
@@ -199,12 +196,11 @@ def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: 
     check_variants(variants)
 
     compared_steps = _compared_steps(variants, comparisons)
-    return Sweep(
+    return SweepPlan(
         name=name,
         scale=scale,
         description=str(design.file.description or "").strip(),
         seeds=seeds,
-        all_variants=tuple(variants),
         all_comparisons=tuple(comparisons),
         planned=planned_runs(name, scale, variants, seeds, compared_steps, len(design.rungs)),
         plugins=plugins,

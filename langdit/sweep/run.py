@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
+from langdit import registry
 from langdit.config.dotted import nest
 from langdit.config.evaluations import Evaluation
 from langdit.config.identity import data_key
 from langdit.config.settings import ResourceSettings, RunSpec
 from langdit.errors import InputError
-from langdit.registry import table as registry
 from langdit.registry.kinds import KINDS
 from langdit.registry.metrics import METRICS, Metric
 from langdit.values import Settings
@@ -33,7 +33,7 @@ def metric_key(eval_key: EvalKey, metric: Metric) -> EvalKey:
 
 def spec_from(settings: Mapping[str, Any], digests: Iterable[str]) -> RunSpec:
     """The spec of flat settings, without the parts of evaluations. So it needs only the plugins that training does."""
-    kinds = [kind for kind in KINDS.values() if not kind.shapes_the_run]
+    kinds = [kind for kind in KINDS.values() if not kind.in_run_identity]
     left_out = [setting for kind in kinds for setting in (kind.chosen_by, kind.options_at)]
     if settings["report.metric"] not in METRICS:
         left_out += ["report.metric", "report.margin"]

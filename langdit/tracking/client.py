@@ -10,7 +10,7 @@ from mlflow.entities import Run
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
 from langdit.tracking.locations import artifact_root, database_of, team_server, tracking_uri
-from langdit.workspace.runs.folder import timestamp
+from langdit.workspace.run_folders.folder import timestamp
 from langdit.workspace.workspace import Workspace
 
 RUN_ARTIFACT = "run.json"

@@ -27,8 +27,8 @@ from langdit.tracking.locations import artifact_root, has_database
 from langdit.tracking.sync_state import MirroredRun, journal_position
 from langdit.values import fingerprint
 from langdit.workspace.results import StoredRun
-from langdit.workspace.runs.folder import MANIFEST, RunFolder
-from langdit.workspace.runs.journal import JournalEntry
+from langdit.workspace.run_folders.folder import MANIFEST, RunFolder
+from langdit.workspace.run_folders.journal import JournalEntry
 from langdit.workspace.stores.documents import encode_json
 from langdit.workspace.workspace import Workspace
 

@@ -24,7 +24,7 @@ from langdit.tracking.client import (
     search_runs,
 )
 from langdit.workspace.results import RunRows, StoredEvaluation, TableRow, result_rows
-from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.stores.locations import open_store
 

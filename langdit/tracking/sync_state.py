@@ -7,7 +7,7 @@ from langdit.sweep.run import Run
 from langdit.tracking.locations import database_of, team_server
 from langdit.values import fingerprint
 from langdit.workspace.results import StoredRun
-from langdit.workspace.runs.journal import JournalEntry
+from langdit.workspace.run_folders.journal import JournalEntry
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from langdit.errors import InputError
 from langdit.files import file_digest
-from langdit.workspace.runs.folder import MANIFEST, OPTIMIZER_FILE, RunFolder
+from langdit.workspace.run_folders.folder import MANIFEST, OPTIMIZER_FILE, RunFolder
 from langdit.workspace.stores.base import Store
 from langdit.workspace.stores.documents import FORMAT, DamagedFileError, decode_json, encode_json
 
@@ -119,7 +119,7 @@ class Checkpoint:
         """Reads one file of the checkpoint."""
         return self._verified(name, Path.read_bytes)
 
-    def described(self) -> dict[str, Any]:
+    def description(self) -> dict[str, Any]:
         """Reads the description that was written with it: the run's spec, seed and plugins."""
         return decode_json(self.read(SPEC_FILE), f"{self.url}/{SPEC_FILE}")
 

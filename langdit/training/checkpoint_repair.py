@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from langdit.errors import InputError
 from langdit.training.checkpoint import Checkpoint
-from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.stores.documents import DamagedFileError
 
 _MAX_REPAIRS = 3
@@ -18,7 +18,7 @@ class DamagedCheckpointError(DamagedFileError):
         self.step = step
 
 
-def ask_to_redo(folder: RunFolder, step: int, damage: DamagedFileError) -> None:
+def schedule_repair(folder: RunFolder, step: int, damage: DamagedFileError) -> None:
     """Records that a checkpoint must be trained again. Gives up after three repairs of one checkpoint."""
     set_aside = folder.store.children(f"{folder.path}/damaged")
     repairs = sum(name.startswith(f"step-{step:09d}-") for name in set_aside)

@@ -11,9 +11,9 @@ from langdit.sweep.run import Run
 from langdit.training.checkpoint import Checkpoint
 from langdit.training.heartbeat import Heartbeat
 from langdit.training.step import Snapshot, TrainStep
-from langdit.workspace.runs.folder import RunFolder
-from langdit.workspace.runs.plugin_copies import plugin_files
-from langdit.workspace.runs.provenance import code_provenance
+from langdit.workspace.run_folders.folder import RunFolder
+from langdit.workspace.run_folders.plugin_copies import plugin_files
+from langdit.workspace.run_folders.provenance import code_provenance
 
 
 class CheckpointWriter:

@@ -46,25 +46,14 @@ class DistributedContext:
         """Returns this worker's part of `count` items."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def start_summing(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """Starts summing a copy of the tensors over the workers, and returns a function that waits for the sums."""
-        flat = torch.cat([tensor.flatten() for tensor in tensors])
-        exchange = distributed.all_reduce(flat, async_op=True)
-        pieces = flat.split([tensor.numel() for tensor in tensors])
-        sums = [(piece.view_as(tensor), tensor.dtype) for piece, tensor in zip(pieces, tensors, strict=True)]
-
-        def wait() -> list[Tensor]:
-            exchange.wait()
-            return [piece.to(dtype) for piece, dtype in sums]
-
-        return wait
-
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
         """Returns each tensor summed over the workers, in one exchange."""
         if self.size == 1 or not tensors:
             return tensors
-        wait = self.start_summing(tensors)
-        return wait()
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        distributed.all_reduce(flat)
+        pieces = flat.split([tensor.numel() for tensor in tensors])
+        return [piece.view_as(tensor).to(tensor.dtype) for piece, tensor in zip(pieces, tensors, strict=True)]
 
     def any(self, flag: bool) -> bool:
         """Whether the flag is true on any worker. It goes over the CPU, so a GPU is never waited for."""

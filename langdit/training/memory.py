@@ -30,7 +30,9 @@ def fitting_micro_batch(
     return 1 << (max(int(room // row_bytes), 1).bit_length() - 1)
 
 
-def shortage(device: torch.device, share: float, row_bytes: int, parameters: int, scorer_bytes: int) -> str | None:
+def memory_warning(
+    device: torch.device, share: float, row_bytes: int, parameters: int, scorer_bytes: int
+) -> str | None:
     """Returns a warning if the GPU may be too small. The scorer runs between steps, so it takes the rows' place."""
     if device.type != "cuda":
         return None

@@ -59,7 +59,7 @@ def _missing_for_compile(name: str) -> InputError:
     )
 
 
-def require_fit(device: torch.device, bfloat16: bool, compiles: bool) -> None:
+def require_supported(device: torch.device, bfloat16: bool, compiles: bool) -> None:
     """Raises InputError unless the device has the driver, the precision and the compiler that a run needs."""
     if device.type == "cuda":
         require_driver()

@@ -1,7 +1,6 @@
 """One optimiser step: accumulation, exchange, clipping, the update and the moving average."""
 
 import math
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from langdit.formulations.language_model import LanguageModel
 from langdit.model.buffers import BufferPool
 from langdit.model.randomness import Draws, seeded
 from langdit.training.distributed import DistributedContext
-from langdit.training.exchange import GradientExchange
 from langdit.training.optimizer_state import OptimizerState
 from langdit.training.optimizers import build_optimizers
 
@@ -60,7 +58,6 @@ class TrainStep:
             if plain and "fused" in group:
                 group["fused"] = None
         self._optimizer_state = OptimizerState(self._optimizers, self._named)
-        self._exchange = GradientExchange(model, distributed)
         self.buffers = BufferPool()
         self.rows = distributed.share(self._spec.train.batch)
         """This worker's rows of the global batch."""
@@ -80,14 +77,18 @@ class TrainStep:
                 batch = model.training_batch(tokens[place], Draws(self.seed, step, self.rows[place], device))
                 with seeded(device, self.seed, "dropout", step, self.rows[start]):
                     loss = model.loss(batch, vocabulary)
-                is_last = place.stop >= len(self.rows)
-                with self._exchange.overlapping() if is_last else nullcontext():
-                    loss.value.backward()
+                loss.value.backward()
                 for name, value in {"train/loss": loss.value.detach(), **loss.metrics}.items():
                     sums[name] = sums[name] + value if name in sums else value.double()
             del vocabulary  # Its buffers are freed before the gradients are finished and exchanged.
-        self._exchange.finish()
+        self._all_reduce_gradients()
         return dict(zip(sums, self._distributed.all_reduce(list(sums.values())), strict=True))
+
+    def _all_reduce_gradients(self) -> None:
+        """An unused parameter's gradient counts as zero, so that every worker updates it alike."""
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._parameters]
+        for parameter, gradient in zip(self._parameters, self._distributed.all_reduce(gradients), strict=True):
+            parameter.grad = gradient
 
     def step(self, step: int, tokens: Tensor) -> dict[str, Tensor]:
         """Takes update number `step`, counted from 1, on this worker's tokens. Nothing here waits for the device."""

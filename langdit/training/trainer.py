@@ -20,8 +20,8 @@ from langdit.training.checkpoint_writer import CheckpointWriter
 from langdit.training.distributed import DistributedContext
 from langdit.training.heartbeat import Heartbeat
 from langdit.training.step import TrainStep, rate_factor
-from langdit.workspace.runs.folder import RunFolder, State
-from langdit.workspace.runs.provenance import code_provenance
+from langdit.workspace.run_folders.folder import RunFolder, State
+from langdit.workspace.run_folders.provenance import code_provenance
 
 _PUBLISH_SECONDS = 2.0
 _PREFETCHED_STEPS = 16

@@ -12,9 +12,9 @@ from langdit.config.evaluations import OWN_SAMPLER, Evaluation, own_sampler_name
 from langdit.errors import InputError
 from langdit.registry.metrics import LIKELIHOOD, METRICS, REFERENCES, Metric
 from langdit.sweep.run import EvalKey, Run
-from langdit.workspace.runs.folder import RunFolder, State
-from langdit.workspace.runs.journal import JournalEntry
-from langdit.workspace.runs.status import run_status
+from langdit.workspace.run_folders.folder import RunFolder, State
+from langdit.workspace.run_folders.journal import JournalEntry
+from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.workspace import Workspace
 
 TableRow = dict[str, Any]
@@ -34,7 +34,7 @@ _OTHER_COLUMNS = (
 )
 _TAKEN_PREFIXES = (*(f"{kind}_" for kind in (*REFERENCES, LIKELIHOOD.name)), "curve_", "code_")
 _HEADINGS = (
-    *("Variant", "Step", "Seeds", "Rung", "Change", "Parameters", "Verdict", "Total", "Against", "Flag", "Calls"),
+    *("Variant", "Step", "Seeds", "Rung", "Change", "Parameters", "Total", "Against", "Flag", "Calls"),
     *("Comparison", "Finding", "Needs"),
 )
 
@@ -46,6 +46,7 @@ def refuse_taken_column(metric: Metric) -> None:
         *EVALUATION_KEYS,
         *Evaluation.model_fields,
         *_OTHER_COLUMNS,
+        *METRICS,
         *(f"{name}_se" for name in METRICS),
     }
     if metric.name in taken or metric.name.startswith(_TAKEN_PREFIXES):

@@ -14,8 +14,8 @@ from langdit.sweep.run import Run
 from langdit.values import fingerprint
 from langdit.workspace import migrations
 from langdit.workspace.locks import Locks
-from langdit.workspace.runs.folder import RUN_FILE, RunFolder, RunLabel, timestamp
-from langdit.workspace.runs.index import RunIndex, folder_ending
+from langdit.workspace.run_folders.folder import RUN_FILE, RunFolder, RunLabel, timestamp
+from langdit.workspace.run_folders.index import RunIndex, folder_ending
 from langdit.workspace.sharing import announce_links
 from langdit.workspace.stores.base import LocalStore, Store
 from langdit.workspace.stores.documents import MARKER, DamagedFileError, warn_of_damage

@@ -10,7 +10,7 @@ import langdit
 from langdit.tracking import mirror
 from langdit.tracking.sync_state import mirrored_runs
 from langdit.workspace import export
-from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.workspace import Workspace
 from tests.support import AUTOREGRESSIVE, langdit_here, run_here, write_sweep
 

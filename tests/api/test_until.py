@@ -7,17 +7,17 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from langdit.plan.planner import Overrides, plan_sweeps
 
 from langdit.api.study_lookup import find_sweeps
 from langdit.api.study_update import save_study
 from langdit.api.summary import next_round, summarise
 from langdit.config.adaptive import Round
 from langdit.stats.intervals import estimate, judge, pooled
+from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.workspace.studies.matching import with_rounds_of
 from langdit.workspace.workspace import Workspace
-from tests.analysis.synthetic import fill, noise, plant
 from tests.support import InProcessScheduler, langdit_here, record_study, run_here, write_sweep
+from tests.synthetic import fill, noise, plant
 
 LADDER = "scale: smoke\nseeds: [1, 5, 2]\nladder: {A: {}, B: {model.depth: 3}, C: {model.depth: 4}}\n"
 TWO_RUNGS = {"ladder": {"R1": {}, "R2": {"model.norm": "rms"}}, "seeds": [1, 2]}
@@ -38,7 +38,7 @@ def narrowed(folder, text, truth):
 
 
 def half_widths(summary):
-    return [(each.row["pooled_ci_high"] - each.row["pooled_ci_low"]) / 2 for each in summary.headlines]
+    return [each.pooled.half_width for each in summary.numbers.headlines]
 
 
 def test_seeds_go_to_the_families_that_need_them_whatever_the_effects(tmp_path):
@@ -73,7 +73,7 @@ def test_samples_are_doubled_while_their_error_is_most_of_the_variance(tmp_path)
         (50, None),
         (None, 4),
     ]
-    assert summary.study.history("A").groupby("step")["samples"].max().to_dict() == {20: 16, 40: 50}
+    assert {each.step: each.highest["samples"] for each in summary.numbers.history["A"]} == {20: 16, 40: 50}
     assert "The cap of 4 seeds is reached" in summary.findings[-1]
 
 
@@ -168,16 +168,16 @@ def interrupted_in(session):
     class Interrupted(InProcessScheduler):
         sessions = 0
 
-        def send(self, plan):
+        def send(self, job):
             type(self).sessions += 1
             self.attempts = 0
-            super().send(plan)
+            super().send(job)
 
-        def attempt(self, plan):
+        def attempt(self, job):
             self.attempts += 1
             if (self.sessions, self.attempts) == (session, 2):
                 raise KeyboardInterrupt
-            return super().attempt(plan)
+            return super().attempt(job)
 
     return Interrupted
 

@@ -159,15 +159,19 @@ def test_the_later_rungs_are_refused(change, rung):
 
 
 def test_the_shipped_sweep_shares_runs_and_ignores_what_does_not_apply():
-    def variants(*sweeps, overrides=()):
-        plans = plan_sweeps(sweeps, Overrides(overrides=overrides))
-        return {each.name: each for plan in plans for each in plan.variants}
+    def variants(*sweeps, assignments=()):
+        plans = plan_sweeps(sweeps, Overrides(assignments=assignments))
+        return {name: run for plan in plans for name, run in plan.variants.items()}
 
     ours = variants("baselines")
     others = variants("ladder", "plaid")
-    assert {name for name in ours if name in others and ours[name].key == others[name].key} == {"R1", "R7", "P7"}
-    changed = variants("baselines", overrides=["shortcut.warmup=7", "model.cond_width=16", "eval.nfe=5"])
-    kept = {name for name in ours if changed[name].key == ours[name].key}
+    assert {name for name in ours if name in others and ours[name].variant_key == others[name].variant_key} == {
+        "R1",
+        "R7",
+        "P7",
+    }
+    changed = variants("baselines", assignments=["shortcut.warmup=7", "model.cond_width=16", "eval.nfe=5"])
+    kept = {name for name in ours if changed[name].variant_key == ours[name].variant_key}
     assert kept == {"autoregressive", "masked", "autoregressive-R3", "masked-R3"}
     assert changed["autoregressive"].evaluations == ours["autoregressive"].evaluations
     assert changed["masked"].evaluations != ours["masked"].evaluations

@@ -16,7 +16,7 @@ class Mine(nn.Linear):
 def planned(sweep):
     """One run of each variant of a sweep file, by name."""
     (plan,) = plan_sweeps([str(sweep)])
-    return plan.described
+    return plan.variants
 
 
 def trained_model(run, folder):

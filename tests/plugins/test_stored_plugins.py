@@ -40,10 +40,10 @@ def test_stored_runs_of_a_plugin_continue_as_they_would_have(tmp_path, workspace
 
 def test_a_name_that_is_built_in_now_stays_the_plugins_in_its_own_sweep():
     stored, shipped = plan_sweeps([str(FIXTURES / "format-1-plugin" / "stored.yaml"), "baselines"])
-    assert stored.described["masked"].spec().traits.gaussian
-    assert "plugins" in stored.described["masked"].identity
-    assert not shipped.described["masked"].spec().traits.gaussian
-    assert "plugins" not in shipped.described["masked"].identity
+    assert stored.variants["masked"].spec().traits.gaussian
+    assert "plugins" in stored.variants["masked"].identity
+    assert not shipped.variants["masked"].spec().traits.gaussian
+    assert "plugins" not in shipped.variants["masked"].identity
 
 
 def test_a_sweep_that_breaks_plaids_rules_is_refused_even_beside_its_stored_run(tmp_path, workspace):

@@ -7,8 +7,8 @@ import pytest
 from langdit.errors import InputError
 from langdit.report.folder import write_files
 from langdit.workspace.stores.base import LocalStore
-from tests.analysis.synthetic import plant
 from tests.support import langdit_here
+from tests.synthetic import plant
 
 FIRST = {"tables/a.md": b"a", "tables/gone.md": b"gone", "tables.tex": b"first"}
 SECOND = {"tables/a.md": b"a again", "figures/new.png": b"new", "tables.tex": b"second"}

@@ -13,8 +13,8 @@ from langdit.api.summary import summarise
 from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.version import __version__
 from langdit.workspace.workspace import Workspace
-from tests.analysis.synthetic import noise, plant, run_of, table_of
 from tests.support import ROOT, langdit_here, write_corpus
+from tests.synthetic import noise, plant, run_of, table_of
 
 LONGER = """
 scale: smoke

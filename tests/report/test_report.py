@@ -11,8 +11,8 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from tests.analysis.synthetic import plant
 from tests.support import ROOT, langdit_here, run_here, write_sweep
+from tests.synthetic import plant
 
 NAMES = ["=cmd|x", "<script>alert(1)</script>", "_50%_$a^$ & {b} #~\\", "[red]*é和*[x](y)--"]
 SAMPLE = "<script>x</script> | $5_%\n\x1b[2J"

@@ -9,8 +9,8 @@ from langdit.stats.contrasts import compute_contrasts
 from langdit.stats.findings import compute_findings
 from langdit.stats.intervals import holm
 from langdit.stats.results import Results
-from tests.analysis.synthetic import plant, table_of
 from tests.support import AUTOREGRESSIVE, MASKED, PLAID, langdit_here
+from tests.synthetic import plant, table_of
 
 
 def summary(tmp_path, changes, settings=None, **keys):
@@ -45,7 +45,7 @@ def test_across_formulations_each_side_has_its_own_budget(tmp_path):
     controls = table_of(found, "controls").to_frame().set_index("Variant")
     assert controls.loc["ar", "Calls"] == "32 vs 8"
     assert " vs " in controls.loc["ar", "Sampling FLOPs"]
-    assert controls.loc["fewer", "Verdict"] == "no common protocol or seed"
+    assert controls.loc["fewer", "Finding"] == "no common protocol or seed"
 
 
 @pytest.mark.parametrize("setting", ["eval.nfe", "eval.nelbo_rows", "eval.ode_rows"])

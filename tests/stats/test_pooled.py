@@ -8,7 +8,7 @@ from scipy import stats
 
 from langdit.api.summary import summarise
 from langdit.stats.intervals import estimate, judge, p_negligible, pooled
-from tests.analysis.synthetic import noise, plant
+from tests.synthetic import noise, plant
 
 LADDER = np.eye(7)[1:] - np.eye(7)[:-1]
 REMOVALS = np.eye(7)[:-1] - np.eye(7)[-1]
@@ -130,7 +130,7 @@ def test_the_paired_interval_is_a_setting_and_the_released_columns_do_not_move(t
         return 3 - 0.06 * (run.rung > 3) + noise(run.variant, seed, scale=0.01)
 
     by_default, paired = (
-        summarise(*plant(tmp_path, "ladder", truth, scale="smoke", overrides=overrides))
+        summarise(*plant(tmp_path, "ladder", truth, scale="smoke", assignments=overrides))
         for overrides in ([], ["report.interval=paired"])
     )
     same = by_default.contrasts.columns.drop(["finding", "interval", "p_negligible_holm", "needs", "flag"])

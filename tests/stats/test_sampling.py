@@ -8,8 +8,8 @@ from scipy import stats
 
 from langdit.api.summary import summarise
 from langdit.report.figures import draw_figures
-from tests.analysis.synthetic import plant, table_of
 from tests.support import langdit_here
+from tests.synthetic import plant, table_of
 
 TEMPERATURES = {"eval.temperature": [1, 0.8, 1.2, 1.5]}
 
@@ -52,8 +52,8 @@ def test_a_gain_from_lower_entropy_is_gone_at_matched_entropy(settings, target, 
         assert row.headline
         assert row.matched_entropy == target
         assert math.isnan(row.temperature)
-    assert table(found, "table4")["Verdict"].tolist() == ["", "higher"]
-    assert table(found, "measures")["Verdict"].tolist() == ["lower", "higher"]
+    assert table(found, "table4")["Finding"].tolist() == ["", "higher"]
+    assert table(found, "measures")["Finding"].tolist() == ["lower", "higher"]
     assert langdit_here("report", tmp_path / "sweep.yaml", "--workspace", tmp_path / "runs")[0] == 0
 
 

@@ -10,8 +10,8 @@ from scipy import stats
 from langdit.api.summary import summarise
 from langdit.stats.intervals import holm
 from langdit.sweep.planner import Overrides, plan_sweeps
-from tests.analysis.synthetic import noise, plant, table_of
 from tests.support import langdit_here
+from tests.synthetic import noise, plant, table_of
 
 SIZES = "sizes: {s: {model.width: 50%}, m: {}, l: {model.width: 128, model.depth: 200%}}\n"
 
@@ -19,10 +19,10 @@ SIZES = "sizes: {s: {model.width: 50%}, m: {}, l: {model.width: 128, model.depth
 @pytest.mark.parametrize(("scale", "width", "heads"), [("laptop", 32, 2), ("gpu", 384, 6), ("paper", 768, 12)])
 def test_the_shipped_sizes_follow_the_scale_and_reuse_the_ladders_runs(scale, width, heads):
     sizes, ladder = plan_sweeps(["sizes", "ladder"], Overrides(scale=scale))
-    runs = list(sizes.described.values())
+    runs = list(sizes.variants.values())
     shapes = [(run.settings["model.width"], run.settings["model.heads"]) for run in runs if run.base_variant == "R7"]
     assert shapes == [(width // 2, heads // 2), (width, heads), (2 * width, 2 * heads)]
-    assert [run.variant_key for run in runs[2:4]] == [ladder.described[name].variant_key for name in ("R1", "R7")]
+    assert [run.variant_key for run in runs[2:4]] == [ladder.variants[name].variant_key for name in ("R1", "R7")]
 
 
 def y(run, seed):
@@ -43,7 +43,7 @@ def test_contrasts_stay_within_a_size_and_the_trend_is_fitted_per_seed(tmp_path,
         for prefix in ("", "pooled_"):
             assert family[f"{prefix}p_holm"].tolist() == pytest.approx(holm(family[f"{prefix}p"].tolist()))
 
-    first, second = ([each for each in plan.described.values() if each.rung == rung] for rung in (1, 2))
+    first, second = ([each for each in plan.variants.values() if each.rung == rung] for rung in (1, 2))
     x = np.log([each.parameters for each in first])
     differences = ([y(b, seed) - y(a, seed) for a, b in zip(first, second, strict=True)] for seed in plan.seeds)
     test = stats.ttest_1samp([stats.linregress(x, each).slope for each in differences], 0)

@@ -10,7 +10,7 @@ from langdit.analysis import ladder_table, load
 from langdit.api.summary import summarise
 from langdit.errors import InputError
 from langdit.stats.intervals import estimate, holm
-from tests.analysis.synthetic import noise, plant, run_of, table_of
+from tests.synthetic import noise, plant, run_of, table_of
 
 FACTORS = {
     "norm": ("model.norm", "rms"),
@@ -101,8 +101,8 @@ def test_steps_and_protocols_are_never_pooled(tmp_path):
             return None
         return 3 + (run.variant == "R2") * (step / 1e4 + evaluation.nfe / 100 + (evaluation.protocol == "mdlm"))
 
-    plant(tmp_path, "ladder", truth, only="R1,R2", overrides=["eval.protocol=mdlm"])
-    planted = plant(tmp_path, "ladder", truth, only="R1,R2", overrides=["eval.nfe=8,4"])
+    plant(tmp_path, "ladder", truth, only="R1,R2", assignments=["eval.protocol=mdlm"])
+    planted = plant(tmp_path, "ladder", truth, only="R1,R2", assignments=["eval.nfe=8,4"])
     latest = summarise(*planted)
     assert latest.contrasts.empty
     assert [row["Seeds"] for row in table_of(latest, "table4").rows] == ["1 of 3", "0 of 3"]
@@ -118,7 +118,7 @@ def test_steps_and_protocols_are_never_pooled(tmp_path):
 
 def test_a_flop_matched_contrast_shows_both_steps(tmp_path):
     workspace, plan = plant(tmp_path, "matched", lambda run, seed, step, _: step / 1e3)
-    steps = plan.described["R1-equal-flops"].settings["train.steps"]
+    steps = plan.variants["R1-equal-flops"].settings["train.steps"]
     row = rows_of(summarise(workspace, plan)).set_index(["variant", "baseline"]).loc["R1-equal-flops", "R7"]
     assert row["step"] == steps
     assert row["baseline_step"] == 2000
@@ -161,15 +161,17 @@ def test_table_4_never_takes_a_figure_from_another_protocol(tmp_path):
     def truth(run, seed, step, evaluation):
         return None if evaluation.nfe == 64 else 3 + 0.1 * run.rung - (evaluation.self_cond == "weighted")
 
-    unfinished = summarise(*plant(tmp_path / "a", "ladder", truth, scale="smoke", overrides=["eval.nfe=64,8"]))
+    unfinished = summarise(*plant(tmp_path / "a", "ladder", truth, scale="smoke", assignments=["eval.nfe=64,8"]))
     assert {row["Total"] for row in table_of(unfinished, "table4").rows[1:]} == {"–"}
     plant(tmp_path / "b", "ladder", truth, scale="smoke")
-    plant(tmp_path / "b", "ladder", truth, scale="smoke", only="R7", overrides=["eval.self_cond=weighted"])
+    plant(tmp_path / "b", "ladder", truth, scale="smoke", only="R7", assignments=["eval.self_cond=weighted"])
     assert ladder_table(load(tmp_path / "b")).rows[-1]["Vs rung before"].startswith("+10.5%")
 
 
 def test_table_3_puts_published_figures_beside_the_papers_own_runs(tmp_path):
-    planted = plant(tmp_path, "extended", lambda *_: 3, scale="paper", seeds="1", overrides=["eval.temperature=1,0.9"])
+    planted = plant(
+        tmp_path, "extended", lambda *_: 3, scale="paper", seeds="1", assignments=["eval.temperature=1,0.9"]
+    )
     shown = [
         (row["Variant"][0], row["NFE"], row["Published (GenPPL/token)"])
         for row in table_of(summarise(*planted), "table3").rows

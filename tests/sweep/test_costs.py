@@ -1,6 +1,5 @@
 """The formulas against the built model."""
 
-import math
 from dataclasses import replace
 
 import pytest
@@ -26,13 +25,6 @@ CASES = RUNGS | {
 @register_flop_formula(torch.ops.aten.addmm_)
 def in_place_product(into, left, right, **options):
     return 2 * left[0] * left[1] * right[1]
-
-
-if torch.backends.mkldnn.is_available():  # The tuned path uses it on AMD processors with AVX-512.
-
-    @register_flop_formula(torch.ops.mkldnn._linear_pointwise)
-    def onednn_product(left, weight, *others, **options):
-        return 2 * math.prod(left) * weight[0]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -36,7 +36,7 @@ def from_text(folder, text, **options):
 def test_parameter_counts_at_paper_scale():
     counts = [variant.parameters for variant in variants("ladder", scale="paper").values()]
     assert counts == [327_085_955, 327_085_955, 327_087_491, 334_444_163, 334_444_163, 334_452_420, 334_452_420]
-    with_gpt2 = variants("ladder", scale="paper", overrides=["data.tokenizer=gpt2", "model.vocab_rows=null"])
+    with_gpt2 = variants("ladder", scale="paper", assignments=["data.tokenizer=gpt2", "model.vocab_rows=null"])
     assert with_gpt2["R1"].parameters == 170_805_332
 
 
@@ -59,13 +59,13 @@ def test_released_fingerprints_have_not_moved(name):
     sweep, scale = name.split("/")
     overrides = ["eval.samples=128", "eval.nelbo_rows=1024"] if scale == "laptop" else []
     current = {}
-    for variant, run in variants(sweep, scale=scale, seeds="42", overrides=overrides).items():
+    for variant, run in variants(sweep, scale=scale, seeds="42", assignments=overrides).items():
         evaluation = run.evaluations[0].model_copy(update={"nelbo_estimator": 1})
         current[variant] = [run.run_id, evaluation.id]
     assert current == RELEASED[name]
 
 
-@pytest.mark.parametrize("scale", ["smoke", "laptop", "gpu", pytest.param("paper", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scale", ["smoke", "laptop", "gpu", "paper"])
 def test_every_shipped_sweep_can_be_planned(scale):
     assert [plan.name for plan in plan_sweeps(SHIPPED, Overrides(scale=scale))] == SHIPPED
 
@@ -136,7 +136,7 @@ def test_matching_passes_over_invalid_values(tmp_path):
     found = from_text(tmp_path, text)
     target = variants("ladder")["R4"].parameters
     sizes = {
-        width: variants("ladder", overrides=[f"model.width={width}"])["R3"].parameters for width in range(28, 60, 4)
+        width: variants("ladder", assignments=[f"model.width={width}"])["R3"].parameters for width in range(28, 60, 4)
     }
     assert found["wide"].spec().model.width == min(sizes, key=lambda width: abs(sizes[width] - target))
 
@@ -159,7 +159,7 @@ def test_extended_runs_follow_the_paper():
 
 def test_the_later_layer_wins_and_shares_follow_the_steps(tmp_path):
     text = "scale: laptop\nset: {train: {steps: 1k, lr: 1e-3}, model.depth: 5}\nladder: {A: {}, B: {model.depth: 7}}"
-    found = from_text(tmp_path, text, overrides=["train.steps=400", "train.stop_at=60%"])
+    found = from_text(tmp_path, text, assignments=["train.steps=400", "train.stop_at=60%"])
     assert [variant.spec().model.depth for variant in found.values()] == [5, 7]
     assert found["A"].settings["train.lr"] == 1e-3
     assert found["A"].evaluated_steps == (100, 200)
@@ -183,7 +183,7 @@ def test_grid_names_and_selection():
     ],
 )
 def test_what_is_no_part_of_an_identity(override):
-    assert variants("ladder", overrides=[override])["R7"].variant_key == variants("ladder")["R7"].variant_key
+    assert variants("ladder", assignments=[override])["R7"].variant_key == variants("ladder")["R7"].variant_key
 
 
 def another_value(value):
@@ -219,7 +219,7 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
         if key.startswith(("eval.", "resources.", "report.")) or key in unused:
             continue
         changed = words.get(key, another_value(value))
-        new = from_text(tmp_path, "ladder: {R1: {}}", overrides=[f"{key}={changed}"])["R1"].variant_key
+        new = from_text(tmp_path, "ladder: {R1: {}}", assignments=[f"{key}={changed}"])["R1"].variant_key
         assert new not in keys, key
         keys.add(new)
     assert len(keys) > 30
@@ -228,13 +228,15 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
 def test_how_a_local_corpus_is_read_is_part_of_the_identity(tmp_path):
     (tmp_path / "a.txt").write_text("one")
     ways = ["format=jsonl", "encoding=cp1252", "separator=END", "document=file", "text_column=body", "framing=true"]
-    keys = {variants("ladder", overrides=[f"data.source={tmp_path}", f"data.{way}"])["R1"].variant_key for way in ways}
+    keys = {
+        variants("ladder", assignments=[f"data.source={tmp_path}", f"data.{way}"])["R1"].variant_key for way in ways
+    }
     assert len(keys) == len(ways)
 
 
 def test_local_files_are_identified_by_their_contents(tmp_path):
     def key(name):
-        return variants("ladder", overrides=[f"data.source={tmp_path / name}"])["R1"].variant_key
+        return variants("ladder", assignments=[f"data.source={tmp_path / name}"])["R1"].variant_key
 
     for name, text in {"a.txt": "one", "moved é.txt": "one", "b.txt": "two"}.items():
         (tmp_path / name).write_text(text)

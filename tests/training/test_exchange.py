@@ -1,7 +1,6 @@
-"""Three real processes, with every layer in a bucket of its own, against one worker."""
+"""The gradients that three real processes exchange, against those of one worker."""
 
 from datetime import timedelta
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +9,6 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 from torch.testing import assert_close
 
-from langdit.training import exchange
 from langdit.training.distributed import DistributedContext
 from langdit.training.step import TrainStep
 from tests.support import AUTOREGRESSIVE, MASKED, PLAID, RUNGS, batch_for, busy_model
@@ -62,21 +60,14 @@ MODELS = {
 
 
 def trained(name, distributed):
-    """The state after two steps, and the exchanges begun whenever the first block's backward pass starts."""
+    """The state and the metrics after two steps."""
     model = MODELS[name]()
-    begun = []
-    metrics = []
     train_step = TrainStep(model, 0, distributed, 2)
-    with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as exchanges:
-        model.network.blocks[0].ff.down.weight.register_hook(lambda _: begun.append(exchanges.call_count))
-        for step in (1, 2):
-            exchanges.reset_mock()
-            metrics.append(train_step.step(step, batch_for(model, step).tokens[train_step.rows]))
-    return {"state": train_step.state(), "metrics": metrics, "begun": begun}
+    metrics = [train_step.step(step, batch_for(model, step).tokens[train_step.rows]) for step in (1, 2)]
+    return {"state": train_step.state(), "metrics": metrics}
 
 
 def work(rank, folder):
-    exchange.early_buckets = partial(exchange.early_buckets, min_elements=1)
     dist.init_process_group("gloo", f"file://{folder}/group", timedelta(seconds=60), WORKERS, rank)
     torch.save({name: trained(name, DistributedContext(rank, WORKERS)) for name in MODELS}, folder / f"{rank}.pt")
     dist.destroy_process_group()
@@ -98,13 +89,3 @@ def test_every_worker_takes_the_steps_of_one(workers, name):
         assert_close(workers[0][name][part], alone[part], rtol=1e-6, atol=1e-8)
         for other in workers[1:]:
             assert_close(other[name][part], workers[0][name][part], rtol=0, atol=0)
-
-
-@pytest.mark.slow
-def test_later_layers_are_on_their_way_before_the_first_blocks_gradient_exists(workers):
-    """Worker 0 has one micro-batch a step, and the others two. The head and two blocks make three exchanges."""
-    assert [each["langflow"]["begun"] for each in workers] == [[3, 3], [0, 3, 0, 3], [0, 3, 0, 3]]
-
-
-def test_a_small_model_is_exchanged_in_one_piece():
-    assert exchange.early_buckets(busy_model(DEEP)) == []

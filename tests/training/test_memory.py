@@ -12,7 +12,7 @@ from langdit.model.head.blocked import block_tokens
 from langdit.orchestration.worker import attempt as worker
 from langdit.sweep import costs
 from langdit.sweep.planner import scale_spec
-from langdit.training.memory import fitting_micro_batch, needed_bytes, shortage
+from langdit.training.memory import fitting_micro_batch, memory_warning, needed_bytes
 from tests.support import assert_identical, langdit_here, run_folder, run_here, tiny_spec, write_sweep
 
 GPU = torch.device("cuda", 0)
@@ -47,7 +47,7 @@ def test_a_small_card_or_share_trains_the_gpu_scale_in_real_batches(card, gib, s
     assert rows >= 32
     assert needed_bytes(GPU, share, rows * row_bytes, parameters) < 8 * GIB
     assert 10 * 50_257 * block_tokens(GPU, share, 50_257) < 2 * GIB
-    assert shortage(GPU, share, row_bytes, parameters, GPT2_LARGE) is None
+    assert memory_warning(GPU, share, row_bytes, parameters, GPT2_LARGE) is None
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_small_card_or_share_trains_the_gpu_scale_in_real_batches(card, gib, s
 )
 def test_too_little_memory_is_said(card, gib, share, scale, words):
     card(gib)
-    warning = shortage(GPU, share, *sizes(scale), GPT2_LARGE)
+    warning = memory_warning(GPU, share, *sizes(scale), GPT2_LARGE)
     for word in words:
         assert word in warning
 

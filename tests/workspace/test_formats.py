@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import langdit
-from langdit.workspace.runs.journal import Journal
+from langdit.workspace.run_folders.journal import Journal
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
 from tests.support import FIXTURES, langdit_here, run_folder, run_here

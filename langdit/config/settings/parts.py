@@ -22,7 +22,7 @@ def _by_name(*options: tuple[str, type[Settings]]) -> type[Settings]:
 
 def _options_model(kind: Kind, chosen: Any) -> type[Settings]:
     """The class of the kind's group of options, given the value of the setting that chooses."""
-    if kind.shapes_the_run:
+    if kind.in_run_identity:
         return registry.find(kind.name, chosen).options
     parts = (registry.find(kind.name, name) for name in chosen)
     return _by_name(*((part.name, part.options) for part in parts if part.takes_options))
@@ -38,11 +38,11 @@ def _fields(kind: Kind) -> dict[str, Any]:
         return _options_model(kind, info.data[chooser]).model_validate(given or {})
 
     name: Any = Annotated[str, AfterValidator(lambda name: registry.find(kind.name, fold_case(name)).name)]
-    where = "" if kind.shapes_the_run else ", under its name"
+    where = "" if kind.in_run_identity else ", under its name"
     description = f"The options of the part that `{kind.chosen_by}` chooses{where}."
     return {
         chooser: (
-            name if kind.shapes_the_run else Several[name],
+            name if kind.in_run_identity else Several[name],
             Field(default=kind.default or (), description=kind.description),
         ),
         options: (

@@ -69,7 +69,7 @@ class RunSpec(Settings):
         """The options that the settings give a chosen part."""
         kind = KINDS[part.kind]
         options: Settings = attrgetter(kind.options_at)(self)
-        if kind.shapes_the_run:
+        if kind.in_run_identity:
             return options
         own: Settings = dict(options).get(part.name, Settings())
         return own
@@ -77,7 +77,7 @@ class RunSpec(Settings):
     @property
     def parts(self) -> dict[str, Part]:
         """The parts that belong to the run's identity, by kind."""
-        return {name: self.chosen(name)[0] for name, kind in KINDS.items() if kind.shapes_the_run}
+        return {name: self.chosen(name)[0] for name, kind in KINDS.items() if kind.in_run_identity}
 
     @property
     def plugin_ids(self) -> tuple[str, ...]:

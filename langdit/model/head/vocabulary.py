@@ -92,7 +92,8 @@ class Vocabulary:
         return functional.embedding(tokens, self.codebook)
 
     def _head_logits(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, torch.bfloat16, enabled=self.precision.bfloat16_head):
+        device_type = "cuda" if hidden.is_cuda else "cpu"  # Counting runs on the meta device, which has no autocast.
+        with torch.autocast(device_type, torch.bfloat16, enabled=self.precision.bfloat16_head):
             logits = functional.linear(hidden, self.head.weight, self.head.bias)
         return logits.to(hidden.dtype)
 

@@ -25,7 +25,7 @@ from langdit.orchestration.ray.teardown import LOG_FILE, OUT_OF_TIME, keep_log, 
 from langdit.orchestration.signals import LeaseLost, StopRequests
 from langdit.processes import Parent, Subprocess, SubprocessDiedError
 from langdit.text import duration
-from langdit.workspace.runs.folder import timestamp
+from langdit.workspace.run_folders.folder import timestamp
 from langdit.workspace.workspace import Workspace
 
 _POLL_SECONDS = 0.1

@@ -20,13 +20,13 @@ from langdit.orchestration.capacity import check_this_device
 from langdit.orchestration.messages import Job, Outcome, Setup
 from langdit.registry.plugin_code import activate
 from langdit.sweep.run import Run
-from langdit.training.checkpoint_repair import DamagedCheckpointError, ask_to_redo
+from langdit.training.checkpoint_repair import DamagedCheckpointError, schedule_repair
 from langdit.training.distributed import DistributedContext
 from langdit.training.heartbeat import Heartbeat
-from langdit.training.memory import fitting_micro_batch, shortage
+from langdit.training.memory import fitting_micro_batch, memory_warning
 from langdit.training.trainer import Trainer, refuse_other_tokens
-from langdit.workspace.runs.folder import RunFolder, State
-from langdit.workspace.runs.status import run_status
+from langdit.workspace.run_folders.folder import RunFolder, State
+from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
 
@@ -66,7 +66,7 @@ def attempt(
             return _train_or_evaluate(setup, job, workspace, folder, distributed, should_stop, heartbeat)
         except DamagedCheckpointError as damage:
             if distributed.is_rank_zero:
-                ask_to_redo(folder, damage.step, damage)
+                schedule_repair(folder, damage.step, damage)
             return _TRY_AGAIN
         except LostSamplesError:
             return _TRY_AGAIN
@@ -144,7 +144,7 @@ def _warn_of_memory(run: Run, folder: RunFolder, device: torch.device, scorers: 
     assert run.sizing is not None
     row_bytes = run.sizing.row_bytes if run.resources.micro_batch is None else 0
     largest_scorer = max(map(scorer_bytes, scorers), default=0)
-    warning = shortage(device, run.resources.gpu_share, row_bytes, run.sizing.parameters, largest_scorer)
+    warning = memory_warning(device, run.resources.gpu_share, row_bytes, run.sizing.parameters, largest_scorer)
     if warning and warning not in folder.state().warnings:
         folder.warn(warning)
 

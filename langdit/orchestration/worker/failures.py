@@ -3,9 +3,9 @@
 import re
 import traceback
 
+from langdit import registry
 from langdit.errors import InputError, first_line, is_disk_full
 from langdit.orchestration.messages import Job, Outcome
-from langdit.registry import table as registry
 from langdit.registry.kinds import KINDS
 from langdit.registry.plugin_code import blame, line_in_plugin
 from langdit.registry.table import Part

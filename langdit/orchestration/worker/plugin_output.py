@@ -12,7 +12,7 @@ from typing import NoReturn
 from unittest.mock import patch
 
 from langdit.errors import InputError
-from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.run_folders.folder import RunFolder
 
 _FLUSH_SECONDS = 5.0
 _MOST_CHARACTERS = 1_000_000

@@ -60,7 +60,7 @@ def _family_row(findings: Findings, result: ComparisonResult) -> dict[str, str]:
     row |= _step_and_seeds(findings, result, metric)
     row[metric.label] = wording.effect(contrast)
     row["p (Holm)"] = formatting.p_value(contrast.p_holm) if contrast else MISSING
-    row["Verdict"] = wording.bounded_finding(contrast) if contrast else wording.obstacle(result, metric)
+    row["Finding"] = wording.bounded_finding(contrast) if contrast else wording.obstacle(result, metric)
     row["Needs"] = wording.needs(contrast)
     for other in (findings.likelihood, *findings.further_metrics):
         row[other.label] = wording.effect(result.headlines.get(other.name))
@@ -102,7 +102,7 @@ def measures_table(findings: Findings) -> Table:
                     "Measure": metric.label,
                     **_step_and_seeds(findings, result, metric),
                     "Difference": wording.effect(contrast),
-                    "Verdict": wording.bounded_finding(contrast) if contrast else wording.obstacle(result, metric),
+                    "Finding": wording.bounded_finding(contrast) if contrast else wording.obstacle(result, metric),
                 }
             )
     measurements = [findings.measurements[name] for name in findings.compared]

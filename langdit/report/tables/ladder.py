@@ -26,7 +26,7 @@ def _rung_row(findings: Findings, rung: Rung) -> dict[str, str]:
         "Seeds": wording.seeds_text(findings, steps, seeds),
         metric.label: formatting.level(metric, level) + wording.own_seeds(level.n, seeds),
         "Vs rung before": "" if rung.is_first else wording.effect(rung.contrast),
-        "Verdict": "" if rung.is_first else wording.bounded_finding(rung.contrast),
+        "Finding": "" if rung.is_first else wording.bounded_finding(rung.contrast),
         "Needs": wording.needs(rung.contrast),
         "Total": formatting.change(metric, rung.total) + wording.own_seeds(rung.total.n, seeds) if rung.total else "",
         ENTROPY.label: formatting.level(ENTROPY, measurement.levels[ENTROPY.name], interval=False),

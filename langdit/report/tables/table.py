@@ -10,7 +10,7 @@ import pandas as pd
 from langdit.text import printable
 
 _TEXT_COLUMNS = re.compile(
-    r"Rung|Variant|Change|Verdict|Against|Term|Flag|Sample \d|Status|Cause|Continues|Item|Value|Best|Device|Sampler"
+    r"Rung|Variant|Change|Against|Term|Flag|Sample \d|Status|Cause|Continues|Item|Value|Best|Device|Sampler"
     r"|Measure$|Comparison$|Finding$|Needs$|Added$"
 )
 _LATEX = {

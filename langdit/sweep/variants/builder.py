@@ -61,7 +61,7 @@ class VariantBuilder:
             match = self._match(variant, draft, layers, chain)
             layers.append({match.by: Setting(match.value, draft.where, Path())})
             variant = self._resolve(name, layers, chain)
-        variant = replace(variant, role=draft.role, rung=draft.rung, cell=draft.cell, match=match)
+        variant = replace(variant, role=draft.role, rung=draft.rung, match=match)
         self._layers[name] = layers
         variant = replace(variant, change=self._describe(variant, draft))
         self._built[name] = variant

@@ -1,7 +1,7 @@
 """What a sweep file asks for, with what it inherits filled in, before any setting is resolved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import combinations, product
 from math import prod
 from pathlib import Path
@@ -28,7 +28,6 @@ class Draft:
     rung: int | None = None
     undone: tuple[str, ...] = ()
     """The rungs that a removal or a cell of a crossing leaves out."""
-    cell: dict[str, bool] = field(default_factory=dict)
     match: MatchEntry | None = None
 
 
@@ -169,7 +168,7 @@ class Design:
             cell = dict(zip(factors, switches, strict=True))
             undone = tuple(rung for factor, on in cell.items() if not on for rung in factors[factor])
             name = "-".join(["x", *(f"{factor}{int(on)}" for factor, on in cell.items())])
-            self._add(name, Draft("cell", where, None, self._without(undone), undone=undone, cell=cell))
+            self._add(name, Draft("cell", where, None, self._without(undone), undone=undone))
             cells[name] = cell
         for size in range(1, len(factors) + 1):
             for term in combinations(factors, size):

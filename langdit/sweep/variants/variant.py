@@ -13,7 +13,6 @@ from langdit.config.identity import training_identity
 from langdit.config.settings import RunSpec
 from langdit.registry.metrics import Metric
 from langdit.sweep import costs
-from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import MicroBatchSizing, Run
 from langdit.values import fingerprint
 
@@ -56,8 +55,6 @@ class Variant:
     change: str = ""
     """What it changes, in words."""
     grid: Mapping[str, Any] = field(default_factory=dict)
-    cell: Mapping[str, bool] = field(default_factory=dict)
-    """In a crossing, which factors are on."""
     match: Match | None = None
     parent: Variant | None = None
     """The variant that it continues from."""
@@ -117,17 +114,6 @@ def grid_label(grid: Mapping[str, Any]) -> str:
     endings = [key.rpartition(".")[2] for key in grid]
     names = [ending if endings.count(ending) == 1 else key for key, ending in zip(grid, endings, strict=True)]
     return ",".join(f"{name}={show(value)}" for name, value in zip(names, grid.values(), strict=True))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sweep(SweepPlan):
-    """Only the tests still read a plan's variants."""
-
-    all_variants: tuple[Variant, ...]
-
-    @property
-    def variants(self) -> tuple[Variant, ...]:
-        return tuple(variant for variant in self.all_variants if self.selects(variant.name))
 
 
 def planned_runs(

@@ -7,7 +7,7 @@ from langdit.config.identity import data_key
 from langdit.errors import InputError
 from langdit.sweep.run import Run
 from langdit.workspace.locks import STARTING
-from langdit.workspace.runs.folder import RunFolder
+from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.sharing import sharing_workspaces
 from langdit.workspace.stores.locations import open_store
 from langdit.workspace.workspace import Workspace

@@ -9,7 +9,7 @@ from typing import Literal
 from langdit.errors import InputError
 from langdit.sweep.run import Run
 from langdit.workspace.cleanup.needs import Needs, RunKey, key_of
-from langdit.workspace.runs.folder import (
+from langdit.workspace.run_folders.folder import (
     MANIFEST,
     OPTIMIZER_FILE,
     OWN_FILE,
@@ -18,8 +18,8 @@ from langdit.workspace.runs.folder import (
     RunFolder,
     timestamp,
 )
-from langdit.workspace.runs.index import folder_ending
-from langdit.workspace.runs.status import run_status
+from langdit.workspace.run_folders.index import folder_ending
+from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.stores.base import Store, commit_markers_first
 from langdit.workspace.studies.record import Study
 from langdit.workspace.workspace import Workspace

@@ -6,9 +6,9 @@ from typing import Any
 
 from langdit.config.evaluations import Evaluation
 from langdit.registry.metrics import LIKELIHOOD, REFERENCES
-from langdit.workspace.runs.folder import EVALUATION_FILE, RUN_FILE, SET_ASIDE_FILE, RunFolder
-from langdit.workspace.runs.index import RunIndex
-from langdit.workspace.runs.stages import held_out_stages, stage_name
+from langdit.workspace.run_folders.folder import EVALUATION_FILE, RUN_FILE, SET_ASIDE_FILE, RunFolder
+from langdit.workspace.run_folders.index import RunIndex
+from langdit.workspace.run_folders.stages import held_out_stages, stage_name
 from langdit.workspace.stores.base import Store
 from langdit.workspace.studies.record import Studies
 

@@ -15,7 +15,7 @@ from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides
 from langdit.sweep.run import FIRST_GENERATION, Run
 from langdit.values import fingerprint
-from langdit.workspace.runs.index import RunIndex
+from langdit.workspace.run_folders.index import RunIndex
 from langdit.workspace.stores.base import Store
 from langdit.workspace.studies.record import RECORD_NAME, Request, Studies, Study, default_name
 
@@ -121,7 +121,7 @@ def _from_records(study_id: str, own: Sequence[Document], records: Sequence[Docu
     latest = {record["name"]: record for record in own}.values()
     plans = tuple(_plan_of_record(record, records, identities) for record in latest)
     first = plans[0]
-    only = ",".join(filter(first.selects, first.described)) if first.only else None
+    only = ",".join(filter(first.selects, first.variants)) if first.only else None
     overrides = Overrides(first.scale, ",".join(map(str, first.seeds)), only)
     request = Request(references=tuple(plan.name for plan in plans), overrides=overrides, sources=SourceFiles())
     name = default_name(first.name, study_id)

@@ -31,20 +31,20 @@ def has_same_results(stored: SweepPlan, asked: SweepPlan) -> bool:
     """Whether two plans ask for the same runs and evaluations, however they name and report them."""
 
     def key(plan: SweepPlan) -> object:
-        return plan.name, plan.scale, set(plan.seeds), set(map(_results_key, plan.described.values()))
+        return plan.name, plan.scale, set(plan.seeds), set(map(_results_key, plan.variants.values()))
 
     return key(stored) == key(asked)
 
 
 def selected_work(plan: SweepPlan) -> set[tuple[str, str, int, str]]:
     """One key for each selected variant at each seed that was asked for."""
-    keys = [_experiment_key(run) for name, run in plan.described.items() if plan.selects(name)]
+    keys = [_experiment_key(run) for name, run in plan.variants.items() if plan.selects(name)]
     return {(plan.name, plan.scale, seed, key) for seed in plan.seeds for key in keys}
 
 
 def experiment_id(plan: SweepPlan) -> str:
     """Equal for two plans that differ only in resources, `until`, `--only`, or what they call their variants."""
-    keys = {name: _experiment_key(run) for name, run in plan.described.items()}
+    keys = {name: _experiment_key(run) for name, run in plan.variants.items()}
     comparisons = [
         (each.family, sorted((keys[name], weight) for name, weight in each.weights.items()))
         for each in plan.all_comparisons
@@ -55,8 +55,8 @@ def experiment_id(plan: SweepPlan) -> str:
 def earlier_names(stored: SweepPlan, asked: SweepPlan) -> dict[str, str]:
     """What the stored plan called each variant of the asked one that trains the same runs."""
     names = {}
-    for name, run in asked.described.items():
-        same_runs = [other for other in stored.described.values() if other.variant_key == run.variant_key]
+    for name, run in asked.variants.items():
+        same_runs = [other for other in stored.variants.values() if other.variant_key == run.variant_key]
         same_results = [other for other in same_runs if _results_key(other) == _results_key(run)]
         if candidates := [other.variant for other in same_results or same_runs]:
             names[name] = name if name in candidates else candidates[0]
@@ -66,8 +66,8 @@ def earlier_names(stored: SweepPlan, asked: SweepPlan) -> dict[str, str]:
 def _adapted(added: Round, stored: SweepPlan, asked: SweepPlan, names: Mapping[str, str]) -> Round:
     """A round for the asked variants. A new one gets its peers' samples, since a contrast's sides must be alike."""
     seeds = {name: added.seeds[earlier] for name, earlier in names.items() if earlier in added.seeds}
-    raised = {stored.described[name].settings["eval.samples"]: count for name, count in added.samples.items()}
-    asked_samples = {name: run.settings["eval.samples"] for name, run in asked.described.items()}
+    raised = {stored.variants[name].settings["eval.samples"]: count for name, count in added.samples.items()}
+    asked_samples = {name: run.settings["eval.samples"] for name, run in asked.variants.items()}
     samples = {name: raised[count] for name, count in asked_samples.items() if count in raised}
     return added.model_copy(update={"seeds": seeds, "samples": samples})
 
@@ -75,11 +75,11 @@ def _adapted(added: Round, stored: SweepPlan, asked: SweepPlan, names: Mapping[s
 def with_rounds_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
     """The asked plan with the stored one's rounds, unless its seeds or the training of a variant have changed."""
     names = earlier_names(stored, asked)
-    still_trained = {run.variant_key for run in asked.described.values()}
+    still_trained = {run.variant_key for run in asked.variants.values()}
     changed = [
         name
-        for name in asked.described.keys() & stored.described.keys()
-        if name not in names and stored.described[name].variant_key not in still_trained
+        for name in asked.variants.keys() & stored.variants.keys()
+        if name not in names and stored.variants[name].variant_key not in still_trained
     ]
     if changed or (stored.scale, set(stored.seeds)) != (asked.scale, set(asked.seeds)):
         return asked
@@ -108,12 +108,12 @@ def changes_between(stored: SweepPlan, asked: SweepPlan) -> list[str]:
     changes = []
     if set(stored.seeds) != set(asked.seeds):
         changes.append(f"the seeds were {show(stored.seeds)} and are {show(asked.seeds)}")
-    old = {name: _results_key(run) for name, run in stored.described.items()}
-    new = {name: _results_key(run) for name, run in asked.described.items()}
+    old = {name: _results_key(run) for name, run in stored.variants.items()}
+    new = {name: _results_key(run) for name, run in asked.variants.items()}
     unmatched = [name for name, key in new.items() if key not in old.values()]
     for name in unmatched:
         if name in old:
-            changes += _changed_settings(stored.described[name], asked.described[name])
+            changes += _changed_settings(stored.variants[name], asked.variants[name])
     if added := [name for name in unmatched if name not in old]:
         changes.append(f"the study lacks {listed(added, _MOST_NAMED)}")
     if gone := [name for name, key in old.items() if key not in new.values() and name not in unmatched]:

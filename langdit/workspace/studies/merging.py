@@ -44,7 +44,7 @@ class RecordedRuns:
         latest_generations = {run.address: run.generation for run in requests}
         recorded = cls([], [])
         for run in merged(requests):
-            latest = latest_plans[run.sweep, run.scale].described.get(run.variant)
+            latest = latest_plans[run.sweep, run.scale].variants.get(run.variant)
             has_latest_settings = latest is not None and latest.variant_key == run.variant_key
             is_current = has_latest_settings and latest_generations[run.address] == run.generation
             (recorded.current if is_current else recorded.superseded).append(run)

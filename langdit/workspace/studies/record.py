@@ -43,7 +43,7 @@ class Request(Settings):
         for option in ("scale", "seeds", "only", "within"):
             if value := getattr(self.overrides, option):
                 words += [f"--{option}", value]
-        for assignment in self.overrides.overrides:
+        for assignment in self.overrides.assignments:
             words += ["--set", assignment]
         if is_named:
             words += ["--name", name]

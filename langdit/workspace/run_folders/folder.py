@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from langdit.sweep.run import FIRST_GENERATION, EvalKey, Run
 from langdit.values import Settings
-from langdit.workspace.runs.journal import Journal
+from langdit.workspace.run_folders.journal import Journal
 from langdit.workspace.stores.base import Store
 from langdit.workspace.stores.documents import warn_of_damage
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from langdit.sweep.run import FIRST_GENERATION, Run
-from langdit.workspace.runs.folder import RUN_FILE, STATE_FILE, RunFolder, RunLabel
+from langdit.workspace.run_folders.folder import RUN_FILE, STATE_FILE, RunFolder, RunLabel
 from langdit.workspace.stores.base import Store
 from langdit.workspace.stores.documents import warn_of_damage
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from langdit.sweep.run import EvalKey, Run
 from langdit.text import duration
-from langdit.workspace.runs.folder import RunFolder, RunState, State
+from langdit.workspace.run_folders.folder import RunFolder, RunState, State
 
 _QUIET_SECONDS = 60
 
