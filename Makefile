@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install ladder test test-slow test-clusters test-installs lint
+.PHONY: install ladder test test-all test-slow test-clusters test-installs lint
 
 install: .venv/installed
 
@@ -15,13 +15,16 @@ ladder: install
 	$(BIN)/langdit sweep run sweeps/ladder.yaml
 
 test: install
-	$(BIN)/pytest -q -m 'not slow and not installs'
+	$(BIN)/pytest -q -n logical --maxprocesses 8 -m 'not slow and not clusters and not installs'
 
-test-slow: test-clusters test-installs
+test-all: test test-slow test-clusters test-installs
 
-# These run where only loopback exists. Installing needs the package index.
-test-clusters: install
+# These two run where only loopback exists. Installing needs the package index.
+test-slow: install
 	tests/isolated $(BIN)/pytest -q -m slow
+
+test-clusters: install
+	tests/isolated $(BIN)/pytest -q -m clusters
 
 test-installs: install
 	$(BIN)/pytest -q -m installs

@@ -22,7 +22,7 @@ os.environ.update(
     MLFLOW_MODEL_CATALOG_URI="",
     RAY_USAGE_STATS_ENABLED="0",
 )
-for name in ("MLFLOW_TRACKING_URI", "LANGDIT_WORKSPACE", "RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
+for name in ("MLFLOW_TRACKING_URI", "LANGDIT_WORKSPACE", "RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN", "COLUMNS"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)
 

@@ -23,7 +23,8 @@ from langdit.training.step import TrainStep, rate_factor
 from langdit.workspace.run_folders.folder import RunFolder, State
 from langdit.workspace.run_folders.provenance import code_provenance
 
-_PUBLISH_SECONDS = 2.0
+PUBLISH_SECONDS = 2.0
+"""How often a run stores its logged values and progress, for other processes to read."""
 _PREFETCHED_STEPS = 16
 
 
@@ -153,7 +154,7 @@ class Trainer:
                     self._log(step, metrics, (step - timed_after_step) / seconds)
                 timed_since = time.perf_counter()
                 timed_after_step = step
-            if is_rank_zero and (saves or time.monotonic() - self._published_at > _PUBLISH_SECONDS):
+            if is_rank_zero and (saves or time.monotonic() - self._published_at > PUBLISH_SECONDS):
                 self._publish(step, "training")
             if saves:
                 train_step.buffers.release()  # A checkpoint's copy and an evaluation need that memory.

@@ -20,7 +20,7 @@ def held(workspace, folder="trials"):
     return sorted(name.partition("-")[0] for name in Workspace(workspace).store.children(folder))
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def anywhere(request, workspace, monkeypatch):
     location = f"s3://{request.getfixturevalue('aws')}/runs" if request.param == "s3" else str(workspace)
     monkeypatch.setenv("LANGDIT_WORKSPACE", location)

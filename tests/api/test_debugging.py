@@ -62,6 +62,7 @@ def test_a_breakpoint_fails_a_normal_run_and_opens_under_debug(tmp_path, scorer,
     assert left.returncode == 130
 
 
+@pytest.mark.slow
 def test_debug_shows_the_traceback_and_stops_at_a_checkpoint(tmp_path, scorer, workspace):
     errors = run_here(sweep_with(tmp_path / "a", scorer, "raise OSError('no luck')"), "--debug", expect=1)[1]
     assert "raise OSError('no luck')" in errors
@@ -114,6 +115,7 @@ class Idle(torch.nn.Identity):
 """
 
 
+@pytest.mark.slow
 def test_debug_keeps_a_plugins_patch_from_the_baseline(tmp_path, scorer, workspace, monkeypatch):
     monkeypatch.setattr("torch.nn.functional.gelu", torch.nn.functional.gelu)  # So that it is put back.
     clean = ["--workspace", tmp_path / "clean"]

@@ -205,6 +205,7 @@ def test_the_command_resumes_its_rounds_and_the_report_records_them(tmp_path, sc
     assert "half-width is 0.001% or less" in rounds
 
 
+@pytest.mark.slow
 def test_a_report_keeps_its_results_while_samples_are_added(tmp_path, scorer, workspace):
     path = write_sweep(tmp_path, scorer, **TWO_RUNGS)
     run_here(path)

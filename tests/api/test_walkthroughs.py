@@ -40,6 +40,7 @@ def test_a_guide_shows_the_plan_that_its_command_prints(guide, tmp_path, monkeyp
 
 
 @needs_latex
+@pytest.mark.slow
 def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, scorer, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_sweep(tmp_path, scorer)

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -56,14 +57,14 @@ def test_plan_takes_hours_from_a_stated_rate(workspace):
     assert json.loads(output)["runs"][6]["hours"] == pytest.approx(50_000 * 512 * 1024 / 200e3 / 3600)
 
 
-def test_the_benchmark_runs_on_a_bare_machine():
-    code = (
-        "import pickle; from langdit import bench; bench._LEAST_SECONDS = 0; "
-        "bench._in_own_process = lambda f, *a: f(*pickle.loads(pickle.dumps(a))); "
-        "rate = bench.matrix_rate(bench.RunSpec(), bench.torch.device('cpu')); bench.matrix_rate = lambda *_: rate; "
-        "sys.argv[1:] = ['--json', '--set', 'shortcut.detach=true']; bench.main()"
-    )
-    result = without(BARE, code)
+@pytest.mark.slow
+def test_the_benchmark_runs_on_a_bare_machine(tmp_path):
+    # Every process that the benchmark starts reads this first.
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({BARE!r}))")
+    arguments = [sys.executable, "-m", "langdit.bench", "--json", "--set", "shortcut.detach=true"]
+    arguments += ["--set", "resources.threads=1"]
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    result = subprocess.run(arguments, capture_output=True, text=True, check=False, env=environment)
     assert result.returncode == 0, result.stderr
     rows = json.loads(result.stdout)["results"]
     assert len({(row["formulation"], row["task"], row["path"]) for row in rows}) == 16
@@ -77,7 +78,9 @@ def test_the_benchmark_measures_each_peak_in_a_process_of_its_own():
         "results"
     ]
     logits = 32 * 128 * 20_000 * 4
-    assert [row["peak_bytes"] > logits for row in rows] == [row["path"] == "plain" for row in rows] == [False, True] * 2
+    assert [row["path"] for row in rows] == ["tuned", "plain", "tuned", "plain"]
+    assert max(row["peak_bytes"] for row in rows if row["path"] == "tuned") <= logits
+    assert min(row["peak_bytes"] for row in rows if row["path"] == "plain") > logits
 
 
 def test_init_copies_and_never_overwrites(tmp_path, workspace):

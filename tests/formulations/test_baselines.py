@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from pydantic import ValidationError
 from scipy import stats
 from torch.nn import functional
 from torch.testing import assert_close
@@ -15,6 +14,7 @@ from langdit.formulations.language_model import Sampling
 from langdit.model.head.vocabulary import Features
 from langdit.model.randomness import Draws
 from langdit.sweep.planner import Overrides, plan_sweeps
+from langdit.values import SettingError
 from tests.support import AUTOREGRESSIVE, CPU, MASKED, RUNGS, batch_for, busy_model, tiny_spec
 
 BOTH = pytest.mark.parametrize("change", [MASKED, AUTOREGRESSIVE], ids=["masked", "autoregressive"])
@@ -154,8 +154,8 @@ def test_the_blocks_start_as_the_ladders_do(change):
 @pytest.mark.parametrize("rung", ["R4", "R5", "R6", "R7"])
 def test_the_later_rungs_are_refused(change, rung):
     key, value = list(RUNGS[rung].items())[-1]
-    with pytest.raises(ValidationError, match=f"{key} does not apply to {change['formulation.name']}"):
-        tiny_spec(change, {key: value})
+    with pytest.raises(SettingError, match=f"{key} does not apply to {change['formulation.name']}"):
+        tiny_spec(change, {key: value}).check_formulation()
 
 
 def test_the_shipped_sweep_shares_runs_and_ignores_what_does_not_apply():

@@ -26,7 +26,7 @@ from tests.support import (
     write_sweep,
 )
 
-pytestmark = [pytest.mark.slow, isolated]
+pytestmark = [pytest.mark.clusters, isolated]
 BIN = Path(sys.executable).parent
 
 

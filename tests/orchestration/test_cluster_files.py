@@ -34,7 +34,7 @@ def test_rays_own_validation(name, initialised, tmp_path):
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
 
 
-@pytest.mark.slow
+@pytest.mark.clusters
 @isolated
 @pytest.mark.parametrize(("market", "spanning"), [("{}", True), ("{MarketType: spot}", False)])
 def test_ray_up_and_down(market, spanning, tmp_path, aws):
@@ -111,7 +111,7 @@ def test_ray_up_and_down(market, spanning, tmp_path, aws):
     assert running() == []
 
 
-@pytest.mark.slow
+@pytest.mark.clusters
 @isolated
 def test_the_head_of_ones_own_machines_starts_every_worker(tmp_path, start):
     """The file's own command and the real autoscaler. ssh and rsync are stand-ins that only record their calls."""

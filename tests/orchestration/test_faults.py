@@ -28,7 +28,7 @@ from tests.support import (
     write_sweep,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.clusters
 NOISY = {"model.dropout": 0.1, "resources.micro_batch": 2}
 TWO = {"resources.workers": 2}
 SCHEDULER = "langdit.orchestration.ray.launcher._run_scheduler"

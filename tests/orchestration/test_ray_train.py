@@ -49,6 +49,7 @@ def listeners(started):
     return found
 
 
+@pytest.mark.clusters
 def test_workers_launchers_and_other_runs_plugins_change_no_run(tmp_path, scorer, workspace, start, traps):
     changes = {
         "langflow": RUNGS["R7"],
@@ -112,7 +113,7 @@ def test_workers_launchers_and_other_runs_plugins_change_no_run(tmp_path, scorer
     assert logged(run_folder(workspace, "spoilt"))[0] != journal
 
 
-@pytest.mark.slow
+@pytest.mark.clusters
 def test_an_error_as_a_worker_starts_is_the_one_that_is_reported(tmp_path, scorer, workspace, start):
     sweep = write_sweep(tmp_path, scorer, {"resources.launcher": "train"})
     output = start(command("sweep", "run", sweep), {"GLOO_DEVICE_TRANSPORT": "PIGEON"}).finish(expect=1)

@@ -14,7 +14,7 @@ from tests.processes import TRAPPED, free_port, isolated, wait_for
 from tests.support import ROOT, assert_identical, run_folder, run_here, write_sweep
 
 needs_slurm = pytest.mark.skipif(not shutil.which("slurmctld") or os.getuid(), reason="needs Slurm's daemons, and root")
-pytestmark = [pytest.mark.slow, isolated, needs_slurm]
+pytestmark = [pytest.mark.clusters, isolated, needs_slurm]
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -105,6 +105,8 @@ def test_the_job_checkpoints_at_its_time_limit_and_requeues_itself(
     reached(lambda: described("State") == "COMPLETED")
     assert not worker.is_running()
     folder = run_folder(workspace, "R1")
-    assert [attempt["resumed_from"] > 5 for attempt in folder.state().attempts] == [False, True]
+    first, second = folder.state().attempts
+    assert first["resumed_from"] <= 5
+    assert second["resumed_from"] > 5
     run_here(path, "--workspace", tmp_path / "plain")
     assert_identical(folder, run_folder(tmp_path / "plain", "R1"))

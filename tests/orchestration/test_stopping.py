@@ -12,7 +12,7 @@ from langdit.orchestration.messages import STOP_GRACE_SECONDS
 from tests.processes import TRAPPED, wait_for
 from tests.support import assert_equal_up_to_rounding, assert_identical, command, run_folder, run_here, write_sweep
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.clusters
 ENDLESS = {"train.steps": 100_000, "resources.checkpoint_every": 100_000, "resources.log_every": 1, "train.lr": 1e-4}
 SLOW_DISK = """
 import time

@@ -176,7 +176,7 @@ def test_the_examples_stack_as_rungs(tmp_path, scorer, workspace):
 
 
 def test_the_manuals_ladder_with_an_attention_and_muon(tmp_path, scorer, workspace):
-    page = (ROOT / "docs" / "extending.md").read_text()
+    page = (ROOT / "docs" / "guides" / "write-a-plugin.md").read_text()
     for name, text in re.findall(r"Save this as `([\w.]+)`.*?```\w+\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text)
     assert (tmp_path / "alibi.py").read_text() == (ROOT / "sweeps" / "examples" / "attention.py").read_text()

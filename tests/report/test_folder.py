@@ -79,7 +79,7 @@ def test_a_file_that_a_report_once_removed_is_the_users_if_it_comes_back(tmp_pat
 
 def test_a_record_of_names_alone_vouches_for_its_files(tmp_path):
     write_files(tmp_path, FIRST)
-    (tmp_path / ".written.json").write_text(json.dumps({"files": list(FIRST)}))
+    (tmp_path / ".written.json").write_text(json.dumps({"format": 3, "files": list(FIRST)}))
     write_files(tmp_path, SECOND)
     assert contents(tmp_path) == SECOND
 

@@ -40,7 +40,7 @@ def shown_only(workspace, only, **options):
 
 @pytest.mark.parametrize("interval", ["pooled", "paired"])
 def test_only_changes_no_finding(interval, tmp_path):
-    settings = {"overrides": [f"report.interval={interval}"]}
+    settings = {"assignments": [f"report.interval={interval}"]}
     workspace, plan = plant(tmp_path / "all", "ladder", a_modest_r4, scale="smoke", **settings)
     whole = summarise(workspace, plan)
     part = shown_only(workspace, "R3,R4", **settings)

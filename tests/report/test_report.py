@@ -148,6 +148,7 @@ def test_table_3_gives_steps_plan_and_calls(tmp_path, scorer, workspace):
     assert "no common step" in output
 
 
+@pytest.mark.slow
 def test_the_script_runs_over_an_export(tmp_path, workspace):
     plant(workspace, "ladder", lambda run, seed, *_: 3 - 0.1 * run.rung * (1 + seed % 2 / 100), scale="smoke")
     assert langdit_here("export", "ladder", "--scale", "smoke", "--out", tmp_path / "export")[0] == 0

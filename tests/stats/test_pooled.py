@@ -121,7 +121,7 @@ def test_the_four_findings(margin, expected, tmp_path):
             return None
         return levels[run.rung - 1] + 0.002 * (-1) ** (seed + run.rung)
 
-    options = {"scale": "smoke", "seeds": "1,2,3,4,5,6", "overrides": [f"report.margin={margin}"]}
+    options = {"scale": "smoke", "seeds": "1,2,3,4,5,6", "assignments": [f"report.margin={margin}"]}
     assert headline(summarise(*plant(tmp_path, "ladder", truth, **options)), "ladder")["finding"].tolist() == expected
 
 

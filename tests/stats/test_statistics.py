@@ -199,8 +199,8 @@ def test_flags_and_warnings(tmp_path):
     ("options", "where"),
     [
         ({"scale": "paper"}, ["table4"]),
-        ({"scale": "paper", "overrides": ["train.batch=8"]}, ["published"]),
-        ({"scale": "paper", "overrides": ["eval.temperature=0.9"]}, ["published"]),
+        ({"scale": "paper", "assignments": ["train.batch=8"]}, ["published"]),
+        ({"scale": "paper", "assignments": ["eval.temperature=0.9"]}, ["published"]),
         ({"scale": "smoke"}, []),
     ],
 )

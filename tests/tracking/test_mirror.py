@@ -80,7 +80,7 @@ def test_a_reused_run_is_in_each_sweeps_experiment(tmp_path, scorer, workspace, 
 
 def test_steps_taken_twice_are_read_once(tmp_path, scorer, workspace, client, monkeypatch):
     sweep, original = write_sweep(tmp_path, scorer, {"resources.retries": 0}), TrainStep.step
-    monkeypatch.setattr("langdit.training.trainer._PUBLISH_SECONDS", 0)
+    monkeypatch.setattr("langdit.training.trainer.PUBLISH_SECONDS", 0)
     monkeypatch.setattr(
         TrainStep, "step", lambda self, step, tokens: original(self, step, tokens) if step < 8 else 1 / 0
     )
@@ -187,11 +187,15 @@ def test_mlflow_is_opened_only_when_the_runs_or_its_database_have_changed(
         run_here(sweep, *options, mirror=True)
         return bool(opened)
 
-    assert [opens(), opens()] == [True, False]
+    assert opens()
+    assert not opens()
     run_here(sweep, "--seeds", "2")  # As if it were killed before MLflow caught up.
-    assert [opens(), opens()] == [True, False]
+    assert opens()
+    assert not opens()
     client.delete_run(runs_of(client, "tiny/mini")["R1-seed2"].info.run_id)
-    assert [opens(), opens()] == [True, False]
+    assert opens()
+    assert not opens()
     assert sorted(runs_of(client, "tiny/mini")) == ["R1-seed1", "R1-seed2"]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{workspace}/mlflow.db")
-    assert [opens(), opens()] == [True, True]
+    assert opens()
+    assert opens()

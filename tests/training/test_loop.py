@@ -187,7 +187,7 @@ def test_a_continued_run_takes_weights_optimiser_average_and_step(tmp_path, scor
     base, child = run_folder(workspace, "base-seed1"), run_folder(workspace, "child-seed1")
     assert_close(final_state(child), final_state(base), rtol=0, atol=0)
     assert logged(child)[0] == {step: values for step, values in logged(base)[0].items() if step > 5}
-    assert child.about()["parent"] == base.about()["run_id"]
+    assert child.label.parent == base.label.run_id
     assert 5 in base.checkpoint_steps()
 
 
@@ -202,12 +202,12 @@ def test_a_parents_damaged_checkpoint_is_redone_before_its_child_starts(tmp_path
 
 def test_retrain_sets_a_run_and_its_descendants_aside(tmp_path, scorer, workspace, monkeypatch):
     sweep = continued(tmp_path, scorer, {"train.decay": "cosine"})
-    run_here(sweep, "--seeds", "1,2")
+    run_here(sweep)
     tried = failing_at(monkeypatch, None, None)
     run_here(sweep, "--retrain", "base", "--only", "base")
     assert sorted(path.name[:-9] for path in workspace.glob("set-aside/*/*")) == ["base-seed1", "child-seed1"]
     assert len(list(workspace.glob("set-aside/*/*/checkpoints/step-000000012/manifest.json"))) == 2
-    run_here(sweep, "--seeds", "1,2")
+    run_here(sweep)
     assert tried == [*range(1, 13), *range(6, 13)]
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch.distributed as dist
 
 from langdit.orchestration.worker.attempt import attempt
@@ -32,6 +33,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     changes = {"masked": MASKED, "autoregressive": AUTOREGRESSIVE, "muon": RUNGS["R7"] | {"train.optimizer": "muon"}}

@@ -17,6 +17,7 @@ def only_folder(location):
     return folder
 
 
+@pytest.mark.slow
 def test_a_sweep_on_s3_equals_one_on_a_disk(tmp_path, scorer, workspace, aws):
     sweep, remote = write_sweep(tmp_path, scorer, {"resources.checkpoint_every": 2}), f"s3://{aws}/my runs"
     run_here(sweep)
@@ -46,6 +47,7 @@ def test_a_live_lease_refuses_a_second_sweep(tmp_path, scorer, aws):
     assert workspace.store.children("trials") == []
 
 
+@pytest.mark.slow
 def test_a_dead_lease_expires_and_its_owner_finds_out(aws):
     store, notes = S3Store(f"s3://{aws}"), []
     store.write("lease.json", encode_json({"seconds": 4}))
@@ -83,6 +85,7 @@ def test_a_bucket_that_is_not_there(aws):
         Workspace("s3://absent/runs")
 
 
+@pytest.mark.slow
 def test_the_requests_for_one_run_do_not_grow_with_the_others(tmp_path, scorer, aws, monkeypatch):
     sweep, remote, counts = write_sweep(tmp_path, scorer), f"s3://{aws}/runs [1]", []
     run_here(sweep, "--workspace", remote)

@@ -5,18 +5,15 @@
 
 import argparse
 import json
-import multiprocessing
 import os
 import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from itertools import count, product
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +26,7 @@ from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.buffers import keep_freed_pages
 from langdit.model.randomness import Draws
+from langdit.processes import Parent, Subprocess, SubprocessDiedError
 from langdit.registry.kinds import KINDS
 from langdit.sweep import costs
 from langdit.sweep.planner import scale_spec
@@ -36,7 +34,6 @@ from langdit.training.distributed import DistributedContext
 from langdit.training.memory import fitting_micro_batch, is_out_of_memory
 from langdit.training.step import TrainStep
 
-T = TypeVar("T")
 _LEAST_REPEATS = 3
 _LEAST_SECONDS = 1.0
 _WEIGHT_SPREAD = 0.02
@@ -160,12 +157,16 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
     }
 
 
-def _in_own_process(function: Callable[..., T], *arguments: object) -> T:
+def _measure_as_child(parent: Parent, *arguments: Any) -> dict[str, Any]:
+    return measure(*arguments)
+
+
+def _measure_in_subprocess(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[str, Any]:
     try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, *arguments).result()
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, BrokenProcessPool) or is_out_of_memory(error):
+        with Subprocess(_measure_as_child, spec, task, plain, threads) as child:
+            return child.result()
+    except (SubprocessDiedError, RuntimeError, MemoryError) as error:
+        if isinstance(error, SubprocessDiedError) or is_out_of_memory(error):
             raise InputError("the benchmark ran out of memory. Lower it with --set resources.micro_batch=N.") from None
         raise
 
@@ -196,7 +197,7 @@ def run(scale: str, overrides: Sequence[str], on_start: Callable[[str], None] = 
     results = []
     for spec, task, path in product(specs, ("train", "sample"), ("tuned", "plain")):
         on_start(f"{spec.formulation.name} {task} {path}")
-        measured = _in_own_process(measure, spec, task, path == "plain", threads)
+        measured = _measure_in_subprocess(spec, task, path == "plain", threads)
         named = {"formulation": spec.formulation.name, "task": task, "path": path}
         results.append(named | measured)
     device = torch.cuda.get_device_name(0) if on_gpu else f"CPU, {threads or torch.get_num_threads()} thread(s)"
@@ -237,7 +238,3 @@ def main() -> None:
         print_report(options.scale, options.set, options.json)
     except InputError as error:
         parser.exit(2, f"error: {error}\n")
-
-
-if __name__ == "__main__":
-    main()
