@@ -126,3 +126,13 @@ def test_links_and_their_anchors_exist(page):
 def test_the_readme_links_to_every_page():
     linked = {target_of(README, link) for link in links_in(README)}
     assert [page for page in MANUAL if page.resolve() not in linked] == []
+
+
+def test_the_architecture_names_code_that_exists():
+    page = " ".join(prose_of(ROOT / "docs" / "architecture.md").split())
+    for path in re.findall(r"`(\w+/[\w/]+\.(?:py|yaml))`", page):
+        assert (ROOT / "langdit" / path).exists(), path
+    located = re.findall(r"`(?:\w+\.)?(\w+)`\** in `([\w/]+\.py)`", page)
+    assert located
+    for name, path in located:
+        assert re.search(rf"(def|class) {name}\b", (ROOT / "langdit" / path).read_text(encoding="utf-8")), name

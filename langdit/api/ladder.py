@@ -37,7 +37,7 @@ def ladder_table(tables: Tables, sweep: str | None = None, scale: str | None = N
         print(ladder_table(load("runs"), step=2000).to_markdown())
     """
     runs, evaluations = with_current_columns(*_rungs_of(tables, sweep, scale))
-    runs = _under_one_protocol(runs)
+    runs = _under_one_evaluation(runs)
     results = Results(runs, evaluations, _comparisons(runs), step, _sample_reader(tables.samples))
     findings = compute_findings(results, compute_contrasts(results))
     found = warnings_for(findings)
@@ -92,8 +92,8 @@ def _sample_reader(samples: pd.DataFrame) -> SampleReader:
     return read
 
 
-def _under_one_protocol(runs: pd.DataFrame) -> pd.DataFrame:
-    """The rows may come from several studies. If those evaluated the rungs differently, most runs' protocol rules."""
+def _under_one_evaluation(runs: pd.DataFrame) -> pd.DataFrame:
+    """Reads all rungs under the evaluation that most runs have, since they may come from several studies."""
     if runs["change"].str.contains(r"\beval\.").any():
         return runs
     runs = runs.copy()

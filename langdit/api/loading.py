@@ -10,7 +10,7 @@ from langdit.errors import InputError
 from langdit.files import user_path
 from langdit.sweep.run import Run
 from langdit.workspace.export import read_exported
-from langdit.workspace.results import read_results
+from langdit.workspace.results import read_run_rows
 from langdit.workspace.studies.merging import merged
 from langdit.workspace.tables import Tables, build_tables
 from langdit.workspace.workspace import Workspace
@@ -53,7 +53,7 @@ def _load(location: str, studies: list[str] | None, samples: bool, steps: Collec
         others = ", an export or an MLflow address" if studies is None else ", and only a workspace has studies"
         raise InputError(f"{location} is not a workspace{others}.")
     runs = _current_runs(workspace) if studies is None else _runs_of_studies(workspace, studies)
-    return build_tables(read_results(workspace, run, samples=samples, steps=steps) for run in runs)
+    return build_tables(read_run_rows(workspace, run, samples=samples, steps=steps) for run in runs)
 
 
 def load(

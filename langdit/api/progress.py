@@ -73,7 +73,7 @@ class ProgressView:
         if not runs:
             say(f"Nothing to train: {reused} run(s) done already.")
         else:
-            trained = all(steps[run.run_id] >= run.final_step for run in runs)
+            trained = all(steps[run.run_id] >= run.furthest_step for run in runs)
             remark = " Nothing to train, only to evaluate." if trained else ""
             say(f"{len(runs)} run(s) to do, {reused} done already.{remark}")
             self._printed = time.monotonic()
@@ -102,9 +102,9 @@ class ProgressView:
         for run_id, run in self._runs.items():
             first = self._first_steps[run_id]
             step = self._steps[run_id]
-            evaluation = _EVALUATION_SHARE * (run.final_step - run.first_step)
+            evaluation = _EVALUATION_SHARE * (run.furthest_step - run.first_step)
             due = [at for at in run.required_steps if at > first] or list(run.required_steps)
-            whole = max(run.final_step - first, 0) + evaluation * len(due)
+            whole = max(run.furthest_step - first, 0) + evaluation * len(due)
             so_far = step - first + evaluation * sum(first < at < step for at in due)
             total += whole * run.step_flops
             done += (whole if run_id in self._ended else so_far) * run.step_flops
@@ -128,7 +128,7 @@ class ProgressView:
         for run_id, phase in list(self._phases.items())[:_MOST_ROWS]:
             run = self._runs[run_id]
             step = self._steps[run_id]
-            status = f"{step:,}/{run.final_step:,} {phase}"
-            grid.add_row(Text(printable(run.label)), ProgressBar(run.final_step, step, width=24), Text(status))
+            status = f"{step:,}/{run.furthest_step:,} {phase}"
+            grid.add_row(Text(printable(run.label)), ProgressBar(run.furthest_step, step, width=24), Text(status))
             running.append(f"{run.label} {status}")
         self._show(Group(Text(overall, "bold"), grid), "; ".join([overall, *running]))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from langdit.orchestration.session import Failure
 from langdit.report.summary import Summary, all_contrasts
-from langdit.workspace.results import read_results
+from langdit.workspace.results import read_run_rows
 from langdit.workspace.tables import Tables, build_tables
 from langdit.workspace.workspace import Workspace
 
@@ -35,7 +35,7 @@ class Result:
         self.summaries = summaries
         self.failed_runs = failures
         self.study = study_name
-        self.findings = [text for summary in summaries for text in summary.findings]
+        self.findings = [text for summary in summaries for text in summary.sentences]
         self.warnings = [text for summary in summaries for text in summary.warnings]
         self.failures = [f"{each.label} {each.status}: {each.cause}" for each in failures]
 
@@ -55,7 +55,7 @@ class Result:
     def tables(self) -> Tables:
         """The study's four tables, as from `langdit.analysis.load`. They are read when first asked for."""
         runs = (run for summary in self.summaries for run in summary.plan.runs)
-        return build_tables(read_results(self._workspace, run) for run in runs)
+        return build_tables(read_run_rows(self._workspace, run) for run in runs)
 
     def __repr__(self) -> str:
         lines = [*self.findings, *(f"Warning: {text}" for text in (*self.warnings, *self.failures))]
@@ -67,7 +67,7 @@ class Result:
             table = summary.overview
             parts += [
                 f"<h4>{escape(summary.plan.heading)} (study {escape(self.study)})</h4>",
-                f"<ul>{''.join(f'<li>{escape(text)}</li>' for text in summary.findings)}</ul>",
+                f"<ul>{''.join(f'<li>{escape(text)}</li>' for text in summary.sentences)}</ul>",
                 *(f"<p><b>Warning:</b> {escape(text)}</p>" for text in summary.warnings),
                 table.to_frame().to_html(index=False, border=0) if table.rows else "",
                 *(f"<p><small>{escape(text)}</small></p>" for text in (*table.notes, summary.scale_note) if text),

@@ -47,7 +47,7 @@ def _check_study_name(name: str) -> None:
 
 
 def _refuse_other_results(study: Study, plans: Sequence[SweepPlan]) -> None:
-    """A study holds copies of its sweep files and plugins, but only the checksums of its corpus and scorer."""
+    """Refuses to continue a study whose corpus or scorer has changed. It holds only their checksums."""
     asked = {plan.name: plan for plan in plans}
     for stored in study.plans:
         if not has_same_results(stored, asked[stored.name]):

@@ -57,35 +57,35 @@ def _has_same_command(study: Study, request: Request, asked: Sequence[SweepPlan]
     return stored == given
 
 
-def _continued(
-    studies: Sequence[Study], request: Request, whole: Sequence[SweepPlan], name: str | None, holder: Study | None
+def _study_to_continue(
+    studies: Sequence[Study], request: Request, whole: Sequence[SweepPlan], name: str | None, named: Study | None
 ) -> Study | None:
-    """The study that the command continues. `holder` has the name that the command gives, in either way."""
+    """The study that the command continues. `named` is the one that it names, with `--name` or as its sweep."""
     asked = select_variants(whole, request.overrides.only)
     work = _work(asked)
-    if holder and (_covers(holder, whole, asked) or (name and _work(holder.plans) <= work)):
-        return holder
+    if named and (_covers(named, whole, asked) or (name and _work(named.plans) <= work)):
+        return named
     # A name that a user chose is never taken from its study by a second one.
-    free = [study for study in studies if not (name and study.is_named)]
-    same = [study for study in free if _covers(study, whole, asked)]
+    candidates = [study for study in studies if not (name and study.is_named)]
+    same = [study for study in candidates if _covers(study, whole, asked)]
     exactly = [study for study in same if _work(study.plans) == work]
     if exactly or (same and not name):
         rules = [plan.until for plan in asked]
         return max(exactly or same, key=lambda study: [plan.until for plan in study.plans] == rules)
     # The same command on a file that has only gained runs. A named study grows only by its name.
-    unnamed = [study for study in free if not study.is_named and _has_same_command(study, request, asked)]
+    unnamed = [study for study in candidates if not study.is_named and _has_same_command(study, request, asked)]
     return next((study for study in unnamed if _work(study.plans) < work), None)
 
 
-def _displaced(holder: Study, request: Request, asked: Sequence[SweepPlan]) -> Study:
+def _displaced(named: Study, request: Request, asked: Sequence[SweepPlan]) -> Study:
     """The same command on edited files keeps the name. What they gave before stays, under a name of its own."""
-    if holder.request is None or not _has_same_command(holder, request, asked):
+    if named.request is None or not _has_same_command(named, request, asked):
         raise InputError(
-            f"--name {holder.name}: that is the study of `{holder.command}`. Choose another name, or free this one "
-            f"with `langdit rm {shlex.quote(holder.name)}`."
+            f"--name {named.name}: that is the study of `{named.command}`. Choose another name, or free this one "
+            f"with `langdit rm {shlex.quote(named.name)}`."
         )
-    name = default_name(holder.plans[0].name, holder.id)
-    return holder.model_copy(update={"name": name, "is_named": False, "command": holder.request.command(name, False)})
+    name = default_name(named.plans[0].name, named.id)
+    return named.model_copy(update={"name": name, "is_named": False, "command": named.request.command(name, False)})
 
 
 def _new_id(asked: Sequence[SweepPlan], name: str | None, studies: Sequence[Study]) -> str:
@@ -168,36 +168,38 @@ def plan_study(
     `whole` holds its plans without `--only`, `name` is its `--name`, and `resumed` a study that it gave as a sweep.
     """
     studies = workspace.studies.all() if workspace.exists else []
-    holder = resumed
+    named = resumed
     if name:
-        holder = workspace.studies.named(name) if workspace.exists else None
+        named = workspace.studies.named(name) if workspace.exists else None
     asked = select_variants(whole, request.overrides.only)
-    own = _continued(studies, request, whole, name, holder)
+    continued = _study_to_continue(studies, request, whole, name, named)
     displaced = None
-    if name and holder and (own is None or own.id != holder.id):
-        displaced = _displaced(holder, request, asked)
+    if name and named and (continued is None or continued.id != named.id):
+        displaced = _displaced(named, request, asked)
 
-    if own and _work(asked) < _work(own.plans):  # Here `--only` chooses what to run now, and the study keeps the rest.
+    if continued and _work(asked) < _work(
+        continued.plans
+    ):  # Here `--only` chooses what to run now, and the study keeps the rest.
         by_name = {plan.name: plan for plan in whole}
-        asked = [_with_selection_of(stored, by_name[stored.name]) for stored in own.plans]
-        only = own.request.overrides.only if own.request else None
+        asked = [_with_selection_of(stored, by_name[stored.name]) for stored in continued.plans]
+        only = continued.request.overrides.only if continued.request else None
         request = request.model_copy(update={"overrides": replace(request.overrides, only=only)})
 
     # After an edit, the same command starts a new study from the rounds of its last one.
     same_command = [study for study in studies if not name and _has_same_command(study, request, asked)]
-    earlier = own or displaced or max(same_command, key=lambda study: study.last_run, default=None)
+    earlier = continued or displaced or max(same_command, key=lambda study: study.last_run, default=None)
     plans = [_carried_over(workspace, plan, earlier, studies) for plan in asked]
-    if own is None:
+    if continued is None:
         plans = [replace(plan, generations={}) for plan in plans]
 
-    study_id = own.id if own else _new_id(asked, name, studies)
-    is_named = bool(name or (own and own.is_named))
-    name = name or (own.name if own else default_name(asked[0].name, study_id))
+    study_id = continued.id if continued else _new_id(asked, name, studies)
+    is_named = bool(name or (continued and continued.is_named))
+    name = name or (continued.name if continued else default_name(asked[0].name, study_id))
     study = Study(
         id=study_id,
         name=name,
         is_named=is_named,
-        created=own.created if own else time.time(),
+        created=continued.created if continued else time.time(),
         last_run=time.time(),
         command=request.command(name, is_named),
         plans=tuple(with_generations(workspace, plans)),

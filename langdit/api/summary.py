@@ -14,7 +14,7 @@ from langdit.stats.curves import compute_loss_curve
 from langdit.stats.findings import compute_findings
 from langdit.stats.results import Results, SampleReader
 from langdit.sweep.plan import SweepPlan
-from langdit.workspace.results import StoredRun, read_results
+from langdit.workspace.results import StoredRun, read_run_rows
 from langdit.workspace.tables import build_tables
 from langdit.workspace.workspace import Workspace
 
@@ -45,8 +45,8 @@ def _read_loss_curves(workspace: Workspace, plan: SweepPlan) -> dict[str, pd.Dat
 
 
 def summarise(workspace: Workspace, plan: SweepPlan, step: int | None = None) -> Summary:
-    """The summary of a plan's runs, at `step` if one is given. `--only` chooses what is shown, and no finding."""
-    tables = build_tables(read_results(workspace, run, metrics=False, samples=False) for run in plan.whole.runs)
+    """Summarises a plan's runs, at `step` if given. `--only` filters what is shown, after the findings are made."""
+    tables = build_tables(read_run_rows(workspace, run, journal=False, samples=False) for run in plan.whole.runs)
     results = Results(tables.runs, tables.evaluations, plan.all_comparisons, step, _sample_reader(workspace, plan))
     contrasts = compute_contrasts(results)
     findings = compute_findings(results, contrasts, plan.only)
@@ -56,9 +56,9 @@ def summarise(workspace: Workspace, plan: SweepPlan, step: int | None = None) ->
 
 def next_round(summary: Summary) -> Round | None:
     """The seeds or samples that the plan's `until` rule adds next, or None if it adds nothing."""
-    return rounds.describe_round(summary.numbers, summary.progress) if summary.progress else None
+    return rounds.describe_round(summary.findings, summary.progress) if summary.progress else None
 
 
 def announcement(grown_plan: SweepPlan, summary: Summary) -> str:
     """Says what the plan's last round adds and costs. `summary` is from before that round."""
-    return rounds.announce_last_round(grown_plan, summary.numbers, last_round_seconds(grown_plan, summary.numbers))
+    return rounds.announce_last_round(grown_plan, summary.findings, last_round_seconds(grown_plan, summary.findings))

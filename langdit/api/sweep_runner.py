@@ -1,16 +1,16 @@
 """One `sweep run` from start to end: its study is recorded, its runs are done, and `until` adds rounds."""
 
 import shlex
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from langdit.api.progress import ProgressView
-from langdit.api.study_update import StudyUpdate, plan_study, save_study, with_generations
+from langdit.api.study_update import plan_study, save_study, with_generations
 from langdit.console import say
 from langdit.errors import InputError
-from langdit.orchestration.session import Failure, Placement, Session
+from langdit.orchestration.session import Failure, LeaseCheck, Placement, Session
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import select_variants
 from langdit.sweep.run import Run
@@ -41,25 +41,27 @@ class SweepRunner:
     ) -> None:
         """`retrained` names the variants to train anew. The arguments before it are as for `plan_study`."""
         self._workspace = workspace
-        self._plan_study: Callable[[], StudyUpdate] = lambda: plan_study(workspace, request, plans, name, resumed)
-        self._only = request.overrides.only
+        self._request = request
+        self._whole_plans = plans
+        self._name = name
+        self._resumed = resumed
         self._adds_rounds = {plan.name for plan in plans if plan.until}
         self._placement = placement
         self._retrained = retrained
         self._replaced: list[Run] = []
-        self._held = ExitStack()
-        self._starting = ExitStack()
-        self._lease_is_lost: Callable[[], bool] | None = None
+        self._locks = ExitStack()
+        self._startup_lock = ExitStack()
+        self._lease_is_lost: LeaseCheck | None = None
         self._shown_early: set[str] = set()
         self.is_recorded = False
         """Whether the study has been stored. From then on, continuing it takes no `--retrain`."""
 
     def run(self) -> "Result":
         """Raises InputError before anything has trained, and KeyboardInterrupt once the runs have stopped."""
-        with self._held:
+        with self._locks:
             if self._workspace.exists:
                 self._lock_workspace()
-            update = self._plan_study()
+            update = plan_study(self._workspace, self._request, self._whole_plans, self._name, self._resumed)
             self._study = update.study
             self._displaced = update.displaced
             self._announce()
@@ -73,13 +75,16 @@ class SweepRunner:
 
     @property
     def _plans(self) -> list[SweepPlan]:
-        return select_variants(self._study.plans, self._only)
+        return select_variants(self._study.plans, self._request.overrides.only)
 
-    def _lock_workspace(self) -> Callable[[], bool]:
+    def _lock_workspace(self) -> LeaseCheck:
         """Makes the workspace if need be, and gives a check for a lost lease. Only the first call does anything."""
         if self._lease_is_lost is None:
-            self._lease_is_lost = self._held.enter_context(self._workspace.writable(say))
-            self._held.enter_context(self._starting).enter_context(self._workspace.locks.shared(STARTING))
+            self._lease_is_lost = self._locks.enter_context(self._workspace.writable(say))
+            self._locks.enter_context(self._startup_lock)
+            self._startup_lock.enter_context(
+                self._workspace.locks.shared(STARTING)
+            )  # Released once the study is saved.
         return self._lease_is_lost
 
     def _announce(self) -> None:
@@ -103,12 +108,12 @@ class SweepRunner:
         """The first session calls this once its checks have passed, so that bad input leaves no study behind."""
         if self.is_recorded:
             return
-        self._held.enter_context(self._workspace.locks.shared(self._study.id))
+        self._locks.enter_context(self._workspace.locks.shared(self._study.id))
         if self._displaced:
             self._workspace.studies.write(self._displaced)
         self._study = save_study(self._workspace, self._study)
         self.is_recorded = True
-        self._starting.close()
+        self._startup_lock.close()
         if self._replaced:
             self._retire_replaced_runs()
 
@@ -133,7 +138,7 @@ class SweepRunner:
                 failures = session.run(self._lock_workspace, self._record_study)
             self._shown_early = {plan.name for plan in self._plans}
             summaries = [self._summary(plan) for plan in self._plans]
-            # A failure can be mended, so nothing is decided without its run. A divergence is a result.
+            # A failed run can be run again, so no round is added without it. A diverged run is final.
             if any(failure.status != "diverged" for failure in failures) or not self._add_round(summaries):
                 return summaries, failures
 

@@ -128,10 +128,10 @@ def export(
     """Write runs, metrics, evaluations and samples as Parquet."""
     opened, sweeps = _found(files, Overrides(scale, seeds, only, overrides or (), within), workspace)
     from langdit.workspace.export import read_exported, write_export
-    from langdit.workspace.results import read_results
+    from langdit.workspace.results import read_run_rows
 
     runs = [run for _, plan in sweeps for run in plan.runs]
-    counts = write_export((read_results(opened, run, samples=not no_samples) for run in runs), out)
+    counts = write_export((read_run_rows(opened, run, samples=not no_samples) for run in runs), out)
     if not counts["evaluations"]:
         say("Warning: nothing has been evaluated yet.", "yellow")
     if unfinished := int((read_exported(out, "runs")["status"] != "done").sum()):

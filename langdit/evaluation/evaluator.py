@@ -19,7 +19,7 @@ from langdit.evaluation.metrics import measure
 from langdit.evaluation.model_evaluator import ModelEvaluator, Sharder, StoppedError
 from langdit.evaluation.references import References
 from langdit.evaluation.sample_scorer import SampleScorer
-from langdit.evaluation.stages import Stage
+from langdit.evaluation.stages import StageRecord
 from langdit.formulations.building import build, check_wiring
 from langdit.registry.metrics import METRICS, Metric
 from langdit.sweep.run import EvalKey, Run
@@ -53,7 +53,8 @@ class Evaluator:
     distributed: DistributedContext
     should_stop: Callable[[], bool]
 
-    def __call__(self, step: int) -> None:
+    def evaluate_step(self, step: int) -> None:
+        """Makes each missing evaluation of the step's checkpoint that this process has the right plugins for."""
         if self.distributed.is_rank_zero:
             self.folder.set_aside_evaluations_without_samples()
         finished = self.distributed.broadcast(self.folder.eval_keys())
@@ -72,7 +73,7 @@ class Evaluator:
                     checkpoint.add_metric(eval_key, pending.evaluation, pending.metric)
 
 
-def _merge_provenance(stages: Sequence[Stage]) -> dict[str, str]:
+def _merge_provenance(stages: Sequence[StageRecord]) -> dict[str, str]:
     """Lists every version and device that had a part in the stages."""
     entries = [entry for stage in stages for entry in stage["provenance"]]
     merged = {}
@@ -146,15 +147,16 @@ class _CheckpointEvaluator:
         record = {"metrics": values | self._references.values(evaluation, [metric])}
         self._write_evaluation(eval_key, evaluation, record, f"Measured {metric.name} at step {self._step}")
 
-    def held_out(self, evaluation: Evaluation) -> dict[str, Stage]:
+    def held_out(self, evaluation: Evaluation) -> dict[str, StageRecord]:
         """Finds or computes the stages that are measured on held-out rows, by kind."""
         stages = {}
         for kind in held_out_stages(evaluation):
             name = stage_name(kind, evaluation)
             stage = self._read_stage(name)
             if stage is None:
-                compute = getattr(self._model_evaluator, kind)
-                stage = self._write_stage(name, None, values=compute(evaluation))
+                model = self._model_evaluator
+                methods = {"likelihood": model.likelihood, "bounds": model.bounds, "curves": model.curves}
+                stage = self._write_stage(name, None, values=methods[kind](evaluation))
             stages[kind] = stage
         return stages
 
@@ -171,7 +173,7 @@ class _CheckpointEvaluator:
                 self._folder.warn(warning)
         return ModelEvaluator(model, self._corpus, self._sharder, self._micro_batch)
 
-    def _samples(self, name: str, evaluation: Evaluation) -> Stage:
+    def _samples(self, name: str, evaluation: Evaluation) -> StageRecord:
         stage = self._read_stage(name)
         rows = stage["rows"] if stage else []
         if stage and len(rows) >= evaluation.samples:
@@ -185,7 +187,7 @@ class _CheckpointEvaluator:
             cost["sampling_flops"] = self._model_evaluator.counted_sampling_flops(evaluation)
         return self._write_stage(name, stage, rows=rows, **cost)
 
-    def _scores(self, name: str, evaluation: Evaluation, tokens: list[list[int]]) -> Stage:
+    def _scores(self, name: str, evaluation: Evaluation, tokens: list[list[int]]) -> StageRecord:
         stage = self._read_stage(name)
         if stage and not self._sample_scorer.scores_match(stage["rows"], tokens, evaluation):
             stage = None  # The samples were lost, and came out otherwise when they were drawn again.
@@ -207,11 +209,11 @@ class _CheckpointEvaluator:
             self._folder.set_aside_evaluation(eval_key)
         raise LostSamplesError
 
-    def _read_stage(self, name: str) -> Stage | None:
+    def _read_stage(self, name: str) -> StageRecord | None:
         stage = self._folder.stage(self._step, name) if self._distributed.is_rank_zero else None
         return self._distributed.broadcast(stage)
 
-    def _write_stage(self, name: str, before: Stage | None, **contents: Any) -> Stage:
+    def _write_stage(self, name: str, before: StageRecord | None, **contents: Any) -> StageRecord:
         """Stores a stage: what it held before, updated with `contents`."""
         stage = (before or {}) | contents
         stage["provenance"] = [*stage.get("provenance", ()), device_provenance(self._distributed.device)]

@@ -74,7 +74,7 @@ def _pooled(losses: Sequence[float], counts: Sequence[int]) -> tuple[float, floa
 
 @implements("metric", "gen_ppl")
 def gen_ppl(samples: Sequence[Sample]) -> dict[str, float]:
-    """Generative perplexity a token, pooled over the texts. The `_se` figure is in ln units."""
+    """Generation perplexity per token, pooled over the texts. The `_se` figure is in ln units."""
     counts = [sample.scored_tokens for sample in samples]
     value, error = _pooled([sample.nll_sum for sample in samples], counts)
     return {"gen_ppl": value, "gen_ppl_se": error, "scored_tokens": sum(counts)}
@@ -82,7 +82,7 @@ def gen_ppl(samples: Sequence[Sample]) -> dict[str, float]:
 
 @implements("metric", "gen_ppl_byte")
 def gen_ppl_byte(samples: Sequence[Sample]) -> dict[str, float]:
-    """Generative perplexity a byte, pooled over the texts."""
+    """Generation perplexity per byte, pooled over the texts."""
     sizes = [sample.scored_bytes for sample in samples]
     value, error = _pooled([sample.nll_sum for sample in samples], sizes)
     return {"gen_ppl_byte": value, "gen_ppl_byte_se": error, "scored_bytes": sum(sizes)}

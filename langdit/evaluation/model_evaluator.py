@@ -71,7 +71,7 @@ def stratified_error(values: Sequence[float]) -> float:
 
 
 class ModelEvaluator:
-    """Computes the stages that need a model's weights. Each kind of stage is the method of its name."""
+    """Computes the stages that need a model's weights."""
 
     def __init__(self, model: LanguageModel, corpus: Corpus, sharder: Sharder, micro_batch: int) -> None:
         self._model = model.eval().requires_grad_(False)

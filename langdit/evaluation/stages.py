@@ -8,7 +8,7 @@ from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.run_folders.stages import held_out_stages, stage_name
 from langdit.workspace.run_folders.status import RunStatus
 
-Stage = dict[str, Any]
+StageRecord = dict[str, Any]
 
 
 class StoredStages:
@@ -18,7 +18,7 @@ class StoredStages:
         self._folder = folder
         self._step = step
 
-    def _find(self, kind: str, evaluation: Evaluation) -> Stage | None:
+    def _find(self, kind: str, evaluation: Evaluation) -> StageRecord | None:
         return self._folder.stage(self._step, stage_name(kind, evaluation))
 
     def lacks_held_out(self, evaluation: Evaluation) -> bool:
@@ -46,7 +46,7 @@ def next_plugins(run: Run, folder: RunFolder | None, status: RunStatus) -> tuple
     its own afterwards, so whatever it does at import cannot reach a result that is not stored under its name.
     """
     missing = missing_evals(run, status)
-    if folder is None or status.step < run.final_step or status.state.redo or not missing:
+    if folder is None or status.step < run.furthest_step or status.state.redo or not missing:
         return run.plugin_ids
     evaluations = [pending for pending in missing if pending.metric is None]
     for pending in evaluations:

@@ -20,6 +20,9 @@ from langdit.tracking.background import BackgroundMirror
 from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.workspace import Workspace
 
+LeaseCheck = Callable[[], bool]
+"""Says whether the lease on a workspace on S3 has been lost."""
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -50,11 +53,11 @@ class Session:
         self._plugins = tuple({plugin.id: plugin for plan in plans for plugin in plan.plugins}.values())
         self._outcomes: dict[str, Outcome] = {}
 
-    def run(self, lock_workspace: Callable[[], Callable[[], bool]], record_study: Callable[[], None]) -> list[Failure]:
+    def run(self, lock_workspace: Callable[[], LeaseCheck], record_study: Callable[[], None]) -> list[Failure]:
         """Gives the runs that failed or diverged.
 
-        `lock_workspace` is called before anything is written, and gives a check for a lost lease. `record_study` is
-        called once the input is known to be good.
+        The two functions are methods of `SweepRunner`. `lock_workspace` is called before anything is written, and
+        `record_study` once the input is known to be good.
         """
         workspace = self._workspace
         observer = self._observer

@@ -55,6 +55,11 @@ def signed(metric: Metric, d: float) -> str:
     return f"{difference(metric, d):+.1f}%" if metric.logarithmic else f"{d:+.3f}"
 
 
+def magnitude(metric: Metric, d: float) -> str:
+    """A difference without its sign, such as '2.1%'."""
+    return signed(metric, d).lstrip("+-")
+
+
 def change(metric: Metric, result: Estimate) -> str:
     """A difference with its interval, such as '-2.1% [-3.0%, -1.2%]'."""
     return _with_interval(result, lambda d: signed(metric, d))
@@ -67,12 +72,12 @@ def reach(metric: Metric, result: Estimate) -> float:
 
 def at_most(metric: Metric, result: Estimate) -> str:
     """How large the effect can still be, either way."""
-    return signed(metric, max(result.low, result.high, key=lambda d: abs(difference(metric, d))))[1:]
+    return magnitude(metric, max(result.low, result.high, key=lambda d: abs(difference(metric, d))))
 
 
 def half_width(metric: Metric, result: Estimate) -> str:
     """Half an interval's width, such as '±0.9%'."""
-    return f"±{signed(metric, result.half_width)[1:]}" if result.n > 1 else "unbounded with one seed"
+    return f"±{magnitude(metric, result.half_width)}" if result.n > 1 else "unbounded with one seed"
 
 
 def amount(metric: Metric, written: str) -> str:

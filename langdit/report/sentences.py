@@ -28,10 +28,11 @@ def _names(findings: Findings, contrasts: Sequence[Contrast]) -> str:
 
 def _advice(findings: Findings, still_open: Sequence[Contrast]) -> Iterator[str]:
     if corrected := [each for each in still_open if each.open_by_correction]:
-        yield (
-            f"The interval of {_names(findings, corrected)} would settle it alone, but not after the correction for "
-            "making several comparisons."
+        names = _names(findings, corrected)
+        alone = (
+            f"interval of {names} would settle it" if len(corrected) == 1 else f"intervals of {names} would settle them"
         )
+        yield f"The {alone} alone, but not after the correction for making several comparisons."
     for need in ("samples", "seeds"):
         needing = [each for each in still_open if each.needs == need]
         if len(needing) == len(still_open):
@@ -41,11 +42,11 @@ def _advice(findings: Findings, still_open: Sequence[Contrast]) -> Iterator[str]
             yield f"More {need} would narrow {'the rest' if is_the_rest else _names(findings, needing)}."
 
 
-def _one(findings: Findings, contrast: Contrast) -> str:
+def _contrast_sentence(findings: Findings, contrast: Contrast) -> str:
     metric = contrast.metric
     change = contrast.estimate
     subject = wording.detailed_title(findings, contrast.comparison, contrast.steps, " against ")
-    size = formatting.signed(metric, change.mean)[1:]
+    size = formatting.magnitude(metric, change.mean)
     difference = f"{metric.label} is {size} {'lower' if change.mean < 0 else 'higher'}"
     span = f"{formatting.signed(metric, change.low)} to {formatting.signed(metric, change.high)}"
     if change.n == 1:
@@ -84,24 +85,24 @@ def _several_with_one_seed(findings: Findings, contrasts: Sequence[Contrast], su
     )
 
 
-def _family(findings: Findings, members: Sequence[ComparisonResult], most_told: int) -> Iterator[str]:
+def _family_sentences(findings: Findings, members: Sequence[ComparisonResult], most_told: int) -> Iterator[str]:
     contrasts = [each.headlines[findings.metric.name] for each in members if findings.metric.name in each.headlines]
     noun = _MEMBERS[members[0].comparison.family] + (f" at size {members[0].size}" if members[0].size else "")
-    settled = [each for each in contrasts if each.finding in ("lower", "higher")]
-    settled.sort(key=lambda each: -abs(each.estimate.mean))
-    told = most_told + 1 if len(settled) == most_told + 1 else most_told  # "1 more" is no shorter than telling it.
-    yield from (_one(findings, each) for each in settled[:told])
-    if counts := Counter(each.finding for each in settled[told:]):
+    nonzero = [each for each in contrasts if each.finding in ("lower", "higher")]
+    nonzero.sort(key=lambda each: -abs(each.estimate.mean))
+    told = most_told + 1 if len(nonzero) == most_told + 1 else most_told  # "1 more" is no shorter than telling it.
+    yield from (_contrast_sentence(findings, each) for each in nonzero[:told])
+    if counts := Counter(each.finding for each in nonzero[told:]):
         more = [f"{n} more {'is' if n == 1 else 'are'} {word}" for word, n in counts.items()]
         yield f"Of the {len(members)} {noun}, {listed(more)}."
-    groups = {
-        _several_negligible: [each for each in contrasts if each.finding == "negligible"],
-        _several_open: [each for each in contrasts if each.finding == "open" and each.estimate.n > 1],
-        _several_with_one_seed: [each for each in contrasts if each.estimate.n == 1],
-    }
-    for together, group in groups.items():
+    groups = [
+        (_several_negligible, [each for each in contrasts if each.finding == "negligible"]),
+        (_several_open, [each for each in contrasts if each.finding == "open" and each.estimate.n > 1]),
+        (_several_with_one_seed, [each for each in contrasts if each.estimate.n == 1]),
+    ]
+    for together, group in groups:
         if len(group) == 1:
-            yield _one(findings, group[0])
+            yield _contrast_sentence(findings, group[0])
         elif len(group) == len(members):
             yield together(findings, group, f"Both {noun}" if len(group) == 2 else f"All {len(members)} {noun}")
         elif group:
@@ -117,7 +118,7 @@ def _other_metrics(findings: Findings, result: ComparisonResult) -> str:
     return f" By other measures, {listed(said)}." if said else ""
 
 
-def _trend(findings: Findings, trend: Trend) -> str:
+def _trend_sentence(findings: Findings, trend: Trend) -> str:
     how = "has no trend with size that these seeds resolve"
     if trend.finding != "open":
         improves = (trend.finding == "falls") == (trend.metric.better == "lower")
@@ -133,11 +134,11 @@ def _trend(findings: Findings, trend: Trend) -> str:
     return text
 
 
-def _trends(findings: Findings) -> Iterator[str]:
+def _trend_sentences(findings: Findings) -> Iterator[str]:
     planned = len(findings.size_series)
     trends = [trend for trend in findings.trends if trend.metric == findings.metric and trend.slope.n > 1]
     told = [trend for trend in trends if trend.finding != "open" or planned == 1][:_MOST_NAMED]
-    yield from (_trend(findings, trend) for trend in told)
+    yield from (_trend_sentence(findings, trend) for trend in told)
     if counts := Counter(trend.finding for trend in trends if trend not in told):
         others = ", ".join(f"{word}: {count}" for word, count in counts.items())
         yield f"The {'other ' if told else ''}trends with size, by finding: {others}."
@@ -154,8 +155,8 @@ def finding_sentences(findings: Findings) -> list[str]:
     sentences = []
     for members in families.values():
         ending = _other_metrics(findings, members[0]) if len(members) == 1 else ""
-        sentences += [sentence + ending for sentence in _family(findings, members, most_told)]
-    sentences += _trends(findings)
+        sentences += [sentence + ending for sentence in _family_sentences(findings, members, most_told)]
+    sentences += _trend_sentences(findings)
     lacking = [each for each in findings.comparisons if findings.metric.name in each.obstacles]
     for why, count in Counter(wording.obstacle(each, findings.metric) for each in lacking).items():
         sentences.append(f"No result for {count} of the {len(findings.comparisons)} comparisons: {why}.")

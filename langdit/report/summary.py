@@ -23,7 +23,7 @@ class Summary:
     """One sweep's findings, with their sentences, warnings and tables. Each is made when it is first asked for."""
 
     plan: SweepPlan
-    numbers: Findings
+    findings: Findings
     progress: Progress | None
     """None without an `until` rule."""
     read_loss_curves: Callable[[], dict[str, pd.DataFrame]]
@@ -32,21 +32,21 @@ class Summary:
     @property
     def is_empty(self) -> bool:
         """Whether there is no result, and no failure to explain."""
-        failed = self.numbers.shown_runs["status"].isin(["failed", "diverged"]).any()
-        return not failed and not any(self.numbers.history[name] for name in self.numbers.shown)
+        failed = self.findings.shown_runs["status"].isin(["failed", "diverged"]).any()
+        return not failed and not any(self.findings.history[name] for name in self.findings.shown)
 
     @cached_property
-    def findings(self) -> list[str]:
+    def sentences(self) -> list[str]:
         """The findings, as sentences."""
-        sentences = finding_sentences(self.numbers)
+        sentences = finding_sentences(self.findings)
         if self.progress:
-            sentences.append(rounds.outcome(self.plan, self.numbers, self.progress))
+            sentences.append(rounds.outcome(self.plan, self.findings, self.progress))
         return sentences
 
     @cached_property
     def warnings(self) -> list[str]:
         """The reasons to read the findings with care."""
-        found = warnings_for(self.numbers)
+        found = warnings_for(self.findings)
         # Seeds that are picked once their results are known can make any finding.
         if left_out := sorted(self.plan.seeds_left_out):
             every = ",".join(map(str, sorted({*left_out, *self.plan.all_seeds})))
@@ -59,43 +59,43 @@ class Summary:
     @cached_property
     def scale_note(self) -> str:
         """Says that the models are not the paper's, unless they are."""
-        return published.scale_note(self.numbers)
+        return published.scale_note(self.findings)
 
     @cached_property
     def overview(self) -> Table:
         """The main table: every comparison under the headline metric."""
-        return comparisons.overview_table(self.numbers)
+        return comparisons.overview_table(self.findings)
 
     @cached_property
     def tables(self) -> list[Table]:
         """The other tables of results that have rows, and last the runs that are missing."""
-        numbers = self.numbers
+        findings = self.findings
         tables = [
-            comparisons.trend_table(numbers),
-            *(table_4(numbers, ladder) for ladder in numbers.ladders),
-            *comparisons.family_tables(numbers),
-            comparisons.measures_table(numbers),
-            variants.best_table(numbers),
-            variants.extended_table(numbers),
-            variants.quality_table(numbers),
-            variants.sampling_table(numbers),
+            comparisons.trend_table(findings),
+            *(table_4(findings, ladder) for ladder in findings.ladders),
+            *comparisons.family_tables(findings),
+            comparisons.measures_table(findings),
+            variants.best_table(findings),
+            variants.extended_table(findings),
+            variants.quality_table(findings),
+            variants.sampling_table(findings),
         ]
         if not any(published.COLUMN in table.columns for table in tables):
-            tables.append(published.published_table(numbers))
+            tables.append(published.published_table(findings))
         if self.progress:
-            tables.append(rounds.rounds_table(self.plan, numbers, self.progress.rule))
-        tables.append(appendix.missing_table(numbers))
+            tables.append(rounds.rounds_table(self.plan, findings, self.progress.rule))
+        tables.append(appendix.missing_table(findings))
         return [table for table in tables if table.rows]
 
     @cached_property
     def contrasts(self) -> pd.DataFrame:
         """Every contrast, unrounded, as in contrasts.csv."""
-        return frames.contrasts_frame(self.plan.name, self.numbers)
+        return frames.contrasts_frame(self.plan.name, self.findings)
 
     @cached_property
     def trends(self) -> pd.DataFrame:
         """Every trend with size, unrounded, as in trends.csv."""
-        return frames.trends_frame(self.plan.name, self.numbers)
+        return frames.trends_frame(self.plan.name, self.findings)
 
 
 def all_contrasts(summaries: Sequence[Summary]) -> pd.DataFrame:

@@ -52,7 +52,7 @@ def _print_forest(console: Console, summary: Summary) -> None:
     grid = Grid.grid(padding=(0, 1))
     grid.add_column(overflow="fold")
     grid.add_column(no_wrap=True)
-    for label, plot in _forest_lines(summary.numbers):
+    for label, plot in _forest_lines(summary.findings):
         grid.add_row(Text(printable(label.strip())), Text(plot))
     console.print(grid, width=min(console.width, _WIDTH))
 
@@ -88,15 +88,15 @@ def _further_tables(summary: Summary) -> Iterator[Table]:
     """What the main table has not said. The report has them all, whole."""
     for table in summary.tables:
         if table.name == "quality":
-            yield _each_variant(summary.numbers, table)
+            yield _each_variant(summary.findings, table)
         elif published.COLUMN in table.columns or not table.name.startswith(_IN_THE_MAIN_TABLE):
             yield table
 
 
-def _print_findings(console: Console, findings: Sequence[str]) -> None:
+def _print_sentences(console: Console, sentences: Sequence[str]) -> None:
     width = None if console.width == UNWRAPPED else min(console.width, _WIDTH)
-    for finding in map(printable, findings):
-        lines = textwrap.wrap(finding, width - 2, break_on_hyphens=False) if width else [finding]
+    for sentence in map(printable, sentences):
+        lines = textwrap.wrap(sentence, width - 2, break_on_hyphens=False) if width else [sentence]
         console.print(Text("- " + "\n  ".join(lines)))
 
 
@@ -105,10 +105,10 @@ def print_summary(summary: Summary) -> None:
     console = results_console()
     said = set(summary.overview.notes)
     print_line(summary.plan.heading, "bold")
-    _print_findings(console, summary.findings)
+    _print_sentences(console, summary.sentences)
     for warning in summary.warnings:
         print_line(f"Warning: {warning}", "yellow")
-    if summary.numbers.headlines:
+    if summary.findings.headlines:
         print_line()
         _print_forest(console, summary)
     if summary.overview.rows:

@@ -43,7 +43,7 @@ def _outside_the_references(findings: Findings) -> Iterator[str]:
     metric = findings.metric
     outside = []
     for measurement in findings.measurements.values():
-        ours = formatting.natural(metric, measurement.levels[metric.name].mean)
+        ours = formatting.natural(metric, measurement.estimates[metric.name].mean)
         references = [measurement.mean[f"{kind}_{metric.name}"] for kind in REFERENCES]
         if ours < min(references) or ours > max(references):
             outside.append(measurement.variant.label)
@@ -87,7 +87,7 @@ def _unlike_conditions(findings: Findings) -> Iterator[str]:
 
 
 def _metrics_without_value(findings: Findings) -> Iterator[str]:
-    rows = [row for own in findings.protocols.values() for each in own for row in each.rows.to_dict("records")]
+    rows = [row for own in findings.by_evaluation.values() for each in own for row in each.rows.to_dict("records")]
     for way, side in (("higher", "below"), ("lower", "above")):
         if runs := [f"{row['variant']} seed {row['seed']}" for row in rows if row.get(MISSING_TEMPERATURE) == way]:
             yield (
@@ -98,7 +98,7 @@ def _metrics_without_value(findings: Findings) -> Iterator[str]:
         asking = [
             each for each in findings.measurements.values() if metric.name in each.variant.settings["eval.metrics"]
         ]
-        lacking = [each.variant.name for each in asking if each.seeds and not each.levels[metric.name].n]
+        lacking = [each.variant.name for each in asking if each.seeds and not each.estimates[metric.name].n]
         if lacking and metric.stage == "features":
             yield (
                 f"{metric.label} has no value for {', '.join(lacking)}. It needs {FEWEST_COMPARED} samples or more, "

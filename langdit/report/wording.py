@@ -16,7 +16,7 @@ OBSTACLES: dict[Obstacle, str] = {
     "held_out_text": "the held-out texts differ",
     "no_common_step": "no common step",
     "no_final_step": "a final step is not evaluated",
-    "no_common_protocol": "no common protocol or seed",
+    "no_common_evaluation": "no common evaluation or seed",
     "no_runs": "runs missing",
 }
 _ENDINGS = {"final": ", at their ends", "tuned": ", each at its best"}

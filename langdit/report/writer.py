@@ -43,12 +43,12 @@ def _samples_table(workspace: Workspace, summary: Summary) -> Table:
     seed = summary.plan.seeds[0]
     samples = {}
     for run in summary.plan.runs:
-        measurement = summary.numbers.measurements[run.variant]
+        measurement = summary.findings.measurements[run.variant]
         if run.seed == seed and seed in measurement.seeds:
             folder = workspace.find_run(run)
-            eval_key = measurement.step, measurement.protocol["evaluation_id"]
+            eval_key = measurement.step, measurement.settings["evaluation_id"]
             samples[run.variant] = folder.samples(eval_key, token_ids=False) if folder else []
-    return appendix.samples_table(summary.numbers, seed, samples)
+    return appendix.samples_table(summary.findings, seed, samples)
 
 
 class _Report:
@@ -84,7 +84,7 @@ class _Report:
         added = []
         with matplotlib.rc_context(STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            for name, (figure, caption) in draw_figures(summary.numbers, summary.read_loss_curves()).items():
+            for name, (figure, caption) in draw_figures(summary.findings, summary.read_loss_curves()).items():
                 stem = self._stem("figures", summary.plan.name, name)
                 for kind in ("png", "pdf"):
                     content = io.BytesIO()
@@ -96,23 +96,23 @@ class _Report:
 
     def add(self, summary: Summary, samples: Table) -> None:
         plan = summary.plan
-        numbers = summary.numbers
+        findings = summary.findings
         heading = f"{plan.name}, at {plan.scale} scale"
         self.markdown.append(f"## {markdown_text(heading)}\n")
         self.latex.append(f"\\section*{{{latex_text(heading)}}}\n")
         warned = [f"Warning: {warning}" for warning in summary.warnings]
-        for text in (plan.description, *summary.findings, *warned, summary.scale_note):
+        for text in (plan.description, *summary.sentences, *warned, summary.scale_note):
             if text:
                 self.markdown.append(f"{markdown_text(text)}\n")
                 self.latex.append(f"{latex_text(text)}\\par\n")
         results = [table for table in (summary.overview, *summary.tables) if table.rows]
-        tables = [appendix.matrix_table(numbers), appendix.cost_table(numbers), appendix.provenance_table(numbers)]
+        tables = [appendix.matrix_table(findings), appendix.cost_table(findings), appendix.provenance_table(findings)]
         background = [table for table in (samples, *tables) if table.rows]
         for table in (*results, *background):
             self._add_table(summary, table)
-        if numbers.headlines:
+        if findings.headlines:
             stem = self._stem("tables", plan.name, "compact")
-            self.files[f"{stem}.tex"] = compact_latex(numbers, summary.warnings).encode()
+            self.files[f"{stem}.tex"] = compact_latex(findings, summary.warnings).encode()
         section = {"heading": heading, "summary": summary, "results": results, "background": background}
         self.sections.append(section | {"figures": self._add_figures(summary)})
 

@@ -18,7 +18,7 @@ class Progress:
 
     rule: Until
     too_wide: list[Contrast]
-    """The widest first. A comparison without a contrast has a cause that no seed or sample mends."""
+    """The contrasts that are too wide, widest first. No seed or sample would help a comparison that has none."""
     seeds: dict[str, int]
     """The variants that get another seed, with how many each has then."""
     samples: dict[str, int]
@@ -26,7 +26,7 @@ class Progress:
 
 
 def _more_samples(plan: SweepPlan, findings: Findings, rule: Until) -> dict[str, int]:
-    """For every variant, since the sides of a contrast must be alike. So not while `--only` hides one with results."""
+    """Doubles every variant's samples, as the sides need equal counts. Adds none if `--only` hides one with results."""
     if any(history for name, history in findings.history.items() if name not in findings.shown):
         return {}
     counts = plan.sample_counts

@@ -12,10 +12,10 @@ from langdit.stats.results import Measurement, Results, VariantInfo
 
 Sides = Mapping[str, Measurement]
 """The measurements that a contrast is made from, by variant. The baseline is the last."""
-Obstacle = Literal["tokenizers", "held_out_text", "no_common_step", "no_final_step", "no_common_protocol", "no_runs"]
+Obstacle = Literal["tokenizers", "held_out_text", "no_common_step", "no_final_step", "no_common_evaluation", "no_runs"]
 """Why variants cannot be compared under a metric."""
 
-_PROTOCOL_COLUMNS = ("protocol", "scorer", "samples", "eval_seed", "prompt_tokens")
+_SHARED_SETTINGS = ("protocol", "scorer", "samples", "eval_seed", "prompt_tokens")
 """What must be equal on all sides. The sampler and `eval.self_cond` may differ: they can be the change under test."""
 _STAGE_COLUMNS = {
     "likelihood": ("nelbo_rows", "nelbo_estimator"),
@@ -33,8 +33,8 @@ _HEADLINE = None
 
 
 def _pairings(offered: Mapping[str, list[Measurement]], column: str, may_differ: bool) -> dict[Any, dict[str, Any]]:
-    """Each side's value of a setting: for every value that all have, and if they may differ, each one's first too."""
-    values = {name: list(dict.fromkeys(each.protocol[column] for each in own)) for name, own in offered.items()}
+    """The ways to pair the sides on a setting: by each value that they share, and if `may_differ` by their first."""
+    values = {name: list(dict.fromkeys(each.settings[column] for each in own)) for name, own in offered.items()}
     firsts = {name: own[0] for name, own in values.items()}
     found: dict[Any, dict[str, Any]] = {_HEADLINE: firsts} if may_differ else {}
     for value in dict.fromkeys(value for own in values.values() for value in own):
@@ -45,25 +45,25 @@ def _pairings(offered: Mapping[str, list[Measurement]], column: str, may_differ:
 
 
 def _budget_key(sides: Sides) -> tuple[Any, ...]:
-    """Contrasts are corrected together if their baselines were asked for alike."""
+    """The baseline's NFE and numbers of held-out rows. Only contrasts that agree in them are corrected together."""
     asked = list(sides.values())[-1].variant.settings
-    budgets = [side.protocol["nfe"] for side in sides.values() if side.variant.uses_nfe]
+    budgets = [side.settings["nfe"] for side in sides.values() if side.variant.uses_nfe]
     return budgets[-1] if budgets else asked["eval.nfe"][0], asked["eval.nelbo_rows"], asked["eval.ode_rows"]
 
 
 def align(results: Results, steps: Mapping[str, int], any_temperature: bool) -> Iterator[tuple[tuple[Any, ...], Sides]]:
-    """The sides under each protocol that they share, with a key that is equal for like protocols.
+    """The sides under each evaluation that they share, with a key that is equal for like evaluations.
 
     With `any_temperature`, each side is read at its own first one: a metric at matched entropy has one value for all.
     """
     variants = [results.variants[name] for name in steps]
     offered = {name: results.measurements(name, step) for name, step in steps.items()}
-    shared_columns: tuple[str, ...] = ("temperature", *_PROTOCOL_COLUMNS)
+    shared_columns: tuple[str, ...] = ("temperature", *_SHARED_SETTINGS)
     if any_temperature:
-        shared_columns = _PROTOCOL_COLUMNS
+        shared_columns = _SHARED_SETTINGS
         for variant in variants:
             first = variant.settings["eval.temperature"][0]
-            offered[variant.name] = [each for each in offered[variant.name] if each.protocol["temperature"] == first]
+            offered[variant.name] = [each for each in offered[variant.name] if each.settings["temperature"] == first]
     if not offered or not all(offered.values()):
         return
     # A step of one formulation is not a step of another, so across them each side keeps its own `nfe`.
@@ -71,18 +71,18 @@ def align(results: Results, steps: Mapping[str, int], any_temperature: bool) -> 
     samplers = _pairings(offered, "sampler", may_differ=True)
     budgets = _pairings(offered, "nfe", may_differ=own_budgets)
     for sampler, budget in product(samplers, budgets):
-        by_protocol: dict[tuple[Any, ...], dict[str, Measurement]] = {}
+        by_settings: dict[tuple[Any, ...], dict[str, Measurement]] = {}
         for name, measurements in offered.items():
             for each in measurements:
                 if (
-                    each.protocol["sampler"] == samplers[sampler][name]
-                    and each.protocol["nfe"] == budgets[budget][name]
+                    each.settings["sampler"] == samplers[sampler][name]
+                    and each.settings["nfe"] == budgets[budget][name]
                 ):
-                    protocol = tuple(each.protocol[column] for column in shared_columns)
-                    by_protocol.setdefault(protocol, {})[name] = each
-        for protocol, sides in by_protocol.items():
+                    shared = tuple(each.settings[column] for column in shared_columns)
+                    by_settings.setdefault(shared, {})[name] = each
+        for shared, sides in by_settings.items():
             if len(sides) == len(offered):
-                yield (*protocol, sampler, *_budget_key(sides)), sides
+                yield (*shared, sampler, *_budget_key(sides)), sides
 
 
 def _differ(variants: Collection[VariantInfo], columns: Iterable[str]) -> bool:

@@ -11,7 +11,7 @@ from langdit.stats.alignment import Obstacle, likelihood_for, why_incomparable
 from langdit.stats.results import Results, VariantInfo
 from langdit.sweep.comparison import Comparison, pair
 
-_NOT_A_PROTOCOL = ("eval.steps", "eval.every")
+_WHEN_TO_EVALUATE = ("eval.steps", "eval.every")
 """These follow `train.steps`, which a grid may vary."""
 
 
@@ -41,11 +41,11 @@ def _choose(results: Results, variants: Sequence[VariantInfo]) -> GridChoice:
 
 def choose_grid_values(results: Results) -> list[GridChoice]:
     """Each variant's best grid value, by held-out likelihood. Values that are one run leave nothing to choose."""
-    protocol = [key for key in map(str, results.runs) if key.startswith("eval.") and key not in _NOT_A_PROTOCOL]
+    eval_settings = [key for key in map(str, results.runs) if key.startswith("eval.") and key not in _WHEN_TO_EVALUATE]
     by_base: dict[str, dict[tuple[Any, ...], list[VariantInfo]]] = {}
     for name in results.compared:
         variant = results.variants[name]
-        key = tuple(map(variant.comparable_value, ["size", *protocol]))
+        key = tuple(map(variant.comparable_value, ["size", *eval_settings]))
         by_base.setdefault(variant.settings["base_variant"], {}).setdefault(key, []).append(variant)
     return [
         _choose(results, variants)

@@ -28,7 +28,7 @@ _NORMAL_QUANTILE = 1.96
 
 @dataclass(frozen=True, eq=False)
 class Difference:
-    """A comparison's value at each seed, under one metric and protocol. A metric on a log scale is in ln units."""
+    """A comparison's value at each seed, under one metric and evaluation. A metric on a log scale is in ln units."""
 
     comparison: Comparison
     metric: Metric
@@ -39,7 +39,7 @@ class Difference:
 
     @property
     def is_headline(self) -> bool:
-        """Whether every side is read under its first protocol."""
+        """Whether every side is read under its first evaluation."""
         return all(side.is_headline for side in self.sides.values())
 
     @property
@@ -81,9 +81,9 @@ class ComparisonResult:
     """The step at which each side is read. Empty if they have none in common."""
     likelihood: Metric
     contrasts: list[Contrast]
-    """One for each protocol and metric."""
+    """One for each evaluation and metric."""
     headlines: dict[str, Contrast]
-    """The contrasts under each side's first protocol, by the metric's name."""
+    """The contrasts under each side's first evaluation, by the metric's name."""
     obstacles: dict[str, Obstacle]
     """Why each other metric has none."""
 
@@ -101,24 +101,24 @@ def _size_of(results: Results, comparison: Comparison) -> str:
 
 
 def differences_of(results: Results, comparison: Comparison, metrics: Sequence[Metric]) -> Iterator[Difference]:
-    """A comparison's differences under each of the metrics, for each protocol that its sides share."""
+    """A comparison's differences under each of the metrics, for each evaluation that its sides share."""
     for at_matched_entropy in (False, True):
         kind = [metric for metric in metrics if (metric.stage == "temperatures") == at_matched_entropy]
-        for protocol, sides in align(results, results.comparison_steps(comparison), at_matched_entropy):
+        for settings_key, sides in align(results, results.comparison_steps(comparison), at_matched_entropy):
             for metric in kind:
                 by_seed = weighted_sum(comparison.weights, sides, metric)
                 if len(by_seed) and are_comparable(sides, metric):
-                    group = comparison.family, _size_of(results, comparison), metric.name, protocol
+                    group = comparison.family, _size_of(results, comparison), metric.name, settings_key
                     yield Difference(comparison, metric, sides, by_seed, group)
 
 
 def _weights_by_run(difference: Difference) -> dict[str, float]:
-    """Aliases of one run count as one. So do its evaluations, for a metric that reads no samples."""
+    """The weights by run. A run's aliases are merged, and so are its evaluations if the metric reads no samples."""
     weights: dict[str, float] = {}
     for name, side in difference.sides.items():
         run = f"{side.variant.first_run_id} {side.step}"
         if difference.metric.stage not in ("likelihood", "bounds"):
-            run += side.protocol["evaluation_id"]
+            run += side.settings["evaluation_id"]
         weights[run] = weights.get(run, 0) + difference.comparison.weights[name]
     return weights
 
@@ -131,7 +131,7 @@ def _needs(metric: Metric, chosen: Estimate, sampling_se: float) -> str:
     """Samples, where their error is most of the variance, and otherwise seeds."""
     if chosen.n > 1 and metric.rewards_repetition and math.isnan(sampling_se):
         return ""
-    return "samples" if sampling_se**2 > chosen.deviation**2 / 2 else "seeds"
+    return "samples" if sampling_se**2 > chosen.std**2 / 2 else "seeds"
 
 
 def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Contrast]:
@@ -147,7 +147,10 @@ def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Cont
         sampling_se = _sampling_error(results, group[index]) if metric.rewards_repetition else math.nan
         yield Contrast(
             **vars(group[index]),
-            **judged._asdict(),
+            finding=judged.finding,
+            p_holm=judged.p_holm,
+            p_negligible_holm=judged.p_negligible_holm,
+            open_by_correction=judged.open_by_correction,
             paired=paired_estimates[index],
             paired_p_holm=paired_p_holm[index],
             pooled=pooled_estimates[index],
@@ -160,7 +163,7 @@ def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Cont
 
 
 def _loses_diversity(results: Results, contrast: Contrast) -> bool:
-    """By more than its noise: that of the samples, and that of the seeds if there are several."""
+    """Whether a diversity metric got worse by more than the samples' noise, and the seeds' if there are several."""
     change = contrast.estimate
     if not contrast.metric.diversity_loss or (change.mean > 0) == (contrast.metric.better == "higher"):
         return False
@@ -178,7 +181,7 @@ def _obstacle(results: Results, steps: dict[str, int], metric: Metric) -> Obstac
     if obstacle := why_incomparable([results.variants[name] for name in steps], metric):
         return obstacle
     evaluated = all(step in results.evaluated_steps[name] for name, step in steps.items())
-    return "no_common_protocol" if evaluated else "no_runs"
+    return "no_common_evaluation" if evaluated else "no_runs"
 
 
 def _comparison_result(results: Results, comparison: Comparison, contrasts: list[Contrast]) -> ComparisonResult:
@@ -187,7 +190,10 @@ def _comparison_result(results: Results, comparison: Comparison, contrasts: list
             losses = [each for each in contrasts if each.sides is contrast.sides and _loses_diversity(results, each)]
             contrasts[index] = replace(contrast, diversity_losses=tuple(losses))
     steps = results.comparison_steps(comparison)
-    headlines = {contrast.metric.name: contrast for contrast in reversed(contrasts) if contrast.is_headline}
+    headlines: dict[str, Contrast] = {}
+    for contrast in contrasts:
+        if contrast.is_headline:
+            headlines.setdefault(contrast.metric.name, contrast)
     lacking = [metric for metric in results.metrics.values() if metric.name not in headlines]
     return ComparisonResult(
         comparison=comparison,
@@ -201,7 +207,7 @@ def _comparison_result(results: Results, comparison: Comparison, contrasts: list
 
 
 def compute_contrasts(results: Results) -> Contrasts:
-    """The contrasts of every comparison, under every metric and protocol."""
+    """The contrasts of every comparison, under every metric and evaluation."""
     choices = choose_grid_values(results)
     metrics = [metric for metric in results.metrics.values() if metric.contrasted]
     found = [(each, list(differences_of(results, each, metrics))) for each in all_comparisons(results, choices)]

@@ -43,13 +43,13 @@ def compute_interactions(results: Results, comparisons: Sequence[Comparison], me
     return found
 
 
-def compute_frontier(headline: Measurement, protocols: Sequence[Measurement], metric: Metric) -> pd.DataFrame:
+def compute_frontier(headline: Measurement, measurements: Sequence[Measurement], metric: Metric) -> pd.DataFrame:
     """A variant's mean `entropy` and `gen_ppl` for each `nfe` and `temperature` of its headline's sampler."""
     # A point that lacks one of the headline's seeds is left out, so that a line compares like with like.
     rows = pd.concat(
         each.rows[each.rows["seed"].isin(headline.seeds)]
-        for each in protocols
-        if each.protocol["sampler"] == headline.protocol["sampler"] and each.seeds >= headline.seeds
+        for each in measurements
+        if each.settings["sampler"] == headline.settings["sampler"] and each.seeds >= headline.seeds
     )
     rows = rows.assign(gen_ppl=rows[metric.name].map(np.log))
     points = rows.groupby(["nfe", "temperature"])[[ENTROPY.name, "gen_ppl"]].mean()

@@ -45,11 +45,11 @@ class Findings:
     evaluations: pd.DataFrame
     variants: dict[str, VariantInfo]
     measurements: dict[str, Measurement]
-    """At the variant's step, under its first protocol."""
-    protocols: dict[str, list[Measurement]]
-    """At the variant's step, under each protocol."""
+    """At the variant's step, under its first evaluation."""
+    by_evaluation: dict[str, list[Measurement]]
+    """At the variant's step, under each of its evaluations."""
     history: dict[str, list[Measurement]]
-    """At each step, under the variant's first protocol."""
+    """At each step, under the variant's first evaluation."""
     all_comparisons: list[ComparisonResult]
     grid_choices: list[GridChoice]
 
@@ -90,7 +90,9 @@ class Findings:
 def _listing(measurements: list[Measurement], further_metrics: Sequence[Metric]) -> Listing:
     obstacles = {}
     for metric in (*METRICS.values(), *further_metrics):
-        if obstacle := why_incomparable([each.variant for each in measurements if each.levels[metric.name].n], metric):
+        if obstacle := why_incomparable(
+            [each.variant for each in measurements if each.estimates[metric.name].n], metric
+        ):
             obstacles[metric] = obstacle
     return Listing(measurements, obstacles)
 
@@ -100,13 +102,16 @@ def _where_read(results: Results, name: str, comparisons: Sequence[ComparisonRes
     return [results.measurement(name, step) for step in sorted({results.variant_step(name), *steps})]
 
 
-def _sampler_differences(protocols: Sequence[Measurement], metric: Metric) -> Iterator[tuple[Measurement, Estimate]]:
+def _sampler_differences(measurements: Sequence[Measurement], metric: Metric) -> Iterator[tuple[Measurement, Estimate]]:
     first_sampler: dict[object, Measurement] = {}
-    for each in protocols:
-        if each.protocol["sampler"] == protocols[0].protocol["sampler"]:
+    for each in measurements:
+        if each.settings["sampler"] == measurements[0].settings["sampler"]:
             first_sampler.setdefault(each.calls_and_temperature, each)
-    for each in protocols:
-        if each.protocol["sampler"] != protocols[0].protocol["sampler"] and each.calls_and_temperature in first_sampler:
+    for each in measurements:
+        if (
+            each.settings["sampler"] != measurements[0].settings["sampler"]
+            and each.calls_and_temperature in first_sampler
+        ):
             sides = {"this": each, "first": first_sampler[each.calls_and_temperature]}
             yield each, estimate(weighted_sum({"this": 1, "first": -1}, sides, metric))
 
@@ -123,7 +128,7 @@ def compute_findings(results: Results, contrasts: Contrasts, only: Collection[st
     gen_ppl = metric if metric.rewards_repetition else MATCHED.get(metric, GEN_PPL)
     further = [each for each in results.further_metrics.values() if MATCHED.get(each, gen_ppl) == gen_ppl]
     measurements = {name: results.measurement(name) for name in results.variants}
-    protocols = {name: results.measurements(name, each.step) for name, each in measurements.items()}
+    by_evaluation = {name: results.measurements(name, each.step) for name, each in measurements.items()}
 
     shown = {name: variant for name, variant in results.variants.items() if only is None or name in only}
     compared = [name for name in results.compared if name in shown]
@@ -144,7 +149,7 @@ def compute_findings(results: Results, contrasts: Contrasts, only: Collection[st
         evaluations=results.evaluations,
         variants=results.variants,
         measurements=measurements,
-        protocols=protocols,
+        by_evaluation=by_evaluation,
         history={
             name: [results.measurement(name, step) for step in sorted(steps)]
             for name, steps in results.evaluated_steps.items()
@@ -163,9 +168,11 @@ def compute_findings(results: Results, contrasts: Contrasts, only: Collection[st
         trends=[trend for trend in trends if trend.series in shown_series],
         quality=_listing([each for name in compared for each in _where_read(results, name, comparisons)], further),
         extended=_listing([measurements[name] for name in results.extended if name in shown], further),
-        sampler_differences=dict(each for name in compared for each in _sampler_differences(protocols[name], gen_ppl)),
+        sampler_differences=dict(
+            each for name in compared for each in _sampler_differences(by_evaluation[name], gen_ppl)
+        ),
         frontiers={
-            name: compute_frontier(measurements[name], protocols[name], gen_ppl)
+            name: compute_frontier(measurements[name], by_evaluation[name], gen_ppl)
             for name in shown
             if measurements[name].seeds
         },

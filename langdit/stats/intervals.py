@@ -23,8 +23,8 @@ class Estimate(NamedTuple):
     low: float = math.nan
     high: float = math.nan
     p: float = math.nan
-    deviation: float = math.nan
-    """Of one seed's value, as the interval takes it."""
+    std: float = math.nan
+    """The standard deviation over seeds, or the pooled one."""
     df: float = math.nan
 
     @property
@@ -38,14 +38,14 @@ def in_contrast_units(metric: Metric, amount: str) -> float:
     return math.log1p(parse_amount(amount)) if metric.logarithmic else parse_amount(amount)
 
 
-def _with_interval(n: int, mean: float, deviation: float, df: float) -> Estimate:
+def _with_interval(n: int, mean: float, std: float, df: float) -> Estimate:
     """mean ± t(0.975, df)·deviation/√n, and the two-sided p-value against zero."""
-    error = deviation / math.sqrt(n)
+    error = std / math.sqrt(n)
     half = float(special.stdtrit(df, 1 - ALPHA / 2)) * error
     p = 0.0 if mean else math.nan
     if error:
         p = 2 * float(special.stdtr(df, -abs(mean) / error))
-    return Estimate(n, mean, mean - half, mean + half, p, deviation, df)
+    return Estimate(n, mean, mean - half, mean + half, p, std, df)
 
 
 def estimate(values: Iterable[float]) -> Estimate:
@@ -53,7 +53,7 @@ def estimate(values: Iterable[float]) -> Estimate:
     array = np.fromiter(values, float)
     n = len(array)
     if n < 2:
-        return Estimate(n, *array.tolist())
+        return Estimate(1, float(array[0])) if n else Estimate(0)
     return _with_interval(n, float(array.mean()), float(array.std(ddof=1)), n - 1)
 
 
@@ -71,17 +71,18 @@ def pooled(paired: Sequence[Estimate], weights: NDArray[np.float64]) -> list[Est
 
     `weights` has a row for each contrast and a column for each distinct run. With a_c = n_c − 1, and G = WWᵀ scaled to
     a unit diagonal: s² = Σ a_c·v_c/‖w_c‖² / Σ a_c, and df = (Σ a_c)² / Σ G_cd²·min(a_c, a_d).
+    So a family of one, such as R7 against R1, keeps its paired interval.
     """
     pool = _pool(paired, weights)
     if not pool:
         return list(paired)
     norms = np.linalg.norm(weights, axis=1)
     freedom = np.array([paired[index].n - 1 for index in pool])
-    spread = math.sqrt(np.average([(paired[index].deviation / norms[index]) ** 2 for index in pool], weights=freedom))
+    spread = math.sqrt(np.average([(paired[index].std / norms[index]) ** 2 for index in pool], weights=freedom))
     directions = weights[pool] / norms[pool, None]
     df = float(freedom.sum() ** 2 / ((directions @ directions.T) ** 2 * np.minimum.outer(freedom, freedom)).sum())
     return [
-        _with_interval(own.n, own.mean, max(own.deviation, spread * norm), df) if own.n > 1 else own
+        _with_interval(own.n, own.mean, max(own.std, spread * norm), df) if own.n > 1 else own
         for own, norm in zip(paired, norms, strict=True)
     ]
 
@@ -91,7 +92,7 @@ def p_negligible(result: Estimate, margin: float) -> float:
     if result.n < 2:
         return math.nan
     room = margin - abs(result.mean)
-    error = result.deviation / math.sqrt(result.n)
+    error = result.std / math.sqrt(result.n)
     return float(special.stdtr(result.df, -room / error)) if error else float(room <= 0)
 
 

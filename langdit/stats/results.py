@@ -75,7 +75,7 @@ def _values_by_seed(rows: pd.DataFrame, metric: Metric) -> "pd.Series[float]":
 
 
 class Measurement:
-    """One variant's evaluations at one step under one protocol, with their statistics over seeds."""
+    """One variant's evaluations at one step under one set of `eval` settings, with their statistics over seeds."""
 
     def __init__(
         self, variant: VariantInfo, step: int, is_headline: bool, rows: pd.DataFrame, metrics: Collection[Metric]
@@ -83,21 +83,21 @@ class Measurement:
         self.variant = variant
         self.step = step
         self.is_headline = is_headline
-        """Whether the protocol is the first that the variant asks for."""
+        """Whether the evaluation is the first that the variant asks for."""
         self.rows = rows
         """A row of the `evaluations` table for each seed that has one."""
         self.seeds = frozenset(rows["seed"])
-        self.protocol: Mapping[Any, Any] = rows.iloc[0].to_dict() if self.seeds else {}
+        self.settings: Mapping[Any, Any] = rows.iloc[0].to_dict() if self.seeds else {}
         """The first row, for the evaluation's settings, which are the same at every seed."""
         self.values = {metric.name: _values_by_seed(rows, metric) for metric in metrics}
         """Each metric's finite values by seed: their logarithms, if it has a log scale."""
-        self.levels: dict[str, Estimate] = {name: estimate(values) for name, values in self.values.items()}
+        self.estimates: dict[str, Estimate] = {name: estimate(values) for name, values in self.values.items()}
         """The mean and interval of each of `values`."""
         numbers = rows.select_dtypes("number")
         self.mean = _by_column(numbers.mean())
         self.lowest = _by_column(numbers.min())
         self.highest = _by_column(numbers.max())
-        self.calls_and_temperature = self.mean["denoiser_calls"], self.protocol.get("temperature")
+        self.calls_and_temperature = self.mean["denoiser_calls"], self.settings.get("temperature")
 
 
 def _by_column(values: "pd.Series[float]") -> Mapping[Any, float]:
@@ -163,9 +163,9 @@ class Results:
         self.grid_steps = self._choose_steps(settings)
         """The sweep's step, for each grid value. They differ only where the grid changes the budget."""
 
-    def _rows(self, variant: str, protocol: int) -> pd.DataFrame:
+    def _rows(self, variant: str, evaluation_index: int) -> pd.DataFrame:
         settings = self.variants[variant].settings
-        ids = [settings["evaluation_ids"][protocol], settings["evaluation_ids_early"][protocol]]
+        ids = [settings["evaluation_ids"][evaluation_index], settings["evaluation_ids_early"][evaluation_index]]
         own = self._evaluations[variant]
         return own[own["evaluation_id"].isin(ids)]
 
@@ -193,8 +193,8 @@ class Results:
                 self.unreached_steps[step] = max(reached)
         return {grid: self.unreached_steps.get(step, step) for grid, step in planned.items()}
 
-    def _nearest(self, steps: Collection[int], step: int) -> int:
-        """Where to read what has no evaluation at the step."""
+    def _fallback_step(self, steps: Collection[int], step: int) -> int:
+        """The step to use when `step` has no evaluation: the nearest under `--step`, and otherwise the last."""
         return min(steps, key=lambda other: (abs(other - step), -other)) if self.asked_step else max(steps)
 
     def possible_steps(self, variant: str) -> set[int]:
@@ -215,7 +215,7 @@ class Results:
             return variant.train_steps
         if not steps or (step in steps and (name in self.compared or self.asked_step)):
             return step
-        return self._nearest(steps, step)
+        return self._fallback_step(steps, step)
 
     def comparison_steps(self, comparison: Comparison) -> dict[str, int]:
         """The step at which each side is read. Empty if they have none in common."""
@@ -231,22 +231,22 @@ class Results:
         if not common:
             return {}
         step = self.grid_steps[self.variants[next(iter(ends))].grid]
-        return dict.fromkeys(ends, step if step in common else self._nearest(common, step))
+        return dict.fromkeys(ends, step if step in common else self._fallback_step(common, step))
 
-    def measurement(self, variant: str, step: int | None = None, protocol: int = 0) -> Measurement:
-        """A variant's measurement: by default at its own step, under the first of its protocols."""
+    def measurement(self, variant: str, step: int | None = None, evaluation_index: int = 0) -> Measurement:
+        """A variant's measurement: by default at its own step, and its first evaluation."""
         if step is None:
             step = self.variant_step(variant)
-        key = variant, step, protocol
+        key = variant, step, evaluation_index
         if key not in self._measurements:
-            rows = self._rows(variant, protocol)
+            rows = self._rows(variant, evaluation_index)
             self._measurements[key] = Measurement(
-                self.variants[variant], step, protocol == 0, rows[rows["step"] == step], self.metrics.values()
+                self.variants[variant], step, evaluation_index == 0, rows[rows["step"] == step], self.metrics.values()
             )
         return self._measurements[key]
 
     def measurements(self, variant: str, step: int) -> list[Measurement]:
-        """A variant's measurements at a step, for each of its protocols that has been evaluated."""
+        """A variant's measurements at a step, for each of its evaluations that has been made."""
         count = len(self.variants[variant].settings["evaluation_ids"])
-        every = [self.measurement(variant, step, protocol) for protocol in range(count)]
+        every = [self.measurement(variant, step, evaluation_index) for evaluation_index in range(count)]
         return [measurement for measurement in every if measurement.seeds]

@@ -92,11 +92,13 @@ class SweepPlan:
 
     def with_parents(self, names: Collection[str]) -> set[str]:
         """Those of the names that are variants of this plan, and the variants that they continue from."""
-        found = [name for name in names if name in self.variants]
-        for name in found:
-            if parent := self.variants[name].parent_variant:
-                found.append(parent)
-        return set(found)
+        found = set()
+        for name in self.variants.keys() & names:
+            ancestor: str | None = name
+            while ancestor:
+                found.add(ancestor)
+                ancestor = self.variants[ancestor].parent_variant
+        return found
 
     @cached_property
     def runs(self) -> list[Run]:

@@ -123,7 +123,10 @@ def _refuse_namesakes(plugins: Sequence[Plugin]) -> None:
 
 
 def _compared_steps(variants: Sequence[Variant], comparisons: Sequence[Comparison]) -> tuple[int, ...]:
-    """The steps that tables read: `report.step`, and the last of each variant and comparison. All share them."""
+    """The steps that tables read: `report.step`, and the last of each variant and comparison.
+
+    Every variant gets the full number of samples at these steps.
+    """
     steps = {variant.name: set(variant.spec.evaluated_steps) for variant in variants}
     common = [set.intersection(*(steps[name] for name in comparison.weights)) for comparison in comparisons]
     compared = {max(each) for each in (*steps.values(), *common) if each}

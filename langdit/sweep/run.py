@@ -98,6 +98,7 @@ class Run(Settings):
     """The steps that other variants continue from."""
 
     last_step: int
+    """Where it stops: at `train.stop_at`, or else at `train.steps`."""
     evaluated_steps: tuple[int, ...]
     compared_steps: tuple[int, ...]
     """The steps that the sweep's tables read. The others only draw curves."""
@@ -109,8 +110,9 @@ class Run(Settings):
     parameters: int
     step_flops: float
     call_flops: float | None
+    """The FLOPs per token of one call of the network in sampling, if they are known."""
     choice_flops: float
-    """With `call_flops`, as in a `ModelCost`."""
+    """The FLOPs per token of choosing the final token."""
     sizing: MicroBatchSizing | None
 
     others: tuple[Run, ...] = ()
@@ -128,11 +130,11 @@ class Run(Settings):
 
     @property
     def first_step(self) -> int:
-        """The steps that it takes over from its parent."""
+        """The parent's step at which it starts, or 0."""
         return int(self.settings.get("train.continue_from.step", 0))
 
     @property
-    def final_step(self) -> int:
+    def furthest_step(self) -> int:
         """The furthest step that this request or one of `others` asks for."""
         return max(run.last_step for run in (self, *self.others))
 

@@ -22,6 +22,7 @@ from langdit.training.heartbeat import Heartbeat
 from langdit.training.step import TrainStep, rate_factor
 from langdit.workspace.run_folders.folder import RunFolder, State
 from langdit.workspace.run_folders.provenance import code_provenance
+from langdit.workspace.run_folders.status import divergence_cause
 
 PUBLISH_SECONDS = 2.0
 """How often a run stores its logged values and progress, for other processes to read."""
@@ -31,8 +32,8 @@ _PREFETCHED_STEPS = 16
 class Trainer:
     """Does what is missing of one run. Every worker has one, and only rank 0's writes to the run's folder.
 
-    `parent` is the folder of the run that this one continues from, if any. All workers call `evaluate` with a step,
-    once that step's checkpoint is written.
+    `parent` is the folder of the run that this one continues from, if any. `evaluate_step` is an `Evaluator`'s. All
+    workers call it with a step, once that step's checkpoint is written.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Trainer:
         parent: RunFolder | None,
         corpus: Corpus,
         micro_batch: int,
-        evaluate: Callable[[int], None],
+        evaluate_step: Callable[[int], None],
         distributed: DistributedContext,
         should_stop: Callable[[], bool],
         heartbeat: Heartbeat,
@@ -53,7 +54,7 @@ class Trainer:
         self._parent = parent
         self._corpus = corpus
         self._micro_batch = micro_batch
-        self._evaluator = evaluate
+        self._evaluate_step = evaluate_step
         self._distributed = distributed
         self._should_stop = should_stop
         self._heartbeat = heartbeat
@@ -75,7 +76,7 @@ class Trainer:
         for step in self._run.required_steps:
             if step <= start and not self._evaluate(step):
                 return "partial"
-        if start >= self._run.final_step:
+        if start >= self._run.furthest_step:
             return "done"
         train_step = self._load(resumed)
         with closing(self._writer):
@@ -93,7 +94,7 @@ class Trainer:
         start = resumed or self._spec.train.first_step
         attempt = device_provenance(self._distributed.device) | {
             "time": time.time(),
-            "trains": start < self._run.final_step,
+            "trains": start < self._run.furthest_step,
             "resumed_from": start,
             "workers": self._distributed.size,
             "micro_batch": self._micro_batch,
@@ -135,7 +136,7 @@ class Trainer:
         first_bad_step = torch.zeros((), dtype=torch.int64, device=self._distributed.device)
         timed_since = time.perf_counter()
         timed_after_step = start
-        for step, tokens in self._batches(start, self._run.final_step, train_step.rows):
+        for step, tokens in self._batches(start, self._run.furthest_step, train_step.rows):
             metrics = train_step.step(step, tokens)
             is_finite = (metrics["train/loss"] + metrics["train/grad_norm"]).isfinite()
             first_bad_step = torch.where(is_finite | (first_bad_step > 0), first_bad_step, step)
@@ -176,7 +177,7 @@ class Trainer:
             if self._distributed.is_rank_zero:
                 self._publish(max([step, *self._folder.checkpoint_steps()]), "evaluating")
             self._distributed.barrier()  # The other workers wait here until the checkpoint is whole.
-            self._evaluator(step)
+            self._evaluate_step(step)
             return not self._is_told_to_stop()
 
     def _repair_checkpoint(self, damaged_step: int) -> bool:
@@ -233,10 +234,9 @@ class Trainer:
 
     def _record_divergence(self, step: int) -> None:
         if self._distributed.is_rank_zero:
-            cause = f"the loss or its gradient became NaN or infinite at step {step}. Try a lower train.lr."
             self._folder.journal.flush()
-            self._folder.log(f"Diverged: {cause}")
-            self._folder.update_state(fault="diverged", cause=cause)
+            self._folder.log(f"Diverged: {divergence_cause(step)}")
+            self._folder.update_state(diverged_at=step)
 
     def _totals(self, step: int) -> dict[str, Any]:
         return {

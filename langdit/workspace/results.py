@@ -94,7 +94,7 @@ def result_rows(run: TableRow, logged: Iterable[tuple[int, str, float]], stored:
 
 def _attempts(run: Run, attempts: Iterable[dict[str, Any]], last_result: float) -> list[dict[str, Any]]:
     """The attempts that had a part in the run's results. Later ones trained or evaluated it for another study."""
-    return [each for each in attempts if each.get("resumed_from", 0) < run.final_step or each["time"] <= last_result]
+    return [each for each in attempts if each.get("resumed_from", 0) < run.furthest_step or each["time"] <= last_result]
 
 
 def _provenance(attempts: list[dict[str, Any]]) -> dict[str, Any]:
@@ -141,7 +141,7 @@ class StoredRun:
             "metric_ids": list(metric_ids.values()),
             "uses_nfe": run.uses_nfe,
             "call_flops": run.call_flops,
-            "step": min(now.step, run.final_step),
+            "step": min(now.step, run.furthest_step),
             "cause": now.cause,
             **run.settings,
             "data_pin": run.content_hashes["data.source"],
@@ -155,21 +155,21 @@ class StoredRun:
     def journal(self) -> list[JournalEntry]:
         """The values that were logged up to the run's last step."""
         entries = self.folder.journal.read() if self.folder else []
-        return [entry for entry in entries if entry["step"] <= self.run.final_step]
+        return [entry for entry in entries if entry["step"] <= self.run.furthest_step]
 
 
-def read_results(
-    workspace: Workspace, run: Run, *, metrics: bool = True, samples: bool = True, steps: Collection[int] | None = None
+def read_run_rows(
+    workspace: Workspace, run: Run, *, journal: bool = True, samples: bool = True, steps: Collection[int] | None = None
 ) -> RunRows:
-    """A run's rows of the four tables. `steps` chooses evaluations, and the two flags leave out a table's rows."""
+    """A run's rows of the four tables. The keywords leave out its logged values, its samples or other steps."""
     stored = StoredRun.read(workspace, run)
     folder = stored.folder
     if folder is None:
         return result_rows(stored.row, [], [])
-    journal = stored.journal() if metrics else []
-    logged = [(entry["step"], name, value) for entry in journal for name, value in entry["values"].items()]
+    entries = stored.journal() if journal else []
+    logged = [(entry["step"], name, value) for entry in entries for name, value in entry["values"].items()]
     eval_keys = [key for key in stored.eval_keys if steps is None or key[0] in steps]
     evaluations: list[StoredEvaluation] = [
-        (folder.evaluation(key), partial(folder.samples, key) if samples else list) for key in eval_keys
+        (folder.evaluation(key), partial(folder.samples, key) if samples else lambda: []) for key in eval_keys
     ]
     return result_rows(stored.row, logged, evaluations)

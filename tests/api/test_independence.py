@@ -1,6 +1,7 @@
 """No command on one study changes or destroys the figures of another."""
 
 import json
+import math
 import shutil
 
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 
 from langdit.analysis import load
 from langdit.api import sweep_runner
+from langdit.training.step import TrainStep
 from tests.support import langdit_here, listed_studies, run_here, shown, write_corpus, write_sweep
 
 TWO_RUNGS = {"ladder": {"R1": {}, "R2": {"train.lr": 0.2}}, "seeds": [1, 2]}
@@ -214,3 +216,22 @@ def test_an_export_leaves_a_users_own_file(tmp_path, scorer, workspace):
     assert code == 2
     assert "samples.parquet is not from an export" in errors
     assert [file.name for file in (tmp_path / "out").iterdir()] == ["samples.parquet"]
+
+
+def test_a_divergence_holds_only_for_studies_that_reach_its_step(tmp_path, scorer, workspace, monkeypatch):
+    step = TrainStep.step
+
+    def diverging_at_10(self, number, tokens):
+        metrics = step(self, number, tokens)
+        return metrics | {"train/loss": metrics["train/loss"] * math.inf} if number == 10 else metrics
+
+    monkeypatch.setattr(TrainStep, "step", diverging_at_10)
+    path = write_sweep(tmp_path, scorer)
+    run_here(path, "--name", "long", expect=1)
+    before = shown("long")
+
+    run_here(path, "--set", "train.stop_at=8", "--set", "eval.steps=8", "--name", "pilot")
+
+    assert load(workspace, "pilot").runs["status"].tolist() == ["done"]
+    assert "infinite at step 10" in before
+    assert shown("long") == before

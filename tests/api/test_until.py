@@ -38,7 +38,7 @@ def narrowed(folder, text, truth):
 
 
 def half_widths(summary):
-    return [each.pooled.half_width for each in summary.numbers.headlines]
+    return [each.pooled.half_width for each in summary.findings.headlines]
 
 
 def test_seeds_go_to_the_families_that_need_them_whatever_the_effects(tmp_path):
@@ -58,7 +58,7 @@ def test_seeds_go_to_the_families_that_need_them_whatever_the_effects(tmp_path):
     assert without.plan.seed_counts == {"A": 6, "B": 3, "C": 3, "noisy": 6}
     assert without.plan.all_seeds == (1, 5, 2, 6, 7, 8)
     assert 0.02 < max(half_widths(without)) <= math.log(1.03)
-    assert without.findings[-1].startswith("Every headline interval is within ±3%, after 3 round(s)")
+    assert without.sentences[-1].startswith("Every headline interval is within ±3%, after 3 round(s)")
 
 
 def test_samples_are_doubled_while_their_error_is_most_of_the_variance(tmp_path):
@@ -73,8 +73,8 @@ def test_samples_are_doubled_while_their_error_is_most_of_the_variance(tmp_path)
         (50, None),
         (None, 4),
     ]
-    assert {each.step: each.highest["samples"] for each in summary.numbers.history["A"]} == {20: 16, 40: 50}
-    assert "The cap of 4 seeds is reached" in summary.findings[-1]
+    assert {each.step: each.highest["samples"] for each in summary.findings.history["A"]} == {20: 16, 40: 50}
+    assert "The cap of 4 seeds is reached" in summary.sentences[-1]
 
 
 def test_a_diverged_seed_counts_toward_the_cap_and_a_parent_gets_its_seed(tmp_path):
@@ -125,7 +125,7 @@ def test_the_outcome_claims_no_more_than_was_measured(tmp_path):
     def outcome(text, **options):
         (tmp_path / "sweep.yaml").write_text(LADDER + text)
         ((_, plan),) = find_sweeps(workspace, [str(tmp_path / "sweep.yaml")], Overrides(**options))
-        return summarise(workspace, plan).findings[-1]
+        return summarise(workspace, plan).sentences[-1]
 
     workspace = Workspace(tmp_path / "runs")
     rule = "until: {within: 0.001%, max_seeds: 3}"

@@ -55,7 +55,7 @@ def test_the_sentences_say_what_the_contrasts_do(tmp_path):
         return 3 - 0.4 * (run.rung > 1) + spread + noise(run.variant, seed, scale=0.0005)
 
     summary = summarise(*plant(tmp_path, "ladder", one_gain, scale="smoke", assignments=["report.interval=paired"]))
-    total, resolved, negligible, still_open = summary.findings
+    total, resolved, negligible, still_open = summary.sentences
     assert total.startswith("R7 against R1: GenPPL/byte is 33.0% lower")
     assert resolved.startswith("R2 against R1 (model.norm: rms): GenPPL/byte is 33.0% lower")
     assert negligible.startswith("4 of the 6 rungs are negligible, within ±2%: R3 against R2, ")
@@ -105,5 +105,5 @@ def test_the_loss_figure_shows_the_logged_losses_up_to_the_studys_own_last_step(
     logged = load(workspace).metrics.query("metric == 'train/loss'").groupby("step")["value"].mean()
     for overrides, last_step in (([], 12), (["train.stop_at=6", "eval.steps=6"], 6)):
         summary = summarise(Workspace(workspace), *plan_sweeps([str(path)], Overrides(assignments=overrides)))
-        figure, _ = draw_figures(summary.numbers, summary.read_loss_curves())["loss"]
+        figure, _ = draw_figures(summary.findings, summary.read_loss_curves())["loss"]
         assert figure.axes[0].lines[0].get_ydata().tolist() == pytest.approx(logged.loc[:last_step].tolist())

@@ -88,7 +88,7 @@ def better_only_at_its_end(run, seed, step, _):
 def test_a_longer_variant_shows_its_step_and_its_end(step, expected, warned, tmp_path):
     summary = summarise(*planted(tmp_path, LONGER, better_only_at_its_end), step)
     assert [(row["Step"], row["GenPPL/byte"][:5]) for row in summary.overview.rows] == expected
-    assert all(f"step {text})" in finding for (text, _), finding in zip(expected, summary.findings, strict=True))
+    assert all(f"step {text})" in finding for (text, _), finding in zip(expected, summary.sentences, strict=True))
     if warned:
         assert summary.warnings[0].count(warned) == 1
     else:
@@ -174,7 +174,7 @@ def troubled(workspace):
             return {"y": a_modest_r4(run, seed), "scorer_revision": str(run.rung > 4), "code_version": "0.0.9"}
 
     opened, plan = plant(workspace, "ladder", truth, scale="smoke")
-    opened.find_run(run_of(plan, "R3", 43)).update_state(fault="diverged", cause="the loss is not finite")
+    opened.find_run(run_of(plan, "R3", 43)).update_state(diverged_at=1)
     return summarise(opened, plan)
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 import yaml
+from langdit.stats.sentences import compute_findings
 
 from langdit.api.summary import summarise
 from langdit.report.warnings import warnings_for
 from langdit.stats.contrasts import compute_contrasts
-from langdit.stats.findings import compute_findings
 from langdit.stats.intervals import holm
 from langdit.stats.results import Results
 from tests.support import AUTOREGRESSIVE, MASKED, PLAID, langdit_here
@@ -45,7 +45,7 @@ def test_across_formulations_each_side_has_its_own_budget(tmp_path):
     controls = table_of(found, "controls").to_frame().set_index("Variant")
     assert controls.loc["ar", "Calls"] == "32 vs 8"
     assert " vs " in controls.loc["ar", "Sampling FLOPs"]
-    assert controls.loc["fewer", "Finding"] == "no common protocol or seed"
+    assert controls.loc["fewer", "Finding"] == "no common evaluation or seed"
 
 
 @pytest.mark.parametrize("setting", ["eval.nfe", "eval.nelbo_rows", "eval.ode_rows"])
@@ -70,9 +70,9 @@ def test_a_setting_of_one_side_removes_only_its_own_metric(tmp_path):
 
 def test_a_nelbo_from_the_first_estimator_is_warned_of_and_not_contrasted_with_todays(tmp_path):
     found = summary(tmp_path, {"deep": {"model.depth": 5}, "R2": {"model.norm": "rms"}})
-    evaluations = found.numbers.evaluations.copy()
+    evaluations = found.findings.evaluations.copy()
     evaluations.loc[evaluations["variant"] == "deep", "nelbo_estimator"] = 1
-    results = Results(found.numbers.runs, evaluations, found.plan.comparisons)
+    results = Results(found.findings.runs, evaluations, found.plan.comparisons)
     findings = compute_findings(results, compute_contrasts(results))
     assert [each.comparison.variant for each in findings.headlines] == ["deep", "R2"]
     assert [each.comparison.variant for each in findings.contrasts if each.metric.name == "nelbo"] == ["R2"]

@@ -86,9 +86,9 @@ def test_one_contrast_keeps_its_paired_interval():
 def test_contrasts_are_weighted_by_their_seeds():
     paired = [estimate([0, 0.1]), estimate([0, 1, 2, 3, 4]), estimate([7])]
     few, many, single = pooled(paired, np.kron(np.eye(3), [1, -1]))
-    assert few.deviation**2 == pytest.approx((0.005 + 4 * 2.5) / 5)
+    assert few.std**2 == pytest.approx((0.005 + 4 * 2.5) / 5)
     assert few.df == pytest.approx(5)
-    assert many.deviation**2 == pytest.approx(2.5)
+    assert many.std**2 == pytest.approx(2.5)
     assert math.isnan(single.low)
 
 
@@ -142,7 +142,7 @@ def test_the_paired_interval_is_a_setting_and_the_released_columns_do_not_move(t
         assert shown["Finding"] == finding
         assert f"[{math.expm1(row[f'{prefix}ci_low']):+.1%}, " in shown["GenPPL/byte"]
         has_a_star = any(each["Finding"] == "open*" for each in summary.overview.rows)
-        assert any("correct" in text for text in summary.findings) == has_a_star
+        assert any("correct" in text for text in summary.sentences) == has_a_star
         assert summary.overview.notes[0].startswith("* Open") == has_a_star
 
 

@@ -97,7 +97,7 @@ def test_samplers_stand_side_by_side_at_equal_calls(tmp_path):
         ["8", "euler", ""],
         ["8", "heun", gain],
     ]
-    figure, _ = draw_figures(found.numbers, {})["samplers"]
+    figure, _ = draw_figures(found.findings, {})["samplers"]
     heun = figure.axes[0].lines[1].get_xydata()
     assert heun.flatten().tolist() == pytest.approx([4, math.exp(5.15), 8, math.exp(5.025)])
 
@@ -107,7 +107,7 @@ def test_only_the_steps_that_tables_read_get_all_the_samples(tmp_path):
     longer = {"longer": {"from": "A", "set": {"train.steps": "200%"}, "versus": ["B"]}}
     found = summary(tmp_path, settings, lambda run, seed, step, evaluation: seed / 10, variants=longer)
     counts = {
-        name: {each.step: each.protocol["samples"] for each in found.numbers.history[name]} for name in ("A", "longer")
+        name: {each.step: each.settings["samples"] for each in found.findings.history[name]} for name in ("A", "longer")
     }
     assert counts == {"A": {4: 4, 10: 4, 20: 16, 40: 16}, "longer": {8: 4, 20: 16, 40: 16, 80: 16}}
     read = set(found.contrasts[["family", "step", "samples", "headline"]].itertuples(index=False))

@@ -54,7 +54,8 @@ def test_contrasts_stay_within_a_size_and_the_trend_is_fitted_per_seed(tmp_path,
     assert trends["finding"].tolist() == ["falls", *["open"] * 5]
     low = math.expm1(math.log(2) * test.confidence_interval().low)
     assert any(
-        "R2 vs R1 gets better with size" in text and f"[{low:+.1%}" in text for text in summarise(opened, plan).findings
+        "R2 vs R1 gets better with size" in text and f"[{low:+.1%}" in text
+        for text in summarise(opened, plan).sentences
     )
     assert (out / "figures" / "sweep-sizes.png").exists()
 
@@ -73,7 +74,7 @@ def test_every_trend_is_accounted_for_and_says_where_it_is_read(tmp_path):
 
     longer = SIZES.replace("model.depth", "train.steps")
     (tmp_path / "sweep.yaml").write_text(f"ladder: ladder\nscale: smoke\n{longer}")
-    *_, told, others, lacking = summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth)).findings
+    *_, told, others, lacking = summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth)).sentences
     assert "gets worse with size" in told
     assert "The sizes are read at different steps (40; 80)" in told
     assert others == "The other trends with size, by finding: rises: 1."

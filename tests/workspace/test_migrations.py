@@ -63,6 +63,19 @@ def test_a_workspace_holds_all_that_its_release_exported(fixture, released, work
     assert not [*workspace.glob("sweeps"), *workspace.glob("trials/*/samples")]
 
 
+def test_a_divergence_keeps_its_step(released, workspace):
+    released("format-3")
+    path = min(workspace.glob("trials/*/state.json"))
+    cause = "the loss or its gradient became NaN or infinite at step 3. Try a lower train.lr."
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"fault": "diverged", "cause": cause}))
+    shutil.rmtree(path.with_name("evaluations"))
+
+    runs = langdit.analysis.load(workspace).runs
+
+    assert set(runs.loc[runs["status"] == "diverged", "cause"]) == {cause}
+    assert json.loads(path.read_text())["diverged_at"] == 3
+
+
 @pytest.mark.parametrize(("study", "stem"), [("with rounds", "stored"), ("continued-68dfd", "continued")])
 def test_a_study_of_format_3_keeps_its_tables_and_contrasts(study, stem, released, workspace, tmp_path):
     stored = released("format-3-studies")

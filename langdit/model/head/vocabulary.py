@@ -69,7 +69,7 @@ class Precision:
 class Vocabulary:
     """Applies the head and the shortcut to `Features`, for a loss, a posterior or a choice of tokens.
 
-    A model's methods are handed one. This class holds all logits at once; the subclass that runs use works in blocks.
+    A model's methods are handed one. This class holds all logits at once; runs use `BlockedVocabulary`.
 
     Args:
         head: The output layer.

@@ -18,8 +18,8 @@ from torch import distributed
 
 from langdit.orchestration.capacity import worker_bundle
 from langdit.orchestration.messages import Outcome
-from langdit.orchestration.ray.attempt import TrialConfig, run_worker
 from langdit.orchestration.ray.kv_store import KVStore
+from langdit.orchestration.ray.trial_worker import TrialConfig, run_worker
 from langdit.orchestration.worker.failures import outcome_of
 from langdit.training.distributed import backend_for
 

@@ -19,10 +19,10 @@ from langdit.errors import InputError, StoreError
 from langdit.orchestration.capacity import runs_at_once
 from langdit.orchestration.messages import Event, Job, Outcome, Setup
 from langdit.orchestration.ray import cluster
-from langdit.orchestration.ray.attempt import TrialConfig
 from langdit.orchestration.ray.kv_store import KVStore
 from langdit.orchestration.ray.teardown import OUT_OF_TIME, keep_log, kill_session
 from langdit.orchestration.ray.trial import run_trial, trial_resources
+from langdit.orchestration.ray.trial_worker import TrialConfig
 from langdit.orchestration.ray.watchdog import Watchdog
 from langdit.orchestration.run_queue import RunQueue
 from langdit.processes import Parent

@@ -6,8 +6,8 @@ import ray
 from ray import tune
 
 from langdit.orchestration.capacity import worker_bundle
-from langdit.orchestration.ray.attempt import TrialConfig, run_worker
 from langdit.orchestration.ray.cluster import HEAD
+from langdit.orchestration.ray.trial_worker import TrialConfig, run_worker
 
 
 class _ResourceRequest(tune.PlacementGroupFactory):

@@ -104,8 +104,11 @@ def _train_or_evaluate(
     if has_eval_plugins or distributed.broadcast(distributed.is_rank_zero and _can_skip_trainer(run, folder)):
         return Outcome(status=_only_evaluate(evaluator))
     parent = workspace.find_parent(run)
-    status = Trainer(run, folder, parent, corpus, micro_batch, evaluator, distributed, should_stop, heartbeat).run()
-    return Outcome(status=status, cause=folder.state().cause if status == "diverged" else "")
+    trainer = Trainer(
+        run, folder, parent, corpus, micro_batch, evaluator.evaluate_step, distributed, should_stop, heartbeat
+    )
+    status = trainer.run()
+    return Outcome(status=status, cause=run_status(run, folder).cause if status == "diverged" else "")
 
 
 def _device(run: Run) -> torch.device:
@@ -150,9 +153,9 @@ def _warn_of_memory(run: Run, folder: RunFolder, device: torch.device, scorers: 
 
 
 def _can_skip_trainer(run: Run, folder: RunFolder) -> bool:
-    """Whether the run lacks only evaluations, for which the trainer would needlessly redo deleted checkpoints."""
+    """Whether training is finished, so that the trainer would only redo checkpoints that were deleted."""
     status = run_status(run, folder)
-    if status.step < run.final_step or status.state.redo:
+    if status.step < run.furthest_step or status.state.redo:
         return False
     needed_steps = {
         pending.step
@@ -160,16 +163,17 @@ def _can_skip_trainer(run: Run, folder: RunFolder) -> bool:
         if StoredStages(folder, pending.step).needs_checkpoint(pending)
     }
     kept_steps = folder.checkpoint_steps()
-    return not needed_steps or (needed_steps.issubset(kept_steps) and kept_steps[-1] < run.final_step)
+    # With the last checkpoint in place the trainer trains nothing, and it can repair a damaged checkpoint.
+    return not needed_steps or (needed_steps.issubset(kept_steps) and kept_steps[-1] < run.furthest_step)
 
 
 def _only_evaluate(evaluator: Evaluator) -> State:
     refuse_other_tokens(evaluator.folder, evaluator.corpus)
     if evaluator.distributed.is_rank_zero:
         evaluator.folder.update_state(fault=None, cause="")
-        evaluator.folder.write_progress(evaluator.run.final_step, "evaluating")
+        evaluator.folder.write_progress(evaluator.run.furthest_step, "evaluating")
     for step in evaluator.run.required_steps:
-        evaluator(step)
+        evaluator.evaluate_step(step)
         if evaluator.distributed.any(evaluator.should_stop()):
             return "partial"
     return "done"

@@ -54,12 +54,12 @@ def samplers(canvas: Canvas) -> Figure | None:
     for name, headline in canvas.evaluated.items():
         alike = [
             each
-            for each in canvas.findings.protocols[name]
-            if each.protocol["temperature"] == headline.protocol["temperature"] and each.seeds == headline.seeds
+            for each in canvas.findings.by_evaluation[name]
+            if each.settings["temperature"] == headline.settings["temperature"] and each.seeds == headline.seeds
         ]
-        if len({each.protocol["sampler"] for each in alike}) > 1:
+        if len({each.settings["sampler"] for each in alike}) > 1:
             for each in sorted(alike, key=lambda each: each.calls_and_temperature):
-                lines.setdefault((name, each.protocol["sampler"]), []).append(each)
+                lines.setdefault((name, each.settings["sampler"]), []).append(each)
     if not lines:
         return None
     looks = dict(zip(dict.fromkeys(sampler for _, sampler in lines), cycle(_SAMPLER_LOOKS)))
@@ -67,7 +67,7 @@ def samplers(canvas: Canvas) -> Figure | None:
     figure, panels = panels_of(2)
     for axes, metric in zip(panels, (canvas.findings.gen_ppl, ENTROPY), strict=True):
         for (name, sampler), line in lines.items():
-            means = [formatting.natural(metric, each.levels[metric.name].mean) for each in line]
+            means = [formatting.natural(metric, each.estimates[metric.name].mean) for each in line]
             axes.plot([each.mean["denoiser_calls"] for each in line], means, **canvas.styles[name] | looks[sampler])
         axes.set(xlabel="Denoiser calls", ylabel=metric.label, xscale="log")
         axes.set_xticks(ticks, list(map(formatting.calls, ticks)))

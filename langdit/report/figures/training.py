@@ -26,7 +26,7 @@ def over(canvas: Canvas, column: str, label: str) -> Figure | None:
             x = [each.mean[column] for each in history]
             lowest = [each.lowest[metric.name] for each in history]
             highest = [each.highest[metric.name] for each in history]
-            axes.plot(x, [formatting.natural(metric, each.levels[metric.name].mean) for each in history], **style)
+            axes.plot(x, [formatting.natural(metric, each.estimates[metric.name].mean) for each in history], **style)
             axes.fill_between(x, lowest, highest, color=style["color"], alpha=0.12, linewidth=0)
             axes.vlines(x, lowest, highest, color=style["color"], alpha=0.4, linewidth=0.8)
         axes.set(xlabel=label, ylabel=metric.label)

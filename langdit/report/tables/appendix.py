@@ -50,7 +50,7 @@ def samples_table(findings: Findings, seed: int, samples: Mapping[str, Sequence[
         row = {"Variant": findings.label(name), "Step": f"{findings.measurements[name].step:,}"}
         rows.append(row | {f"Sample {each['sample_id']}": _excerpt(each) for each in own[:_SAMPLES_SHOWN]})
     remarks = ["A sample's id fixes its noise, so a column starts from the same state."]
-    if any(findings.measurements[name].protocol["prompt_tokens"] for name in samples):
+    if any(findings.measurements[name].settings["prompt_tokens"] for name in samples):
         remarks.append("The end of a prompt is in brackets.")
     return Table("samples", f"Samples by fixed id, at seed {seed}", rows, remarks)
 

@@ -106,7 +106,7 @@ def measures_table(findings: Findings) -> Table:
                 }
             )
     measurements = [findings.measurements[name] for name in findings.compared]
-    remarks = [*notes.on_protocols(measurements), *notes.on_further_metrics(findings, measurements)]
+    remarks = [*notes.on_evaluations(measurements), *notes.on_further_metrics(findings, measurements)]
     remarks += notes.on_findings(findings, contrasts)
     return Table("measures", "The comparisons under each measure", rows if len(metrics) > 1 else [], remarks)
 

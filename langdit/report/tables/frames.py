@@ -28,8 +28,8 @@ def _side(side: Measurement) -> dict[str, Any]:
     return {
         "step": side.step,
         "self_cond": side.variant.settings["eval.self_cond"],
-        "nfe": side.protocol["nfe"],
-        "sampler": side.protocol["sampler"],
+        "nfe": side.settings["nfe"],
+        "sampler": side.settings["sampler"],
         "calls": side.mean["denoiser_calls"],
         "sampling_flops": side.mean["sampling_flops"],
     }
@@ -41,14 +41,14 @@ def _contrast_row(contrast: Contrast) -> dict[str, Any]:
     return {
         **{column: getattr(contrast.comparison, column) for column in ("family", "variant", "baseline", "grid")},
         **{
-            column: first.protocol[column] for column in ("protocol", "scorer", "samples", "eval_seed", "prompt_tokens")
+            column: first.settings[column] for column in ("protocol", "scorer", "samples", "eval_seed", "prompt_tokens")
         },
         **_side(first),
         **{f"baseline_{column}": value for column, value in _side(baseline).items()},
         "metric": contrast.metric.name,
         "size": first.variant.settings["size"],
         "headline": contrast.is_headline,
-        "temperature": None if at_matched_entropy else first.protocol["temperature"],
+        "temperature": None if at_matched_entropy else first.settings["temperature"],
         TARGET_ENTROPY: first.mean[TARGET_ENTROPY] if at_matched_entropy else math.nan,
         "n": contrast.paired.n,
         "estimate": contrast.paired.mean,
@@ -71,7 +71,7 @@ def _contrast_row(contrast: Contrast) -> dict[str, Any]:
 
 
 def contrasts_frame(sweep: str, findings: Findings) -> pd.DataFrame:
-    """A row for each comparison, protocol and metric. A metric on a log scale is in ln units."""
+    """A row for each comparison, evaluation and metric. A metric on a log scale is in ln units."""
     rows = [_contrast_row(each) | {"sweep": sweep, "interval": findings.interval} for each in findings.contrasts]
     return pd.DataFrame(rows, columns=_CONTRAST_COLUMNS)
 

@@ -15,7 +15,7 @@ def _rung_row(findings: Findings, rung: Rung) -> dict[str, str]:
     metric = findings.metric
     measurement = rung.measurement
     variant = measurement.variant
-    level = measurement.levels[metric.name]
+    level = measurement.estimates[metric.name]
     steps = rung.contrast.steps if rung.contrast else {variant.name: measurement.step}
     seeds = rung.contrast.estimate.n if rung.contrast else level.n
     return {
@@ -29,7 +29,7 @@ def _rung_row(findings: Findings, rung: Rung) -> dict[str, str]:
         "Finding": "" if rung.is_first else wording.bounded_finding(rung.contrast),
         "Needs": wording.needs(rung.contrast),
         "Total": formatting.change(metric, rung.total) + wording.own_seeds(rung.total.n, seeds) if rung.total else "",
-        ENTROPY.label: formatting.level(ENTROPY, measurement.levels[ENTROPY.name], interval=False),
+        ENTROPY.label: formatting.level(ENTROPY, measurement.estimates[ENTROPY.name], interval=False),
         **sampling_cost(findings, measurement),
         **published.published_cells(measurement),
     }
@@ -54,7 +54,7 @@ def table_4(findings: Findings, ladder: Ladder) -> Table:
         steps = " and ".join(f"{step:,}" for step in final.steps.values())
         remarks.append(_contrast_note(findings, final, f", each at its end (steps {steps})"))
     remarks += notes.on_flags(findings, [*contrasts, ladder.overall])
-    remarks += notes.on_protocols(findings.measurements[rung.measurement.variant.name] for rung in ladder.rungs)
+    remarks += notes.on_evaluations(findings.measurements[rung.measurement.variant.name] for rung in ladder.rungs)
     remarks += notes.on_sampling_cost(findings)
     remarks += notes.on_findings(findings, contrasts)
     if any(published.COLUMN in row for row in rows):

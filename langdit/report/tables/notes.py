@@ -20,8 +20,8 @@ _SAMPLING_COST = (
 )
 
 
-def _protocol(measurement: Measurement) -> str:
-    row = measurement.protocol
+def _evaluation_note(measurement: Measurement) -> str:
+    row = measurement.settings
     weighted = ", weighted self-conditioning" if row["self_cond"] == "weighted" else ""
     scorer = f"a local scorer ({row['scorer'][7:15]})" if row["scorer"].startswith("sha256:") else row["scorer"]
     own = own_sampler_name(measurement.variant.settings["formulation.name"])
@@ -34,12 +34,12 @@ def _protocol(measurement: Measurement) -> str:
     )
 
 
-def on_protocols(measurements: Iterable[Measurement]) -> Iterator[str]:
+def on_evaluations(measurements: Iterable[Measurement]) -> Iterator[str]:
     """Says how the samples were drawn and scored: once, or for each group of variants that are evaluated alike."""
     groups: dict[str, list[str]] = {}
     for measurement in measurements:
         if measurement.seeds:
-            groups.setdefault(_protocol(measurement), []).append(measurement.variant.label)
+            groups.setdefault(_evaluation_note(measurement), []).append(measurement.variant.label)
     for line, names in groups.items():
         yield f"{', '.join(dict.fromkeys(names))}: {line}" if len(groups) > 1 else line
 
@@ -92,6 +92,6 @@ def on_further_metrics(findings: Findings, measurements: Sequence[Measurement]) 
             "MMD and MAUVE compare the samples with as many held-out rows. The real text's figure is the floor: that "
             "of other held-out rows."
         )
-    fewest = min((each.protocol["samples"] for each in measurements if each.seeds), default=FEW_FOR_MAUVE)
+    fewest = min((each.settings["samples"] for each in measurements if each.seeds), default=FEW_FOR_MAUVE)
     if MAUVE in findings.further_metrics and fewest < FEW_FOR_MAUVE:
         yield f"{MAUVE.label} wants thousands of samples, and has {fewest:,}. Compare it only at equal numbers."

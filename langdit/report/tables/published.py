@@ -32,7 +32,7 @@ _EXTENDED = {"langflow": (660_000, {128: 44.72, 1024: 21.72}), "plaid": (520_000
 """By formulation: the step, and GenPPL by denoising steps."""
 COLUMN = "Published (GenPPL/token)"
 NOTE = "Published: the paper's 334M model, from one seed, scored by GPT-2 Large."
-_PROTOCOL = ("eval.samples", "eval.scorer", "eval.protocol", "eval.self_cond")
+_EVAL_SETTINGS = ("eval.samples", "eval.scorer", "eval.protocol", "eval.self_cond")
 _EXTENDED_RECIPE = (
     "train.steps",
     "train.decay",
@@ -57,7 +57,7 @@ def _paper_rung(settings: Mapping[str, Any]) -> int | None:
 @cache
 def _paper_settings() -> dict[str, Any]:
     settings = flatten(scale_spec("paper"))
-    return {key: value for key, value in settings.items() if is_training_setting(key) or key in _PROTOCOL}
+    return {key: value for key, value in settings.items() if is_training_setting(key) or key in _EVAL_SETTINGS}
 
 
 def _is_paper_scale(variant: VariantInfo, *, extended: bool) -> bool:
@@ -90,14 +90,14 @@ def _figures_for(variant: VariantInfo) -> dict[tuple[int, int], float]:
 
 
 def published_cells(measurement: Measurement) -> dict[str, str]:
-    """The cells of the published figure, if model, data, budget and protocol are the paper's."""
+    """The cells of the published figure, if model, data, budget and evaluation are the paper's."""
     variant = measurement.variant
-    ours = measurement.levels[GEN_PPL.name]
+    ours = measurement.estimates[GEN_PPL.name]
     if not ours.n or not _is_paper_scale(variant, extended=bool(variant.parent)):
         return {}
     sampling = {"sampler": own_sampler_name(variant.settings["formulation.name"]), "temperature": 1, "prompt_tokens": 0}
-    figure = _figures_for(variant).get((measurement.step, measurement.protocol["nfe"]))
-    if figure is None or any(measurement.protocol[key] != value for key, value in sampling.items()):
+    figure = _figures_for(variant).get((measurement.step, measurement.settings["nfe"]))
+    if figure is None or any(measurement.settings[key] != value for key, value in sampling.items()):
         return {}
     return {COLUMN: f"{figure:.2f}", "Ours vs published": f"{math.exp(ours.mean) / figure - 1:+.1%}"}
 

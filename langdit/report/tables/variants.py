@@ -17,7 +17,7 @@ ERRORS_NOTE = "The errors are the standard errors of one evaluation, and are not
 
 
 def _seeds(findings: Findings, measurement: Measurement, metric: Metric) -> str:
-    return wording.seeds_text(findings, [measurement.variant.name], measurement.levels[metric.name].n)
+    return wording.seeds_text(findings, [measurement.variant.name], measurement.estimates[metric.name].n)
 
 
 def sampling_cost(findings: Findings, measurement: Measurement) -> dict[str, str]:
@@ -35,7 +35,7 @@ def _reference_rows(findings: Findings, listing: Listing, metrics: Sequence[Metr
     evaluated = [measurement.rows for measurement in listing.measurements if measurement.seeds]
     if not evaluated:
         return
-    # Runs on another corpus or under another protocol have references of their own, named after the first of them.
+    # Runs on another corpus or under other `eval` settings have references of their own, named after the first of them.
     apart = ["scorer", "protocol", "samples", "eval_seed", "prompt_tokens", f"real_{ENTROPY.name}"]
     groups = pd.concat(evaluated).groupby(apart, sort=False, dropna=False).first().reset_index().to_dict("records")
     for group in groups:
@@ -49,10 +49,10 @@ def _reference_rows(findings: Findings, listing: Listing, metrics: Sequence[Metr
 
 def _metric_cells(findings: Findings, measurement: Measurement, metrics: Sequence[Metric]) -> dict[str, str]:
     with_interval = (findings.metric, findings.likelihood, *findings.further_metrics)
-    seeds = measurement.levels[findings.metric.name].n
+    seeds = measurement.estimates[findings.metric.name].n
     row = {}
     for metric in metrics:
-        level = measurement.levels[metric.name]
+        level = measurement.estimates[metric.name]
         text = formatting.level(metric, level, interval=metric in with_interval) + wording.own_seeds(level.n, seeds)
         row[metric.label] = text if level.n or metric.stage != "bounds" else ""
     sampling_error = measurement.mean[f"{findings.gen_ppl.name}_se"]
@@ -89,7 +89,7 @@ def quality_table(findings: Findings) -> Table:
         for measurement in listing.measurements
     ]
     rows += _reference_rows(findings, listing, metrics)
-    remarks = [*notes.on_protocols(listing.measurements), *_metric_notes(findings, listing)]
+    remarks = [*notes.on_evaluations(listing.measurements), *_metric_notes(findings, listing)]
     remarks += notes.on_sampling_cost(findings)
     return Table("quality", "Every metric, with real and shuffled text for reference", rows, remarks)
 
@@ -105,7 +105,7 @@ def _extended_row(findings: Findings, measurement: Measurement, metrics: Sequenc
         "Planned": f"{variant.train_steps:,}",
         "NFE": f"{measurement.mean['nfe']:,.0f}" if measurement.seeds else MISSING,
         "Calls": formatting.calls(measurement.mean["denoiser_calls"]),
-        "Sampler": measurement.protocol.get("sampler", "") if len(settings.get("eval.sampler", ())) else "",
+        "Sampler": measurement.settings.get("sampler", "") if len(settings.get("eval.sampler", ())) else "",
         "Temperature": f"{measurement.mean['temperature']:g}" if len(settings["eval.temperature"]) > 1 else "",
         "Seeds": _seeds(findings, measurement, findings.metric),
         **_metric_cells(findings, measurement, metrics),
@@ -119,7 +119,7 @@ def extended_table(findings: Findings) -> Table:
     metrics = [metric for metric in (*METRICS.values(), *findings.further_metrics) if metric.contrasted]
     rows = []
     for headline in listing.measurements:
-        measurements = findings.protocols[headline.variant.name] or [headline]
+        measurements = findings.by_evaluation[headline.variant.name] or [headline]
         rows += [_extended_row(findings, measurement, metrics) for measurement in measurements]
     rows += _reference_rows(findings, listing, metrics)
     remarks = [
@@ -127,7 +127,7 @@ def extended_table(findings: Findings) -> Table:
     ]
     if any(published.COLUMN in row for row in rows):
         remarks.append(published.NOTE)
-    remarks += [f"First row of each: {note}" for note in notes.on_protocols(listing.measurements)]
+    remarks += [f"First row of each: {note}" for note in notes.on_evaluations(listing.measurements)]
     remarks += _metric_notes(findings, listing)
     return Table("table3", "Extended runs", rows, remarks)
 
@@ -148,7 +148,7 @@ def best_table(findings: Findings) -> Table:
                 "Seeds": _seeds(findings, best, findings.metric),
             }
             for metric in (choice.metric, findings.metric):
-                row[metric.label] = formatting.level(metric, best.levels[metric.name])
+                row[metric.label] = formatting.level(metric, best.estimates[metric.name])
             rows.append(row)
         elif choice.obstacle:
             rows.append(row | {"Best value": f"none: {wording.OBSTACLES[choice.obstacle]}"})
@@ -158,8 +158,8 @@ def best_table(findings: Findings) -> Table:
 
 def _sampling_row(findings: Findings, measurement: Measurement, first_sampler: str) -> dict[str, str]:
     metric = findings.gen_ppl
-    level = measurement.levels[metric.name]
-    against_first = "" if measurement.protocol["sampler"] == first_sampler else "none at equal calls"
+    level = measurement.estimates[metric.name]
+    against_first = "" if measurement.settings["sampler"] == first_sampler else "none at equal calls"
     if difference := findings.sampler_differences.get(measurement):
         against_first = formatting.change(metric, difference) + wording.own_seeds(difference.n, level.n)
     others = [ENTROPY, *(each for each in findings.further_metrics if each not in MATCHED)]
@@ -167,12 +167,12 @@ def _sampling_row(findings: Findings, measurement: Measurement, first_sampler: s
         "Variant": measurement.variant.label,
         "Step": wording.step_text(findings, {measurement.variant.name: measurement.step}),
         "Calls": formatting.calls(measurement.mean["denoiser_calls"]),
-        "Temperature": f"{measurement.protocol['temperature']:g}",
-        "Sampler": measurement.protocol["sampler"],
+        "Temperature": f"{measurement.settings['temperature']:g}",
+        "Sampler": measurement.settings["sampler"],
         "Seeds": _seeds(findings, measurement, metric),
         metric.label: formatting.level(metric, level),
         "Vs first sampler": against_first,
-        **{each.label: formatting.level(each, measurement.levels[each.name], interval=False) for each in others},
+        **{each.label: formatting.level(each, measurement.estimates[each.name], interval=False) for each in others},
     }
 
 
@@ -180,9 +180,9 @@ def sampling_table(findings: Findings) -> Table:
     """The variants that are sampled in several ways, with the ways at equal calls together."""
     rows = []
     for name in findings.compared:
-        protocols = findings.protocols[name]
-        if len(protocols) > 1:
-            by_calls = sorted(protocols, key=lambda each: each.calls_and_temperature)
-            rows += [_sampling_row(findings, each, protocols[0].protocol["sampler"]) for each in by_calls]
+        measurements = findings.by_evaluation[name]
+        if len(measurements) > 1:
+            by_calls = sorted(measurements, key=lambda each: each.calls_and_temperature)
+            rows += [_sampling_row(findings, each, measurements[0].settings["sampler"]) for each in by_calls]
     note = "Calls are the denoiser's. Samplers are compared at equal calls, by seed, and without a correction."
     return Table("sampling", "Samplers, calls and temperatures", rows, [note])

@@ -10,7 +10,7 @@ from contextlib import suppress
 from langdit.errors import InputError
 from langdit.workspace.locks import Locks
 from langdit.workspace.migrations.memory import MemoryOverlay
-from langdit.workspace.migrations.runs import mark_set_aside_runs, split_whole_evaluations
+from langdit.workspace.migrations.runs import mark_set_aside_runs, record_divergence_steps, split_whole_evaluations
 from langdit.workspace.migrations.studies import convert_studies, delete_old_records, sweep_records
 from langdit.workspace.stores.base import Store
 from langdit.workspace.stores.documents import FORMAT, MARKER
@@ -27,6 +27,7 @@ def _is_outdated(store: Store) -> bool:
 
 def _migrate(store: Store) -> None:
     split_whole_evaluations(store)
+    record_divergence_steps(store)
     convert_studies(store)
     mark_set_aside_runs(store)
     delete_old_records(store)

@@ -35,6 +35,15 @@ def mark_set_aside_runs(store: Store) -> None:
             store.write_json(f"{path}/{SET_ASIDE_FILE}", {"path": path})
 
 
+def record_divergence_steps(store: Store) -> None:
+    """The step at which a run diverged stood only in a sentence, so it held for studies that stop before it too."""
+    for folder in RunIndex(store, list).all():
+        state = folder.state()
+        step = re.search(r"at step (\d+)", state.cause)
+        if state.fault == "diverged" and step:
+            folder.update_state(fault=None, cause="", diverged_at=int(step[1]))
+
+
 def _write_rows(folder: RunFolder, record: dict[str, Any], name: str, stage: dict[str, Any]) -> str:
     """Stores a stage of rows and gives its name, which is one of its own if other rows have the usual name."""
     rows = stage["rows"]

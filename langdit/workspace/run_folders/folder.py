@@ -70,6 +70,8 @@ class RunState(Settings):
 
     fault: State | None = None
     cause: str = ""
+    diverged_at: int | None = None
+    """The step at which training diverged. That holds for good, but only for a study that asks for the step."""
     attempts: tuple[dict[str, Any], ...] = ()
     warnings: tuple[str, ...] = ()
     redo: tuple[int, ...] = ()

@@ -30,7 +30,14 @@ class RunStatus:
     @property
     def cause(self) -> str:
         """Why the run failed or diverged, if it did."""
-        return self.state.cause if self.status in ("failed", "diverged") else ""
+        if self.status == "diverged" and self.state.diverged_at:
+            return divergence_cause(self.state.diverged_at)
+        return self.state.cause if self.status == self.state.fault else ""
+
+
+def divergence_cause(step: int) -> str:
+    """What a user is told of a run that diverged at this step."""
+    return f"the loss or its gradient became NaN or infinite at step {step}. Try a lower train.lr."
 
 
 def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
@@ -41,10 +48,12 @@ def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
     state = folder.state()
     # An evaluation proves that its step was reached, even if the checkpoints have been deleted to save space.
     step = max([*folder.checkpoint_steps(), *(step for step, _ in times)], default=0)
-    needs_repair = any(damaged <= run.final_step for damaged in state.redo)
+    needs_repair = any(damaged <= run.furthest_step for damaged in state.redo)
     status: State = "new"
-    if step >= run.final_step and times.keys() >= run.required_evals.keys() and not needs_repair:
+    if step >= run.furthest_step and times.keys() >= run.required_evals.keys() and not needs_repair:
         status = "done"
+    elif state.diverged_at is not None and state.diverged_at <= run.furthest_step:
+        status = "diverged"
     elif state.fault:
         status = state.fault
     elif state.attempts or step:
