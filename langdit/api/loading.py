@@ -1,6 +1,7 @@
 """`load`: the four tables from a workspace, an export or MLflow."""
 
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable
 from operator import index
 from pathlib import Path
@@ -19,7 +20,14 @@ from langdit.workspace.workspace import Workspace
 def _runs_of_studies(workspace: Workspace, names: Iterable[str]) -> list[Run]:
     """A run that two of the studies share under one name is read once, with the evaluations of both."""
     plans = [plan for name in names for plan in require_study(workspace, name).plans]
-    return merged(run for plan in plans for run in with_finished_rounds(workspace, plan).runs)
+    runs = merged(run for plan in plans for run in with_finished_rounds(workspace, plan).runs)
+    trainings = Counter(run.address for run in runs)
+    for run in runs:
+        if trainings[run.address] > 1:
+            raise InputError(
+                f"one of these studies retrained {run.label}, so their rows could not be told apart. Load them singly."
+            )
+    return runs
 
 
 def _current_runs(workspace: Workspace) -> list[Run]:

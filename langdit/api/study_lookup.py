@@ -1,7 +1,7 @@
 """Finding the study that a command's words mean: a study's name, or sweep files with options."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -131,15 +131,21 @@ def _no_study(asked: SweepPlan, studies: Sequence[Study]) -> NoStudyError:
 
 
 def _study_of(asked: SweepPlan, together: Sequence[SweepPlan], studies: Sequence[Study], has_within: bool) -> Found:
-    """Of several studies with the plan, this takes the fullest, and then the one that `sweep run` would continue."""
+    """The study that has the asked plan.
+
+    Of several, it takes one that ran all of the asked variants, then the fullest, then the one that `sweep run` would
+    continue. The fullest comes before an exact match so that `--only` changes no finding.
+    """
     candidates = [found for found in _sweeps_called(studies, asked.name) if has_same_results(found.plan, asked)]
     if not candidates:
         raise _no_study(asked, studies)
 
     def preference(found: Found) -> tuple[int, ...]:
+        names = earlier_names(found.plan, asked)
         evaluation_ids = [{run.evaluations[0].id for run in plan.variants.values()} for plan in (found.plan, asked)]
         return (
             evaluation_ids[0] == evaluation_ids[1],
+            all(found.plan.selects(names[name]) for name in asked.variants if asked.selects(name)),
             len({run.variant for run in found.plan.whole.runs if run.generation is not None}),
             found.plan.only is None,
             {plan.name for plan in found.study.plans} == {plan.name for plan in together},
@@ -173,7 +179,7 @@ def _under_its_own_options(file: Path, found: Found) -> Found | None:
 def _only_one(candidates: Sequence[Found], reference: str) -> Found:
     if len(candidates) > 1:
         lines = "".join(f"\n  {study.name}: {study.command}" for study, _ in candidates)
-        raise InputError(f"{reference} has no study without options, and several with them. Name one:{lines}")
+        raise NoStudyError(f"{reference} has no study without options, and several with them. Name one:{lines}")
     say(f"Reading the study {candidates[0].study.name}: {candidates[0].study.command}")
     return candidates[0]
 
@@ -196,7 +202,10 @@ def _without_options(reference: str, studies: Sequence[Study]) -> Found:
     try:
         return _study_of(asked, [asked], studies, has_within=False)
     except NoStudyError:
-        replanned = (_under_its_own_options(file, found) for found in _sweeps_called(studies, asked.name))
+        namesakes = _sweeps_called(studies, asked.name)
+        if any(study.request and not study.request.overrides.changes_runs for study, _ in namesakes):
+            raise  # It has been run without options, so the file has changed since.
+        replanned = (_under_its_own_options(file, found) for found in namesakes)
         candidates = [found for found in replanned if found]
         if not candidates:
             raise
@@ -208,18 +217,27 @@ def _selecting(sweeps: Sequence[Found], only: str | None) -> list[Found]:
     return [Found(studies[plan.name], plan) for plan in select_variants([plan for _, plan in sweeps], only)]
 
 
+def _limited_to(plan: SweepPlan, run_ids: Collection[str]) -> SweepPlan:
+    """The plan without the runs that its study does not need, since another study may remove or retrain those."""
+    generations = {run.run_id: run.generation if run.run_id in run_ids else None for run in plan.whole.runs}
+    return replace(plan, generations=generations)
+
+
 def find_sweeps(workspace: Workspace, references: Sequence[str], overrides: Overrides) -> list[Found]:
     """The stored sweeps that a reading command means. A study's name alone opens none of its files or plugins."""
     study = named_study(workspace, references)
     if study and not overrides.changes_runs:
-        plans = [replace(plan, until=until_with(plan.until, overrides.within)) for plan in study.plans]
+        needed = {run.run_id for run in study.needed_runs}
+        plans = [_limited_to(plan, needed) for plan in study.plans]
+        plans = [replace(plan, until=until_with(plan.until, overrides.within)) for plan in plans]
         return _selecting([Found(study, plan) for plan in plans], overrides.only)
     studies = workspace.studies.all() if workspace.exists else []
     if study is None and len(references) == 1 and overrides == Overrides():
         return [_without_options(references[0], studies)]
     request = request_of(study, references, overrides)
     asked = select_variants(plans_of(request, [study] if study else studies), request.overrides.only)
-    studies.sort(key=lambda each: study is None or each.id != study.id)
+    if study and all(any(has_same_results(stored, plan) for stored in study.plans) for plan in asked):
+        studies = [study]
     return [_study_of(plan, asked, studies, request.overrides.within is not None) for plan in asked]
 
 

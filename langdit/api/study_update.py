@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from langdit.config.resolve import parse_overrides
 from langdit.errors import InputError
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import select_variants
@@ -27,6 +28,8 @@ class StudyUpdate:
     study: Study
     displaced: Study | None
     """The study that gives up its name to this one, under its new name."""
+    former_name: str
+    """What the study was called before this command."""
 
 
 def _selection(plan: SweepPlan) -> set[str]:
@@ -46,15 +49,33 @@ def _work(plans: Sequence[SweepPlan]) -> set[tuple[str, str, int, str]]:
     return {key for plan in plans for key in selected_work(plan)}
 
 
+def _options_of(request: Request) -> tuple[object, ...]:
+    """The options that choose a study's runs, whatever the order of its `--set`."""
+    overrides = request.overrides
+    given = parse_overrides(overrides.assignments)
+    settings = {key: setting.value for key, setting in given.items() if not key.startswith("resources.")}
+    return overrides.scale, overrides.seeds, overrides.only, settings
+
+
 def _has_same_command(study: Study, request: Request, asked: Sequence[SweepPlan]) -> bool:
     """Whether the study came from these sweeps and options, whatever the files held then."""
     if study.request is None or [plan.name for plan in study.plans] != [plan.name for plan in asked]:
         return False
-    stored, given = (
-        replace(each.overrides, assignments=tuple(each.overrides.assignments), within=None)
-        for each in (study.request, request)
-    )
-    return stored == given
+    return _options_of(study.request) == _options_of(request)
+
+
+def _grows_into(study: Study, asked: Sequence[SweepPlan]) -> bool:
+    """Whether the asked plans hold all that the study does, with its rounds."""
+    if not _work(study.plans) <= _work(asked):
+        return False
+    by_name = {plan.name: plan for plan in asked}
+    return all(len(with_rounds_of(stored, by_name[stored.name]).rounds) == len(stored.rounds) for stored in study.plans)
+
+
+def _may_be_renamed(study: Study, asked: Sequence[SweepPlan]) -> bool:
+    """A new `--name` renames a study only if no user chose its name, and the command adds no other rounds to it."""
+    rules = [plan.until for plan in study.plans]
+    return not study.is_named and all(plan.until is None or plan.until in rules for plan in asked)
 
 
 def _study_to_continue(
@@ -63,10 +84,9 @@ def _study_to_continue(
     """The study that the command continues. `named` is the one that it names, with `--name` or as its sweep."""
     asked = select_variants(whole, request.overrides.only)
     work = _work(asked)
-    if named and (_covers(named, whole, asked) or (name and _work(named.plans) <= work)):
+    if named and (_covers(named, whole, asked) or (name and _grows_into(named, asked))):
         return named
-    # A name that a user chose is never taken from its study by a second one.
-    candidates = [study for study in studies if not (name and study.is_named)]
+    candidates = [study for study in studies if not name or _may_be_renamed(study, asked)]
     same = [study for study in candidates if _covers(study, whole, asked)]
     exactly = [study for study in same if _work(study.plans) == work]
     if exactly or (same and not name):
@@ -74,7 +94,7 @@ def _study_to_continue(
         return max(exactly or same, key=lambda study: [plan.until for plan in study.plans] == rules)
     # The same command on a file that has only gained runs. A named study grows only by its name.
     unnamed = [study for study in candidates if not study.is_named and _has_same_command(study, request, asked)]
-    return next((study for study in unnamed if _work(study.plans) < work), None)
+    return next((study for study in unnamed if _work(study.plans) != work and _grows_into(study, asked)), None)
 
 
 def _displaced(named: Study, request: Request, asked: Sequence[SweepPlan]) -> Study:
@@ -161,25 +181,35 @@ def _carried_over(workspace: Workspace, plan: SweepPlan, earlier: Study | None, 
 
 
 def plan_study(
-    workspace: Workspace, request: Request, whole: Sequence[SweepPlan], name: str | None, resumed: Study | None
+    workspace: Workspace,
+    request: Request,
+    whole: Sequence[SweepPlan],
+    name: str | None,
+    resumed: Study | None,
+    retrains: bool = False,
 ) -> StudyUpdate:
     """The study that a command would record.
 
     `whole` holds its plans without `--only`, `name` is its `--name`, and `resumed` a study that it gave as a sweep.
+    If it `retrains`, it may change no other study than the one that it names.
     """
     studies = workspace.studies.all() if workspace.exists else []
     named = resumed
     if name:
         named = workspace.studies.named(name) if workspace.exists else None
     asked = select_variants(whole, request.overrides.only)
-    continued = _study_to_continue(studies, request, whole, name, named)
+    continued = _study_to_continue([] if retrains and name else studies, request, whole, name, named)
+    if retrains and resumed and continued and not name and continued.id != resumed.id:
+        raise InputError(
+            f"--retrain: with these options the command is the study {continued.name}, not {resumed.name}. "
+            "Give the name of the study to retrain in, or --name for a new one."
+        )
     displaced = None
     if name and named and (continued is None or continued.id != named.id):
         displaced = _displaced(named, request, asked)
 
-    if continued and _work(asked) < _work(
-        continued.plans
-    ):  # Here `--only` chooses what to run now, and the study keeps the rest.
+    # Here `--only` chooses what to run now, and the study keeps the rest.
+    if continued and _work(asked) < _work(continued.plans):
         by_name = {plan.name: plan for plan in whole}
         asked = [_with_selection_of(stored, by_name[stored.name]) for stored in continued.plans]
         only = continued.request.overrides.only if continued.request else None
@@ -205,7 +235,7 @@ def plan_study(
         plans=tuple(with_generations(workspace, plans)),
         request=request,
     )
-    return StudyUpdate(study, displaced)
+    return StudyUpdate(study, displaced, continued.name if continued else name)
 
 
 def _merged_with_stored(plan: SweepPlan, stored: SweepPlan) -> SweepPlan:

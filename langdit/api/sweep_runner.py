@@ -61,10 +61,12 @@ class SweepRunner:
         with self._locks:
             if self._workspace.exists:
                 self._lock_workspace()
-            update = plan_study(self._workspace, self._request, self._whole_plans, self._name, self._resumed)
+            update = plan_study(
+                self._workspace, self._request, self._whole_plans, self._name, self._resumed, bool(self._retrained)
+            )
             self._study = update.study
             self._displaced = update.displaced
-            self._announce()
+            self._announce(update.former_name)
             if self._retrained:
                 self._start_new_generations()
             summaries, failures = self._run_rounds()
@@ -87,8 +89,10 @@ class SweepRunner:
             )  # Released once the study is saved.
         return self._lease_is_lost
 
-    def _announce(self) -> None:
+    def _announce(self, former_name: str) -> None:
         say(f"Study: {self._study.name}", "bold")
+        if former_name != self._study.name:
+            say(f"That is the new name of the study {former_name}.")
         if self._displaced:
             say(f"Its files have changed, so what it gave before is now the study {self._displaced.name}.")
         if self._placement.in_process and any(run.resources.workers > 1 for run in self._study.runs):

@@ -10,7 +10,7 @@ from langdit.text import listed
 from langdit.workspace.stores.base import LocalStore
 
 _RECORD = ".written.json"
-"""The `files` that a report wrote, and the `checksums` that each may have. A file without any may have any."""
+"""Lists the files that a report wrote, with the checksums that each may have."""
 _SUBFOLDERS = ("tables", "figures")
 _MOST_NAMED = 5
 
@@ -30,27 +30,26 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """
     store = LocalStore(folder)
     record = store.read_json_if_valid(_RECORD) or {}
-    written = record.get("files", [])
     checksums = record.get("checksums", {})
     present = [f"{subfolder}/{name}" for subfolder in _SUBFOLDERS for name in store.children(subfolder)]
-    stale = [name for name in present if name in written and name not in files]
+    stale = [name for name in present if name in checksums and name not in files]
     affected = [name for name in (*files, *stale) if (folder / name).exists() or (folder / name).is_symlink()]
     ours = {
         name: file_digest(folder / name)
         for name in affected
-        if name in written and (folder / name).is_file() and not (folder / name).is_symlink()
+        if name in checksums and (folder / name).is_file() and not (folder / name).is_symlink()
     }
-    _refuse(folder, [name for name in _SUBFOLDERS if (folder / name).is_file()], "no earlier report wrote")
-    _refuse(folder, [name for name in affected if name not in ours], "no earlier report wrote")
-    edited = [name for name, digest in ours.items() if name in checksums and digest not in checksums[name]]
+    _refuse(folder, [name for name in _SUBFOLDERS if (folder / name).is_file()], "langdit has no record of writing")
+    _refuse(folder, [name for name in affected if name not in ours], "langdit has no record of writing")
+    edited = [name for name, digest in ours.items() if digest not in checksums[name]]
     _refuse(folder, edited, "changed after the last report")
 
     new = {name: [hashlib.sha256(content).hexdigest()] for name, content in files.items()}
     # Until all is written, a file may have its old contents or its new ones. So a kill does not block the next report.
     either = new | {name: [digest, *new.get(name, [])] for name, digest in ours.items()}
-    store.write_json(_RECORD, {"files": list(either), "checksums": either})
+    store.write_json(_RECORD, {"checksums": either})
     for name in stale:
         store.delete(name)
     for name, content in files.items():
         store.write(name, content)
-    store.write_json(_RECORD, {"files": list(new), "checksums": new})
+    store.write_json(_RECORD, {"checksums": new})

@@ -27,7 +27,8 @@ from langdit.workspace.studies.record import Studies, slug
 class Workspace:
     """Finds and makes the folders of runs, and gives access to the `studies`, the `store` and the `locks`."""
 
-    def __init__(self, location: str | Path) -> None:
+    def __init__(self, location: str | Path, *, read_only: bool = False) -> None:
+        """With `read_only`, opening it changes nothing in it, since it may be someone else's."""
         self._real_store = open_store(location)
         self.location = self._real_store.root
         self.locks = Locks(self.local_folder / "locks")
@@ -36,8 +37,9 @@ class Workspace:
         except DamagedFileError:
             warn_of_damage(self._real_store.url(MARKER), "`langdit sweep run` writes it again.")
             self.exists = True
-        self._use(migrations.readable(self._real_store, self.locks) if self.exists else self._real_store)
-        if self.exists:
+        store = self._real_store
+        self._use(migrations.readable(store, self.locks, in_place=not read_only) if self.exists else store)
+        if self.exists and not read_only:
             with suppress(OSError):  # It may be read-only.
                 announce_links(self._real_store)
 

@@ -20,8 +20,7 @@ class Parallel(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, h: Tensor, conditioning: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
-        normed = self.norm(h)
-        gate = 1
+        normed, gate = self.norm(h), 1
         if conditioning is not None:
             shift, scale, gate = self.modulation(conditioning)[:, None].float().chunk(3, dim=-1)
             normed = normed * (1 + scale) + shift

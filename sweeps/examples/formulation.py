@@ -23,9 +23,7 @@ class Linear(plugins.Formulation):
         return 12 * t.double() - 6, torch.full_like(t.double(), 12)
 
     def loss(self, batch: plugins.Batch, vocabulary: plugins.Vocabulary) -> plugins.Loss:
-        x = vocabulary.rows(batch.tokens)
-        t = batch.draws.uniform("t", 1)[:, 0]
-        gamma = self.noise_level(t)[0].float()
+        x, gamma = vocabulary.rows(batch.tokens), self.noise_level(batch.draws.uniform("t", 1)[:, 0])[0].float()
         z = plugins.add_noise(x, gamma, batch.draws.normal("noise", *x.shape[1:]))
         features, metrics = self.training_features(z, gamma, batch, vocabulary)
         weight = torch.full_like(gamma, 1 / (batch.size * x.shape[1]))

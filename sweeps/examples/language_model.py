@@ -17,7 +17,6 @@ class Bigram(plugins.LanguageModel):
         self.head = nn.Linear(spec.model.width, spec.model.vocab_rows)
 
     def before(self, tokens: Tensor) -> Features:
-        """The embedding of the token before each position."""
         return Features.of(self.table(nn.functional.pad(tokens[:, :-1], (1, 0), value=self.end_of_text)))
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
@@ -32,7 +31,6 @@ class Bigram(plugins.LanguageModel):
 
     def draw_samples(self, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
         tokens = [torch.full((len(draws.rows), 1), self.end_of_text, device=self.device)]
-        uniforms = torch.as_tensor(draws.precise_uniform("token", self.spec.data.length)).to(self.device)
-        for u in uniforms.split(1, dim=1):
+        for u in torch.as_tensor(draws.precise_uniform("token", self.spec.data.length)).to(self.device).split(1, 1):
             tokens.append(vocabulary.draw(Features.of(self.table(tokens[-1])), u, sampling.temperature))
         return torch.cat(tokens[1:], dim=1)

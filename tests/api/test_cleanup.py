@@ -185,3 +185,10 @@ def test_nothing_is_removed_while_a_studys_needs_are_unknown(tmp_path, scorer, w
     assert "Nothing to train" in run_here(path, "--name", "damaged")[1]
     assert langdit_here("rm", "twin", "--yes")[0] == 0
     assert held(workspace) == ["R1"]
+
+
+def test_prune_leaves_a_users_copy_of_token_files(tmp_path, scorer, workspace):
+    run_here(write_sweep(tmp_path, scorer))
+    (tokens,) = (workspace / "data").iterdir()
+    shutil.copytree(tokens, tokens.with_name("my-backup"))
+    assert "nothing to remove" in langdit_here("prune", "--yes")[1]

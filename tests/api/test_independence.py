@@ -9,6 +9,7 @@ import pytest
 
 from langdit.analysis import load
 from langdit.api import sweep_runner
+from langdit.errors import InputError
 from langdit.training.step import TrainStep
 from tests.support import langdit_here, listed_studies, run_here, shown, write_corpus, write_sweep
 
@@ -235,3 +236,87 @@ def test_a_divergence_holds_only_for_studies_that_reach_its_step(tmp_path, score
     assert load(workspace, "pilot").runs["status"].tolist() == ["done"]
     assert "infinite at step 10" in before
     assert shown("long") == before
+
+
+THREE_RUNGS = {"ladder": {"R1": {}, "R2": {"train.lr": 0.2}, "R3": {"train.lr": 0.1}}}
+
+
+def exported_runs(folder, *words):
+    code, _, errors = langdit_here("export", *words, "--out", folder)
+    assert code == 0, errors
+    return load(folder).runs
+
+
+def test_a_name_with_options_means_that_study_and_no_fuller_one(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer, **THREE_RUNGS)
+    run_here(path, "--name", "whole")
+    run_here(path, "--only", "R1,R2", "--name", "part", "--retrain", "R2")
+    own = load(workspace, "part").runs["folder"].tolist()
+
+    assert exported_runs(tmp_path / "out", "part", "--set", "report.margin=5%")["folder"].tolist() == own
+    errors = run_here("part", "--only", "R3", "--retrain", "R3", expect=2)[1]
+    assert "is the study whole, not part" in errors
+    with pytest.raises(InputError, match="retrained R2 seed 1"):
+        load(workspace, ["whole", "part"])
+
+
+def test_a_file_means_a_study_that_ran_the_variants_which_are_asked_for(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer, **THREE_RUNGS)
+    run_here(path, "--only", "R1,R2", "--name", "one")
+    run_here(path, "--only", "R3", "--name", "two")
+    before = figures("two", tmp_path / "two")
+
+    run_here("one", "--retrain", "R2")
+
+    assert exported_runs(tmp_path / "out", path, "--only", "R1,R2")["status"].tolist() == ["done", "done"]
+    assert langdit_here("rm", "one", "--yes")[0] == 0
+    assert_unchanged("two", before, tmp_path / "two")
+
+
+def test_retraining_under_a_new_name_leaves_the_first_study(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer)
+    run_here(path)
+    (first,) = [study["name"] for study in listed_studies()]
+    before = figures(first, tmp_path / "out")
+
+    run_here(path, "--name", "again", "--retrain", "R1")
+
+    assert_unchanged(first, before, tmp_path / "out")
+    assert f"the new name of the study {first}" in run_here(path, "--name", "renamed")[1]
+
+
+def test_more_seeds_in_the_file_leave_the_study_that_had_rounds(tmp_path, scorer, workspace):
+    until = ONE_MORE_SEED | {"max_seeds": 4}
+    run_here(write_sweep(tmp_path, scorer, **TWO_RUNGS, until=until))
+
+    run_here(write_sweep(tmp_path, scorer, **TWO_RUNGS | {"seeds": [1, 2, 3]}))
+
+    assert [study["runs"] for study in listed_studies()] == [8, 6]
+
+
+def test_rounds_outlive_a_resource_flag_and_an_edit(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer, **TWO_RUNGS, until=ONE_MORE_SEED)
+    run_here(path, "--set", "resources.threads=1")
+
+    run_here(write_sweep(tmp_path, scorer, {"report.margin": "5%"}, **TWO_RUNGS))
+
+    assert [study["runs"] for study in listed_studies()] == [6, 6]
+
+
+def test_an_edited_file_does_not_fall_back_on_a_study_with_options(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer)
+    run_here(path)
+    run_here(path, "--set", "train.lr=0.1")
+    write_sweep(tmp_path, scorer, {"train.lr": 0.2})
+
+    code, _, errors = langdit_here("show", path)
+
+    assert code == 2
+    assert "train.lr was" in errors
+
+
+def test_status_of_a_sweep_that_was_split_by_seeds(tmp_path, scorer, workspace):
+    path = write_sweep(tmp_path, scorer, seeds=[1, 2])
+    run_here(path, "--seeds", "1")
+    run_here(path, "--seeds", "2")
+    assert "2 of 2 done" in langdit_here("status", path)[1]

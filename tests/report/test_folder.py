@@ -43,8 +43,8 @@ def test_a_report_replaces_the_last_one_and_leaves_other_files(tmp_path):
     [
         ("tables.tex", "changed after the last report"),
         ("tables/gone.md", "changed after the last report"),
-        ("figures/new.png", "no earlier report wrote"),
-        ("figures", "no earlier report wrote"),
+        ("figures/new.png", "langdit has no record of writing"),
+        ("figures", "langdit has no record of writing"),
     ],
 )
 def test_a_file_that_the_user_edited_or_added_stops_the_report_before_it_writes(name, cause, tmp_path):
@@ -64,7 +64,7 @@ def test_a_link_is_the_users_even_if_it_leads_nowhere(tmp_path):
     write_files(tmp_path, FIRST)
     (tmp_path / "tables.tex").unlink()
     (tmp_path / "tables.tex").symlink_to("elsewhere.tex")
-    with pytest.raises(InputError, match="no earlier report wrote"):
+    with pytest.raises(InputError, match="langdit has no record of writing"):
         write_files(tmp_path, SECOND)
     assert (tmp_path / "tables.tex").is_symlink()
 
@@ -77,17 +77,18 @@ def test_a_file_that_a_report_once_removed_is_the_users_if_it_comes_back(tmp_pat
     assert (tmp_path / "tables" / "gone.md").exists()
 
 
-def test_a_record_of_names_alone_vouches_for_its_files(tmp_path):
+def test_a_record_without_checksums_cannot_show_that_a_file_is_unedited(tmp_path):
     write_files(tmp_path, FIRST)
     (tmp_path / ".written.json").write_text(json.dumps({"format": 3, "files": list(FIRST)}))
-    write_files(tmp_path, SECOND)
-    assert contents(tmp_path) == SECOND
+    with pytest.raises(InputError, match="Move or delete"):
+        write_files(tmp_path, SECOND)
+    assert contents(tmp_path) == FIRST
 
 
 def test_a_damaged_record_vouches_for_nothing(tmp_path):
     write_files(tmp_path, FIRST)
     (tmp_path / ".written.json").write_text("{")
-    with pytest.raises(InputError, match="no earlier report wrote"):
+    with pytest.raises(InputError, match="langdit has no record of writing"):
         write_files(tmp_path, SECOND)
 
 

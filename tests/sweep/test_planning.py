@@ -19,6 +19,7 @@ from tests.support import FIXTURES, ROOT, RUNGS
 
 SHIPPED = sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml"))
 RELEASED = json.loads((FIXTURES / "fingerprints.json").read_text())
+RELEASED_IN_FORMAT_3 = json.loads((FIXTURES / "format-3-fingerprints.json").read_text())
 SCALES = ["smoke", "laptop", "gpu", "paper"]
 
 
@@ -65,7 +66,15 @@ def test_released_fingerprints_have_not_moved(name):
     assert current == RELEASED[name]
 
 
-@pytest.mark.parametrize("scale", ["smoke", "laptop", "gpu", "paper"])
+@pytest.mark.parametrize("sweep", RELEASED_IN_FORMAT_3)
+def test_no_shipped_sweep_retrains_or_evaluates_again_after_format_3(sweep):
+    """The shipped plugins' source is part of these ids."""
+    runs = variants(sweep, scale="smoke", seeds="42")
+    current = {name: [run.run_id, *sorted(key for _, key in run.required_evals)] for name, run in runs.items()}
+    assert current == RELEASED_IN_FORMAT_3[sweep]
+
+
+@pytest.mark.parametrize("scale", SCALES)
 def test_every_shipped_sweep_can_be_planned(scale):
     assert [plan.name for plan in plan_sweeps(SHIPPED, Overrides(scale=scale))] == SHIPPED
 

@@ -63,6 +63,17 @@ def test_a_workspace_holds_all_that_its_release_exported(fixture, released, work
     assert not [*workspace.glob("sweeps"), *workspace.glob("trials/*/samples")]
 
 
+def test_a_workspace_that_only_shares_its_token_files_is_not_migrated(tmp_path, workspace):
+    theirs = shutil.copytree(FIXTURES / "format-3" / "workspace", tmp_path / "theirs")
+    before = contents(theirs)
+    workspace.mkdir()
+    (workspace / "data").symlink_to(theirs / "data")
+    Workspace(workspace).create()
+
+    assert "nothing to remove" in langdit_here("prune", "--yes")[1]
+    assert {path: content for path, content in contents(theirs).items() if ".linked-from" not in path.parts} == before
+
+
 def test_a_divergence_keeps_its_step(released, workspace):
     released("format-3")
     path = min(workspace.glob("trials/*/state.json"))

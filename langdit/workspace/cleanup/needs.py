@@ -42,7 +42,8 @@ class Needs:
                     self.running.add(key_of(run))
 
     def _users_of(self, top: str) -> list[Workspace]:
-        others = [Workspace(other) for other in sharing_workspaces(open_store(self._workspace.location), top)]
+        locations = sharing_workspaces(open_store(self._workspace.location), top)
+        others = [Workspace(location, read_only=True) for location in locations]
         for other in others:
             if other.locks.is_shared(STARTING):
                 raise InputError(f"a sweep in {other.location}, which shares {top}/, is preparing its runs. Try again.")

@@ -28,6 +28,7 @@ Kind = Literal[
     "runs", "set-aside runs", "token files", "damaged checkpoints", "earlier checkpoints", "optimiser states", "records"
 ]
 _BEING_REMOVED = "being-removed.json"
+_DATA_KEY = re.compile(r"[0-9a-f]{16}")
 _TOKEN_RECORDS = (MANIFEST, "progress.json", _BEING_REMOVED)
 _TOKEN_FILE = re.compile(
     r"(train|held_out|document_ends)\.bin|(tokenizer|tokenizer_roles|manifest|progress|being-removed)\.json"
@@ -124,7 +125,8 @@ def to_prune(workspace: Workspace, optimizer_state: bool, earlier_checkpoints: b
         # The note names its own folder, so a user's copy of it does not count.
         if name.endswith(SET_ASIDE_FILE) and store.read_json_if_valid(f"set-aside/{name}") == {"path": path}:
             removals += _removal(store, "set-aside runs", path, OWN_FILE)
-    removals += _token_removals(store, set(store.children("data")) - needs.token_files())
+    keys = {name for name in store.children("data") if _DATA_KEY.fullmatch(name)}  # A user's copy has another name.
+    removals += _token_removals(store, keys - needs.token_files())
     for key, folder in needs.folders.items():
         removals += _removal(store, "damaged checkpoints", folder.path, OWN_FILE, "damaged")
         if not (optimizer_state or earlier_checkpoints) or key not in needs.requests or key in needs.running:

@@ -45,13 +45,14 @@ def migrate_in_place(store: Store, locks: Locks) -> None:
         _migrate(store)
 
 
-def readable(store: Store, locks: Locks) -> Store:
-    """The workspace in today's format: migrated in place if it can be written now, and else in memory."""
+def readable(store: Store, locks: Locks, in_place: bool) -> Store:
+    """The workspace in today's format: migrated in place if that is allowed and possible now, and else in memory."""
     if not _is_outdated(store):
         return store
-    with suppress(OSError, InputError), sole_writer(store, None):
-        migrate_in_place(store, locks)
-        return store
+    if in_place:
+        with suppress(OSError, InputError), sole_writer(store, None):
+            migrate_in_place(store, locks)
+            return store
     overlay = MemoryOverlay(store)
     _migrate(overlay)
     overlay.freeze()
