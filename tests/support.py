@@ -26,7 +26,7 @@ from langdit.registry import plugin_code
 from langdit.training.checkpoint import Checkpoint
 from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.stores.base import LocalStore
-from langdit.workspace.studies.matching import experiment_id
+from langdit.workspace.studies.equivalence import experiment_id
 from langdit.workspace.studies.record import Study, default_name
 
 ROOT = Path(__file__).parents[1]

@@ -18,7 +18,7 @@ from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides, parse_variant_names, select_variants
 from langdit.text import listed
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE, WORKSPACE_VARIABLE
-from langdit.workspace.studies.matching import changes_between, has_same_results
+from langdit.workspace.studies.equivalence import changes_between, has_same_results
 from langdit.workspace.studies.record import Study
 from langdit.workspace.workspace import Workspace
 

@@ -17,7 +17,7 @@ from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides, plan_sweeps, select_variants, until_with
 from langdit.text import listed
 from langdit.workspace.run_folders.status import run_status
-from langdit.workspace.studies.matching import (
+from langdit.workspace.studies.equivalence import (
     changes_between,
     earlier_names,
     experiment_id,

@@ -16,7 +16,7 @@ from langdit.sweep.run import FIRST_GENERATION, Run
 from langdit.values import fingerprint
 from langdit.workspace.run_folders.folder import timestamp
 from langdit.workspace.run_folders.status import run_status
-from langdit.workspace.studies.matching import experiment_id, selected_work, with_rounds_of
+from langdit.workspace.studies.equivalence import experiment_id, selected_work, with_rounds_of
 from langdit.workspace.studies.record import Request, Study, default_name
 from langdit.workspace.workspace import Workspace
 

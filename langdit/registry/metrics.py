@@ -80,7 +80,7 @@ FEWEST_COMPARED = 8
 """The fewest texts a side for which a distance is computed."""
 FEW_FOR_MAUVE = 2000
 """With fewer texts a side than this, MAUVE gets a warning."""
-MATCHED = {
+AT_MATCHED_ENTROPY = {
     _metric(f"{each.name}_matched", f"Matched {each.label}", "", "lower", "log", "temperatures", False): each
     for each in (GEN_PPL, METRICS["gen_ppl_byte"])
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from langdit.registry.metrics import GEN_PPL, MATCHED, METRICS, Metric
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, GEN_PPL, METRICS, Metric
 from langdit.stats.alignment import Obstacle, likelihood_for, weighted_sum, why_incomparable
 from langdit.stats.comparisons import GridChoice
 from langdit.stats.contrasts import ComparisonResult, Contrast, Contrasts
@@ -125,8 +125,8 @@ def _sample_in_several_ways(variants: Sequence[VariantInfo], evaluations: pd.Dat
 def compute_findings(results: Results, contrasts: Contrasts, only: Collection[str] | None = None) -> Findings:
     """The findings of a sweep. `only` names the variants to show, if not all."""
     metric = results.metric
-    gen_ppl = metric if metric.rewards_repetition else MATCHED.get(metric, GEN_PPL)
-    further = [each for each in results.further_metrics.values() if MATCHED.get(each, gen_ppl) == gen_ppl]
+    gen_ppl = metric if metric.rewards_repetition else AT_MATCHED_ENTROPY.get(metric, GEN_PPL)
+    further = [each for each in results.further_metrics.values() if AT_MATCHED_ENTROPY.get(each, gen_ppl) == gen_ppl]
     measurements = {name: results.measurement(name) for name in results.variants}
     by_evaluation = {name: results.measurements(name, each.step) for name, each in measurements.items()}
 

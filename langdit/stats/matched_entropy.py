@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from langdit.registry.metrics import ENTROPY, MATCHED
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, ENTROPY
 
 TARGET_ENTROPY = "matched_entropy"
 """The column of the entropy to match."""
@@ -29,7 +29,7 @@ def _at_target(rows: pd.DataFrame, target: float | None) -> pd.DataFrame:
         target = rows[f"real_{ENTROPY.name}"].iloc[0]
     entropies = rows[ENTROPY.name].tolist()
     columns: dict[str, Any] = {TARGET_ENTROPY: float(target), MISSING_TEMPERATURE: ""}
-    for metric, source in MATCHED.items():
+    for metric, source in AT_MATCHED_ENTROPY.items():
         columns[metric.name] = _interpolated(entropies, rows[source.name].tolist(), float(target))
     if max(entropies) < target:
         columns[MISSING_TEMPERATURE] = "higher"

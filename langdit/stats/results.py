@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from langdit.errors import InputError
-from langdit.registry.metrics import MATCHED, METRICS, Metric
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, METRICS, Metric
 from langdit.stats.intervals import Estimate, estimate
 from langdit.stats.matched_entropy import with_matched_entropy
 from langdit.sweep.comparison import Comparison
@@ -139,7 +139,7 @@ class Results:
 
         further = [Metric(**each) for variant in variants for each in json.loads(variant.settings["further_metrics"])]
         if any(len(variant.settings["eval.temperature"]) > 1 for variant in variants):
-            further = [*MATCHED, *further]
+            further = [*AT_MATCHED_ENTROPY, *further]
         self.further_metrics = {metric.name: metric for metric in further}
         self.metrics = METRICS | self.further_metrics
         settings = variants[0].settings

@@ -242,10 +242,9 @@ class Mirror:
         )
         for eval_key in eval_keys:
             record = folder.evaluation(eval_key)
+            # A further metric has its evaluation's label, so it goes by its id.
+            name = record["label"] if "settings" in record else eval_key[1]
             # The time is in the name, so that an evaluation redone after a damaged checkpoint is sent again.
-            name = (
-                record["label"] if "settings" in record else eval_key[1]
-            )  # A further metric has its evaluation's label.
             path = f"{EVALUATION_ARTIFACTS}/{eval_key[0]:09d}-{name}-{record['time']:.0f}.json"
             if path not in sent:
                 prefix = f"{EVALUATION_PREFIX}{record['label']}/"

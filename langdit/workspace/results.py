@@ -144,6 +144,7 @@ class StoredRun:
             "step": min(now.step, run.furthest_step),
             "cause": now.cause,
             **run.settings,
+            "plugin_ids": ",".join(run.plugin_ids),
             "data_pin": run.content_hashes["data.source"],
             "tokenizer_pin": run.content_hashes["data.tokenizer"],
             "folder": folder.path if folder else None,

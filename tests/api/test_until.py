@@ -14,7 +14,7 @@ from langdit.api.summary import next_round, summarise
 from langdit.config.adaptive import Round
 from langdit.stats.intervals import estimate, judge, pooled
 from langdit.sweep.planner import Overrides, plan_sweeps
-from langdit.workspace.studies.matching import with_rounds_of
+from langdit.workspace.studies.equivalence import with_rounds_of
 from langdit.workspace.workspace import Workspace
 from tests.support import InProcessScheduler, langdit_here, record_study, run_here, write_sweep
 from tests.synthetic import fill, noise, plant

@@ -214,3 +214,14 @@ def test_published_figures_stand_beside_ours_or_apart_or_nowhere(options, where,
         frame = table_of(summary, "table4").to_frame()
         assert frame["Published (GenPPL/token)"].tolist() == ["87.48", "84.41", "", "80.74", "", "74.03", "61.73"]
         assert frame["Ours vs published"][0] == "+10.0%"
+
+
+def test_a_plugin_under_a_built_in_name_is_not_the_papers_model(tmp_path):
+    norm = "plugins.norm('rms')(lambda spec: torch.nn.LayerNorm(spec.model.width))"
+    (tmp_path / "mine.py").write_text(f"import torch\nfrom langdit import plugins\n{norm}\n")
+    (tmp_path / "sweep.yaml").write_text("plugins: [mine.py]\nladder: {R1: {}, R2: {model.norm: rms}}")
+    options = {"scale": "paper", "seeds": "42", "assignments": ["train.stop_at=50k"]}
+
+    summary = summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", lambda *_: 4, **options))
+
+    assert table_of(summary, "table4").to_frame()["Published (GenPPL/token)"].tolist() == ["87.48", ""]

@@ -19,7 +19,7 @@ from langdit.config.settings.groups import (
 from langdit.config.settings.parts import chosen_formulation
 from langdit.errors import suggest
 from langdit.registry.kinds import KINDS
-from langdit.registry.metrics import MATCHED, METRICS, Metric
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, METRICS, Metric
 from langdit.registry.table import Part
 from langdit.registry.traits import FormulationSettings, Traits
 from langdit.values import SettingError, Settings, ambiguous_ratio
@@ -174,7 +174,9 @@ class RunSpec(Settings):
     def contrasted_metrics(self) -> dict[str, Metric]:
         """The metrics by which this variant can be compared, by name."""
         further = [part.metric for part in self.chosen("metric") if part.metric]
-        return {metric.name: metric for metric in (*METRICS.values(), *MATCHED, *further) if metric.contrasted}
+        return {
+            metric.name: metric for metric in (*METRICS.values(), *AT_MATCHED_ENTROPY, *further) if metric.contrasted
+        }
 
     @model_validator(mode="after")
     def _headline_is_measured(self) -> Self:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from langdit.config.evaluations import own_sampler_name
-from langdit.registry.metrics import FEW_FOR_MAUVE, MATCHED, MAUVE
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, FEW_FOR_MAUVE, MAUVE
 from langdit.report import formatting, wording
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
@@ -80,7 +80,7 @@ def on_further_metrics(findings: Findings, measurements: Sequence[Measurement]) 
     """Explains the metrics that not every evaluation has."""
     targets = [f"{each.mean[TARGET_ENTROPY]:.3f}" for each in measurements if not math.isnan(each.mean[TARGET_ENTROPY])]
     for metric in findings.further_metrics:
-        if metric not in MATCHED:
+        if metric not in AT_MATCHED_ENTROPY:
             unit = f", in {metric.unit}" if metric.unit else ""
             margin = formatting.amount(metric, findings.margin)
             yield f"{metric.label}{unit}: {metric.better} is better, and within ±{margin} is negligible."

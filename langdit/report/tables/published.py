@@ -74,9 +74,9 @@ def _is_paper_scale(variant: VariantInfo, *, extended: bool) -> bool:
 
 
 def _figures_for(variant: VariantInfo) -> dict[tuple[int, int], float]:
-    """By step and denoising steps. There are none for other data."""
+    """By step and denoising steps. There are none for other data, or for a plugin, which may replace any part."""
     settings = variant.settings
-    if settings["data.source"] != _paper_settings()["data.source"]:
+    if settings["data.source"] != _paper_settings()["data.source"] or settings.get("plugin_ids"):
         return {}
     if not variant.parent:
         rung = _paper_rung(settings) if variant.rung else None

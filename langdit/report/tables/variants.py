@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from langdit.registry.metrics import ENTROPY, LIKELIHOOD, MATCHED, METRICS, REFERENCES, Metric
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, ENTROPY, LIKELIHOOD, METRICS, REFERENCES, Metric
 from langdit.report import formatting, wording
 from langdit.report.tables import notes, published
 from langdit.report.tables.table import Table
@@ -122,9 +122,7 @@ def extended_table(findings: Findings) -> Table:
         measurements = findings.by_evaluation[headline.variant.name] or [headline]
         rows += [_extended_row(findings, measurement, metrics) for measurement in measurements]
     rows += _reference_rows(findings, listing, metrics)
-    remarks = [
-        "These runs differ in length and schedule, so they are not matched comparisons. Calls are the denoiser's."
-    ]
+    remarks = ["These runs differ in length and schedule, so they are not contrasted. Calls are the denoiser's."]
     if any(published.COLUMN in row for row in rows):
         remarks.append(published.NOTE)
     remarks += [f"First row of each: {note}" for note in notes.on_evaluations(listing.measurements)]
@@ -162,7 +160,7 @@ def _sampling_row(findings: Findings, measurement: Measurement, first_sampler: s
     against_first = "" if measurement.settings["sampler"] == first_sampler else "none at equal calls"
     if difference := findings.sampler_differences.get(measurement):
         against_first = formatting.change(metric, difference) + wording.own_seeds(difference.n, level.n)
-    others = [ENTROPY, *(each for each in findings.further_metrics if each not in MATCHED)]
+    others = [ENTROPY, *(each for each in findings.further_metrics if each not in AT_MATCHED_ENTROPY)]
     return {
         "Variant": measurement.variant.label,
         "Step": wording.step_text(findings, {measurement.variant.name: measurement.step}),

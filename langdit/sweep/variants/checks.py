@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from langdit.config.evaluations import inapplicable
 from langdit.errors import InputError
-from langdit.registry.metrics import MATCHED, Metric
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, Metric
 from langdit.sweep.variants.variant import Variant
 
 
@@ -45,7 +45,7 @@ def _refuse_one_temperature(variants: Sequence[Variant]) -> None:
     for variant in variants:
         headline = variant.spec.report.metric
         own = [metric.name for metric in variant.metrics]
-        matched = headline in [metric.name for metric in MATCHED] and headline not in own
+        matched = headline in [metric.name for metric in AT_MATCHED_ENTROPY] and headline not in own
         if matched and len(variant.spec.eval.temperature) < 2:
             raise InputError(
                 f"{variant.written_at['report.metric']}: report.metric: {headline} is read between temperatures, and "
