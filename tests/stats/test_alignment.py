@@ -2,11 +2,11 @@
 
 import pytest
 import yaml
-from langdit.stats.sentences import compute_findings
 
 from langdit.api.summary import summarise
 from langdit.report.warnings import warnings_for
 from langdit.stats.contrasts import compute_contrasts
+from langdit.stats.findings import compute_findings
 from langdit.stats.intervals import holm
 from langdit.stats.results import Results
 from tests.support import AUTOREGRESSIVE, MASKED, PLAID, langdit_here
