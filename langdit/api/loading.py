@@ -32,11 +32,11 @@ def _runs_of_studies(workspace: Workspace, names: Iterable[str]) -> list[Run]:
 
 def _current_runs(workspace: Workspace) -> list[Run]:
     recorded = workspace.recorded_runs()
-    left_out = {(run.run_id, run.generation) for run in recorded.superseded}
-    left_out -= {(run.run_id, run.generation) for run in recorded.current}
+    left_out = {run.key for run in recorded.superseded}
+    left_out -= {run.key for run in recorded.current}
     if left_out:
         studies = workspace.studies.all()
-        names = [each.name for each in studies if any((run.run_id, run.generation) in left_out for run in each.runs)]
+        names = [each.name for each in studies if any(run.key in left_out for run in each.runs)]
         warnings.warn(
             f"{len(left_out)} run(s) are left out, since a later command ran their sweep with other settings, or "
             f"retrained them. To read them, give study= one of: {', '.join(names)}.",

@@ -18,8 +18,6 @@ from langdit.workspace.results import StoredRun, read_run_rows
 from langdit.workspace.tables import build_tables
 from langdit.workspace.workspace import Workspace
 
-__all__ = ["Summary", "announcement", "next_round", "summarise"]
-
 _EVALUATIONS_KEPT = 64
 """A contrast's sides are read again for the next metric and the next contrast."""
 

@@ -15,7 +15,6 @@ from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import select_variants
 from langdit.sweep.run import Run
 from langdit.text import listed
-from langdit.workspace.cleanup.needs import key_of
 from langdit.workspace.cleanup.removals import set_aside
 from langdit.workspace.locks import STARTING
 from langdit.workspace.studies.record import Request, Study
@@ -23,7 +22,7 @@ from langdit.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
     from langdit.api.result import Result
-    from langdit.api.summary import Summary
+    from langdit.report.summary import Summary
 
 
 class SweepRunner:
@@ -105,8 +104,8 @@ class SweepRunner:
         run_ids = {run.run_id for plan in self._plans for run in plan.runs if run.variant in self._retrained}
         plans = with_generations(self._workspace, self._study.plans, run_ids)
         self._study = self._study.model_copy(update={"plans": tuple(plans)})
-        after = {key_of(run) for plan in plans for run in plan.whole.runs}
-        self._replaced = [run for run in before if key_of(run) not in after]
+        after = {run.key for plan in plans for run in plan.whole.runs}
+        self._replaced = [run for run in before if run.key not in after]
 
     def _record_study(self) -> None:
         """The first session calls this once its checks have passed, so that bad input leaves no study behind."""
@@ -129,9 +128,9 @@ class SweepRunner:
                 self._workspace.make_run(successors[run.run_id]).protect(old.protected_steps())
         for location in set_aside(self._workspace, self._replaced):
             say(f"Set aside: {location}")
-        replaced = set(map(key_of, self._replaced))
+        replaced = {run.key for run in self._replaced}
         studies = self._workspace.studies.all()
-        if keepers := [study.name for study in studies if replaced.intersection(map(key_of, study.needed_runs))]:
+        if keepers := [study.name for study in studies if any(run.key in replaced for run in study.needed_runs)]:
             say(f"The earlier runs stay as they are for {listed(keepers)}. Give --retrain there to redo those too.")
 
     def _run_rounds(self) -> tuple[list["Summary"], list[Failure]]:

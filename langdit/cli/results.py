@@ -27,7 +27,7 @@ from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
     from langdit.api.study_lookup import Found
-    from langdit.api.summary import Summary
+    from langdit.report.summary import Summary
     from langdit.workspace.workspace import Workspace
 
 

@@ -21,6 +21,8 @@ from langdit.values import Settings
 
 FIRST_GENERATION = ""
 
+RunKey = tuple[str, str | None]
+"""A run's id and generation."""
 EvalKey = tuple[int, str]
 """Names one stored evaluation of a run, or one further metric of it: the step and a fingerprint."""
 
@@ -122,6 +124,11 @@ class Run(Settings):
     def label(self) -> str:
         """What messages call the run."""
         return f"{self.variant} seed {self.seed}"
+
+    @property
+    def key(self) -> RunKey:
+        """What tells its folder from every other."""
+        return self.run_id, self.generation
 
     @property
     def address(self) -> tuple[str, str, str, int, str]:

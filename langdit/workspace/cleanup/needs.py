@@ -5,20 +5,12 @@ from collections.abc import Collection
 
 from langdit.config.identity import data_key
 from langdit.errors import InputError
-from langdit.sweep.run import Run
+from langdit.sweep.run import Run, RunKey
 from langdit.workspace.locks import STARTING
 from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.sharing import sharing_workspaces
 from langdit.workspace.stores.locations import open_store
 from langdit.workspace.workspace import Workspace
-
-RunKey = tuple[str, str | None]
-"""A run's id and generation."""
-
-
-def key_of(run: Run) -> RunKey:
-    """What tells a run's folder from every other."""
-    return run.run_id, run.generation
 
 
 class Needs:
@@ -37,9 +29,9 @@ class Needs:
         """The runs of studies that are running."""
         for user in self._users_of("trials"):
             for run, is_running in self._runs_in(user):
-                self.requests[key_of(run)].append(run)
+                self.requests[run.key].append(run)
                 if is_running:
-                    self.running.add(key_of(run))
+                    self.running.add(run.key)
 
     def _users_of(self, top: str) -> list[Workspace]:
         locations = sharing_workspaces(open_store(self._workspace.location), top)

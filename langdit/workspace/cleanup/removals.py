@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from langdit.errors import InputError
-from langdit.sweep.run import Run
-from langdit.workspace.cleanup.needs import Needs, RunKey, key_of
+from langdit.sweep.run import Run, RunKey
+from langdit.workspace.cleanup.needs import Needs
 from langdit.workspace.run_folders.folder import (
     MANIFEST,
     OPTIMIZER_FILE,
@@ -70,19 +70,19 @@ def _token_removals(store: Store, keys: set[str]) -> Iterator[Removal]:
 
 def _children_first(runs: Sequence[Run]) -> list[Run]:
     """Were a command killed halfway, no run may be left that continues one which is gone."""
-    return sorted({key_of(run): run for run in runs}.values(), key=lambda run: -run.first_step)
+    return sorted({run.key: run for run in runs}.values(), key=lambda run: -run.first_step)
 
 
 def to_remove(workspace: Workspace, study: Study) -> list[Removal]:
     """What `rm` removes. The study's record goes last, so that the same command finishes a removal that was killed."""
     store = workspace.store
     needs = Needs(workspace, without=study.id)
-    going = needs.unneeded(set(map(key_of, study.needed_runs)))
+    going = needs.unneeded({run.key for run in study.needed_runs})
     names = store.children("trials")
     removals = []
-    for run in _children_first([run for run in study.needed_runs if key_of(run) in going]):
-        if key_of(run) in needs.folders:
-            paths = [needs.folders[key_of(run)].path]
+    for run in _children_first([run for run in study.needed_runs if run.key in going]):
+        if run.key in needs.folders:
+            paths = [needs.folders[run.key].path]
         else:  # It may be half removed. A user's copy of a run still has its run.json.
             paths = [f"trials/{name}" for name in names if name.endswith(folder_ending(run))]
             paths = [path for path in paths if RUN_FILE not in store.children(path)]
@@ -161,9 +161,9 @@ def set_aside(workspace: Workspace, replaced: Sequence[Run]) -> list[str]:
     locations = []
     with suppress(InputError), workspace.lock("trials"):  # If what is needed cannot be known, all of them stay.
         needs = Needs(workspace)
-        going = needs.unneeded(set(map(key_of, replaced))) & needs.folders.keys()
-        for run in _children_first([run for run in replaced if key_of(run) in going]):
-            folder = needs.folders[key_of(run)]
+        going = needs.unneeded({run.key for run in replaced}) & needs.folders.keys()
+        for run in _children_first([run for run in replaced if run.key in going]):
+            folder = needs.folders[run.key]
             if workspace.is_locked(run.run_id) or workspace.store.leads_outside(folder.path):
                 continue
             target = f"set-aside/{timestamp()}/{folder.path.removeprefix('trials/')}"
