@@ -8,7 +8,13 @@ from pydantic.fields import FieldInfo
 
 from langdit.config.adaptive import Until
 from langdit.config.dotted import show
-from langdit.config.resolve import DERIVED_SETTINGS, RELATIVE_SETTINGS, STEP_SETTINGS
+from langdit.config.resolve import (
+    AUTOMATIC_SETTINGS,
+    DERIVED_SETTINGS,
+    RELATIVE_SETTINGS,
+    STEP_SETTINGS,
+    SWITCHED_SETTINGS,
+)
 from langdit.config.schema import description_of, documented_settings
 from langdit.config.settings import RunSpec
 from langdit.config.sweep_file import MatchEntry, SweepFile, VariantEntry
@@ -59,6 +65,8 @@ def settings_reference() -> str:
         "(`model.norm: rms`) or nested. The defaults below hold where the scale sets nothing else.",
         f"These may be given as a share of `train.steps`, such as `20%`: {_code_list(STEP_SETTINGS)}.",
         f"For these, a share is of the value that it replaces: {_code_list(RELATIVE_SETTINGS)}.",
+        f"`none`, `off`, `false` or `null` turns these off, and `auto` is refused: {_code_list(SWITCHED_SETTINGS)}.",
+        f"For these, `auto` or `null` has a value chosen, and `none` is refused: {_code_list(AUTOMATIC_SETTINGS)}.",
     ]
     settings = documented_settings()
     for group, group_field in RunSpec.model_fields.items():

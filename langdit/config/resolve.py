@@ -17,6 +17,7 @@ from langdit.config.content_hashes import LOCATED_SETTINGS, ContentHasher
 from langdit.config.dotted import flatten, nest, show
 from langdit.config.settings import ContinueFrom, RunSpec
 from langdit.config.yaml_file import parse_yaml, where_of
+from langdit.credentials import has_credentials
 from langdit.errors import InputError, suggest
 from langdit.registry.kinds import KINDS
 from langdit.values import SettingError, as_list, fold_case, parse_share, parse_whole
@@ -40,7 +41,39 @@ RELATIVE_SETTINGS = ("train.steps", "eval.nfe", "model.width", "model.depth", "m
 """A share here is of the value that it replaces, so `train.steps: 400%` works at every scale."""
 DERIVED_SETTINGS = ("model.ff_width", "model.vocab_rows")
 """Their defaults follow from other settings, and `null` brings those back."""
+SWITCHED_SETTINGS = (
+    "data.separator",
+    "data.max_documents",
+    "data.held_out_last",
+    "train.stop_at",
+    "train.clip",
+    "train.continue_from",
+    "eval.every",
+)
+"""Without a value these are off, and nothing chooses one for them."""
+AUTOMATIC_SETTINGS = (
+    *DERIVED_SETTINGS,
+    "train.schedule_lr",
+    "train.decay_from",
+    "eval.steps",
+    "eval.early_samples",
+    "resources.parallel",
+    "resources.micro_batch",
+    "resources.log_every",
+    "resources.stall_after",
+    "resources.stop_grace",
+)
+"""Without a value these follow from the others, and they are never off."""
+_OFF = ("none", "null", "off", "false")
 _DEFAULTS = flatten(RunSpec())
+_OPTIONS = {
+    "seed": "--seeds 1,2,3, or 'seeds:' at the top of the sweep file. eval.seed is only the seed of sampling",
+    "scale": "--scale, or 'scale:' at the top of the sweep file",
+    "only": "--only",
+    "within": "--within, or 'until:' at the top of the sweep file",
+    "workspace": "--workspace",
+}
+"""What users take for settings, and where it goes."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +117,11 @@ def make_layer(written: Mapping[str, Any] | None, folder: Path) -> Layer:
     for key, value, where in _leaves(written or {}):
         if key in layer:
             raise InputError(f"{where}: duplicate setting '{key}', first at {layer[key].where}. Remove one.")
+        if has_credentials(str(value)):
+            raise InputError(
+                f"{where}: {key} holds a URI's credentials, and settings are stored and shown. Take them out. "
+                "A plugin can read them from an environment variable."
+            )
         layer[key] = Setting(_plain(value), where, folder)
     return layer
 
@@ -97,7 +135,9 @@ def parse_overrides(assignments: Iterable[str], folder: Path | None = None) -> L
             raise InputError(f"--set {assignment}: write it as key=value, such as --set train.lr=1e-3.")
         # Only lists, mappings and quotes go through YAML, so that a glob or a '#' in a path stays text.
         structured = text in ("", "null", "~") or text[0] in "[{'\""
-        value = parse_yaml(text, lambda _: "--set") if structured else text
+        # Nothing after the sign is often a shell's unset variable, and must not turn anything off.
+        is_blank = not text and key in SWITCHED_SETTINGS
+        value = parse_yaml(text, lambda _: "--set") if structured and not is_blank else text
         layer |= make_layer({key: value}, folder or Path.cwd())
     return layer
 
@@ -148,9 +188,26 @@ def _merge(layers: Iterable[Layer]) -> Layer:
     return merged
 
 
+def _read_word(key: str, setting: Setting) -> Any:
+    """The setting's value, or None for a word such as `off` or `auto`. It refuses a word that would mislead."""
+    word = fold_case(setting.value)
+    problem = f"{setting.where}: {key}: '{setting.value}':"
+    if key in SWITCHED_SETTINGS:
+        if word in ("auto", "default") or setting.value == "":
+            example = f" such as {_DEFAULTS[key]}" if _DEFAULTS[key] else ""
+            raise InputError(f"{problem} nothing chooses a value for it. Give one{example}, or 'none' to turn it off.")
+        return None if word in _OFF else setting.value
+    if key in AUTOMATIC_SETTINGS:
+        if word in _OFF:
+            instead = " For no decay, set train.decay to none." if key == "train.decay_from" else ""
+            raise InputError(f"{problem} it cannot be turned off. Give a value, or 'auto' to have one chosen.{instead}")
+        return None if word == "auto" else setting.value
+    return setting.value
+
+
 def _values(merged: Layer) -> dict[str, Any]:
     """The values to validate, with shares of `train.steps` as steps."""
-    values = {key: setting.value for key, setting in merged.items()}
+    values = {key: _read_word(key, setting) for key, setting in merged.items()}
     last_step = values.get("train.steps", _DEFAULTS["train.steps"])
     for key, largest in {"eval.steps": last_step, "resources.keep": last_step, "eval.nfe": 0}.items():
         if key in merged:
@@ -226,7 +283,10 @@ def _known_settings(merged: Layer) -> list[str]:
 
 
 def _nearest_setting(key: str, known: list[str]) -> str:
-    same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    ending = key.rpartition(".")[2]
+    if ending.removesuffix("s") == "seed" or key in _OPTIONS:
+        return f"Use {_OPTIONS[ending.removesuffix('s')]}."
+    same_ending = [name for name in known if name.rpartition(".")[2] == ending]
     if len(same_ending) == 1:
         return f"Did you mean '{same_ending[0]}'?"
     groups = get_close_matches(key, RunSpec.model_fields, n=1)
