@@ -23,6 +23,7 @@ from langdit.console import print_line, print_unbroken, say
 from langdit.orchestration.signals import interrupt_on_stop_signals
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides, select_variants
+from langdit.sweep.schedules import planned_schedule_warnings
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
@@ -85,6 +86,8 @@ def plan(
         print_json(entries, plans)
     else:
         print_plan(plans, entries)
+    for warning in planned_schedule_warnings(plans):
+        say(f"Warning: {warning}", "yellow")
 
 
 @app.command()
