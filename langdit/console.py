@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from langdit.credentials import without_credentials
 from langdit.text import printable
 
 UNWRAPPED = 10_000
@@ -22,7 +23,8 @@ messages = Console(stderr=True, force_jupyter=False, markup=False, emoji=False, 
 
 def say(message: str, style: str = "") -> None:
     """Writes a message to standard error."""
-    messages.print(Text("\n".join(map(printable, message.split("\n"))), style), soft_wrap=True)
+    lines = without_credentials(message).split("\n")
+    messages.print(Text("\n".join(map(printable, lines)), style), soft_wrap=True)
 
 
 def results_console() -> Console:

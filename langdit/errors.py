@@ -4,8 +4,15 @@ import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from langdit.credentials import without_credentials
 
-class InputError(Exception):
+
+class _WithoutCredentials(Exception):
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_credentials(each) if isinstance(each, str) else each for each in arguments))
+
+
+class InputError(_WithoutCredentials):
     """Something that the user gave is wrong. The message says what and where, and a command exits with code 2.
 
     Example:
@@ -16,7 +23,7 @@ class InputError(Exception):
     """
 
 
-class StoreError(OSError):
+class StoreError(_WithoutCredentials, OSError):
     """A remote workspace did not answer, or refused."""
 
 
@@ -32,8 +39,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The first line of an error's message, or its type if it has none."""
-    lines = str(error).strip().splitlines()
+    """The first line of an error's message without credentials, or its type if it has none."""
+    lines = without_credentials(str(error)).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import platform
+from contextlib import suppress
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
@@ -23,6 +25,15 @@ def cache_folder() -> Path:
     """The folder of this machine's caches. It can be deleted at any time between sweeps."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "langdit"
     return Path(os.environ.get("LANGDIT_CACHE") or default)
+
+
+def cache_compiled_code() -> None:
+    """Points torch at the cache for compiled code. It makes that folder even if it compiles nothing."""
+    with suppress(OSError):  # With a read-only home, torch keeps to the temporary folder.
+        folder = cache_folder().absolute() / "compiled" / platform.node()  # Machines may share a home.
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
 
 
 def shipped(name: str) -> Path:

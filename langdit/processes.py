@@ -3,12 +3,15 @@
 `multiprocessing` would import the caller's script again, and leaves its children running when their parent is killed.
 """
 
+import atexit
 import os
 import pickle
 import queue
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Mapping
@@ -16,7 +19,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any, Generic, NamedTuple, Self, TypeVar
 
-from langdit.files import PACKAGE
+from langdit.credentials import StreamWithoutCredentials
+from langdit.files import PACKAGE, cache_compiled_code
 
 T = TypeVar("T")
 _START = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); from {__name__} import main; main()"
@@ -61,6 +65,7 @@ class Parent:
         self.pid = os.getppid()
         self.wants_stop = threading.Event()
         """Set once the parent has called `ask_to_stop`, or has died."""
+        self._temporary_folder = os.environ["TMPDIR"]
         self._outgoing = outgoing
         self._sending = threading.Lock()
         self._messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -72,7 +77,12 @@ class Parent:
                 self._messages.put(incoming.recv_bytes())
         self.wants_stop.set()
         if not stops_itself:
+            self.delete_temporary_folder()
             _kill(os.getpid())
+
+    def delete_temporary_folder(self) -> None:
+        """Deletes this process's temporary folder, which the parent cannot do if it has died."""
+        shutil.rmtree(self._temporary_folder, ignore_errors=True)
 
     def send(self, message: object) -> None:
         """Sends a message to the parent. Any thread may call it."""
@@ -89,6 +99,7 @@ class Subprocess(Generic[T]):
 
     The function must be importable, and its arguments, messages and result picklable. Leaving the `with` block kills
     the child. It has a session of its own, so Ctrl-C reaches the parent alone, and it prints to standard error.
+    It has a temporary folder of its own too, so nothing stays behind when it or one of its children is killed.
 
     Args:
         on_terminal: Share the parent's terminal instead, with its input, output and Ctrl-C.
@@ -111,13 +122,15 @@ class Subprocess(Generic[T]):
         self._incoming, child_outgoing = Pipe(duplex=False)
         descriptors = [child_incoming.fileno(), child_outgoing.fileno()]
         name = f"{function.__module__}.{function.__name__}"  # Only for `ps` to show.
+        cache_compiled_code()  # Or it would go with the temporary folder.
+        self._temporary_folder = tempfile.mkdtemp(prefix="langdit-")
         with child_incoming, child_outgoing:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, *map(str, descriptors), str(int(stops_itself)), name],
                 stdin=None if on_terminal else subprocess.DEVNULL,
                 stdout=None if on_terminal else log or _STDERR,
                 stderr=log,
-                env=environment,
+                env={**(environment or os.environ), "TMPDIR": self._temporary_folder},
                 pass_fds=descriptors,
                 start_new_session=not on_terminal,
             )
@@ -156,7 +169,7 @@ class Subprocess(Generic[T]):
             raise SubprocessDiedError(self._process.wait()) from None
         message = pickle.loads(content)
         if isinstance(message, _Returned | _Raised):
-            with suppress(subprocess.TimeoutExpired):  # So that its exit handlers can delete its temporary files.
+            with suppress(subprocess.TimeoutExpired):  # So that its exit handlers can run.
                 self._process.wait(_EXIT_SECONDS)
         if isinstance(message, _Raised):
             raise message.error
@@ -172,12 +185,13 @@ class Subprocess(Generic[T]):
         return value
 
     def close(self) -> None:
-        """Kills the child, if it still runs."""
+        """Kills the child, if it still runs, and deletes its temporary folder."""
         if self.exit_code is None:
             _kill(self.pid)
         self._process.wait()
         self._outgoing.close()
         self._incoming.close()
+        shutil.rmtree(self._temporary_folder, ignore_errors=True)
 
 
 def _sendable(error: BaseException) -> BaseException:
@@ -197,6 +211,10 @@ def main() -> None:
     # A program that the function starts must not hold the pipes open, or this process's death would not show.
     os.set_inheritable(reading, False)
     os.set_inheritable(writing, False)
+    sys.stderr = StreamWithoutCredentials(
+        sys.stderr.buffer, sys.stderr.encoding, sys.stderr.errors, line_buffering=True
+    )
+    atexit.register(shutil.rmtree, os.environ["TMPDIR"], ignore_errors=True)
     incoming = Connection(reading, writable=False)
     try:
         call = incoming.recv_bytes()

@@ -12,7 +12,7 @@ from langdit.processes import Subprocess, SubprocessDiedError
 from tests.processes import wait_for
 
 FUNCTIONS = """
-import os, sys, time
+import os, sys, tempfile, time
 from langdit.errors import InputError
 
 def double(parent, number):
@@ -29,14 +29,19 @@ def raise_local_error(parent):
         pass
     raise Local("odd")
 
+def complain(parent):
+    print("retrying https://ann:s3cret@hub.test/a", file=sys.stderr)
+
 def die(parent):
     os._exit(7)
 
 def sleep(parent, mark):
+    tempfile.mkdtemp()
     parent.send("started")
     time.sleep(600)
 
 def stop_in_order(parent, mark):
+    tempfile.mkdtemp()
     parent.send("started")
     parent.wants_stop.wait()
     time.sleep(0.2)
@@ -98,15 +103,31 @@ def test_an_error_or_a_death_is_raised_in_the_parent(name, kind, message, functi
     assert str(raised.value) == message
 
 
-def test_leaving_the_block_kills_the_child(functions):
+def test_what_a_child_writes_to_standard_error_has_no_credentials(functions, capfd):
+    with Subprocess(functions.complain) as child:
+        child.result()
+    assert capfd.readouterr().err == "retrying https://hub.test/a\n"
+
+
+@pytest.fixture
+def temporary(tmp_path, monkeypatch):
+    folder = tmp_path / "temporary"
+    folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    return folder
+
+
+def test_leaving_the_block_kills_the_child(functions, temporary):
     with Subprocess(functions.sleep, None) as child:
         child.receive()
         assert not child.has_answered(0.1)
     assert not is_alive(child.pid)
+    assert list(temporary.iterdir()) == []
 
 
 @pytest.mark.parametrize("name", ["sleep", "stop_in_order"])
-def test_the_child_ends_when_its_parent_is_killed(name, functions, tmp_path):
+def test_the_child_ends_when_its_parent_is_killed(name, functions, tmp_path, temporary):
     """The script has no `__main__` guard, so a child that imported it would never answer."""
     (tmp_path / "script.py").write_text(SCRIPT)
     mark = tmp_path / "stopped"
@@ -115,3 +136,4 @@ def test_the_child_ends_when_its_parent_is_killed(name, functions, tmp_path):
         parent.kill()
     wait_for(lambda: not is_alive(child_pid), "the child to end", 60)
     assert mark.exists() == (name == "stop_in_order")
+    assert list(temporary.iterdir()) == []

@@ -10,10 +10,12 @@ from langdit.api.progress import ProgressView
 from langdit.api.study_update import plan_study, save_study, with_generations
 from langdit.console import say
 from langdit.errors import InputError
+from langdit.files import cache_compiled_code
 from langdit.orchestration.session import Failure, LeaseCheck, Placement, Session
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import select_variants
 from langdit.sweep.run import Run
+from langdit.sweep.schedules import planned_schedule_warnings
 from langdit.text import listed
 from langdit.workspace.cleanup.removals import set_aside
 from langdit.workspace.locks import STARTING
@@ -57,6 +59,7 @@ class SweepRunner:
 
     def run(self) -> "Result":
         """Raises InputError before anything has trained, and KeyboardInterrupt once the runs have stopped."""
+        cache_compiled_code()
         with self._locks:
             if self._workspace.exists:
                 self._lock_workspace()
@@ -96,6 +99,8 @@ class SweepRunner:
             say(f"Its files have changed, so what it gave before is now the study {self._displaced.name}.")
         if self._placement.in_process and any(run.resources.workers > 1 for run in self._study.runs):
             say("--debug trains with one worker, so rounding and dropout masks may differ from a normal run.", "yellow")
+        for warning in planned_schedule_warnings(self._plans):
+            say(f"Warning: {warning}", "yellow")
 
     def _start_new_generations(self) -> None:
         if self._workspace.locks.is_shared(self._study.id):

@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from langdit.cli import models, project, results, studies, sweep
-from langdit.cli.streams import damage_as_messages, outlive_readers
+from langdit.cli.streams import damage_as_messages, guard_streams
 from langdit.console import say
 from langdit.errors import InputError, StoreError, first_line, is_disk_full
+from langdit.files import cache_compiled_code
 from langdit.registry.plugin_code import blame, line_in_plugin
 from langdit.version import __version__
 from langdit.workspace.stores.locations import WORKSPACE_VARIABLE
@@ -64,7 +65,8 @@ def _global_options(
 def main() -> None:
     """Runs the command line, and turns the errors that a user can mend into one message and an exit code."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    outlive_readers()
+    guard_streams()
+    cache_compiled_code()
     try:
         with damage_as_messages():
             app(prog_name="langdit")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from langdit.console import say
+from langdit.credentials import StreamWithoutCredentials
 from langdit.workspace.stores.documents import DamageWarning
 
 
@@ -22,18 +23,18 @@ class _IgnoringClosedReader(io.FileIO):
             return len(data)
 
 
-def _ignoring_closed_reader(stream: TextIO) -> TextIO:
+def _ignoring_closed_reader(stream: TextIO, wrapper: type[io.TextIOWrapper]) -> TextIO:
     # An ASCII terminal still gets its table.
     raw = io.BufferedWriter(_IgnoringClosedReader(stream.fileno(), "w", closefd=False))
-    return io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
+    return wrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
 
 
-def outlive_readers() -> None:
-    """Keeps a pipe or terminal that has closed from ending a sweep, or changing the exit code."""
+def guard_streams() -> None:
+    """Keeps credentials off standard error, and a closed pipe or terminal from ending a sweep or changing its code."""
     if sys.__stdout__ and sys.stdout is sys.__stdout__:
-        sys.stdout = _ignoring_closed_reader(sys.__stdout__)
+        sys.stdout = _ignoring_closed_reader(sys.__stdout__, io.TextIOWrapper)
     if sys.__stderr__ and sys.stderr is sys.__stderr__:
-        sys.stderr = _ignoring_closed_reader(sys.__stderr__)
+        sys.stderr = _ignoring_closed_reader(sys.__stderr__, StreamWithoutCredentials)
 
 
 @contextmanager

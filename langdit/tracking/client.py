@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-from langdit.tracking.locations import artifact_root, database_of, team_server, tracking_uri
+from langdit.tracking.locations import artifact_root, connection_uri, database_of, team_server
 from langdit.workspace.run_folders.folder import timestamp
 from langdit.workspace.workspace import Workspace
 
@@ -39,7 +39,7 @@ def connect(workspace: Workspace) -> MlflowClient:
             leftover.unlink()
         SqlAlchemyStore(f"sqlite:///{partial}", artifact_root(workspace)).engine.dispose()
         partial.rename(database)
-    return MlflowClient(tracking_uri(workspace))
+    return MlflowClient(connection_uri(workspace))
 
 
 def search_runs(client: MlflowClient, experiment_ids: list[str], tags: Mapping[str, str]) -> Iterator[Run]:

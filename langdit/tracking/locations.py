@@ -3,12 +3,13 @@
 import os
 from pathlib import Path
 
+from langdit.credentials import with_escaped_credentials, without_credentials
 from langdit.workspace.workspace import Workspace
 
 
 def team_server() -> str | None:
-    """The address that MLFLOW_TRACKING_URI names, if it is set."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or None
+    """The address that MLFLOW_TRACKING_URI names, with its credentials, if it is set."""
+    return with_escaped_credentials(os.environ.get("MLFLOW_TRACKING_URI", "")) or None
 
 
 def database_of(workspace: Workspace) -> Path:
@@ -16,9 +17,14 @@ def database_of(workspace: Workspace) -> Path:
     return workspace.local_folder / "mlflow.db"
 
 
-def tracking_uri(workspace: Workspace) -> str:
-    """The address of the MLflow that mirrors the workspace."""
+def connection_uri(workspace: Workspace) -> str:
+    """The address of the MLflow that mirrors the workspace, with its credentials. It is only for MLflow itself."""
     return team_server() or f"sqlite:///{database_of(workspace)}"
+
+
+def tracking_uri(workspace: Workspace) -> str:
+    """The address of the MLflow that mirrors the workspace, to show."""
+    return without_credentials(connection_uri(workspace))
 
 
 def has_database(workspace: Workspace) -> bool:

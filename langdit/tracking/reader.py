@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from mlflow import MlflowClient
 from mlflow.entities import Run
-from mlflow.exceptions import MlflowException
 
+from langdit.credentials import with_escaped_credentials
 from langdit.errors import InputError, first_line
 from langdit.tracking.client import (
     CURRENT_TAG,
@@ -76,6 +76,7 @@ def _results(client: MlflowClient, run: Run, samples: bool, steps: Collection[in
 
 def read_mlflow(address: str, samples: bool, steps: Collection[int] | None) -> list[RunRows]:
     """The rows of every current run at an MLflow address."""
+    address = with_escaped_credentials(address)
     if address.startswith("sqlite:///") and not Path(address.removeprefix("sqlite:///")).is_file():
         raise InputError(f"there is no database at {address}.")  # MLflow would make an empty one.
     try:
@@ -96,5 +97,5 @@ def read_mlflow(address: str, samples: bool, steps: Collection[int] | None) -> l
             )
         ordered = sorted(chosen.values(), key=lambda run: run.info.start_time)
         return [_results(client, run, samples, steps) for run in ordered]
-    except (MlflowException, FileNotFoundError) as error:
+    except Exception as error:  # MLflow, its HTTP client and its database each raise their own, with the URI in it.
         raise InputError(f"cannot read MLflow at {address}: {first_line(error)[:300]}") from None

@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from langdit.errors import InputError
-from langdit.tracking.locations import tracking_uri
+from langdit.tracking.locations import connection_uri
 from langdit.workspace.workspace import Workspace
 
 HOST = "127.0.0.1"
@@ -27,9 +27,12 @@ def serve(workspace: Workspace, port: int) -> NoReturn:
     """Replaces this process by MLflow's server, so that whatever ends the command ends the server."""
     # The server talks to Docker whenever it finds it.
     path = [folder for folder in os.get_exec_path() if not shutil.which("docker", path=folder)]
-    environment = os.environ | {"PATH": os.pathsep.join(path), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    environment = os.environ | {
+        "PATH": os.pathsep.join(path),
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_BACKEND_STORE_URI": connection_uri(workspace),  # Every user of the machine can read a command line.
+    }
     options = {
-        "--backend-store-uri": tracking_uri(workspace),
         "--artifacts-destination": str(workspace.local_folder / "mlflow-artifacts"),
         "--app-name": "langdit",
         "--host": HOST,

@@ -78,6 +78,11 @@ class SchedulerProcess:
         bfloat16: bool,
         note: Callable[[str], None],
     ) -> None:
+        if address and "@" in address:
+            shown = address.rpartition("@")[2]
+            raise InputError(
+                f"--address: Ray takes no user or password. Give {shown}, and any token as RAY_AUTH_TOKEN."
+            )
         self._workspace = workspace
         self._note = note
         self._setup = Setup(
@@ -86,8 +91,6 @@ class SchedulerProcess:
             demands=tuple(demands),
             bfloat16=bfloat16,
             session_id=uuid.uuid4().hex,
-            # Ray's socket paths must stay short, which the usual temporary folder may not be.
-            scratch=tempfile.mkdtemp(prefix="langdit-", dir="/tmp"),
             log_path=f"logs/ray-{timestamp()}.log",
         )
         self.log_url = workspace.store.url(self._setup.log_path)
@@ -102,6 +105,8 @@ class SchedulerProcess:
     def __enter__(self) -> Self:
         self._workspace.store.write_json(self._setup.marker_path, {})
         environment = _environment(embedded=self._setup.address is None)
+        # Ray's socket paths must stay short, which the usual temporary folder may not be.
+        self._setup = self._setup.model_copy(update={"scratch": tempfile.mkdtemp(prefix="langdit-", dir="/tmp")})
         with Path(self._setup.scratch, LOG_FILE).open("wb") as log:
             self._child = Subprocess(_run_scheduler, self._setup, stops_itself=True, log=log, environment=environment)
         self._reader.start()

@@ -125,11 +125,12 @@ def _tune(setup: Setup, job: Job, parallel: int, emit: Emit, stopping: threading
     ).fit()
 
 
-def _exit(setup: Setup, code: int, parent_pid: int) -> NoReturn:
+def _exit(setup: Setup, code: int, parent: Parent) -> NoReturn:
     """Kills the embedded cluster and exits. Everything is in the workspace by now, so nothing is lost."""
     sys.stderr.flush()
     kill_session(os.getpid())
-    if os.getppid() != parent_pid:
+    if os.getppid() != parent.pid:
+        parent.delete_temporary_folder()
         with suppress(Exception):  # There is nobody left to tell.
             keep_log(Workspace(setup.workspace), setup)
     os._exit(code)
@@ -144,12 +145,12 @@ def schedule(parent: Parent, setup: Setup) -> NoReturn:
     def stop_when_asked() -> None:
         parent.wants_stop.wait()
         if not tuning.is_set():
-            _exit(setup, 1, parent.pid)
+            _exit(setup, 1, parent)
         threading.Thread(target=kv_store.order_stop, daemon=True).start()  # It blocks if Ray's store has gone.
         grace = watchdog.stop_grace()
         parent.send(Event(kind="stopping", seconds=grace))
         time.sleep(grace)
-        _exit(setup, OUT_OF_TIME, parent.pid)
+        _exit(setup, OUT_OF_TIME, parent)
 
     threading.Thread(target=stop_when_asked, daemon=True).start()
     code = 0
@@ -168,4 +169,4 @@ def schedule(parent: Parent, setup: Setup) -> NoReturn:
     except BaseException:
         traceback.print_exc()
         code = 1
-    _exit(setup, code, parent.pid)
+    _exit(setup, code, parent)

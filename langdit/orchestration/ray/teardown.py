@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from langdit.credentials import log_without_credentials
 from langdit.orchestration.messages import Setup
 from langdit.workspace.workspace import Workspace
 
@@ -42,5 +43,5 @@ def keep_log(workspace: Workspace, setup: Setup) -> None:
     """Moves Ray's log into the workspace, and deletes the temporary files. The process that ends last calls it."""
     with suppress(OSError):  # A full disk has been reported already.
         workspace.store.delete(setup.marker_path)
-        workspace.store.upload(setup.log_path, Path(setup.scratch, LOG_FILE))
+        workspace.store.write(setup.log_path, log_without_credentials(Path(setup.scratch, LOG_FILE).read_bytes()))
     shutil.rmtree(setup.scratch, ignore_errors=True)

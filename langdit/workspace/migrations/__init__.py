@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from langdit.errors import InputError
 from langdit.workspace.locks import Locks
+from langdit.workspace.migrations.logs import remove_credentials
 from langdit.workspace.migrations.memory import MemoryOverlay
 from langdit.workspace.migrations.runs import mark_set_aside_runs, record_divergence_steps, split_whole_evaluations
 from langdit.workspace.migrations.studies import convert_studies, delete_old_records, sweep_records
@@ -42,6 +43,7 @@ def migrate_in_place(store: Store, locks: Locks) -> None:
             return  # Another command was first.
         if locks.is_shared():
             raise InputError(f"a sweep of an earlier langdit is running in {store.root}. Let it end, or stop it.")
+        remove_credentials(store)
         _migrate(store)
 
 

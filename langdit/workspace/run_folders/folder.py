@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from langdit.credentials import without_credentials
 from langdit.sweep.run import FIRST_GENERATION, EvalKey, Run
 from langdit.values import Settings
 from langdit.workspace.run_folders.journal import Journal
@@ -152,7 +153,7 @@ class RunFolder:
         earlier = b""
         with suppress(FileNotFoundError):
             earlier = self.store.read(f"{self.path}/log.txt")
-        line = f"{time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime())}  {message}\n"
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime())}  {without_credentials(message)}\n"
         self.store.write(f"{self.path}/log.txt", earlier + line.encode(errors="backslashreplace"))
 
     def warn(self, message: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from langdit.credentials import has_credentials
 from langdit.errors import InputError
 from langdit.files import user_path
 from langdit.workspace.stores.base import LocalStore, Store
@@ -16,6 +17,11 @@ def open_store(location: str | Path) -> Store:
     """The store of a folder or an s3:// address."""
     text = str(location)
     if text.startswith("s3://"):
+        if has_credentials(text):
+            raise InputError(
+                f"the address of the workspace {text} holds credentials, and it is stored and shown. "
+                "Give them as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in an AWS profile."
+            )
         from langdit.workspace.stores.s3 import S3Store
 
         return S3Store(text)

@@ -52,7 +52,8 @@ class S3Store(Store):
                 raise FileNotFoundError(self.url(path)) from None
             if is_disk_full(error):
                 raise
-            raise StoreError(f"{self.url(path)}: {first_line(error).rstrip('.')}.") from error
+            # Without its cause, whose traceback would show the endpoint's credentials.
+            raise StoreError(f"{self.url(path)}: {first_line(error).rstrip('.')}.") from None
 
     def get_with_metadata(self, path: str) -> tuple[bytes, dict[str, Any]]:
         """A file's contents, and S3's whole reply with its ETag and times."""
