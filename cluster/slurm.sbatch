@@ -42,13 +42,14 @@ port=$(python -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); 
 
 # Runs on each node. Ray would count the machine's cores and GPUs, and not the job's.
 start_ray() {
-  local scratch=$1 stay=$HOME
+  scratch=$1 stay=$HOME
   mkdir -p "$scratch/home"
-  trap 'rm -rf "$scratch"' EXIT
+  temporary=$(mktemp -d -t langdit-XXXXXX) # Workers are killed, so they cannot delete their own files.
+  trap 'rm -rf "$scratch" "$temporary"' EXIT
   # With this file in its home, Ray does not ask three clouds for their metadata.
   echo '{}' >"$scratch/home/ray_bootstrap_config.yaml"
   find "$stay" -mindepth 1 -maxdepth 1 -name '.*' -exec ln -s -t "$scratch/home" {} +
-  HOME=$scratch/home ray start --block --disable-usage-stats \
+  HOME=$scratch/home TMPDIR=$temporary ray start --block --disable-usage-stats \
     --num-cpus="${SLURM_CPUS_PER_TASK:-1}" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --object-store-memory=100000000 \
     --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 "${@:2}"
 }

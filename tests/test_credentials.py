@@ -129,6 +129,14 @@ def test_the_link_to_a_teams_server(password, workspace, monkeypatch):
     assert langdit_here("ui")[1] == f"http://{address}\n"
 
 
+def test_a_teams_server_without_a_scheme(workspace, monkeypatch):
+    Workspace(workspace).create()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"ann:Zebra@127.0.0.1:{free_port()}")
+    errors = langdit_here("ui")[2]
+    assert "has no scheme" in errors
+    assert "Zebra" not in errors
+
+
 def test_a_database_is_not_on_the_command_line_of_the_ui(workspace, monkeypatch):
     started = []
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://ann:Zebra@127.0.0.1/runs")

@@ -33,7 +33,7 @@ def _problems(settings: Mapping[str, Any], step: int) -> Iterator[str]:
         yield from _unfinished_warm_up("shortcut.warmup", 0, settings, step)
     if settings.get("train.continue_from.step", 0) < start < end:
         yield f"train.warmup_from is {start:,}, so the steps up to it have no warm-up."
-    decay_start = end if settings["train.decay_from"] is None else settings["train.decay_from"]
+    decay_start = end if settings.get("train.decay_from") is None else settings["train.decay_from"]
     if settings["train.decay"] == "none" or end > settings["train.steps"]:
         return
     if decay_start >= settings["train.steps"]:

@@ -1,15 +1,20 @@
 """Where a workspace's MLflow is: its own database, or the server that MLFLOW_TRACKING_URI names."""
 
 import os
+import re
 from pathlib import Path
 
 from langdit.credentials import with_escaped_credentials, without_credentials
+from langdit.errors import InputError
 from langdit.workspace.workspace import Workspace
 
 
 def team_server() -> str | None:
     """The address that MLFLOW_TRACKING_URI names, with its credentials, if it is set."""
-    return with_escaped_credentials(os.environ.get("MLFLOW_TRACKING_URI", "")) or None
+    address = os.environ.get("MLFLOW_TRACKING_URI", "")
+    if re.match(r"[^/]*:(?!/).*@", address):  # Without a scheme, no message would know the password for one.
+        raise InputError("MLFLOW_TRACKING_URI has no scheme. Start it with one, such as https://.")
+    return with_escaped_credentials(address) or None
 
 
 def database_of(workspace: Workspace) -> Path:

@@ -70,6 +70,8 @@ def test_the_job_checkpoints_at_its_time_limit_and_requeues_itself(
 ):
     path = write_sweep(tmp_path, scorer, TRAPPED, plugins=["trap.py"])
     log = tmp_path / "job.log"
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
     traps.arm("training")
     submit = ["sbatch", "--parsable", "--time=30", "--cpus-per-task=1", f"--output={log}", f"--chdir={tmp_path}"]
     job = slurm(*submit, ROOT / "cluster" / "slurm.sbatch", path, "--name", "my study")
@@ -104,6 +106,7 @@ def test_the_job_checkpoints_at_its_time_limit_and_requeues_itself(
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=30")
     reached(lambda: described("State") == "COMPLETED")
     assert not worker.is_running()
+    assert list((tmp_path / "temporary").iterdir()) == []
     folder = run_folder(workspace, "R1")
     first, second = folder.state().attempts
     assert first["resumed_from"] <= 5

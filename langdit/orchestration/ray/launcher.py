@@ -53,6 +53,9 @@ def _environment(embedded: bool) -> dict[str, str]:
         environment.pop("RAY_ADDRESS", None)
         # A token of our own, or Ray would write one to the user's home.
         environment |= _EMBEDDED_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    else:
+        # `--address auto` reads the cluster's address from there, and the scheduler has a TMPDIR of its own.
+        environment.setdefault("RAY_TMPDIR", os.environ.get("TMPDIR", "/tmp"))
     home = PACKAGE.parent
     if home.name not in ("site-packages", "dist-packages"):
         # From a checkout, Ray's workers must import this very copy.
