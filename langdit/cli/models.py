@@ -12,6 +12,8 @@ from langdit.config.content_hashes import ContentHasher
 from langdit.config.settings import EvalSettings, Protocol
 from langdit.console import print_line, say
 from langdit.errors import InputError, suggest
+from langdit.files import user_path
+from langdit.registry.metrics import ERROR_UNITS
 from langdit.text import MISSING, printable
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
@@ -21,9 +23,14 @@ if TYPE_CHECKING:
 Batch = Annotated[int | None, typer.Option(min=1, help="Rows at a time. It does not change the result.")]
 
 
+def _located(setting: str, value: str) -> str:
+    """An option that names a folder or a hub id, read as the setting of its kind is in a sweep."""
+    return ContentHasher().locate(setting, value, Path.cwd())
+
+
 def _find_model(model: str, location: str) -> str:
     """A path or hub id as it is, or else a run of the workspace: by its id, its folder's name or `R7-seed42`."""
-    if Path(model).exists() or "/" in model:
+    if user_path(model).exists() or "/" in model:
         return model
     from langdit.workspace.workspace import Workspace
 
@@ -95,7 +102,7 @@ def sample(
         step=parse_step(step),
         device=device,
         plugins=plugin or (),
-        tokenizer=tokenizer,
+        tokenizer=tokenizer and _located("data.tokenizer", tokenizer),
         trust_stored_plugins=trust_stored_plugins,
     )
     if loaded.has_tokenizer:
@@ -112,6 +119,7 @@ def sample(
     if out is None:
         print("\n".join(printable(record["text"]) for record in records))
     else:
+        out = user_path(out)
         LocalStore(out.parent).write(out.name, "".join(f"{json.dumps(record)}\n" for record in records).encode())
         say(f"Wrote {count} samples to {out}")
 
@@ -137,9 +145,12 @@ def score(
 
     if protocol.lower() not in get_args(Protocol):
         raise InputError(f"--protocol {protocol}: not a known value. {suggest(protocol, get_args(Protocol))}")
-    located = ContentHasher().locate("eval.scorer", scorer, Path.cwd())
-    asked = ScoreOptions(located, cast(Protocol, protocol.lower()), batch, device, field, reference_field, tokenizer)
-    metrics = score_file(file, reference, asked, lambda remark: say(remark, "yellow"))
+    scorer = _located("eval.scorer", scorer)
+    tokenizer = tokenizer and _located("data.tokenizer", tokenizer)
+    asked = ScoreOptions(scorer, cast(Protocol, protocol.lower()), batch, device, field, reference_field, tokenizer)
+    metrics = score_file(
+        user_path(file), reference and user_path(reference), asked, lambda remark: say(remark, "yellow")
+    )
     if as_json:
         print(
             json.dumps(
@@ -151,6 +162,7 @@ def score(
             )
         )
     else:
+        units = {key.removesuffix("_unit"): f" (in {metrics.pop(key)} units)" for key in ERROR_UNITS}
         for key, value in metrics.items():
             shown = (MISSING if math.isnan(value) else f"{value:.6g}") if isinstance(value, float) else value
-            print_line(f"{key:<20}{shown}")
+            print_line(f"{key:<20}{shown}{units.get(key, '')}")

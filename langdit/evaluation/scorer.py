@@ -1,7 +1,7 @@
 """One pass of a causal language model over texts: their negative log-likelihood, and their features."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,9 @@ from langdit.model.products import FastestLinearLayers, prefers_onednn
 _CPU_BATCH_TOKENS = 384
 _CPU_SOFTMAX_ROWS = 16
 """So many rows of logits stay in the cache."""
+_TRIAL_TOKENS = 16
+_ROUNDING = 1e-4
+"""The share of the largest state by which a sound model's states may differ between two passes."""
 
 
 class _EncodedPassage(NamedTuple):
@@ -49,6 +52,8 @@ class Scorer:
     """A pretrained causal language model, such as GPT-2, that scores texts."""
 
     def __init__(self, folder: Path) -> None:
+        """Raises InputError for a model that cannot be loaded, or whose scores would mean nothing."""
+        self._name = f"the scorer in {folder}"
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         try:
@@ -57,11 +62,11 @@ class Scorer:
                 folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
             )
         except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the scorer in {folder}: {first_line(error)}") from None
+            raise InputError(f"cannot load {self._name}: {first_line(error)}") from None
         model, report = loaded
         self._model = model.eval()
         if report["missing_keys"]:  # transformers would fill them with random numbers.
-            raise InputError(f"the scorer in {folder} lacks weights, such as {min(report['missing_keys'])}.")
+            raise InputError(f"{self._name} lacks weights, such as {min(report['missing_keys'])}.")
         _speed_up_gpt2_layers(self._model)
         self._batch_tokens = _CPU_BATCH_TOKENS
         self._context = getattr(self._model.config, "max_position_embeddings", None)
@@ -70,6 +75,47 @@ class Scorer:
         bos = self._tokenizer.bos_token_id
         self.bos: int | None = bos if self._tokenizer("a")["input_ids"][:1] == [bos] else None
         """Its BOS token, if its tokenizer puts one first, as Llama's does and GPT-2's does not."""
+        self._rows = min(len(layer.weight) for layer in (model.get_input_embeddings(), model.get_output_embeddings()))
+        self._check_causal()
+        # No trial can tell a classifier or a translator's decoder, which is causal too, from a weak language model.
+        saved_as = model.config.architectures
+        if report["unexpected_keys"] and saved_as and type(model).__name__ not in saved_as:
+            raise InputError(
+                f"{self._name} is a {saved_as[0]}, not a causal language model such as GPT-2. "
+                f"Scoring would leave out some of its weights, such as {min(report['unexpected_keys'])}."
+            )
+
+    @torch.no_grad()
+    def _check_causal(self) -> None:
+        """Changes the second half of a row, which must leave the states of the first half as they were."""
+        half = min(_TRIAL_TOKENS, self._context or _TRIAL_TOKENS) // 2
+        row = np.random.default_rng(0).integers(self._rows, size=2 * half).tolist()
+        changed = row[:half] + [(token + 1) % self._rows for token in row[half:]]
+        (losses,), before = self._forward([row])
+        _, after = self._forward([changed])
+        if not losses.isfinite().all():
+            raise InputError(f"{self._name} gives losses that are not finite, so its weights are damaged.")
+        if (after - before)[:, :half].abs().max() > _ROUNDING * before[:, :half].abs().max():
+            raise InputError(
+                f"{self._name} sees ahead: its prediction of a token changes with that token and later ones. "
+                "Choose a causal language model such as GPT-2."
+            )
+
+    def _check_rows(self, ids: Iterable[int]) -> None:
+        last = max(ids, default=0)
+        if last >= self._rows:
+            raise InputError(
+                f"{self._name} has no row for the token {self._tokenizer.convert_ids_to_tokens(last)!r}: its id is "
+                f"{last:,}, and the model has {self._rows:,} rows. Remove the token from its tokenizer, or save the "
+                "model again after resize_token_embeddings."
+            )
+
+    def check_vocabulary(self) -> None:
+        """Refuses a scorer that has no row for a token which samples may hold, before there are any samples."""
+        # Some sound models, such as Gemma 3, have no row for an added token that stands for an image.
+        ordinary = self._tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).values()
+        roles = [getattr(self._tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad", "unk")]
+        self._check_rows([*ordinary, *(token for token in roles if token is not None)])
 
     def to(self, device: torch.device, gpu_share: float = 1.0) -> "Scorer":
         """Moves the model to a device. On a GPU, its logits get the memory that a run keeps for its own."""
@@ -81,6 +127,11 @@ class Scorer:
     def encode(self, text: str) -> list[int]:
         """Gives the scorer's own ids of a text, up to its context length."""
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"][: self._context])
+
+    def cut(self, text: str, tokens: int) -> str:
+        """The start of the text that its first so many tokens cover."""
+        offsets = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        return text[: offsets[tokens - 1][1]]
 
     def shuffled(self, text: str, source: np.random.Generator) -> str:
         """The text with its tokens in a random order."""
@@ -157,6 +208,7 @@ class Scorer:
     def read(self, passages: Sequence[Passage], protocol: Protocol, batch: int | None = None) -> list[ScorerOutput]:
         """Gives each passage's score and features. `batch` is the texts at once, by default as many as fit."""
         rows = [self._encode_passage(passage) for passage in passages]
+        self._check_rows(token for row in rows for token in row.ids)
         outputs = [ScorerOutput()] * len(passages)
         for indices in self._batches(rows, batch):
             batch_losses, batch_states = self._forward([rows[index].ids for index in indices])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from langdit.config.settings import Protocol
 from langdit.data.tokenizer import ByteTokenizer, Tokenizer, fetch_tokenizer
 from langdit.errors import InputError
 from langdit.evaluation.distances import MOST_COMPARED, TextFeatures, distance, stack_features
+from langdit.evaluation.lengths import like_lengths
 from langdit.evaluation.metrics import Passage, Sample, ScorerOutput, measure
-from langdit.evaluation.scorer_files import fetch_scorer
+from langdit.evaluation.scorer_files import scorer_folder
 from langdit.evaluation.textfiles import USUAL_FIELD, Entry, read_entries
-from langdit.registry.metrics import FEW_FOR_MAUVE, FEWEST_COMPARED, MAUVE, MMD, REFERENCES
+from langdit.registry.metrics import ERROR_UNITS, FEW_FOR_MAUVE, FEWEST_COMPARED, MAUVE, MMD, REFERENCES
 
 if TYPE_CHECKING:
     from langdit.evaluation.scorer import Scorer
@@ -83,19 +85,46 @@ def _distance_warnings(samples: int, real: int, has_mmd: bool) -> Iterator[str]:
         yield f"MAUVE wants thousands of texts a side, and has {min(samples, real):,}. Compare it at equal numbers."
 
 
+def _at_like_lengths(
+    scorer: "Scorer", ours: list[str], theirs: list[str], tell: Callable[[str], None]
+) -> tuple[list[str], list[str]]:
+    """The samples and the reference, without empty texts, and cut where one side's are longer."""
+    sides = [[(text, size) for text in texts if (size := len(scorer.encode(text)))] for texts in (ours, theirs)]
+    before = [[size for _, size in side] for side in sides]
+    after = like_lengths(*before)
+    cut = []
+    for name, side, whole, kept in zip(("samples", "texts in --reference"), sides, before, after, strict=True):
+        pairs = zip(side, kept, strict=True)
+        cut.append([scorer.cut(text, most) if most < size else text for (text, size), most in pairs])
+        if kept != whole:
+            tell(
+                f"The lengths differ, so for MMD and MAUVE the {name} are cut from {fmean(whole):,.0f} "
+                f"to {fmean(kept):,.0f} tokens on average."
+            )
+    return cut[0], cut[1]
+
+
 def _distances(
-    scorer: "Scorer", ours: Sequence[ScorerOutput], texts: list[str], options: ScoreOptions, tell: Callable[[str], None]
+    scorer: "Scorer",
+    scored: Sequence[tuple[str, ScorerOutput]],
+    texts: list[str],
+    options: ScoreOptions,
+    tell: Callable[[str], None],
 ) -> dict[str, float]:
     """Computes MMD against the whole reference, and MAUVE, which depends on the number of texts, at equal numbers."""
+    known = dict(scored)
 
     def features(texts: Sequence[str]) -> TextFeatures:
-        outputs = scorer.read([Passage(text) for text in texts], options.protocol, options.batch)
-        return stack_features(output.features for output in outputs)
+        new = [text for text in texts if text not in known]
+        outputs = scorer.read([Passage(text) for text in new], options.protocol, options.batch)
+        known.update(zip(new, outputs, strict=True))
+        return stack_features(known[text].features for text in texts)
 
     source = np.random.default_rng(0)
     texts = [text for text in texts if text]
     texts = [texts[index] for index in source.permutation(len(texts))[:MOST_COMPARED]]
-    samples = stack_features(each.features for each in ours)
+    ours, texts = _at_like_lengths(scorer, [text for text, _ in scored], texts, tell)
+    samples = features(ours)
     real = features(texts)
     count = min(len(samples), len(real))
     half = min(len(samples), len(real) // 2)
@@ -125,8 +154,11 @@ def score_file(
     """
     entries = _read(path, options.field, "--field", tell)
     real = _read(reference, options.reference_field, "--reference-field", tell) if reference else []
-    folder = fetch_scorer(options.scorer, "--scorer")
-    named = fetch_tokenizer(options.tokenizer) if options.tokenizer else None
+    folder = scorer_folder(options.scorer, "--scorer")
+    try:
+        named = fetch_tokenizer(options.tokenizer) if options.tokenizer else None
+    except InputError as error:
+        raise InputError(str(error).replace("data.tokenizer", "--tokenizer", 1)) from None
     from langdit.evaluation.scorer import load_scorer  # Bad input is refused before these slow imports.
     from langdit.training.distributed import usable_device
 
@@ -137,8 +169,11 @@ def score_file(
     outputs = scorer.read([Passage(text) for text in texts], options.protocol, options.batch)
     values = measure([Sample(row, text, *each.score) for row, text, each in zip(rows, texts, outputs, strict=True)])
     if reference:
-        values |= _distances(scorer, outputs, [entry.text for entry in real], options, tell)
+        values |= _distances(
+            scorer, list(zip(texts, outputs, strict=True)), [entry.text for entry in real], options, tell
+        )
     return values | {
+        **ERROR_UNITS,
         "entropy_over": "token_ids" if own_ids else "scorer tokens",
         "samples": len(texts),
         "protocol": options.protocol,

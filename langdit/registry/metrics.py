@@ -1,5 +1,6 @@
 """The table of metrics. Columns, MLflow keys, contrasts, tables and figures follow from it."""
 
+import math
 from typing import Any, Literal
 
 from langdit.values import Settings, fingerprint
@@ -72,6 +73,8 @@ METRICS = {
 GEN_PPL = METRICS["gen_ppl"]
 ENTROPY = METRICS["entropy"]
 LIKELIHOOD = METRICS["nelbo"]
+ERROR_UNITS = {f"{metric.name}_se_unit": "ln" for metric in METRICS.values() if metric.logarithmic}
+"""Stands beside each standard error that is not in its metric's own unit. One of 0.02 in ln units is about 2%."""
 MMD = _metric("mmd", "MMD", "", "lower", "linear", "features", False)
 MAUVE = _metric("mauve", "MAUVE", "", "higher", "linear", "features", False)
 DISTANCES = (MMD, MAUVE)
@@ -87,6 +90,18 @@ AT_MATCHED_ENTROPY = {
 """Each GenPPL at matched entropy, with the metric that it is interpolated from."""
 REFERENCES = ("real", "shuffled")
 """The texts that are measured beside the samples: held-out rows as they are, and with their tokens shuffled."""
+_STANDARD_ERRORS = 4
+_MOST_NOISE = 0.1
+_ROUNDING = 1e-4
+
+
+def is_possible_bound(value: float, error: float) -> bool:
+    """Whether a value with this standard error can be an estimate of −ln p a token, which is never negative.
+
+    On text that is nearly certain, an honest estimate may fall a little under zero.
+    """
+    noise = min(_STANDARD_ERRORS * error, _MOST_NOISE) if math.isfinite(error) else 0
+    return math.isfinite(value) and value >= -noise - _ROUNDING
 
 
 def why_no_distance(metric: Metric, samples: int, held_out: int) -> str:
