@@ -3,6 +3,7 @@
 It loads a checkpoint's averaged weights into a model of its own, so it cannot disturb training.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +22,8 @@ from langdit.evaluation.references import References
 from langdit.evaluation.sample_scorer import SampleScorer
 from langdit.evaluation.stages import StageRecord
 from langdit.formulations.building import build, check_wiring
-from langdit.registry.metrics import METRICS, Metric
+from langdit.registry.metrics import LIKELIHOOD, METRICS, Metric, is_possible_bound
+from langdit.registry.plugin_code import definitions
 from langdit.sweep.run import EvalKey, Run
 from langdit.training.checkpoint import Checkpoint
 from langdit.training.checkpoint_repair import DamagedCheckpointError
@@ -30,6 +32,7 @@ from langdit.training.trainer import device_provenance
 from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.run_folders.stages import held_out_stages, stage_name
 from langdit.workspace.stores.documents import DamagedFileError
+from langdit.workspace.token_files import describe_token_files
 from langdit.workspace.workspace import Workspace
 
 
@@ -131,6 +134,7 @@ class _CheckpointEvaluator:
                 "train_seconds": samples["train_seconds"],
                 "eval_seconds": time.perf_counter() - started,
             },
+            "token_files": describe_token_files(self._folder.store, self._run.data_key, self._corpus.checksum),
             "curves": held_out["curves"]["values"],
             "provenance": _merge_provenance([samples, scores, *held_out.values()]) | {"scorer_revision": revision},
         }
@@ -156,9 +160,34 @@ class _CheckpointEvaluator:
             if stage is None:
                 model = self._model_evaluator
                 methods = {"likelihood": model.likelihood, "bounds": model.bounds, "curves": model.curves}
-                stage = self._write_stage(name, None, values=methods[kind](evaluation))
-            stages[kind] = stage
+                values: Mapping[str, Any] = methods[kind](evaluation)
+            else:
+                values = stage["values"]
+            if kind == "likelihood":
+                self._check_bounds(values, [LIKELIHOOD.name], "nelbo_terms", "eval.nelbo_rows")
+            elif kind == "bounds":
+                bounds = [key for key in values if not key.endswith("_se")]
+                self._check_bounds(values, bounds, "further_bounds", "eval.ode_rows and eval.ode_steps")
+            stages[kind] = stage or self._write_stage(name, None, values=values)
         return stages
+
+    def _check_bounds(self, values: Mapping[str, float], names: Sequence[str], method: str, settings: str) -> None:
+        """Fails the evaluation if an estimate of −ln p is negative beyond its noise, or is not finite."""
+        for name in names:
+            if is_possible_bound(values[name], values.get(f"{name}_se", math.nan)):
+                continue
+            parts = self._run.spec().parts
+            if culprit := definitions([parts["formulation"]]) or definitions(parts.values()):
+                advice = f"See {culprit}, and what `{method}` gets from it."
+            elif math.isfinite(values[name]):
+                advice = f"The estimate is too coarse, so raise {settings}."
+            else:
+                advice = "The weights may be diverging, so try a lower train.lr."
+            raise InputError(
+                f"its {METRICS[name].label if name in METRICS else name} at step {self._step:,} is "
+                f"{values[name]:.3g} nats a token, but a bound on −ln p is finite and never negative. {advice} "
+                "The checkpoint is kept."
+            )
 
     @cached_property
     def _model_evaluator(self) -> ModelEvaluator:

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from statistics import fmean
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langdit import registry
@@ -60,55 +59,74 @@ class Sample(NamedTuple):
     """The UTF-8 bytes of those tokens."""
 
 
-def _pooled(losses: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
-    """exp(y) with y = ΣL/ΣT, and y's sampling error √(N/(N − 1)·Σ(L − y·T)²)/ΣT."""
-    total = sum(counts)
-    size = len(counts)
-    if total == 0:
-        return math.nan, math.nan
-    mean = math.fsum(losses) / total
-    spread = math.fsum((loss - mean * count) ** 2 for loss, count in zip(losses, counts, strict=True))
-    error = math.sqrt(size / (size - 1) * spread) / total if size > 1 else math.nan
-    return math.exp(mean), error
+def sample_of(
+    row: Sequence[int], scored: Mapping[str, Any], prompt_tokens: int, tokenizer_size: float, padding_id: float | None
+) -> Sample:
+    """Joins a whole row with its stored score. The prompt, padding and ids past the tokenizer's are left out."""
+    ids = [token for token in row[prompt_tokens:] if token < tokenizer_size and token != padding_id]
+    return Sample(ids, scored["text"], scored["nll_sum"], scored["scored_tokens"], scored.get("scored_bytes", 0))
+
+
+def _row_entropy(ids: Sequence[int]) -> float:
+    return math.fsum(count / len(ids) * math.log(len(ids) / count) for count in Counter(ids).values())
+
+
+def _row_repetition(ids: Sequence[int]) -> float:
+    grams = [tuple(ids[start : start + _NGRAM]) for start in range(len(ids) - _NGRAM + 1)]
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+SHARES: dict[str, Callable[[Sample], tuple[float, int]]] = {
+    "gen_ppl": lambda sample: (sample.nll_sum, sample.scored_tokens),
+    "gen_ppl_byte": lambda sample: (sample.nll_sum, sample.scored_bytes),
+    "entropy": lambda sample: (_row_entropy(sample.token_ids), 1),
+    "repetition": lambda sample: (_row_repetition(sample.token_ids), 1),
+}
+"""A sample's (L, T), for the metrics that are y = ΣL/ΣT or exp(y). Each metric and its sampling error come from it."""
+
+
+def ratio(name: str, samples: Sequence[Sample]) -> tuple[float, list[float]]:
+    """A metric's y = ΣL/ΣT, and each sample's residual (L − y·T)/ΣT."""
+    shares = [SHARES[name](sample) for sample in samples]
+    total = sum(count for _, count in shares) or math.nan
+    mean = math.fsum(amount for amount, _ in shares) / total
+    return mean, [(amount - mean * count) / total for amount, count in shares]
+
+
+def standard_error(residuals: Sequence[float]) -> float:
+    """The sampling error √(N/(N − 1)·Σr²), from the residuals that `ratio` gives or a weighted sum of such."""
+    count = len(residuals)
+    return math.sqrt(count / (count - 1) * math.fsum(each**2 for each in residuals)) if count > 1 else math.nan
+
+
+def _perplexity(name: str, samples: Sequence[Sample]) -> dict[str, float]:
+    """The `_se` figure is that of the perplexity's logarithm."""
+    mean, residuals = ratio(name, samples)
+    return {name: math.exp(mean), f"{name}_se": standard_error(residuals)}
 
 
 @implements("metric", "gen_ppl")
 def gen_ppl(samples: Sequence[Sample]) -> dict[str, float]:
-    """Generation perplexity per token, pooled over the texts. The `_se` figure is in ln units."""
-    counts = [sample.scored_tokens for sample in samples]
-    value, error = _pooled([sample.nll_sum for sample in samples], counts)
-    return {"gen_ppl": value, "gen_ppl_se": error, "scored_tokens": sum(counts)}
+    """Generation perplexity per token, pooled over the texts."""
+    return _perplexity("gen_ppl", samples) | {"scored_tokens": sum(sample.scored_tokens for sample in samples)}
 
 
 @implements("metric", "gen_ppl_byte")
 def gen_ppl_byte(samples: Sequence[Sample]) -> dict[str, float]:
     """Generation perplexity per byte, pooled over the texts."""
-    sizes = [sample.scored_bytes for sample in samples]
-    value, error = _pooled([sample.nll_sum for sample in samples], sizes)
-    return {"gen_ppl_byte": value, "gen_ppl_byte_se": error, "scored_bytes": sum(sizes)}
-
-
-def row_entropy(ids: Sequence[int]) -> float:
-    """The unigram entropy of one row of ids, in nats."""
-    return math.fsum(count / len(ids) * math.log(len(ids) / count) for count in Counter(ids).values())
-
-
-def row_repetition(ids: Sequence[int]) -> float:
-    """The share of one row's 4-grams that repeat an earlier one."""
-    grams = [tuple(ids[start : start + _NGRAM]) for start in range(len(ids) - _NGRAM + 1)]
-    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+    return _perplexity("gen_ppl_byte", samples) | {"scored_bytes": sum(sample.scored_bytes for sample in samples)}
 
 
 @implements("metric", "entropy")
 def entropy(samples: Sequence[Sample]) -> float:
-    """The mean of each sample's own unigram entropy."""
-    return fmean(row_entropy(sample.token_ids) for sample in samples)
+    """The mean of each sample's own unigram entropy, in nats."""
+    return ratio("entropy", samples)[0]
 
 
 @implements("metric", "repetition")
 def repetition(samples: Sequence[Sample]) -> float:
-    """The mean of each sample's share of repeated 4-grams."""
-    return fmean(row_repetition(sample.token_ids) for sample in samples)
+    """The mean of each sample's share of 4-grams that repeat an earlier one."""
+    return ratio("repetition", samples)[0]
 
 
 @implements("metric", "duplicates")

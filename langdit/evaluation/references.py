@@ -1,5 +1,6 @@
 """Measures real and shuffled text, to compare samples with. Runs on one corpus share the results."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -52,6 +53,8 @@ class References:
         data = self._corpus.settings
         identity = evaluation.model_dump(include={"samples", "seed", "scorer", "protocol", "prompt_tokens"})
         identity |= {"tokens": self._corpus.checksum, "length": data.length, "framing": data.framing}
+        # Two tokenizers can give the same ids, and decode them to different texts.
+        identity["tokenizer"] = hashlib.sha256(b"".join(self._corpus.tokenizer.files().values())).hexdigest()
         return identity | {"bos": True, "plugins": self._plugin_ids} | device_provenance(self._distributed.device)
 
     def _rows(self, evaluation: Evaluation) -> tuple[TokenRows, TokenRows]:

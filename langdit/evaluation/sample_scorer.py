@@ -11,7 +11,7 @@ from langdit.config.evaluations import Evaluation
 from langdit.data.tokenizer import Tokenizer
 from langdit.errors import InputError
 from langdit.evaluation.distances import TextFeatures, stack_features
-from langdit.evaluation.metrics import Passage, Sample, ScorerOutput
+from langdit.evaluation.metrics import Passage, Sample, ScorerOutput, sample_of
 from langdit.evaluation.model_evaluator import Sharder
 from langdit.training.memory import is_out_of_memory
 
@@ -108,8 +108,7 @@ class SampleScorer:
 
     def samples(self, rows: TokenRows, scores: Sequence[Mapping[str, Any]], evaluation: Evaluation) -> list[Sample]:
         """Joins rows with their scores, as metrics take them."""
-        generated = (self._tokenizer.without_padding(row[evaluation.prompt_tokens :]) for row in rows)
         return [
-            Sample(ids, scored["text"], scored["nll_sum"], scored["scored_tokens"], scored["scored_bytes"])
-            for ids, scored in zip(generated, scores, strict=True)
+            sample_of(row, scored, evaluation.prompt_tokens, self._tokenizer.size, self._tokenizer.pad)
+            for row, scored in zip(rows, scores, strict=True)
         ]

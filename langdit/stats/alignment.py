@@ -1,14 +1,14 @@
 """Which evaluations of a comparison's sides are read against each other."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import product
+from itertools import combinations, product
 from typing import Any, Literal
 
 import pandas as pd
 
-from langdit.registry.metrics import ENTROPY, LIKELIHOOD, METRICS, Metric
+from langdit.registry.metrics import LIKELIHOOD, METRICS, Metric
 from langdit.stats.matched_entropy import TARGET_ENTROPY
-from langdit.stats.results import Measurement, Results, VariantInfo
+from langdit.stats.results import Measurement, Results, VariantInfo, comparable
 
 Sides = Mapping[str, Measurement]
 """The measurements that a contrast is made from, by variant. The baseline is the last."""
@@ -20,15 +20,15 @@ _SHARED_SETTINGS = ("protocol", "scorer", "samples", "eval_seed", "prompt_tokens
 _STAGE_COLUMNS = {
     "likelihood": ("nelbo_rows", "nelbo_estimator"),
     "bounds": ("ode_rows", "ode_steps"),
-    "features": (f"real_{ENTROPY.name}",),  # It tells one set of real text from another.
     "temperatures": (TARGET_ENTROPY,),
 }
 """What must be equal too, but only for the metrics of one stage."""
 _TOKENS = ("tokenizer_pin",)
-_HELD_OUT_TEXT = (
-    *("data_pin", "data.config", "data.split", "data.revision", "data.text_column", "data.document"),
-    *("data.max_documents", "data.held_out_every", "data.held_out_last"),
-)
+_CUTTING = ("tokenizer_pin", "data.length")
+"""What cuts one text into other rows, across which a figure a byte still holds."""
+_CHECKSUMS = ("held_out_checksum", "data_checksum")
+"""Of a run's held-out tokens, and of all its tokens. The first that two runs both have decides."""
+_PER_BYTE = METRICS["nelbo_byte"]
 _HEADLINE = None
 
 
@@ -90,16 +90,52 @@ def _differ(variants: Collection[VariantInfo], columns: Iterable[str]) -> bool:
 
 
 def likelihood_for(variants: Collection[VariantInfo]) -> Metric:
-    """The NELBO by which these variants can be compared: per token, or per byte where their tokenizers differ."""
-    return METRICS["nelbo_byte"] if _differ(variants, _TOKENS) else LIKELIHOOD
+    """The NELBO by which these variants can be compared: per token, or per byte where they cut text differently."""
+    return _PER_BYTE if _differ(variants, _CUTTING) else LIKELIHOOD
+
+
+def _same_text(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
+    """Whether two runs hold out the same text.
+
+    Checksums of tokens say nothing across tokenizers, and a run may have none. Then the two must read the same corpus
+    in the same way.
+    """
+
+    def agree(columns: Iterable[str]) -> bool:
+        return all(comparable(one.get(column)) == comparable(other.get(column)) for column in columns)
+
+    if agree(_TOKENS):
+        for checksum in _CHECKSUMS:
+            if pd.notna(one.get(checksum)) and pd.notna(other.get(checksum)):
+                return agree([checksum])
+    reading = {column for column in one if column.startswith("data.")} - {"data.source", "data.tokenizer", *_CUTTING}
+    return agree(["data_pin", *reading])
+
+
+def _texts_differ(variants: Collection[VariantInfo]) -> bool:
+    """Seeds are taken singly, as a contrast takes them: a corpus may change under its name between two."""
+    return any(
+        not _same_text(one.runs[seed], other.runs[seed])
+        for one, other in combinations(variants, 2)
+        for seed in one.seeds & other.seeds
+    )
+
+
+def _rests_on_held_out_rows(variant: VariantInfo, metric: Metric) -> bool:
+    matches_real_text = metric.stage == "temperatures" and pd.isna(variant.settings.get("report.entropy"))
+    has_prompts = (variant.settings.get("eval.prompt_tokens") or 0) > 0
+    return metric.stage in ("likelihood", "bounds", "features") or matches_real_text or has_prompts
 
 
 def why_incomparable(variants: Collection[VariantInfo], metric: Metric) -> Obstacle | None:
     """What keeps the metric from meaning the same for these variants, if anything does."""
     if not metric.across_tokenizers and _differ(variants, _TOKENS):
         return "tokenizers"
-    if metric.stage in ("likelihood", "bounds") and _differ(variants, _HELD_OUT_TEXT):
-        return "held_out_text"
+    if any(_rests_on_held_out_rows(variant, metric) for variant in variants):
+        # Rows are the held-out tokens, cut to a length and framed.
+        layout = ("data.framing", *(() if metric == _PER_BYTE else _CUTTING))
+        if _differ(variants, layout) or _texts_differ(variants):
+            return "held_out_text"
     return None
 
 

@@ -38,18 +38,25 @@ class VariantInfo:
     """Equal for variants that are aliases of the same runs."""
     settings: Mapping[str, Any]
     """Its whole row: every setting by its dotted name, and the other columns."""
+    runs: Mapping[int, Mapping[Any, Any]]
+    """The row of each seed, for what may differ between them."""
 
     def comparable_value(self, column: str) -> str:
-        """A column's value in a form that is equal for equal lists, and for all missing values."""
-        value = self.settings.get(column)
-        return "" if pd.api.types.is_scalar(value) and pd.isna(value) else repr(value)
+        """A column's value, as `comparable` gives it."""
+        return comparable(self.settings.get(column))
+
+
+def comparable(value: Any) -> str:
+    """A value in a form that is equal for equal lists. It is empty for all missing values."""
+    return "" if pd.api.types.is_scalar(value) and pd.isna(value) else repr(value)
 
 
 def describe_variants(runs: pd.DataFrame) -> dict[str, VariantInfo]:
     """The variants of a `runs` table by name, in its order."""
     variants = {}
     for _, own in runs.groupby("variant", sort=False):
-        row = {str(column): value for column, value in own.to_dict("records")[-1].items()}
+        rows = own.to_dict("records")
+        row = {str(column): value for column, value in rows[-1].items()}
         variants[row["variant"]] = VariantInfo(
             name=row["variant"],
             label=row["variant_label"] or row["variant"],
@@ -61,6 +68,7 @@ def describe_variants(runs: pd.DataFrame) -> dict[str, VariantInfo]:
             seeds=frozenset(own["seed"]),
             first_run_id=own.sort_values("seed")["run_id"].iloc[0],
             settings=row,
+            runs={each["seed"]: each for each in rows},
         )
     return variants
 

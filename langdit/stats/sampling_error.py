@@ -1,33 +1,30 @@
 """The error that a contrast owes to its finite number of samples. It is never added to an interval over seeds."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
 
-from langdit.evaluation.metrics import row_entropy, row_repetition
+from langdit.evaluation.metrics import SHARES, ratio, sample_of, standard_error
 from langdit.registry.metrics import Metric
 from langdit.stats.alignment import Sides
 from langdit.stats.results import Measurement, SampleReader
 
-_SHARES: dict[str, Callable[[Mapping[str, Any]], tuple[float, float]]] = {
-    "gen_ppl": lambda sample: (sample["nll_sum"], sample["scored_tokens"]),
-    "gen_ppl_byte": lambda sample: (sample["nll_sum"], sample.get("scored_bytes", math.nan)),
-    "entropy": lambda sample: (row_entropy(sample["token_ids"]), 1),
-    "repetition": lambda sample: (row_repetition(sample["token_ids"]), 1),
-}
-"""A sample's (L, T), for the metrics that are y = ΣL/ΣT."""
 
-
-def _residuals(read: SampleReader, side: Measurement, seed: int, metric: Metric) -> NDArray[np.float64]:
-    """r_i = (L_i − y·T_i)/ΣT, by sample id."""
+def _residuals(read: SampleReader, side: Measurement, seed: int, metric: Metric) -> list[float]:
+    """Each sample's residual, by sample id. Empty if the samples are not at hand."""
     row = side.rows[side.rows["seed"] == seed].iloc[0]
-    samples = read(row["run_id"], side.step, row["evaluation_id"], metric.stage == "samples")
-    losses, counts = np.array([_SHARES[metric.name](sample) for sample in samples], float).reshape(-1, 2).T
-    total = counts.sum() or math.nan
-    residuals: NDArray[np.float64] = (losses - losses.sum() / total * counts) / total
+    of_ids = metric.stage == "samples"
+    run = side.variant.runs[seed]
+    knows_padding = pd.notna(run.get("tokenizer_size"))
+    layout = int(row["prompt_tokens"]), run["tokenizer_size"] if knows_padding else math.inf, run.get("padding_id")
+    stored = read(row["run_id"], side.step, row["evaluation_id"], of_ids)
+    mean, residuals = ratio(
+        metric.name, [sample_of(each["token_ids"] if of_ids else [], each, *layout) for each in stored]
+    )
+    if of_ids and not knows_padding and not math.isclose(mean, row[metric.name]):
+        return []  # The stored figure left out some ids, and nothing says which.
     return residuals
 
 
@@ -35,14 +32,13 @@ def sampling_error(
     read: SampleReader, weights: Mapping[str, float], sides: Sides, metric: Metric, seeds: Iterable[int]
 ) -> float:
     """The sampling error of one seed's contrast, as the root mean square over seeds. NaN where it is unknown."""
-    if metric.name not in _SHARES:
+    if metric.name not in SHARES:
         return math.nan
     variances = []
     for seed in seeds:
-        parts = [weight * _residuals(read, sides[name], seed, metric) for name, weight in weights.items()]
-        count = min(map(len, parts))
-        if count < 2 or count < max(map(len, parts)):
+        parts = [weight * np.array(_residuals(read, sides[name], seed, metric)) for name, weight in weights.items()]
+        if len(set(map(len, parts))) > 1:
             return math.nan
         # Samples of equal id start from the same noise, so they are combined before they are squared.
-        variances.append(count / (count - 1) * (np.sum(parts, axis=0) ** 2).sum())
+        variances.append(standard_error(np.sum(parts, axis=0).tolist()) ** 2)
     return math.sqrt(np.mean(variances))

@@ -15,7 +15,7 @@ from langdit.errors import InputError, first_line
 from langdit.workspace.results import RunRows, TableRow
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.stores.documents import FORMAT, check_format
-from langdit.workspace.tables import TABLES, frame_of
+from langdit.workspace.tables import TABLES, checked_evaluations, frame_of
 
 _FORMAT_KEY = b"langdit_format"
 ROWS_AT_ONCE = {"metrics": 50_000, "samples": 1024}
@@ -110,4 +110,4 @@ def read_exported(folder: Path, name: str, steps: Collection[int] | None = None)
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {file} of the export: {type(error).__name__}: {first_line(error)}") from None
     frame: pd.DataFrame = table.to_pandas()
-    return frame
+    return checked_evaluations(frame) if name == "evaluations" else frame

@@ -10,11 +10,12 @@ import numpy as np
 
 from langdit.config.evaluations import OWN_SAMPLER, Evaluation, own_sampler_name
 from langdit.errors import InputError
-from langdit.registry.metrics import LIKELIHOOD, METRICS, REFERENCES, Metric
+from langdit.registry.metrics import ERROR_UNITS, LIKELIHOOD, METRICS, REFERENCES, Metric
 from langdit.sweep.run import EvalKey, Run
 from langdit.workspace.run_folders.folder import RunFolder, State
 from langdit.workspace.run_folders.journal import JournalEntry
 from langdit.workspace.run_folders.status import run_status
+from langdit.workspace.token_files import TOKEN_COLUMNS, describe_token_files
 from langdit.workspace.workspace import Workspace
 
 TableRow = dict[str, Any]
@@ -47,6 +48,7 @@ def refuse_taken_column(metric: Metric) -> None:
         *Evaluation.model_fields,
         *_OTHER_COLUMNS,
         *METRICS,
+        *ERROR_UNITS,
         *(f"{name}_se" for name in METRICS),
     }
     if metric.name in taken or metric.name.startswith(_TAKEN_PREFIXES):
@@ -108,6 +110,16 @@ def _provenance(attempts: list[dict[str, Any]]) -> dict[str, Any]:
     return provenance
 
 
+def _token_files(
+    run: Run, folder: RunFolder | None, eval_keys: list[EvalKey], data_checksum: str | None
+) -> dict[str, Any]:
+    """What the run's first evaluation recorded of its token files, or else what those say now."""
+    if folder is None or not eval_keys:
+        return {}
+    recorded: dict[str, Any] = folder.evaluation(eval_keys[0]).get("token_files", {})
+    return recorded or describe_token_files(folder.store, run.data_key, data_checksum)
+
+
 @dataclass(frozen=True)
 class StoredRun:
     """The part of a run's folder that a study asked for. What other studies have added to the folder is left out."""
@@ -127,6 +139,7 @@ class StoredRun:
         eval_keys = sorted(now.eval_keys.intersection(run.required_evals))
         last_result = max((now.evaluation_times[key] for key in eval_keys), default=0)
         attempts = _attempts(run, now.state.attempts, last_result)
+        provenance = _provenance(attempts)
         metric_ids = {metric.name: metric.id for request in (*run.others, run) for metric in request.metrics}
         row = {
             **{key: getattr(run, key) for key in RUN_KEYS},
@@ -149,7 +162,9 @@ class StoredRun:
             "tokenizer_pin": run.content_hashes["data.tokenizer"],
             "folder": folder.path if folder else None,
             "attempts": len(attempts),
-            **_provenance(attempts),
+            **dict.fromkeys(TOKEN_COLUMNS),
+            **_token_files(run, folder, eval_keys, provenance.get("data_checksum")),
+            **provenance,
         }
         return cls(run, folder, now.status, eval_keys, row)
 

@@ -9,13 +9,16 @@ import pytest
 
 from langdit.config.evaluations import Evaluation
 from langdit.config.settings import DataSettings
+from langdit.data.tokenizer import ByteTokenizer
 from langdit.evaluation import references
 from langdit.evaluation.metrics import Sample
 from langdit.registry.metrics import METRICS
 from langdit.training.distributed import DistributedContext
 from langdit.workspace.workspace import Workspace
 
-CORPUS = SimpleNamespace(settings=DataSettings(), checksum="", held_out_rows=lambda *_: np.arange(4)[None])
+CORPUS = SimpleNamespace(
+    settings=DataSettings(), checksum="", tokenizer=ByteTokenizer(), held_out_rows=lambda *_: np.arange(4)[None]
+)
 
 
 @pytest.mark.parametrize(("lock_seconds", "expected"), [(120, {"first"}), (0, {"first", "second"})])

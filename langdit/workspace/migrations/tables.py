@@ -14,6 +14,7 @@ def with_current_columns(runs: pd.DataFrame, evaluations: pd.DataFrame) -> tuple
         **LATER_SETTINGS,
         "further_metrics": "[]",
         "size": "",
+        "tokenizer_pin": runs["data.tokenizer"],
         "variant_label": "",
         "evaluation_ids_early": runs["evaluation_ids"],
         "compared_steps": runs["evaluated_steps"],
