@@ -164,25 +164,22 @@ class _CheckpointEvaluator:
             else:
                 values = stage["values"]
             if kind == "likelihood":
-                self._check_bounds(values, [LIKELIHOOD.name], "nelbo_terms", "eval.nelbo_rows")
+                self._check_bounds(values, [LIKELIHOOD.name], "eval.nelbo_rows")
             elif kind == "bounds":
                 bounds = [key for key in values if not key.endswith("_se")]
-                self._check_bounds(values, bounds, "further_bounds", "eval.ode_rows and eval.ode_steps")
+                self._check_bounds(values, bounds, "eval.ode_rows and eval.ode_steps")
             stages[kind] = stage or self._write_stage(name, None, values=values)
         return stages
 
-    def _check_bounds(self, values: Mapping[str, float], names: Sequence[str], method: str, settings: str) -> None:
+    def _check_bounds(self, values: Mapping[str, float], names: Sequence[str], settings: str) -> None:
         """Fails the evaluation if an estimate of −ln p is negative beyond its noise, or is not finite."""
         for name in names:
             if is_possible_bound(values[name], values.get(f"{name}_se", math.nan)):
                 continue
             parts = self._run.spec().parts
-            if culprit := definitions([parts["formulation"]]) or definitions(parts.values()):
-                advice = f"See {culprit}, and what `{method}` gets from it."
-            elif math.isfinite(values[name]):
-                advice = f"The estimate is too coarse, so raise {settings}."
-            else:
-                advice = "The weights may be diverging, so try a lower train.lr."
+            culprit = definitions([parts["formulation"]]) or definitions(parts.values())
+            advice = f"See {culprit}. If that is sound, " if culprit else "To mend it, "
+            advice += f"raise {settings}." if math.isfinite(values[name]) else "try a lower train.lr."
             raise InputError(
                 f"its {METRICS[name].label if name in METRICS else name} at step {self._step:,} is "
                 f"{values[name]:.3g} nats a token, but a bound on −ln p is finite and never negative. {advice} "

@@ -11,7 +11,7 @@ _CHANCE = 0.01
 
 def _capped(own: Sequence[int], other: Sequence[int]) -> list[int]:
     """Caps each length at the other set's length of the same rank. Ties are ranked at random, and not by place."""
-    ranks = np.lexsort((np.random.default_rng(1).random(len(own)), own)).argsort()
+    ranks = np.lexsort((np.random.default_rng(1).random(len(own)), np.array(own))).argsort()
     caps = np.quantile(other, (ranks + 0.5) / len(own), method="inverted_cdf")
     return [int(length) for length in np.minimum(own, caps)]
 
