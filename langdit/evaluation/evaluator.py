@@ -159,8 +159,9 @@ class _CheckpointEvaluator:
             stage = self._read_stage(name)
             if stage is None:
                 model = self._model_evaluator
+                methods: dict[str, Callable[[Evaluation], dict[str, Any]]]
                 methods = {"likelihood": model.likelihood, "bounds": model.bounds, "curves": model.curves}
-                values: Mapping[str, Any] = methods[kind](evaluation)
+                values = methods[kind](evaluation)
             else:
                 values = stage["values"]
             if kind == "likelihood":

@@ -80,8 +80,8 @@ def score(tmp_path, scorer, texts, reference):
 
 
 def test_score_gives_both_for_any_texts(tmp_path, scorer):
-    texts = ["a", *(text[::-1][:9] for text in documents(29, 1))]
-    real = documents(70)
+    texts = ["a", *(text[::-1][:9].ljust(60, "x") for text in documents(29, 1))]
+    real = [text * 4 for text in documents(70)]  # Both sides fill the scorer's context, so neither is cut.
     result, errors = score(tmp_path, scorer, ["", *texts], real)
     ours = direct_features(scorer, texts)
     theirs = direct_features(scorer, real)
