@@ -13,6 +13,7 @@ from mlflow.entities import Run as MlflowRun
 
 from langdit.config.dotted import show
 from langdit.config.identity import is_training_setting
+from langdit.registry.metrics import ERROR_UNITS
 from langdit.sweep.run import EvalKey, Run
 from langdit.tracking.client import (
     CURRENT_TAG,
@@ -198,7 +199,7 @@ class Mirror:
             end = mlflow_run.info.start_time + round(self._seconds_worked(stored) * 1000)
             self._client.set_terminated(mlflow_id, wanted.status, end)
         described = {key: value for key, value in stored.row.items() if key == "seed" or key not in params}
-        described |= {"data.location": run.settings["data.source"], CURRENT_TAG: wanted.is_current}
+        described |= {"data.location": run.settings["data.source"], CURRENT_TAG: wanted.is_current} | ERROR_UNITS
         new_tags = [RunTag(key, show(value)[:_TAG_LENGTH]) for key, value in described.items()]
         self._client.log_batch(mlflow_id, tags=new_tags)
         self._client.set_tag(mlflow_id, _DIGEST_TAG, wanted.digest)
