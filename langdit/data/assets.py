@@ -1,15 +1,16 @@
 """Folders that every worker needs, such as token files: stored once in the workspace, and cached on each node."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from langdit.config.content_hashes import is_local, model_files
-from langdit.config.corpus.files import skipped_files
+from langdit.config.content_hashes import model_files
 from langdit.config.settings import DataSettings, RunSpec
-from langdit.data.overview import summarise
+from langdit.data.checks import check_summary, check_tokenizer
+from langdit.data.overview import stored_documents, summarise
 from langdit.data.prepare import OnProgress, prepare_tokens
 from langdit.data.revisions import commit_to_read, warn_if_moved
 from langdit.data.sources import check_source
@@ -74,12 +75,6 @@ def _valid_manifest(workspace: Workspace, path: str, warn: Callable[[str], None]
 def _prepare(
     workspace: Workspace, path: str, data: DataSettings, on_progress: OnProgress, warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    skipped = skipped_files(data.source) if is_local(data.source) else []
-    if skipped:
-        warn(
-            f"{len(skipped)} file(s) in {data.source} are not read as corpus, such as {skipped[0].name}. "
-            "A glob as data.source reads just what it matches."
-        )
     tokenizer = fetch_tokenizer(data.tokenizer)
     check_source(data, tokenizer)
     folder = workspace.local_folder / path
@@ -90,6 +85,29 @@ def _prepare(
     return manifest
 
 
+def _checked(workspace: Workspace, path: str, manifest: dict[str, Any], data: DataSettings) -> dict[str, Any]:
+    """Refuses stored token files that were misread. A summary that the checks find lacking is made and stored."""
+    store = workspace.store
+    if "commonest_token" not in manifest.get("read", {}):
+        folder = workspace.local_folder / path if isinstance(store, LocalStore) else cached_on_node(store, path)
+        tokenizer = stored_tokenizer(folder, manifest)
+        dtype = manifest["dtype"]
+        check_tokenizer(tokenizer, stored_documents(folder / "train.bin", dtype, tokenizer.eos), data.tokenizer)
+        manifest = manifest | {"read": manifest.get("read", {}) | summarise(folder, dtype, tokenizer)}
+        store.write_json(f"{path}/{MANIFEST}", manifest, indent=1)
+    check_summary(manifest["read"], data)
+    return manifest
+
+
+def check_stored_tokens(workspace: Workspace, data_key: str, data: DataSettings) -> None:
+    """Refuses a corpus whose stored token files were misread, so that its finished runs are not shown as results."""
+    path = data_path(data_key)
+    manifest = workspace.store.read_json_if_valid(f"{path}/{MANIFEST}")
+    if manifest is not None:
+        with workspace.lock(f"data-{data_key}"), suppress(OSError, DamagedFileError):  # Finished runs need no tokens.
+            _checked(workspace, path, manifest, data)
+
+
 def ensure_tokens(
     workspace: Workspace, data_key: str, data: DataSettings, on_progress: OnProgress, warn: Callable[[str], None]
 ) -> dict[str, Any]:
@@ -97,10 +115,7 @@ def ensure_tokens(
     path = data_path(data_key)
     with workspace.lock(f"data-{data_key}"):
         manifest = _valid_manifest(workspace, path, warn) or _prepare(workspace, path, data, on_progress, warn)
-        if "read" not in manifest and isinstance(workspace.store, LocalStore):
-            folder = workspace.local_folder / path
-            manifest["read"] = summarise(folder, manifest["dtype"], stored_tokenizer(folder, manifest), sources=[])
-            LocalStore(folder).write_json(MANIFEST, manifest, indent=1)  # It takes a pass over all the tokens.
+        manifest = _checked(workspace, path, manifest, data)
     warn_if_moved(data, manifest.get("commit"), warn)
     return manifest
 

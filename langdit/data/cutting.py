@@ -99,14 +99,16 @@ def split_by_layout(parts: Iterable[str], document: str) -> Iterator[str]:
     return (text.strip("\n") for text in _assemble(fragments()))
 
 
-def split_by_separator(parts: Iterable[str], separator: str) -> Iterator[str]:
+def split_by_separator(parts: Iterable[str], separator: str, on_separator: Callable[[], None]) -> Iterator[str]:
     """Splits text into documents at a separator, and drops the white space around it."""
 
     def fragments() -> Fragments[str]:
         rest = ""
         for part in parts:
             *ended, rest = (rest + part).split(separator)
-            yield from ((text, True) for text in ended)
+            for text in ended:
+                on_separator()
+                yield text, True
             safe = max(len(rest) - len(separator) + 1, 0)  # A separator may go on in the next part.
             yield rest[:safe], False
             rest = rest[safe:]

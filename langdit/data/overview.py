@@ -1,10 +1,10 @@
 """Summarises what was read from the token files themselves, so that the user sees any misreading of a corpus.
 
-The summary is the optional entry "read" of a manifest.
+The summary is the entry "read" of a manifest.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from langdit.config.settings import DataSettings
+from langdit.data.checks import MOST_OF_ONE_ID
 from langdit.data.cutting import Ids, split_by_end_token
 from langdit.data.tokenizer import Tokenizer
+from langdit.data.tokens import SPLITS
 from langdit.text import listed
 
 _COMPARED = 10_000
@@ -21,31 +23,61 @@ _COMPARED = 10_000
 _BLOCK_BYTES = 2**22
 _SHOWN_TOKENS = 400
 _SHOWN_CHARACTERS = 100
-_SHOWN_FILES = 3
 _MANY_SHARED = 0.1
 _ONE_TOO_COMMON = 0.05
 _SHORT_TOKENS = 40
+_MANY_UNKNOWN = 0.01
+_SEPARATES = 1.5
+"""A special token that is so many times as common as EOS probably stands between documents."""
 _USUAL_SEPARATOR = "<|endoftext|>"
 
 
-def _documents(file: Path, dtype: str, end: int) -> Iterator[Ids]:
+def _blocks(file: Path, dtype: str) -> Iterator[Ids]:
     with file.open("rb") as raw:
-        blocks = (np.frombuffer(block, dtype) for block in iter(lambda: raw.read(_BLOCK_BYTES), b""))
-        yield from (ids.astype(dtype, copy=False) for ids in split_by_end_token(blocks, end) if len(ids))
+        yield from (np.frombuffer(block, dtype) for block in iter(lambda: raw.read(_BLOCK_BYTES), b""))
+
+
+def stored_documents(file: Path, dtype: str, end: int) -> Iterator[Ids]:
+    """Yields the ids of each document in a token file."""
+    return (ids.astype(dtype, copy=False) for ids in split_by_end_token(_blocks(file, dtype), end) if len(ids))
 
 
 def _content_key(ids: Ids) -> tuple[int, int]:
     return len(ids), hash(ids.tobytes())
 
 
-def summarise(folder: Path, dtype: str, tokenizer: Tokenizer, sources: Sequence[Path]) -> dict[str, Any]:
-    """Summarises the token files in one pass over them. `sources` are the files that they were made from."""
+def _id_shares(folder: Path, dtype: str, tokenizer: Tokenizer) -> dict[str, Any]:
+    """How common the commonest id is, and the unknown and special ones."""
+    counts = np.zeros(tokenizer.size, np.int64)
+    for split in SPLITS:
+        for block in _blocks(folder / f"{split}.bin", dtype):
+            counts += np.bincount(block, minlength=tokenizer.size)
+    total = max(int(counts.sum()), 1)
+    unknown = 0 if tokenizer.unknown is None else int(counts[tokenizer.unknown])
+    commonest = int(counts.argmax())
+    text = tokenizer.decode([commonest], keep_special=True)
+    others = tokenizer.special - {tokenizer.eos, tokenizer.unknown}
+    recurring = [each for each in others if counts[each] > _SEPARATES * counts[tokenizer.eos]]
+    return {
+        "commonest_token": {
+            "id": commonest,
+            "text": text,
+            "share": int(counts[commonest]) / total,
+            "is_text": commonest not in tokenizer.special and "".join(text.split()).isprintable(),
+        },
+        "unknown_share": unknown / max(total - int(counts[tokenizer.eos]), 1),
+        "recurring_special": tokenizer.decode(sorted(recurring, key=counts.__getitem__)[-1:], keep_special=True),
+    }
+
+
+def summarise(folder: Path, dtype: str, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Summarises the token files in a folder."""
 
     def start(ids: Ids) -> str:
         return tokenizer.decode(ids[:_SHOWN_TOKENS].tolist(), keep_special=True)
 
     def read(split: str) -> Iterator[Ids]:
-        return _documents(folder / f"{split}.bin", dtype, tokenizer.eos)
+        return stored_documents(folder / f"{split}.bin", dtype, tokenizer.eos)
 
     held_out = Counter(map(_content_key, islice(read("held_out"), _COMPARED)))
     held_out_lengths = {length for length, _ in held_out}
@@ -65,8 +97,6 @@ def summarise(folder: Path, dtype: str, tokenizer: Tokenizer, sources: Sequence[
     longest = max(chain([longest], read("held_out")), key=len)
     commonest, times = max(short_documents.items(), key=lambda entry: entry[1], default=(b"", 0))
     return {
-        "files": len(sources),
-        "first_files": [file.name for file in sources[:_SHOWN_FILES]],
         "first": start(first),
         "longest": start(longest),
         "longest_tokens": len(longest),
@@ -74,7 +104,7 @@ def summarise(folder: Path, dtype: str, tokenizer: Tokenizer, sources: Sequence[
         "held_out_in_training": sum(held_out[key] for key in shared),
         "commonest": start(np.frombuffer(commonest, dtype)),
         "commonest_share": times / counted if times > 2 else 0,
-    }
+    } | _id_shares(folder, dtype, tokenizer)
 
 
 def _quoted(text: str) -> str:
@@ -92,16 +122,13 @@ def describe_counts(manifest: Mapping[str, Any]) -> str:
 
 def describe_corpus(manifest: Mapping[str, Any], data: DataSettings) -> str:
     """Describes a prepared corpus in a few lines: its files, its size, and its first and longest documents."""
-    summary = manifest.get("read")
-    if summary is None:
-        return f"Read {data.source}: {describe_counts(manifest)}."
+    summary = manifest["read"]
     heading = f"Read {data.source}"
     if manifest.get("commit"):
         heading += f" at commit {manifest['commit'][:12]}"
-    names = list(summary["first_files"])
-    if summary["files"] > len(names):
-        names.append(f"{summary['files'] - len(names):,} more")
-    if names:
+    if names := list(summary.get("first_files", ())):
+        if summary["files"] > len(names):
+            names.append(f"{summary['files'] - len(names):,} more")
         heading += f" ({summary['files']:,} file(s): {listed(names)})"
     return (
         f"{heading}\n  {describe_counts(manifest)}\n"
@@ -116,6 +143,11 @@ def _missed_separator(summary: Mapping[str, Any], data: DataSettings) -> str | N
             f"{summary['commonest_share']:.0%} of the documents are just {_quoted(summary['commonest'])}. "
             "If that stands between documents, name it in data.separator."
         )
+    if summary["recurring_special"]:
+        return (
+            f"The token {summary['recurring_special']} recurs within documents. "
+            "If it stands between them, name it in data.separator."
+        )
     if data.separator is None and _USUAL_SEPARATOR in summary["first"] + summary["longest"]:
         return f"Documents hold {_USUAL_SEPARATOR} as text. If it stands between them, name it in data.separator."
     return None
@@ -123,10 +155,16 @@ def _missed_separator(summary: Mapping[str, Any], data: DataSettings) -> str | N
 
 def corpus_warnings(manifest: Mapping[str, Any], data: DataSettings) -> list[str]:
     """Gives warnings about signs that the corpus was misread."""
-    summary = manifest.get("read")
-    if summary is None:
-        return []
+    summary = manifest["read"]
     warnings = list(summary.get("warnings", ()))
+    if summary["unknown_share"] > _MANY_UNKNOWN:
+        warnings.append(
+            f"{summary['unknown_share']:.1%} of the tokens are unknown to '{data.tokenizer}', which flatters every "
+            "figure. Choose a tokenizer that covers the corpus."
+        )
+    token = summary["commonest_token"]
+    if token["share"] > MOST_OF_ONE_ID and token["text"] != "\ufffd":  # That is a byte of a longer character.
+        warnings.append(f"{token['share']:.0%} of the tokens are {token['text']!r}. Check that the corpus is text.")
     separator_warning = _missed_separator(summary, data)
     shared = summary["held_out_in_training"]
     compared = summary["held_out_compared"]

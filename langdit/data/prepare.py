@@ -5,7 +5,7 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from langdit.config.settings import DataSettings
+from langdit.data.checks import check_summary, check_tokenizer
 from langdit.data.cutting import Document
 from langdit.data.overview import summarise
+from langdit.data.readers import DocumentReader
 from langdit.data.sources import documents, local_files
 from langdit.data.tokenizer import Tokenizer
 from langdit.data.tokens import SPLITS
+from langdit.errors import InputError
 from langdit.files import file_digest
 from langdit.workspace.run_folders.folder import MANIFEST
 from langdit.workspace.stores.base import LocalStore
@@ -25,6 +28,7 @@ from langdit.workspace.stores.base import LocalStore
 _CHUNK_CHARACTERS = 2**21
 CHUNK_DOCUMENTS = 2**14
 _MOST_WARNINGS = 5
+_SHOWN_FILES = 3
 _PROGRESS = "progress.json"
 _ENDS = "document_ends"
 """Where each document of the training file ends, kept until the last ones have been held out."""
@@ -47,15 +51,16 @@ def _chunks(texts: Iterable[Document]) -> Iterator[list[Document]]:
         yield chunk
 
 
-def _encode(chunk: list[Any], tokenizer: Tokenizer) -> list[NDArray[Any]]:
-    return tokenizer.encode(chunk) if isinstance(chunk[0], str) else chunk
+def _encode(chunk: list[Document], tokenizer: Tokenizer) -> list[NDArray[Any]]:
+    encoded = iter(tokenizer.encode([each for each in chunk if isinstance(each, str)]))
+    return [next(encoded) if isinstance(each, str) else each for each in chunk]
 
 
-def _encoded(texts: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[NDArray[Any]]]:
+def _encoded(chunks: Iterable[list[Document]], tokenizer: Tokenizer) -> Iterator[list[NDArray[Any]]]:
     """Yields tokenised chunks in order. The tokenizer spreads each over all cores while the next is read."""
     pending: deque[Future[list[NDArray[Any]]]] = deque()
     with ThreadPoolExecutor(2) as pool:
-        for chunk in _chunks(texts):
+        for chunk in chunks:
             pending.append(pool.submit(_encode, chunk, tokenizer))
             if len(pending) > 2:
                 yield pending.popleft().result()
@@ -116,7 +121,8 @@ class _Packer:
         self.progress["documents"] += len(encoded)
         self._store.write_json(_PROGRESS, self.progress)
 
-    def finish(self) -> None:
+    def finish(self, noticed: dict[str, Any]) -> None:
+        """Holds out the last documents, if asked. `noticed` is what the summary needs from the reading."""
         if self._data.held_out_last is not None:
             kept = self.progress["documents"] - self._data.held_out_last
             boundary = 0
@@ -128,9 +134,29 @@ class _Packer:
                 for block in iter(lambda: source.read(2**24), b""):
                     self._append("held_out", block)
             self.progress["bytes"] |= {"train": boundary, _ENDS: 0}
-        self.progress["read_all"] = True
+        self.progress |= {"read_all": True, "noticed": noticed}
         self._store.write_json(_PROGRESS, self.progress)
         self._cut_back()
+
+
+def _pack(packer: _Packer, data: DataSettings, tokenizer: Tokenizer, on_progress: OnProgress) -> None:
+    warnings: list[str] = []
+    reader = DocumentReader(data, tokenizer, warnings.append)
+    chunks = _chunks(islice(documents(reader), packer.progress["documents"], None))
+    first = list(islice(chunks, 1))
+    check_tokenizer(tokenizer, chain.from_iterable(first), data.tokenizer)
+    for encoded in _encoded(chain(first, chunks), tokenizer):
+        packer.add(encoded)
+        on_progress(packer.progress["documents"], sum(map(packer.tokens, SPLITS)))
+    files = local_files(data)
+    packer.finish(
+        {
+            "files": len(files),
+            "first_files": [file.path.name for file in files[:_SHOWN_FILES]],
+            "from_token_files": reader.has_met_token_file,
+            "warnings": warnings[:_MOST_WARNINGS],
+        }
+    )
 
 
 def prepare_tokens(
@@ -148,15 +174,14 @@ def prepare_tokens(
     for name, content in tokenizer_files.items():
         store.write(name, content)
     packer = _Packer(folder, data, tokenizer, commit)
-    warnings: list[str] = []
     if not packer.progress["read_all"]:
-        at_commit = data.model_copy(update={"revision": commit or data.revision})
-        remaining = islice(documents(at_commit, tokenizer, warnings.append), packer.progress["documents"], None)
-        for encoded in _encoded(remaining, tokenizer):
-            packer.add(encoded)
-            on_progress(packer.progress["documents"], sum(map(packer.tokens, SPLITS)))
-        packer.finish()
-    summary = summarise(folder, packer.dtype.str, tokenizer, [file.path for file in local_files(data)])
+        _pack(packer, data.model_copy(update={"revision": commit or data.revision}), tokenizer, on_progress)
+    summary = summarise(folder, packer.dtype.str, tokenizer) | packer.progress.get("noticed", {})
+    try:
+        check_summary(summary, data)
+    except InputError:
+        shutil.rmtree(folder)
+        raise
     file_names = [f"{split}.bin" for split in SPLITS] + list(tokenizer_files)
     manifest = {
         "documents": packer.progress["documents"],
@@ -164,7 +189,7 @@ def prepare_tokens(
         "dtype": packer.dtype.str,
         "tokenizer_size": tokenizer.size,
         "commit": commit,
-        "read": summary | {"warnings": warnings[:_MOST_WARNINGS]},
+        "read": summary,
         "files": {name: file_digest(folder / name) for name in file_names},
     }
     store.write_json(MANIFEST, manifest, indent=1)

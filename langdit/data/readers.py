@@ -1,40 +1,28 @@
 """Reads the documents of one local file, by its format."""
 
-import io
+import codecs
 import json
 import re
-import shutil
-import tarfile
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
-from pathlib import PurePosixPath
-from typing import IO, Any, TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
 from langdit.config.corpus.csv_file import CsvColumn, text_column
-from langdit.config.corpus.files import (
-    ARCHIVES,
-    CorpusFile,
-    chosen_in_folder,
-    format_of,
-    left_out,
-    of_split,
-    plain_suffix,
-)
+from langdit.config.corpus.files import ARCHIVES, CorpusFile, format_of, plain_suffix
+from langdit.config.corpus.selection import mixed_split_warnings, select_files
 from langdit.config.corpus.text_file import head_of, usual_encoding, whole_lines
+from langdit.config.corpus.token_file import TOKEN_TYPES, has_token_header, token_blocks
 from langdit.config.settings import DataSettings
 from langdit.data.cutting import Document, Ids, line_fragments, split_by_end_token, split_by_layout, split_by_separator
 from langdit.data.tokenizer import Tokenizer
 from langdit.errors import InputError, first_line
 
-_TOKEN_TYPES = {"uint16": "<u2", "uint32": "<u4"}
-_TOKEN_BLOCK_BYTES = 2**22
 _TAR_MAGIC = b"ustar"
 _TAR_MAGIC_OFFSET = 257
+_ARROW_FILE_MAGIC = b"ARROW1\0\0"
 _FOR_TOKENS = "If it holds token ids, set data.format to uint16 or uint32"
 _OTHER_FIXES = f", or name its encoding in data.encoding, such as utf-16-le or cp1252. {_FOR_TOKENS}"
 
@@ -65,143 +53,145 @@ def json_objects(file: TextIO, name: object, fix: str) -> Iterator[tuple[str, di
         yield where, record
 
 
-def split_each(texts: Iterator[str], separator: str | None) -> Iterator[str]:
-    """Splits each text at the separator, if there is one."""
-    if not separator:
-        return texts
-    return (part for text in texts for part in split_by_separator([text], separator))
-
-
-def _format_without_a_suffix(file: CorpusFile) -> str:
-    """Takes the file for text, unless its start shows that it is not."""
-    with file.open() as raw:
-        head = head_of(raw)
-    encoding = usual_encoding(head)
-    start = head.decode(encoding, errors="replace")
-    if head.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):  # OpenWebText's inner archives are called just .xz.
-        return "tar"
-    if re.match(r'\s*\{\s*"[^"]*"\s*:', start):
-        raise InputError(
-            f"{file.path}: this looks like JSON Lines. Set data.format to jsonl, or to text if it is text."
-        )
-    if encoding.endswith("-le") and ("\n" not in start or plain_suffix(file.path) == ".bin"):
-        raise InputError(f"{file.path}: this does not look like text. {_FOR_TOKENS}. If it is text, to text.")
-    return "text"
-
-
-def _refuse_cut_tar(content: IO[bytes], name: object) -> None:
-    """Refuses a tar file without its closing block of zeros. Python takes a cut at a header for the end."""
-    content.seek(max(content.seek(0, io.SEEK_END) - tarfile.BLOCKSIZE, 0))
-    if content.read() != bytes(tarfile.BLOCKSIZE):
-        raise InputError(f"{name}: the file is damaged (it is cut short, or no tar file). Copy or download it again.")
-    content.seek(0)
-
-
-@dataclass(frozen=True)
+@dataclass
 class DocumentReader:
     """Reads documents from files, as the `data` settings say."""
 
     data: DataSettings
     tokenizer: Tokenizer
     warn: Callable[[str], None]
+    has_met_separator: bool = False
+    has_met_token_file: bool = False
 
     def documents(self, file: CorpusFile) -> Iterator[Document]:
         """Yields the file's documents: texts, or arrays of ids from a token file."""
-        named = format_of(file.path)
-        kind = named if named in ARCHIVES else self.data.format or named or _format_without_a_suffix(file)
+        kind = self._format(file)
         if kind in ARCHIVES:
-            return self._archive(file, kind)
-        if kind in _TOKEN_TYPES:
-            if named:
-                raise InputError(f"{file.path}: this is no token file. Give data.source the token files themselves.")
-            return split_by_end_token(self._token_blocks(file, kind), self.tokenizer.eos)
+            return self._archive(file)
+        if kind == "tokens":
+            return split_by_end_token(self._token_blocks(file), self.tokenizer.eos)
         if kind == "text":
             return self._plain_text(file)
-        if kind == "jsonl":
-            texts = self._json_lines(file)
-        elif kind == "csv":
-            texts = self._csv(file)
-        else:
-            texts = self._table(file, kind)
-        return split_each(texts, self.data.separator)
+        readers = {"jsonl": self._json, "csv": self._csv, "parquet": self._parquet, "arrow": self._arrow}
+        return self.split_each(readers[kind](file))
+
+    def split_each(self, texts: Iterable[str]) -> Iterator[str]:
+        """Splits each text at the separator, if there is one."""
+        for text in texts:
+            yield from self._split([text]) if self.data.separator else [text]
+
+    def _split(self, parts: Iterable[str]) -> Iterator[str]:
+        def on_separator() -> None:
+            self.has_met_separator = True
+
+        return split_by_separator(parts, str(self.data.separator), on_separator)
+
+    def _format(self, file: CorpusFile) -> str:
+        named = format_of(file.path)
+        if named in ARCHIVES:
+            return named
+        if self.data.format in TOKEN_TYPES:
+            if named:
+                raise InputError(f"{file.path}: this is no token file. Give data.source the token files themselves.")
+            return "tokens"
+        if kind := self.data.format or named:
+            return kind
+        head = file.head()
+        if has_token_header(head):
+            return "tokens"
+        if head.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):  # OpenWebText's inner archives are called just .xz.
+            return "tar"
+        if re.match(rb'\s*\{\s*"[^"]*"\s*:', head.removeprefix(codecs.BOM_UTF8)):
+            raise InputError(f"{file.path}: this looks like JSON Lines. Set data.format to jsonl, or else to text.")
+        if usual_encoding(head).endswith("-le") and (b"\n" not in head or plain_suffix(file.path) == ".bin"):
+            raise InputError(f"{file.path}: this does not look like text. {_FOR_TOKENS}. If it is text, to text.")
+        return "text"
 
     def _text(self, file: CorpusFile) -> AbstractContextManager[TextIO]:
         return file.open_text(self.data.encoding, _OTHER_FIXES)
 
     def _plain_text(self, file: CorpusFile) -> Iterator[str]:
         with self._text(file) as text:
-            if self.data.separator:
-                yield from split_by_separator(line_fragments(text), self.data.separator)
-            else:
-                yield from split_by_layout(line_fragments(text), self.data.document)
+            parts = line_fragments(text)
+            yield from self._split(parts) if self.data.separator else split_by_layout(parts, self.data.document)
 
-    def _json_lines(self, file: CorpusFile) -> Iterator[str]:
+    def _json(self, file: CorpusFile) -> Iterator[str]:
         column = self.data.text_column
-        fix = f'Write one object a line, such as {{"{column}": "…"}}.'
         with self._text(file) as text:
-            for where, record in json_objects(text, file.path, fix):
-                yield as_text(record[text_column(column, record, where)], column, where)
+            is_list = text.read(4096).lstrip().startswith("[")
+        fix = f'Write a list of objects, or one object a line, such as {{"{column}": "…"}}.'
+        with self._text(file) as text:
+            for where, record in (_list_items if is_list else json_objects)(text, file.path, fix):
+                value = record[text_column(column, record, where)] if isinstance(record, dict) else record
+                yield as_text(value, column, where)
 
     def _csv(self, file: CorpusFile) -> Iterator[str]:
         with self._text(file) as text:
             yield from CsvColumn(text, file.path, self.data.text_column, self.warn)
 
-    def _table(self, file: CorpusFile, kind: str) -> Iterator[str]:
-        import pyarrow
-        from pyarrow import ipc, parquet
+    def _parquet(self, file: CorpusFile) -> Iterator[str]:
+        from pyarrow import parquet
 
         with file.open() as raw:
-            try:
-                if kind == "parquet":
-                    # Buffered, so that one huge row group is not read whole.
-                    table = parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
-                    column = text_column(self.data.text_column, table.schema_arrow.names, file.path)
-                    batches = table.iter_batches(batch_size=256, columns=[column], use_threads=False)
-                else:
-                    batches = ipc.open_stream(raw)
-                    column = text_column(self.data.text_column, batches.schema.names, file.path)
-                for batch in batches:
-                    yield from (as_text(value, column, file.path) for value in batch.column(column).to_pylist())
-            except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-                raise InputError(f"{file.path}: cannot read it as {kind.title()}: {first_line(error)}") from None
+            # Buffered, so that one huge row group is not read whole.
+            table = parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+            column = text_column(self.data.text_column, table.schema_arrow.names, file.path)
+            yield from _column(table.iter_batches(256, columns=[column], use_threads=False), column, file)
 
-    def _token_blocks(self, file: CorpusFile, kind: str) -> Iterator[Ids]:
-        dtype = np.dtype(_TOKEN_TYPES[kind])
+    def _arrow(self, file: CorpusFile) -> Iterator[str]:
+        from pyarrow import ipc
+
+        with file.open() as raw:
+            if head_of(raw).startswith(_ARROW_FILE_MAGIC):
+                table = ipc.open_file(raw)
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:
+                table = batches = ipc.open_stream(raw)
+            yield from _column(batches, text_column(self.data.text_column, table.schema.names, file.path), file)
+
+    def _token_blocks(self, file: CorpusFile) -> Iterator[Ids]:
+        """Yields the file's ids, with EOS in place of the separator."""
+        self.has_met_token_file = True
         size = self.tokenizer.size
-        with file.open() as raw:
-            while block := raw.read(_TOKEN_BLOCK_BYTES):
-                if len(block) % dtype.itemsize:
-                    raise InputError(f"{file.path}: it ends inside an id. It is cut short, or data.format is wrong.")
-                ids = np.frombuffer(block, dtype)
-                if ids.max() >= size:
-                    raise InputError(
-                        f"{file.path}: it holds the id {ids.max():,}, past the vocabulary of '{self.data.tokenizer}', "
-                        f"which has {size:,}. Check data.tokenizer and data.format, and that the file has no header."
-                    )
-                yield ids
+        separator = self.tokenizer.id_of(self.data.separator) if self.data.separator else self.tokenizer.eos
+        if separator is None:
+            raise InputError(
+                f"data.separator: {self.data.separator!r} is no single token of '{self.data.tokenizer}', so it cannot "
+                "divide token files. Name the token that ends their documents."
+            )
+        for ids in token_blocks(file, str(self.data.format)):
+            if ids.max() >= size or ids.min() < 0:
+                raise InputError(
+                    f"{file.path}: it holds the id {min(ids.min(), 0) or ids.max():,}, past the vocabulary of "
+                    f"'{self.data.tokenizer}', which has {size:,}. Check data.tokenizer and data.format."
+                )
+            ends = ids == separator
+            self.has_met_separator |= bool(ends.any())
+            yield np.where(ends, np.uint32(self.tokenizer.eos), ids.astype(np.uint32))
 
-    def _archive(self, archive: CorpusFile, kind: str) -> Iterator[Document]:
-        import fsspec
-
-        with archive.open() as raw, tempfile.NamedTemporaryFile() as copy:
-            is_compressed = type(raw) is not io.BufferedReader
-            if is_compressed:  # Members are read in order of path, and each step back would start the stream over.
-                shutil.copyfileobj(raw, copy)
-                copy.seek(0)
-            content = copy if is_compressed else raw
-            if kind == "tar":
-                _refuse_cut_tar(content, archive.path)
-            members = fsspec.filesystem(kind, fo=content, skip_instance_cache=True)
-            files = [
-                CorpusFile(archive.path / name.lstrip("/"), partial(members.open, name))
-                for name in members.find("")
-                if not any(part.startswith(".") for part in PurePosixPath(name).parts)
-            ]
-            chosen = of_split(chosen_in_folder(files), self.data.split)
-            if not chosen:
+    def _archive(self, archive: CorpusFile) -> Iterator[Document]:
+        with archive.open_archive() as members:
+            selection = select_files(members, self.data)
+            if not selection.listed:
                 raise InputError(f"{archive.path}: the archive holds no file of a corpus.")
-            skipped = left_out(files, chosen)
-            if skipped:
-                self.warn(f"{len(skipped)} file(s) in {archive.path} are not read, such as {skipped[0].name}.")
-            for file in chosen:
+            files = selection.files(self.data.split)
+            for warning in selection.warnings + mixed_split_warnings(files, self.data.split):
+                self.warn(warning)
+            for file in files:
                 yield from self.documents(file)
+
+
+def _column(batches: Iterable[Any], column: str, file: CorpusFile) -> Iterator[str]:
+    return (as_text(value, column, file.path) for batch in batches for value in batch.column(column).to_pylist())
+
+
+def _list_items(file: TextIO, name: object, fix: str) -> Iterator[tuple[str, Any]]:
+    """Yields the place and the value of each item of a JSON list, without holding the list in memory."""
+    import ijson
+
+    blocks = (block.encode() for block in iter(lambda: file.read(2**16), ""))
+    try:
+        for number, item in enumerate(ijson.items(ijson.from_iter(blocks), "item", multiple_values=True), 1):
+            yield f"{name}: item {number}", item
+    except ijson.JSONError as error:
+        raise InputError(f"{name}: this is not valid JSON ({first_line(error)}). {fix}") from None

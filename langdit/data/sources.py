@@ -1,15 +1,16 @@
 """Reads documents, one at a time, from the packaged corpus, the hub or local files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from langdit.config.content_hashes import is_local
 from langdit.config.corpus.csv_file import text_column
-from langdit.config.corpus.files import ARCHIVES, CorpusFile, corpus_files, format_of, of_split
+from langdit.config.corpus.files import ARCHIVES, CorpusFile, format_of
+from langdit.config.corpus.selection import mixed_split_warnings, select_source
 from langdit.config.settings import DataSettings
 from langdit.data.cutting import Document, cut_if_only_one
-from langdit.data.readers import DocumentReader, as_text, split_each
+from langdit.data.readers import DocumentReader, as_text
 from langdit.data.tokenizer import Tokenizer
 from langdit.errors import InputError, first_line
 
@@ -38,7 +39,7 @@ def _state_of_the_union() -> Iterator[str]:
 
 def local_files(data: DataSettings) -> list[CorpusFile]:
     """The files of a local corpus's split, in the order of reading. Other sources have none."""
-    return of_split(corpus_files(data.source), data.split) if is_local(data.source) else []
+    return select_source(data).files(data.split) if is_local(data.source) else []
 
 
 def check_source(data: DataSettings, tokenizer: Tokenizer) -> None:
@@ -52,15 +53,19 @@ def _is_blank(document: Document) -> bool:
     return not document.strip() if isinstance(document, str) else not len(document)
 
 
-def documents(data: DataSettings, tokenizer: Tokenizer, warn: Callable[[str], None]) -> Iterator[Document]:
+def documents(reader: DocumentReader) -> Iterator[Document]:
     """Yields the corpus's documents in order: texts, or the ids of a token file. Blank ones are left out."""
+    data = reader.data
     found: Iterator[Any]
     if is_local(data.source):
-        reader = DocumentReader(data, tokenizer, warn)
-        found = (document for file in local_files(data) for document in reader.documents(file))
-    elif data.source == "sotu":
-        found = split_each(_state_of_the_union(), data.separator)
+        selection = select_source(data)
+        files = selection.files(data.split)
+        for warning in selection.warnings + mixed_split_warnings(files, data.split):
+            reader.warn(warning)
+        found = (document for file in files for document in reader.documents(file))
     else:
-        found = split_each(_hub(data), data.separator)
+        found = reader.split_each(_state_of_the_union() if data.source == "sotu" else _hub(data))
     filled = (document for document in found if not _is_blank(document))
-    return islice(cut_if_only_one(filled, warn), data.max_documents)
+    yield from islice(cut_if_only_one(filled, reader.warn), data.max_documents)
+    if data.separator and not reader.has_met_separator:
+        raise InputError(f"data.separator: {data.separator!r} never occurs in '{data.source}'. Mend it, or remove it.")

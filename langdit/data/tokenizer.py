@@ -1,8 +1,9 @@
 """Tokenizers, in a form that is stored with token files and checkpoints and needs no network to load."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +11,12 @@ from numpy.typing import NDArray
 from langdit.config.settings import BYTE_VOCABULARY
 from langdit.data.hub import TOKENIZER_FILES, fetch_folder
 from langdit.errors import InputError, first_line
+from langdit.text import listed
 from langdit.workspace.stores.documents import decode_json, encode_json
 
 _ROLES_FILE = "tokenizer_roles.json"
 _MODEL_FILE = "tokenizer.json"
+_MOST_NAMED = 8
 
 
 class Tokenizer(ABC):
@@ -24,6 +27,10 @@ class Tokenizer(ABC):
     eos: int
     pad: int | None = None
     """The id of padding, if it has a token of its own."""
+    unknown: int | None = None
+    """The id that stands for text outside the vocabulary, if there is one."""
+    special: frozenset[int]
+    """The ids that stand for no text."""
 
     @abstractmethod
     def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
@@ -40,6 +47,16 @@ class Tokenizer(ABC):
     def files(self) -> dict[str, bytes]:
         """The files from which `restore_tokenizer` makes this tokenizer again, by name."""
 
+    def id_of(self, token: str) -> int | None:
+        """The id of a special token, or of a text that is one token."""
+        spelled = {self._decode([each], True): each for each in self.special}
+        (ids,) = self.encode([token])
+        return spelled.get(token, int(ids[0]) if len(ids) == 1 and ids[0] != self.unknown else None)
+
+    def normalised(self, text: str) -> str:
+        """A text after the changes that the tokenizer makes on purpose, such as lower-casing."""
+        return text
+
     def without_padding(self, ids: Sequence[int]) -> list[int]:
         """Drops padding, and ids past the vocabulary, which a model with spare embedding rows may give."""
         return [token for token in ids if token < self.size and token != self.pad]
@@ -55,6 +72,7 @@ class ByteTokenizer(Tokenizer):
 
     size = BYTE_VOCABULARY
     bos = eos = BYTE_VOCABULARY - 1
+    special = frozenset([eos])
 
     def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
         return [np.frombuffer(document.encode(), np.uint8) for document in documents]
@@ -70,6 +88,17 @@ class ByteTokenizer(Tokenizer):
         return {_ROLES_FILE: encode_json({"kind": "bytes"})}
 
 
+def _special_ids(model: Any) -> frozenset[int]:
+    return frozenset(index for index, token in model.get_added_tokens_decoder().items() if token.special)
+
+
+def _unknown_id(model: Any) -> int | None:
+    token = getattr(model.model, "unk_token", None)
+    if token is not None:
+        return cast(int | None, model.token_to_id(token))
+    return cast(int | None, json.loads(model.to_str())["model"].get("unk_id"))  # A Unigram model gives it only there.
+
+
 class TrainedTokenizer(Tokenizer):
     """A Hugging Face tokenizer, from the contents of its tokenizer.json."""
 
@@ -83,9 +112,16 @@ class TrainedTokenizer(Tokenizer):
         self._model = tokenizers.Tokenizer.from_buffer(model_json)
         self._model.no_truncation()
         self._model.no_padding()
+        if isinstance(self._model.model, tokenizers.models.BPE):
+            self._model.model.dropout = None
         self._model.encode_special_tokens = True  # A document that spells out EOS has not ended.
         self.size = max(self._model.get_vocab().values()) + 1  # Its ids may have gaps.
-        self._special = {index for index, token in self._model.get_added_tokens_decoder().items() if token.special}
+        self.special = _special_ids(self._model)
+        unknown = _unknown_id(self._model)
+        self.unknown = None if unknown in (bos, eos) else unknown  # GPT-2 has one token for all three.
+
+    def normalised(self, text: str) -> str:
+        return str(self._model.normalizer.normalize_str(text)) if self._model.normalizer else text
 
     def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
         encodings = self._model.encode_batch_fast(list(documents), add_special_tokens=False)
@@ -98,7 +134,7 @@ class TrainedTokenizer(Tokenizer):
         from tokenizers.decoders import ByteLevel
 
         if isinstance(self._model.decoder, ByteLevel):  # A character of a piece is one byte.
-            return sum(len(self._model.id_to_token(token) or "") for token in ids if token not in self._special)
+            return sum(len(self._model.id_to_token(token) or "") for token in ids if token not in self.special)
         # After another token, since a decoder drops the space before the first.
         lead = self._model.encode("a", add_special_tokens=False).ids
         return len(self._decode([*lead, *ids], False).encode()) - len(self._decode(lead, False).encode())
@@ -116,6 +152,19 @@ def restore_tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
     return TrainedTokenizer(files[_MODEL_FILE], roles["bos"], roles["eos"], roles["pad"])
 
 
+def _only_special_token(model: Any, location: str) -> int:
+    """The token that ends a document, where no configuration names one."""
+    candidates = sorted(_special_ids(model) - {_unknown_id(model)})
+    if len(candidates) == 1:
+        return candidates[0]
+    names = listed([model.id_to_token(each) for each in candidates], _MOST_NAMED) if candidates else ""
+    problem = f"does not say which of {names} ends a document" if names else "has no token to end a document with"
+    raise InputError(
+        f"data.tokenizer: '{location}' {problem}. Name one in a file tokenizer_config.json beside it, "
+        'as in {"eos_token": "</s>"}.'
+    )
+
+
 def fetch_tokenizer(location: str) -> Tokenizer:
     """Loads the tokenizer that `bytes`, a folder or a hub id names. Only this may use the network."""
     if location == "bytes":
@@ -130,7 +179,7 @@ def fetch_tokenizer(location: str) -> Tokenizer:
         raise InputError(f"data.tokenizer: cannot load '{location}': {first_line(error)}") from None
     eos = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
     if eos is None:
-        raise InputError(f"data.tokenizer: '{location}' has no end-of-text token to put between documents.")
+        eos = _only_special_token(loaded.backend_tokenizer, location)
     bos = eos if loaded.bos_token_id is None else loaded.bos_token_id
     pad = None if loaded.pad_token_id in (bos, eos) else loaded.pad_token_id
     return TrainedTokenizer(model_json, bos, eos, pad)

@@ -1,11 +1,15 @@
 """Reads texts as samplers write them: JSON, JSON Lines or plain text."""
 
+import ast
 import io
 import json
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from warnings import catch_warnings
 
 from langdit.config.corpus.csv_file import find_column
 from langdit.config.corpus.files import CorpusFile, format_of
@@ -14,6 +18,10 @@ from langdit.errors import InputError, suggest
 
 USUAL_FIELD = "text"
 _FORMS = 'Write a JSON list of texts, or one object a line, such as {"text": "…"}.'
+_RULE = re.compile(r"([-=_*#~+─━═])\1{2,}")
+_LONGEST_HEADING = 40
+_LEAST_SHARE_OF_RULES = 0.01
+"""Fewer lines of just dashes are taken for bad samples."""
 
 
 class Entry(NamedTuple):
@@ -92,6 +100,32 @@ def _json(text: str) -> Any:
     return None
 
 
+def _printed_texts(text: str) -> list[str]:
+    """The texts of a list as Python prints it. Empty for anything else."""
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), catch_warnings(action="ignore"):
+        value = ast.literal_eval(text)
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            return value
+    return []
+
+
+def _plain_texts(lines: list[str], path: Path) -> list[str]:
+    """The texts of a plain file. What a sampler prints around its samples would be scored too, so it is refused."""
+    if printed := _printed_texts("\n".join(lines)):
+        return printed
+    shapes = [re.sub(r"\d+", "0", line.strip()) for line in lines]
+    times = Counter(shapes)
+    like_the_first = {line for line, shape in zip(lines, shapes, strict=True) if shape == shapes[0]}
+    has_numbered_headings = len(like_the_first) > 1 and len(times) > 1 and len(shapes[0]) <= _LONGEST_HEADING
+    for line, shape in zip(lines, shapes, strict=True):
+        is_rule = _RULE.fullmatch(shape) or (_RULE.match(shape) and times[shape] > 1)
+        if has_numbered_headings or (is_rule and times[shape] >= _LEAST_SHARE_OF_RULES * len(lines)):
+            raise InputError(f"{path}: the line {line[:40]!r} seems to divide samples, and would be scored. {_FORMS}")
+        if _printed_texts(line[line.find("[") :]):
+            raise InputError(f"{path}: the line {line[:40]!r} holds a printed list, with its quotes. {_FORMS}")
+    return lines
+
+
 def _refuse_invalid_json(content: str, path: Path) -> None:
     """Raises InputError at the line where the JSON parser stops."""
     try:
@@ -126,7 +160,7 @@ def read_entries(path: Path, field: str | None, flag: str) -> list[Entry]:
     elif field:
         raise InputError(f"{path}: this is plain text, which has no fields. Leave out {flag}.")
     else:
-        entries = [Entry(line, {}) for line in lines]
+        entries = [Entry(text) for text in _plain_texts(lines, path)]
     if not entries:
         raise InputError(f"{path}: the file is empty. {_FORMS}")
     return entries

@@ -13,16 +13,14 @@ from types import SimpleNamespace
 import lz4.frame
 import numpy as np
 import pyarrow
+import pyarrow.ipc
 import pytest
-import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from langdit.config.settings import DataSettings
 from langdit.data import cutting
 from langdit.data.assets import ensure_tokens
-from langdit.data.tokenizer import fetch_tokenizer
-from langdit.sweep.planner import scale_spec
 from langdit.workspace.workspace import Workspace
 from tests.support import documents, langdit_here, run_here, write_sweep
 
@@ -54,6 +52,28 @@ def zipped(members):
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
+    return content.getvalue()
+
+
+def saved_array(ids, dtype=None):
+    content = io.BytesIO()
+    np.save(content, np.asarray(ids, dtype))
+    return content.getvalue()
+
+
+def shard(texts, magic=20240520, dtype="<u2"):
+    """As llm.c writes it, with the end token before each document."""
+    ids = [256, *stream(texts)[:-1]]
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, 1, len(ids)
+    return header.tobytes() + np.array(ids, dtype).tobytes()
+
+
+def arrow(texts, writer):
+    content = io.BytesIO()
+    table = pyarrow.table({"text": texts})
+    with writer(content, table.schema) as file:
+        file.write_table(table, max_chunksize=7)
     return content.getvalue()
 
 
@@ -110,6 +130,21 @@ FORMS = {
     "separators in a line": ({"a.txt": " ## ".join(TEXTS).encode()}, "data.separator=##"),
     "uint16": ({"a.bin": np.array(stream(TEXTS), "<u2").tobytes()}, "data.format=uint16"),
     "uint32": ({"in/a.bin": np.array(stream(TEXTS)[:-1], "<u4").tobytes(), "in/meta.pkl": b"no"}, "data.format=UINT32"),
+    "a numpy array": ({"in/a.npy": saved_array(stream(TEXTS)), "in/meta.pkl": b"no"},),
+    "a numpy array with a format": ({"a.npy": saved_array(stream(TEXTS), ">u4")}, "data.format=uint16"),
+    "a compressed numpy array": ({"a.npy.gz": gzip.compress(saved_array(stream(TEXTS), "<u2"))},),
+    "bare ids that are called an array": ({"a.npy": np.array(stream(TEXTS), "<u2").tobytes()}, "data.format=uint16"),
+    "a shard with a header": ({"a.bin": shard(TEXTS)}, "data.format=uint16"),
+    "a wide shard with a header": ({"a.bin": shard(TEXTS, 20240801, "<u4")},),
+    "ids with another separator": (
+        {"a.npy": saved_array([token for text in TEXTS for token in (*text.encode(), ord("Z"))])},
+        "data.separator=Z",
+    ),
+    "ids beside their text": ({"in/train.bin": shard(TEXTS), "in/input.txt": b"no"}, "data.format=uint16"),
+    "an Arrow file": ({"a.arrow": arrow(TEXTS, pyarrow.ipc.new_file)},),
+    "an Arrow stream": ({"a.arrow": arrow(TEXTS, pyarrow.ipc.new_stream)},),
+    "a typed line break": ({"a.txt": "\r\n\r\n".join(TEXTS).encode()}, r"data.separator=\n\n"),
+    "a LaTeX command": ({"a.txt": r" \newpage ".join(TEXTS).encode()}, r"data.separator=\newpage"),
     "a named format": ({"a.data": RECORDS}, "data.format=jsonl"),
     "a named encoding": ({"a.txt": LINES.decode().encode("gb18030")}, "data.encoding=GB18030"),
     "UTF-32": ({"a.txt": LINES.decode().encode("utf-32-be")},),
@@ -147,7 +182,20 @@ def test_every_form_gives_the_tokens_of_the_plain_one(form, prepare):
         ({"a.bin": np.arange(50_000, dtype="<u2")[::-7].tobytes()}, [], "data.format"),
         ({"a.bin": np.array([1, 257], "<u2").tobytes()}, ["data.format=uint16"], "id 257, past the vocabulary"),
         ({"a.bin": b"\1\0\1"}, ["data.format=uint16"], "ends inside an id"),
-        ({"in/a.bin": b"\1\0", "in/input.txt": b"ab"}, ["data.format=uint16"], "input.txt: this is no token file"),
+        ({"in/input.txt": b"ab"}, ["data.format=uint16"], "input.txt: this is no token file"),
+        ({"a.bin": np.array(stream(TEXTS), "<u4").tobytes()}, ["data.format=uint16"], "50% .* the id 0 .* uint32"),
+        ({"a.npy": saved_array([[104, 105, 256, 0, 0, 0]] * 99)}, [], "50% .* the id 0 .*padding"),
+        ({"a.npy": saved_array(stream(TEXTS))[:-8]}, [], "a.npy: it holds .* but its header says"),
+        ({"a.npy": saved_array([1.0, 2.0])}, [], "a.npy: the array holds float64"),
+        ({"a.npy": saved_array([1, -100])}, [], "the id -100"),
+        ({"a.npy": saved_array(np.ones((2, 3), int).T)}, [], "stored by columns"),
+        ({"a.bin": shard(TEXTS)[:-2]}, [], "a.bin: it holds .* but its header says"),
+        ({"a.bin": shard(TEXTS)}, ["data.separator=##"], "'##' is no single token"),
+        ({"a.bin": shard(TEXTS)}, ["data.separator=Z"], "'Z' never occurs"),
+        ({"a.txt": LINES}, ["data.separator=##"], "'##' never occurs"),
+        ({"a.jsonl": RECORDS}, ["data.separator=##"], "'##' never occurs"),
+        ({"a.txt": LINES + bytes(3000)}, [], "the id 0 .*data.encoding"),
+        ({"a.csv": b"id,text\n1,one\nText,label\n" + b"some words,7\n" * 60}, [], "text_column.*a.csv:3: .*header"),
         ({"a.jsonl.zst": zstd(RECORDS)[:-9]}, [], "a.jsonl.zst: the file is damaged"),
         ({"a.tar": tarred({"a.txt": LINES})[:2000]}, [], "a.tar: the file is damaged"),
         ({"a.tar": tarred(PAGES)[: 30 * 1024]}, [], "a.tar: .*cut short"),
@@ -164,12 +212,14 @@ def test_a_refusal_names_its_cause(files, assignments, expected, prepare):
 
 
 def test_text_that_only_looks_odd_is_read(prepare):
-    zeros = [TEXTS[0] + "\0" * 3000, *TEXTS[1:]]
+    zeros = [TEXTS[0] + "\0" * 1000, *TEXTS[1:]]
     assert prepare({"zeros.txt": "\n".join(zeros).encode()}).tokens == split(zeros)
     for start, encoding in (("\0", "utf-8"), ("“", "utf-16-le"), ("和", "utf-16-be")):
         texts = [start + TEXTS[0], *TEXTS[1:]]
         assert prepare({f"{encoding}.txt": "\n".join(texts).encode(encoding)}).tokens == split(texts)
     assert prepare({"thai.txt": "\n".join(THAI).encode("utf-16-le")}, "data.encoding=utf_16_le").tokens == split(THAI)
+    hebrew = ["שלום עולם ומלואו " * number + "סוף" for number in range(1, 61)]  # Nearly half of its bytes are 0xD7.
+    assert prepare({"hebrew.txt": "\n".join(hebrew).encode()}).tokens == split(hebrew)
     assert prepare({"one.csv": "\n".join(["text", *TEXTS, "text"]).encode()}).tokens == split([*TEXTS, "text"])
 
 
@@ -203,7 +253,7 @@ def test_one_long_line_is_cut_between_words_and_loses_nothing(limit, prepare, mo
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.text("ab<> ", max_size=6)), st.text("ab<>", min_size=1, max_size=3))
 def test_a_separator_is_found_across_parts(parts, separator):
-    assert list(cutting.split_by_separator(parts, separator)) == [
+    assert list(cutting.split_by_separator(parts, separator, lambda: None)) == [
         each.strip() for each in "".join(parts).split(separator)
     ]
 
@@ -215,9 +265,10 @@ def test_a_separator_is_found_across_parts(parts, separator):
         ("a.txt", "".join(f"-----\n{text}\n" for text in TEXTS), "just '-----'.*data.separator"),
         ("a.txt", "".join(f"{text}<|endoftext|>\n" for text in TEXTS), "data.separator"),
         ("a.txt", "\n".join([*TEXTS, "once", *TEXTS]), "6 of 6 held-out .*a file twice"),
+        ("a.txt", "".join(f"{text:>150}\n" for text in TEXTS), "% of the tokens are ' '"),
         ("a.txt", " ".join(TEXTS), "one document, so it is cut"),
         ("a.csv", 'id,text\n1,"so\n2,on"\n' + "".join(f"3,{text}\n" for text in TEXTS), "a.csv:3: .*stray quote"),
-        ("a.csv", "id,text\n1,one\nText,label\n" + "".join(f"{text},7\n" for text in TEXTS), "a.csv:3: .*header"),
+        ("a.csv", "id,text\n1,one\nText,label\n" + "".join(f"{text},a label\n" for text in TEXTS), "a.csv:3: .*header"),
     ],
 )
 def test_a_likely_misreading_gets_a_warning_each_time(name, content, expected, prepare):
@@ -231,53 +282,6 @@ def test_the_first_sweep_shows_what_was_read(tmp_path, scorer, workspace):
         r"corpus.txt\)\n  200 documents.*\n  The first starts '0 ", run_here(sweep, "--set", "train.stop_at=2")[1]
     )
     assert "The first starts" not in run_here(sweep)[1]
-
-
-def gapped_tokenizer(folder, last):
-    vocabulary = {"[UNK]": 0, "</s>": 1, "the": 2, "union": last}
-    model = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
-    model.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    folder.mkdir()
-    model.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}')
-    return folder
-
-
-def test_a_tokenizer_with_gaps_reaches_its_highest_id(tmp_path):
-    folder = gapped_tokenizer(tmp_path / "gaps", 27)
-    tokenizer = fetch_tokenizer(str(folder))
-    assert tokenizer.size == scale_spec("smoke", [f"data.tokenizer={folder}"]).model.vocab_rows == 28
-    assert tokenizer.decode(tokenizer.encode(["the union"])[0].tolist(), keep_special=False) == "the union"
-
-
-def test_only_what_was_misread_becomes_another_run(tmp_path, scorer, workspace, monkeypatch):
-    """Without the marks, the content hashes are those of the first release."""
-    files = {
-        "clean.csv": "\n".join(["text", *TEXTS]).encode(),
-        "repeated.csv": b"id,text\n1,a\nid,text\n2,b\n",
-        "wide.txt": LINES.decode().encode("utf-16-le"),
-        "header.csv": "\n".join(["text", *TEXTS, "text"]).encode(),
-        "reordered.csv": b"id,text\n1,a\ntext,id\nb,2\n",
-        "pointer.txt": POINTER,
-        "thai.txt": "\n".join(text.replace(" ", "") for text in THAI[30:]).encode("utf-16-le"),  # Hardly a zero byte.
-    }
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content)
-    changes = {name: {"data.source": name} for name in files}
-    for name, last in {"dense": 3, "gaps": 27}.items():
-        changes[name] = {"data.tokenizer": str(gapped_tokenizer(tmp_path / name, last)), "model.vocab_rows": 30}
-    sweep = write_sweep(tmp_path, scorer, ladder={}, variants={name: {"set": each} for name, each in changes.items()})
-
-    def run_ids():
-        return {
-            run["variant"]: run["run_id"]
-            for run in json.loads(langdit_here("sweep", "plan", sweep, "--json")[1])["runs"]
-        }
-
-    now = run_ids()
-    monkeypatch.setattr("langdit.config.corpus.misreadings.MARK", "")
-    moved = {name for name, run_id in run_ids().items() if run_id != now[name]}
-    assert moved == {"header.csv", "reordered.csv", "pointer.txt", "thai.txt", "gaps"}
 
 
 def edit_manifest(folder, **changes):
@@ -294,6 +298,21 @@ def test_token_files_without_a_summary_are_summarised_and_kept(prepare):
     written = (folder / "train.bin").stat().st_mtime_ns
     assert "also occur in training" in prepare(files).errors
     assert (folder / "train.bin").stat().st_mtime_ns == written
+
+
+def test_stored_token_files_that_were_misread_are_refused(tmp_path, scorer, workspace, monkeypatch):
+    """The sweep has finished, so nothing else would look at its corpus again."""
+    (tmp_path / "wide.bin").write_bytes(np.array(stream(documents(200)), "<u4").tobytes())
+    sweep = write_sweep(tmp_path, scorer, {"data.source": "wide.bin", "data.format": "uint16", "train.steps": 2})
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr("langdit.data.checks.MOST_OF_ONE_ID", 1)
+        run_here(sweep)
+    (folder,) = workspace.glob("data/*")
+    edit_manifest(folder, read=None)
+    code, _, errors = langdit_here("sweep", "run", sweep, "--debug")
+    assert code == 2
+    assert "set data.format to uint32" in errors
+    assert (folder / "train.bin").exists()
 
 
 def test_stored_token_files_need_no_corpus(prepare, tmp_path, workspace):

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from langdit.config.settings import DataSettings
+from langdit.data.readers import DocumentReader
 from langdit.data.sources import documents
 from langdit.data.tokenizer import ByteTokenizer
 from langdit.errors import InputError
@@ -17,8 +18,8 @@ from langdit.sweep.planner import scale_spec
 TEXTS = ["plain", 'commas, "quotes"; semicolons', "café 和平 \u2028 stays", "=1+1", "NA", "007"]
 
 
-def read(path, **settings):
-    return list(documents(DataSettings(source=str(path), **settings), ByteTokenizer(), pytest.fail))
+def read(path, warn=pytest.fail, **settings):
+    return list(documents(DocumentReader(DataSettings(source=str(path), **settings), ByteTokenizer(), warn)))
 
 
 def as_csv(delimiter, rows):
@@ -31,6 +32,8 @@ ROWS = [["id", "text"], *enumerate(TEXTS)]
 FORMS = {
     "lines.txt": "\n\n".join(TEXTS),
     "records.jsonl": "\n\n".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in [*TEXTS, None]),
+    "list.json": json.dumps([{"id": 1.5, "text": text} for text in [*TEXTS, None]], indent=2, ensure_ascii=False),
+    "texts.json": json.dumps(TEXTS),
     "comma.csv": as_csv(",", ROWS),
     "semicolon.CSV": as_csv(";", ROWS) + ";\n",
     "hinted.csv": "sep=;\n" + as_csv(";", ROWS),
@@ -64,9 +67,11 @@ def test_folders_and_globs_are_read_in_order_of_name(tmp_path):
         "README.md": "no",
     }.items():
         (folder / name).write_text(text)
-    assert read(folder) == ["first", "second", "third"]
+    warnings = []
+    assert read(folder, warnings.append) == ["first", "second", "third"]
+    assert "picture.png" in warnings[0]
     assert read(folder / "**" / "*.txt") == ["first", "third"]
-    assert read(folder, max_documents=1) == ["first"]
+    assert read(folder, warnings.append, max_documents=1) == ["first"]
 
 
 def test_a_link_has_the_format_of_its_own_name(tmp_path):
@@ -92,7 +97,9 @@ def test_what_a_document_is(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "a.jsonl:2: this is not valid JSON"),
         ("a.jsonl", b'{"text": 3}', "a.jsonl:1: 'text' holds a int"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
-        ("a.json", b'[{"text": "a"}]', "one object a line"),
+        ("a.json", b'[{"text": "a"}, {"text": "cut sh', "a.json: this is not valid JSON"),
+        ("a.json", b'[{"text": "a"}, {"body": "b"}]', "a.json: item 2: there is no text column"),
+        ("a.json", b'{"text": "a"}\n["b"]', "one object a line"),
         ("a.csv", b"id,text\n1,unquoted, comma\n", "a.csv:2: cannot read this row"),
         ("a.csv", b'id,text\n1,"never closed\n2,b\n', "cannot read this row"),
         ("a.txt.gz", gzip.compress(b"some text " * 99)[:-9], "a.txt.gz: the file is damaged"),

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import pprint
 
 import numpy as np
 import pytest
@@ -44,6 +45,8 @@ FORMS = {
     "lines.txt": (lines({"text": text} for text in TEXTS),),
     "batches.jsonl": (lines({"from": "a/b", "seqs": part} for part in (TEXTS[:2], TEXTS[2:])), "--field", "seqs"),
     "one batch.jsonl": (lines([{"seqs": TEXTS}]),),
+    "printed.txt": (f"{TEXTS}\n",),
+    "pretty.txt": (pprint.pformat(TEXTS, width=30),),
     "plain.txt": ("\n\n".join(TEXTS),),
 }
 
@@ -85,6 +88,11 @@ def test_every_form_gives_the_same_scores(name, saved, tmp_path, scorer):
         ("a.jsonl", '{"out": "a b", "words": ["a", "b"]}', [], "any of out, words"),
         ("a.json", "[]", [], "empty"),
         ("a.txt", "\n \n", [], "empty"),
+        ("a.txt", "one\nsample\n=====\nanother", [], "the line '=====' seems to divide samples"),
+        ("a.txt", "a\n--- end 1 ---\nb\n--- end 2 ---", [], "the line '--- end 1 ---' seems to divide samples"),
+        ("a.txt", "Sample 1:\na\nSample 2:\nb", [], "the line 'Sample 1:' seems to divide samples"),
+        ("a.txt", "Text samples: ['a', 'b']", [], "holds a printed list"),
+        ("a.txt", "['a', 'b']\n['c']", [], "holds a printed list"),
         ("a.txt", "some text", ["--field", "out"], "plain text, which has no fields"),
         ("a.csv", "id,text\n1,a", [], "must be JSON, JSON Lines or plain text"),
     ],

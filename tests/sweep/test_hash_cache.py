@@ -57,7 +57,7 @@ def corpus(tmp_path):
 
 
 def hash_of(location, key="data.source", **data):
-    return ContentHasher().content_hash(key, str(location), DataSettings(**data))
+    return ContentHasher().content_hash(key, str(location), DataSettings(source=str(location), **data))
 
 
 def edit_in_place(path, text):

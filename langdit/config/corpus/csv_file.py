@@ -1,4 +1,7 @@
-"""The text column of a CSV file, as spreadsheets and scripts write them."""
+"""The text column of a CSV file, as spreadsheets and scripts write them.
+
+The standard library parses it, because its strict mode refuses a stray quote with which pyarrow would swallow rows.
+"""
 
 import csv
 import re

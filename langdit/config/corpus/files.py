@@ -1,30 +1,34 @@
-"""Which files a local corpus has, what format each is, and opening them."""
+"""The files of a local corpus: listing them, their formats, and opening them."""
 
 import glob
-import json
+import io
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, TextIO
 
 from langdit.config.corpus.text_file import decoded, head_of
-from langdit.errors import InputError, first_line, is_disk_full, suggest
+from langdit.errors import InputError, first_line, is_disk_full
 
-_PREFERRED_FORMATS = {
+FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".tar", ".tgz"), "tar"),
     ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".zip": "zip",
 }
-FORMATS = _PREFERRED_FORMATS | {".arrow": "arrow", ".tar": "tar", ".tgz": "tar", ".zip": "zip"}
 ARCHIVES = ("tar", "zip")
 _COMPRESSIONS = {".bz2": "bz2", ".xz": "xz", ".lzma": "lzma", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
 _GZIP_MARK = b"\x1f\x8b"
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)|~\$", re.IGNORECASE)
-_WORD_SUFFIX = re.compile(r"\.[a-z][a-z0-9]*")
 
 
 def plain_suffix(path: PurePath) -> str:
@@ -50,13 +54,14 @@ class CorpusFile:
     path: Path
     """A member of an archive is named as if the archive were a folder."""
     open_stored: Callable[[], IO[bytes]]
+    size: int
     split: str | None = None
     """Its split, in a saved dictionary of data sets."""
 
     @classmethod
     def at(cls, path: Path) -> "CorpusFile":
-        """The file at a path on disk."""
-        return cls(path, lambda: path.open("rb"))
+        """The file at a path on disk. If it is missing, opening it says so."""
+        return cls(path, lambda: path.open("rb"), path.stat().st_size if path.exists() else 0)
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -80,54 +85,45 @@ class CorpusFile:
             cause = getattr(error, "strerror", None) or f"the file is damaged or cut short ({first_line(error)})"
             raise InputError(f"{self.path}: {cause}.") from None
 
+    def head(self) -> bytes:
+        """Its first bytes, decompressed."""
+        with self.open() as raw:
+            return head_of(raw)
+
     @contextmanager
     def open_text(self, encoding: str | None = None, fix: str = "") -> Iterator[TextIO]:
         """Opens it as text. The arguments are those of `decoded`."""
         with self.open() as raw, decoded(raw, self.path, encoding, fix) as text:
             yield text
 
+    @contextmanager
+    def open_archive(self) -> Iterator[list["CorpusFile"]]:
+        """Opens it as a zip or tar file, and gives the members that are not hidden."""
+        import fsspec
 
-def _saved_data_sets(files: Sequence[CorpusFile]) -> list[CorpusFile]:
-    """The shards that `save_to_disk` lists in state.json, since caches and older shards may lie beside them."""
-    by_path = {file.path: file for file in files}
-    shards = []
-    for folder in dict.fromkeys(path.parent for path in by_path if path.suffix == ".arrow"):
-        state = by_path.get(folder / "state.json")
-        if state:
-            with state.open_text() as text:
-                paths = [folder / entry["filename"] for entry in json.load(text)["_data_files"]]
-            missing = [path for path in paths if path not in by_path]
-            if missing:
-                raise InputError(f"{missing[0]}: this shard of the saved data set is missing.")
-            split = folder.name if folder.parent / "dataset_dict.json" in by_path else None
-            shards += [replace(by_path[path], split=split) for path in paths]
-    return shards
-
-
-def _rank(path: Path) -> int:
-    """A folder gives its files of the best rank alone, so a download beside its unpacked files is not read twice."""
-    if PurePath(path.name.lower().removesuffix(".gz")).suffix in _PREFERRED_FORMATS:
-        return 0
-    if format_of(path):
-        return 3 if format_of(path) in ARCHIVES else 1
-    if plain_suffix(path) == ".bin":
-        return 4
-    return 5 if _WORD_SUFFIX.fullmatch(plain_suffix(path)) else 2
+        kind = format_of(self.path) or "tar"
+        with self.open() as raw, tempfile.NamedTemporaryFile() as copy:
+            is_compressed = type(raw) is not io.BufferedReader
+            if is_compressed:  # Members are read in order of path, and each step back would start the stream over.
+                shutil.copyfileobj(raw, copy)
+                copy.seek(0)
+            content = copy if is_compressed else raw
+            if kind == "tar":
+                _require_closing_block(content)
+            archive = fsspec.filesystem(kind, fo=content, skip_instance_cache=True)
+            yield [
+                CorpusFile(self.path / name.lstrip("/"), partial(archive.open, name), details["size"])
+                for name, details in archive.find("", detail=True).items()
+                if not any(part.startswith(".") for part in PurePosixPath(name).parts)
+            ]
 
 
-def chosen_in_folder(files: Sequence[CorpusFile]) -> list[CorpusFile]:
-    """Chooses the files of a folder or archive that are read, in order of path."""
-    ordered = sorted((file for file in files if not _ABOUT_THE_DATA.match(file.path.name)), key=lambda file: file.path)
-    best = min((_rank(file.path) for file in ordered), default=0)
-    return _saved_data_sets(ordered) or [file for file in ordered if _rank(file.path) == best]
-
-
-def of_split(files: Sequence[CorpusFile], split: str) -> list[CorpusFile]:
-    """The files of one split, and those that belong to no split."""
-    splits = dict.fromkeys(file.split for file in files if file.split)
-    if splits and split not in splits:
-        raise InputError(f"data.split: the saved data set has no split '{split}'. {suggest(split, splits)}")
-    return [file for file in files if file.split in (None, split)]
+def _require_closing_block(content: IO[bytes]) -> None:
+    """Python takes a tar file that is cut at a header for a whole one."""
+    content.seek(max(content.seek(0, io.SEEK_END) - tarfile.BLOCKSIZE, 0))
+    if content.read() != bytes(tarfile.BLOCKSIZE):
+        raise EOFError("it does not end as a tar file does")
+    content.seek(0)
 
 
 def matches(pattern: Path) -> list[Path]:
@@ -137,7 +133,8 @@ def matches(pattern: Path) -> list[Path]:
     return sorted(root / name for name in found if (root / name).is_file())
 
 
-def _folder_files(folder: Path) -> list[CorpusFile]:
+def files_under(folder: Path) -> list[CorpusFile]:
+    """The files in a folder and below it that are not hidden. Unlike in fsspec, links to folders are followed."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         # A link back to a folder above would repeat its files without end.
@@ -145,26 +142,3 @@ def _folder_files(folder: Path) -> list[CorpusFile]:
         folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() not in above]
         found += [CorpusFile.at(Path(parent, name)) for name in names if name[0] != "."]
     return found
-
-
-def corpus_files(source: str) -> list[CorpusFile]:
-    """The files of a local corpus, in reading order. An archive is one of them."""
-    path = Path(source)
-    if path.is_dir():
-        return chosen_in_folder(_folder_files(path))
-    if path.is_file():
-        return [CorpusFile.at(path)]
-    return [CorpusFile.at(match) for match in matches(path)]
-
-
-def left_out(files: Sequence[CorpusFile], chosen: Sequence[CorpusFile]) -> list[Path]:
-    """The files that were not chosen, apart from those that only describe the data."""
-    unread = {file.path for file in files} - {file.path for file in chosen}
-    describing = ("state.json", "dataset_dict.json")
-    return sorted(path for path in unread if path.name not in describing and not _ABOUT_THE_DATA.match(path.name))
-
-
-def skipped_files(source: str) -> list[Path]:
-    """The files of a corpus's folder that are not read."""
-    files = _folder_files(Path(source))
-    return left_out(files, chosen_in_folder(files))

@@ -1,8 +1,9 @@
 """The groups of settings. A field's docstring is what users read in the settings' reference and in their editor."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from langdit.config.settings.parts import with_parts
 from langdit.registry.metrics import GEN_PPL
@@ -94,28 +95,34 @@ class SelfCondSettings(Settings):
     """The feedback's weight, when `self_cond.gate` is `fixed`."""
 
 
+def _unescaped(separator: str) -> str:
+    """Reads the escapes of a line break and a tab, as they are typed in a shell. A LaTeX command stays as it is."""
+    return re.sub(r"\\t(?![a-z])", "\t", re.sub(r"(\\r)?\\n(?![a-z])", "\n", separator))
+
+
 class DataSettings(Settings):
     """The `data` settings: which corpus is read, and how it becomes rows of tokens."""
 
     source: str = "sotu"
     """The corpus: `sotu` (State of the Union addresses), a hub data set, or a local file, folder or glob."""
     config: str | None = None
-    """The configuration of a hub data set."""
+    """The configuration of a hub data set, or of a folder that was downloaded from the hub."""
     split: str = "train"
-    """The split of a hub data set, or of a saved dictionary of data sets."""
+    """The split of a hub data set, or of a folder or archive that holds several."""
     revision: str | None = None
     """The branch, tag or commit of a hub data set."""
     format: Word[Maybe[Literal["text", "jsonl", "csv", "parquet", "arrow", "uint16", "uint32"]]] = None
-    """The format of local files: `text`, `jsonl`, `csv`, `parquet`, `arrow`, or `uint16` or `uint32` for token ids.
-    By default each file's suffix decides."""
+    """The format of local files: `text`, `jsonl`, `csv`, `parquet`, `arrow`, or `uint16` or `uint32` for token ids
+    without a header. By default each file's suffix or header decides."""
     encoding: Maybe[Encoding] = None
     """The encoding of local text, such as `cp1252` or `utf-16-le`. By default UTF-8, or what a byte-order mark says."""
     text_column: str = "text"
     """The column or field that holds the text."""
     document: Word[Literal["line", "paragraph", "file"]] = "line"
     """What counts as one document in a plain text file: `line`, `paragraph` or `file`."""
-    separator: Annotated[str, Field(min_length=1)] | None = None
-    """Text that stands between documents, such as `<|endoftext|>`. It takes the place of `data.document`."""
+    separator: Annotated[str, Field(min_length=1), AfterValidator(_unescaped)] | None = None
+    """Text or a token that stands between documents, such as `<|endoftext|>` or `\\n\\n`.
+    It takes the place of `data.document`."""
     max_documents: Maybe[Count] = None
     """Read only the first so many documents."""
     held_out_every: Annotated[Count, Field(ge=2)] = 20
