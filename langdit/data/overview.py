@@ -138,15 +138,15 @@ def describe_corpus(manifest: Mapping[str, Any], data: DataSettings) -> str:
 
 
 def _missed_separator(summary: Mapping[str, Any], data: DataSettings) -> str | None:
-    if summary["commonest_share"] >= _ONE_TOO_COMMON:
-        return (
-            f"{summary['commonest_share']:.0%} of the documents are just {_quoted(summary['commonest'])}. "
-            "If that stands between documents, name it in data.separator."
-        )
     if summary["recurring_special"]:
         return (
             f"The token {summary['recurring_special']} recurs within documents. "
             "If it stands between them, name it in data.separator."
+        )
+    if summary["commonest_share"] >= _ONE_TOO_COMMON:
+        return (
+            f"{summary['commonest_share']:.0%} of the documents are just {_quoted(summary['commonest'])}. "
+            "If that stands between documents, name it in data.separator."
         )
     if data.separator is None and _USUAL_SEPARATOR in summary["first"] + summary["longest"]:
         return f"Documents hold {_USUAL_SEPARATOR} as text. If it stands between them, name it in data.separator."

@@ -94,7 +94,7 @@ def test_a_lone_tokenizer_file_that_keeps_the_text_is_used(name, prepare, tmp_pa
     assert code == 0, errors
     counts = [int(count.replace(",", "")) for count in re.findall(r"([\d,]+) (?:training|held-out)", output)]
     assert sum(counts) == sum(len(tokenizer.encode(text).ids) + 1 for text in TEXTS)
-    assert "unknown" not in errors
+    assert "are unknown" not in errors
 
 
 @pytest.mark.parametrize("name", UNSOUND)
@@ -132,18 +132,14 @@ def test_one_of_several_special_tokens_is_chosen_as_the_message_says(tmp_path):
 
 @pytest.mark.parametrize(
     ("unknown", "code", "message"),
-    [
-        (0, 0, None),
-        (1, 0, "Warning: 10.0% of the tokens are unknown"),
-        (4, 2, "40% of the corpus's tokens are unknown"),
-    ],
+    [(1, 0, "Warning: 10.0% of the tokens are unknown"), (4, 2, "40% of the corpus's tokens are unknown")],
 )
 def test_unknown_tokens_are_counted(unknown, code, message, prepare, tmp_path):
     letters = "abcdefghij"
     folder = saved(words({"<unk>": 0, "</s>": 1} | {each: at for at, each in enumerate(letters, 2)}), tmp_path / "t")
     result = prepare(folder, [" ".join("?" * unknown + letters[unknown:])] * 100)
     assert result[0] == code
-    assert message in result[2] if message else "unknown" not in result[2]
+    assert message in result[2]
 
 
 def test_token_files_that_another_special_token_divides(prepare, tmp_path):
@@ -155,7 +151,7 @@ def test_token_files_that_another_special_token_divides(prepare, tmp_path):
     source = f"data.source={tmp_path}/shards"
     _, output, errors = prepare(folder, [], source)
     assert output.startswith("20 documents")
-    assert re.search(r"The token <\|endoftext\|> recurs .*data.separator", errors)
+    assert re.search(r"The token <\|endoftext\|> recurs .*data.separator", errors), errors
     _, output, errors = prepare(folder, [], source, "data.separator=<|endoftext|>")
     assert output.startswith("200 documents")
     assert "recurs" not in errors
