@@ -83,7 +83,7 @@ def one_split(splits: Splits, asked: str) -> list[CorpusFile]:
     """The files of the split that `data.split` names. `val` also means `validation`, and the like."""
     from datasets.data_files import SPLIT_KEYWORDS
 
-    synonyms = next((words for words in SPLIT_KEYWORDS.values() if asked in words), [])
+    synonyms: list[str] = next((words for words in SPLIT_KEYWORDS.values() if asked in words), [])
     for name in (asked, *synonyms):
         if name in splits:
             return splits[name]
