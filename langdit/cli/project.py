@@ -57,6 +57,7 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", file_okay=False, help="Made if it does not exist.")] = Path(),
 ) -> None:
     """Copy the shipped sweeps and cluster files, to edit. No file is overwritten."""
+    folder = folder.expanduser()
     sweeps = _tree(shipped("sweeps"), "sweeps")
     cluster = _tree(shipped("cluster"), "cluster")
     header = f"# yaml-language-server: $schema={_SCHEMA_FILE}\n".encode()

@@ -47,8 +47,9 @@ def is_hub_id(name: str) -> bool:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """The files of a tokenizer's or scorer's folder that identify it."""
-    return sorted(file for file in folder.glob("*") if file.is_file() and file.suffix in _MODEL_SUFFIXES)
+    """The files of a tokenizer's or scorer's folder that identify it. A tokenizer may be a lone file."""
+    found = [folder] if folder.is_file() else folder.glob("*")
+    return sorted(file for file in found if file.is_file() and file.suffix in _MODEL_SUFFIXES)
 
 
 def _hash_files(key: str, location: str, data: DataSettings) -> str | None:
@@ -129,8 +130,6 @@ class ContentHasher:
         with suppress(FileNotFoundError):  # A sweep may outlive the folder that it was started from.
             candidates.append(user_path(value, self._folder))
         for path in candidates:
-            if key == "data.tokenizer" and path.name == "tokenizer.json":
-                path = path.parent
             if path.exists() or f"{key}:{path}" in self._remembered:
                 return str(path)
             if key == "data.source" and matches(path):
@@ -154,7 +153,10 @@ class ContentHasher:
         place = f"{key}:{location}"
         entry = f"{place}:{_choice(data)}" if key == "data.source" else place
         if entry not in self.found:
-            remembered = self._remembered.get(entry) or (None if data.config else self._remembered.get(place))
+            remembered = self._remembered.get(entry)
+            # data.config is in no local run's identity, so one configuration's hash must not stand for another's.
+            if not (data.config and any(each.startswith(f"{place}:") for each in self._remembered)):
+                remembered = remembered or self._remembered.get(place)
             digest = _hash_files(key, location, data) or remembered
             if digest is None:
                 wanted = "corpus" if key == "data.source" else ", ".join(_MODEL_SUFFIXES)
@@ -193,7 +195,7 @@ class ContentHasher:
         """The number of rows that a located tokenizer's ids need."""
         if location not in self._sizes:
             entry = f"size:{location}"
-            gone = entry in self._remembered and not Path(location).is_dir()
+            gone = entry in self._remembered and not Path(location).exists()
             self._sizes[location] = int(self._remembered[entry]) if gone else _read_tokenizer_size(location)
             self.found[entry] = str(self._sizes[location])
         return self._sizes[location]
@@ -204,7 +206,8 @@ def _read_tokenizer_size(location: str) -> int:
     from tokenizers import Tokenizer
 
     try:
-        file = Path(location, "tokenizer.json") if is_local(location) else hf_hub_download(location, "tokenizer.json")
+        file = Path(location if is_local(location) else hf_hub_download(location, "tokenizer.json"))
+        file = file if file.is_file() else file / "tokenizer.json"
         return int(max(Tokenizer.from_file(str(file)).get_vocab().values())) + 1  # Its ids may have gaps.
     except Exception as error:  # Both libraries raise many kinds, down to a bare Exception.
         raise InputError(

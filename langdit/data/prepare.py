@@ -142,10 +142,11 @@ class _Packer:
 def _pack(packer: _Packer, data: DataSettings, tokenizer: Tokenizer, on_progress: OnProgress) -> None:
     warnings: list[str] = []
     reader = DocumentReader(data, tokenizer, warnings.append)
-    chunks = _chunks(islice(documents(reader), packer.progress["documents"], None))
-    first = list(islice(chunks, 1))
-    check_tokenizer(tokenizer, chain.from_iterable(first), data.tokenizer)
-    for encoded in _encoded(chain(first, chunks), tokenizer):
+    corpus = documents(reader)
+    first = next(_chunks(corpus), [])
+    check_tokenizer(tokenizer, first, data.tokenizer)
+    remaining = islice(chain(first, corpus), packer.progress["documents"], None)
+    for encoded in _encoded(_chunks(remaining), tokenizer):
         packer.add(encoded)
         on_progress(packer.progress["documents"], sum(map(packer.tokens, SPLITS)))
     files = local_files(data)

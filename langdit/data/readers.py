@@ -1,6 +1,5 @@
 """Reads the documents of one local file, by its format."""
 
-import codecs
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -101,9 +100,10 @@ class DocumentReader:
             return "tokens"
         if head.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):  # OpenWebText's inner archives are called just .xz.
             return "tar"
-        if re.match(rb'\s*\{\s*"[^"]*"\s*:', head.removeprefix(codecs.BOM_UTF8)):
+        encoding = usual_encoding(head)
+        if re.match(r'\s*\{\s*"[^"]*"\s*:', head.decode(encoding, errors="replace")):
             raise InputError(f"{file.path}: this looks like JSON Lines. Set data.format to jsonl, or else to text.")
-        if usual_encoding(head).endswith("-le") and (b"\n" not in head or plain_suffix(file.path) == ".bin"):
+        if encoding.endswith("-le") and (b"\n" not in head or plain_suffix(file.path) == ".bin"):
             raise InputError(f"{file.path}: this does not look like text. {_FOR_TOKENS}. If it is text, to text.")
         return "text"
 
@@ -159,6 +159,7 @@ class DocumentReader:
                 f"data.separator: {self.data.separator!r} is no single token of '{self.data.tokenizer}', so it cannot "
                 "divide token files. Name the token that ends their documents."
             )
+        has_ends = False
         for ids in token_blocks(file, str(self.data.format)):
             if ids.max() >= size or ids.min() < 0:
                 raise InputError(
@@ -167,11 +168,18 @@ class DocumentReader:
                 )
             ends = ids == separator
             self.has_met_separator |= bool(ends.any())
+            has_ends |= bool(ends.any()) or self.tokenizer.eos in ids
             yield np.where(ends, np.uint32(self.tokenizer.eos), ids.astype(np.uint32))
+        if not has_ends:
+            self.warn(
+                f"{file.path} never holds the EOS of '{self.data.tokenizer}', so it is one document. Check that "
+                "data.tokenizer made it, or name the token that ends its documents in data.separator."
+            )
 
     def _archive(self, archive: CorpusFile) -> Iterator[Document]:
         with archive.open_archive() as members:
-            selection = select_files(members, self.data)
+            # Without an archive's suffix it is a shard, and its content hash does not follow data.split.
+            selection = select_files(members, self.data, may_have_splits=format_of(archive.path) is not None)
             if not selection.listed:
                 raise InputError(f"{archive.path}: the archive holds no file of a corpus.")
             files = selection.files(self.data.split)
@@ -191,7 +199,7 @@ def _list_items(file: TextIO, name: object, fix: str) -> Iterator[tuple[str, Any
 
     blocks = (block.encode() for block in iter(lambda: file.read(2**16), ""))
     try:
-        for number, item in enumerate(ijson.items(ijson.from_iter(blocks), "item", multiple_values=True), 1):
+        for number, item in enumerate(ijson.items(ijson.from_iter(blocks), "item"), 1):
             yield f"{name}: item {number}", item
     except ijson.JSONError as error:
         raise InputError(f"{name}: this is not valid JSON ({first_line(error)}). {fix}") from None

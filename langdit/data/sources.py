@@ -1,7 +1,6 @@
 """Reads documents, one at a time, from the packaged corpus, the hub or local files."""
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from langdit.config.content_hashes import is_local
@@ -66,6 +65,9 @@ def documents(reader: DocumentReader) -> Iterator[Document]:
     else:
         found = reader.split_each(_state_of_the_union() if data.source == "sotu" else _hub(data))
     filled = (document for document in found if not _is_blank(document))
-    yield from islice(cut_if_only_one(filled, reader.warn), data.max_documents)
+    for count, document in enumerate(cut_if_only_one(filled, reader.warn), 1):
+        yield document
+        if count == data.max_documents:
+            return
     if data.separator and not reader.has_met_separator:
         raise InputError(f"data.separator: {data.separator!r} never occurs in '{data.source}'. Mend it, or remove it.")

@@ -3,11 +3,13 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from langdit.config.content_hashes import is_local
 from langdit.config.settings import BYTE_VOCABULARY
 from langdit.data.hub import TOKENIZER_FILES, fetch_folder
 from langdit.errors import InputError, first_line
@@ -31,6 +33,8 @@ class Tokenizer(ABC):
     """The id that stands for text outside the vocabulary, if there is one."""
     special: frozenset[int]
     """The ids that stand for no text."""
+    joins_pieces = True
+    """Whether decoding puts the pieces of a word together again."""
 
     @abstractmethod
     def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
@@ -116,6 +120,9 @@ class TrainedTokenizer(Tokenizer):
             self._model.model.dropout = None
         self._model.encode_special_tokens = True  # A document that spells out EOS has not ended.
         self.size = max(self._model.get_vocab().values()) + 1  # Its ids may have gaps.
+        self.joins_pieces = self._model.decoder is not None or isinstance(
+            self._model.model, tokenizers.models.WordLevel
+        )
         self.special = _special_ids(self._model)
         unknown = _unknown_id(self._model)
         self.unknown = None if unknown in (bos, eos) else unknown  # GPT-2 has one token for all three.
@@ -160,20 +167,25 @@ def _only_special_token(model: Any, location: str) -> int:
     names = listed([model.id_to_token(each) for each in candidates], _MOST_NAMED) if candidates else ""
     problem = f"does not say which of {names} ends a document" if names else "has no token to end a document with"
     raise InputError(
-        f"data.tokenizer: '{location}' {problem}. Name one in a file tokenizer_config.json beside it, "
-        'as in {"eos_token": "</s>"}.'
+        f"data.tokenizer: '{location}' {problem}. Give a folder with its tokenizer.json and a file "
+        'tokenizer_config.json that names one, as in {"eos_token": "</s>"}.'
     )
 
 
 def fetch_tokenizer(location: str) -> Tokenizer:
-    """Loads the tokenizer that `bytes`, a folder or a hub id names. Only this may use the network."""
+    """Loads the tokenizer that `bytes`, a folder, a lone file or a hub id names. Only this may use the network."""
     if location == "bytes":
         return ByteTokenizer()
-    folder = fetch_folder(location, "data.tokenizer", TOKENIZER_FILES)
-    from transformers import AutoTokenizer
+    is_lone_file = is_local(location) and Path(location).is_file()
+    folder = None if is_lone_file else fetch_folder(location, "data.tokenizer", TOKENIZER_FILES)
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        loaded: Any
+        if folder is None:
+            loaded = PreTrainedTokenizerFast(tokenizer_file=location)
+        else:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         model_json = loaded.backend_tokenizer.to_str().encode()
     except Exception as error:  # transformers raises many kinds for a folder that it cannot read.
         raise InputError(f"data.tokenizer: cannot load '{location}': {first_line(error)}") from None

@@ -4,7 +4,7 @@ import ast
 import io
 import json
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,10 +18,11 @@ from langdit.errors import InputError, suggest
 
 USUAL_FIELD = "text"
 _FORMS = 'Write a JSON list of texts, or one object a line, such as {"text": "…"}.'
-_RULE = re.compile(r"([-=_*#~+─━═])\1{2,}")
-_LONGEST_HEADING = 40
-_LEAST_SHARE_OF_RULES = 0.01
-"""Fewer lines of just dashes are taken for bad samples."""
+_RULE = re.compile(r"[-=_*#~+─━═]{3,}")
+_NUMBERED_LABEL = re.compile(r"(?P<label>\s*[^\d\s]\D{0,30})(?P<number>\d{1,6})\b")
+_LEAST_SHARE_DIVIDING = 0.01
+_FEW_LINES = 10
+"""Among more lines than this, a single one of just dashes is taken for a bad sample."""
 
 
 class Entry(NamedTuple):
@@ -100,29 +101,46 @@ def _json(text: str) -> Any:
     return None
 
 
-def _printed_texts(text: str) -> list[str]:
-    """The texts of a list as Python prints it. Empty for anything else."""
+def _literal(text: str) -> Any:
+    """The value that Python prints as this text, or None."""
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), catch_warnings(action="ignore"):
-        value = ast.literal_eval(text)
-        if isinstance(value, list) and all(isinstance(each, str) for each in value):
-            return value
-    return []
+        return ast.literal_eval(text)
+    return None
+
+
+def _is_list_of_texts(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(each, str) for each in value)
+
+
+def _dividing_line(lines: list[str]) -> str | None:
+    """A line that a sampler printed between samples: a rule that recurs, or a label whose number counts up."""
+    rules = [line for line in lines if _RULE.fullmatch(line.strip())]
+    if len(rules) >= max(2, _LEAST_SHARE_DIVIDING * len(lines)) or (rules and len(lines) <= _FEW_LINES):
+        return rules[0]
+    labelled = defaultdict(list)
+    for found in filter(None, map(_NUMBERED_LABEL.match, lines)):
+        labelled[found["label"]].append(found)
+    for own in labelled.values():
+        numbers = [int(found["number"]) for found in own]
+        counts_up = numbers in (list(range(len(own))), list(range(1, len(own) + 1)))
+        if counts_up and len(own) >= max(2, _LEAST_SHARE_DIVIDING * len(lines)):
+            return own[0].string
+    return None
 
 
 def _plain_texts(lines: list[str], path: Path) -> list[str]:
     """The texts of a plain file. What a sampler prints around its samples would be scored too, so it is refused."""
-    if printed := _printed_texts("\n".join(lines)):
+    printed: list[str] = _literal("\n".join(lines))
+    if _is_list_of_texts(printed):
         return printed
-    shapes = [re.sub(r"\d+", "0", line.strip()) for line in lines]
-    times = Counter(shapes)
-    like_the_first = {line for line, shape in zip(lines, shapes, strict=True) if shape == shapes[0]}
-    has_numbered_headings = len(like_the_first) > 1 and len(times) > 1 and len(shapes[0]) <= _LONGEST_HEADING
-    for line, shape in zip(lines, shapes, strict=True):
-        is_rule = _RULE.fullmatch(shape) or (_RULE.match(shape) and times[shape] > 1)
-        if has_numbered_headings or (is_rule and times[shape] >= _LEAST_SHARE_OF_RULES * len(lines)):
-            raise InputError(f"{path}: the line {line[:40]!r} seems to divide samples, and would be scored. {_FORMS}")
-        if _printed_texts(line[line.find("[") :]):
-            raise InputError(f"{path}: the line {line[:40]!r} holds a printed list, with its quotes. {_FORMS}")
+    if line := _dividing_line(lines):
+        raise InputError(f"{path}: the line {line[:40]!r} seems to divide samples, and would be scored. {_FORMS}")
+    are_all_quoted = len(lines) > 1 and all(isinstance(_literal(line), str) for line in lines)
+    for line in lines:
+        if are_all_quoted or _is_list_of_texts(_literal(re.sub(r"^[\w ]*: ", "", line))):
+            raise InputError(
+                f"{path}: the line {line[:40]!r} is printed Python, whose quotes would be scored. {_FORMS}"
+            )
     return lines
 
 

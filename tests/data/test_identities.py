@@ -101,5 +101,17 @@ def test_each_split_is_a_run_of_its_own_also_once_its_files_are_gone(tmp_path):
     assert [identity(source, f"data.split={split}", hasher=later) for split in ("train", "test")] == identities
 
 
+def test_a_released_study_with_a_configuration_plans_without_its_files():
+    data = DataSettings(source="/gone", config="plain_text")
+    assert ContentHasher({"data.source:/gone": "sha256:aa"}).content_hash("data.source", "/gone", data) == "sha256:aa"
+
+
+def test_a_lone_tokenizer_is_not_identified_by_what_lies_beside_it(tmp_path):
+    write(tmp_path, {"bpe.json": Tokenizer(models.BPE({"a": 0, "b": 1}, [])).to_str().encode()})
+    before = identity(f"data.tokenizer={tmp_path}/bpe.json")
+    write(tmp_path, {"samples.json": b"[]"})
+    assert identity(f"data.tokenizer={tmp_path}/bpe.json") == before
+
+
 def test_a_typed_line_break_is_the_run_of_a_real_one():
     assert identity(r"data.separator=\n\n") == identity(r'data.separator="\n\n"')

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -85,6 +86,20 @@ def test_a_stray_zero_byte_is_not_taken_for_utf_16(tmp_path):
     assert read(tmp_path) == ["one\0", "two", "six"]
 
 
+def test_a_separator_may_come_after_the_documents_that_are_read(tmp_path):
+    (tmp_path / "a.json").write_text('["a", "b", "c", "d ## e"]')
+    assert read(tmp_path, separator="##", max_documents=2) == ["a", "b"]
+
+
+def test_a_token_file_without_an_end_token_is_named(tmp_path):
+    np.save(tmp_path / "a.npy", [1, 2, 3])
+    np.save(tmp_path / "b.npy", [1, 2, 256])
+    warnings = []
+    read(tmp_path, warnings.append)
+    (warning,) = warnings
+    assert "a.npy never holds the EOS" in warning
+
+
 def test_what_a_document_is(tmp_path):
     (tmp_path / "a.txt").write_text("one\ntwo\n\n \nthree\n")
     assert read(tmp_path, document="paragraph") == ["one\ntwo", "three"]
@@ -98,6 +113,8 @@ def test_what_a_document_is(tmp_path):
         ("a.jsonl", b'{"text": 3}', "a.jsonl:1: 'text' holds a int"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
         ("a.json", b'[{"text": "a"}, {"text": "cut sh', "a.json: this is not valid JSON"),
+        ("a.jsonl", b'["q", "a"]\n["q", "a"]', "not valid JSON"),
+        ("a.bak", '{"text": "a"}\n'.encode("utf-16"), "looks like JSON Lines"),
         ("a.json", b'[{"text": "a"}, {"body": "b"}]', "a.json: item 2: there is no text column"),
         ("a.json", b'{"text": "a"}\n["b"]', "one object a line"),
         ("a.csv", b"id,text\n1,unquoted, comma\n", "a.csv:2: cannot read this row"),

@@ -51,6 +51,9 @@ def read(source, **settings):
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
         ("Train.txt", "VAL.txt", "Test.txt"),
         ("train", "dev", "test"),
+        ("trainset.txt", "devset.txt", "testset.txt"),
+        ("training-monolingual/news.en-1-of-2", "heldout-monolingual/news.en-0-of-2", "test/news.en-2-of-2"),
+        ("llm-training-data-train.txt", "llm-training-data-validation.txt", "llm-training-data-test.txt"),
         ("train/test drive.txt", "valid/a.txt", "test/night train.txt"),
         ("train_test_split/train.txt", "train_test_split/val.txt", "train_test_split/test.txt"),
     ],
@@ -86,6 +89,15 @@ def test_a_configuration_must_be_chosen_unless_only_one_was_downloaded(tmp_path)
         read(folder, config="small")
 
 
+def test_the_hubs_cache_gives_its_one_commit_by_its_card(tmp_path):
+    write(tmp_path / "snapshots" / ("a" * 40), HUB, CARD)
+    write(tmp_path, ["refs/main", "blobs/0f"])
+    assert read(tmp_path, config="small")[0] == ["small/a-0.txt"]
+    write(tmp_path / "snapshots" / ("b" * 40), HUB, CARD)
+    with pytest.raises(InputError, match="several data sets or versions"):
+        read(tmp_path, config="small")
+
+
 def test_the_cache_of_a_filtered_data_set_gives_its_split_alone(tmp_path):
     import datasets
 
@@ -93,19 +105,26 @@ def test_the_cache_of_a_filtered_data_set_gives_its_split_alone(tmp_path):
     loaded = datasets.load_dataset("text", data_files=files, cache_dir=tmp_path / "cache")
     loaded.map(lambda row: {"text": "no"}).filter(lambda row: True)
     assert list(tmp_path.glob("cache/**/cache-*.arrow"))
-    assert read(tmp_path / "cache" / "text")[0] == ["train.txt"]
+    assert read(tmp_path / "cache" / "text") == (["train.txt"], "")
+    datasets.load_dataset("text", data_files=files["test"], cache_dir=tmp_path / "cache")
+    with pytest.raises(InputError, match="several data sets or versions"):
+        read(tmp_path / "cache" / "text")
 
 
 @pytest.mark.parametrize(
     ("names", "settings", "expected", "warning"),
     [
         (["a.txt", "train.txt"], {}, ["a.txt", "train.txt"], ""),
-        (["test-0.txt", "test-1.txt"], {}, ["test-0.txt", "test-1.txt"], ""),
+        (["test-0.txt", "test-1.txt"], {}, ["test-0.txt", "test-1.txt"], "another split than 'train'"),
         (["corpus.txt", "test.txt"], {}, ["corpus.txt"], "test.txt, are named like a test"),
         (["extra.txt", "test.txt", "train.txt"], {}, ["train.txt"], "extra.txt, belong to no split"),
         (["extra.txt", "test.txt", "train.txt"], {"split": "extra"}, ["extra.txt"], ""),
+        (["my_train/test.txt", "my_train/train.txt", "notes.txt"], {}, ["my_train/train.txt"], "belong to no split"),
+        (["test.txt", "train"], {}, ["train"], "test.txt, are of another kind"),
+        (["large/train.txt", "small/train.txt"], {"config": "small"}, ["small/train.txt"], ""),
+        (["large/train.txt"], {"config": "small"}, ["large/train.txt"], "no folder is called 'small'"),
         (["a.txt", "b.txt"], {"split": "test"}, ["a.txt", "b.txt"], "no file's name shows a split"),
-        (["a test.txt", "rivers.txt", "stones.txt"], {}, ["a test.txt", "rivers.txt", "stones.txt"], "with the rest"),
+        (["a test.txt", "rivers.txt", "stones.txt"], {}, ["a test.txt", "rivers.txt", "stones.txt"], "but are read"),
     ],
 )
 def test_a_folder_whose_names_only_partly_show_splits(names, settings, expected, warning, tmp_path):

@@ -13,7 +13,7 @@ from langdit.errors import InputError
 from langdit.sweep.planner import scale_spec
 from tests.support import documents, langdit_here
 
-TEXTS = [f"{text.title()}, isn't it?" for text in documents(100)]
+TEXTS = [f"{text.title()}, isn't it_so?" for text in documents(100)]
 
 
 def trained(model, pre_tokenizer, decoder, normalizer=None, special=("</s>",), texts=TEXTS):
@@ -104,6 +104,13 @@ def test_a_tokenizer_that_changes_the_text_is_refused(name, prepare, tmp_path):
     assert "does not survive a round trip" in errors
 
 
+@pytest.mark.parametrize("name", ["byte level", "metaspace", "white space"])
+def test_a_tokenizer_without_a_decoder_is_refused_on_token_files_too(name, tmp_path):
+    tokenizer = fetch_tokenizer(str(saved(UNSOUND[name](), tmp_path / "unsound")))
+    with pytest.raises(InputError, match="does not survive a round trip"):
+        check_tokenizer(tokenizer, tokenizer.encode(TEXTS), "mine")
+
+
 def test_dropout_is_turned_off(tmp_path):
     loaded = fetch_tokenizer(str(saved(byte_level(dropout=0.5), tmp_path / "dropout")))
     plain = byte_level()
@@ -125,7 +132,7 @@ def test_one_of_several_special_tokens_is_chosen_as_the_message_says(tmp_path):
     folder = saved(words({"<unk>": 0, "<s>": 1, "</s>": 2}, ("<unk>", "<s>", "</s>")), tmp_path / "several")
     with pytest.raises(InputError, match="which of <s> and </s> ends a document") as refusal:
         fetch_tokenizer(str(folder))
-    name, content = re.search(r"file (\S+) beside it, as in (.*)\.", str(refusal.value)).groups()
+    name, content = re.search(r"a file (\S+) that names one, as in (.*)\.", str(refusal.value)).groups()
     (folder / name).write_text(content)
     assert fetch_tokenizer(str(folder)).eos == 2
 

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 import langdit
 from langdit.evaluation.metrics import Passage
 from langdit.evaluation.scorer import load_scorer
+from langdit.evaluation.textfiles import read_entries
 from tests.support import documents, langdit_here, make_scorer, run_here, write_sweep
 
 TEXTS = ['["a" is no list', *documents(4), "a line\u2028with a separator"]
@@ -91,8 +92,10 @@ def test_every_form_gives_the_same_scores(name, saved, tmp_path, scorer):
         ("a.txt", "one\nsample\n=====\nanother", [], "the line '=====' seems to divide samples"),
         ("a.txt", "a\n--- end 1 ---\nb\n--- end 2 ---", [], "the line '--- end 1 ---' seems to divide samples"),
         ("a.txt", "Sample 1:\na\nSample 2:\nb", [], "the line 'Sample 1:' seems to divide samples"),
-        ("a.txt", "Text samples: ['a', 'b']", [], "holds a printed list"),
-        ("a.txt", "['a', 'b']\n['c']", [], "holds a printed list"),
+        ("a.txt", "Text samples: ['a', 'b']", [], "is printed Python"),
+        ("a.txt", "'a'\n'b'", [], "is printed Python"),
+        ("a.txt", "loaded\nSample 0: a\nSample 1: b", [], "the line 'Sample 0: a' seems to divide samples"),
+        ("a.txt", "['a', 'b']\n['c']", [], "is printed Python"),
         ("a.txt", "some text", ["--field", "out"], "plain text, which has no fields"),
         ("a.csv", "id,text\n1,a", [], "must be JSON, JSON Lines or plain text"),
     ],
@@ -102,6 +105,12 @@ def test_what_cannot_be_read_is_named(name, content, options, message, tmp_path,
     code, errors = score(tmp_path / name, scorer, *options)
     assert code == 2, errors
     assert message in errors, errors
+
+
+def test_samples_that_only_look_like_printed_output_are_read(tmp_path):
+    texts = ["I have 2 cats.", 'name = row["name"]', "I have 3 cats.", "-" * 40, '"Yes."', *documents(20)]
+    (tmp_path / "a.txt").write_text("\n".join(texts), encoding="utf-8")
+    assert [entry.text for entry in read_entries(tmp_path / "a.txt", None, "--field")] == texts
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "the scorer's", "another"])

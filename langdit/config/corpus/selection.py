@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,8 +11,10 @@ from langdit.config.corpus.files import ARCHIVES, CorpusFile, files_under, forma
 from langdit.config.corpus.splits import TRAIN, card_splits, named_splits, one_split
 from langdit.config.corpus.token_file import TOKEN_TYPES
 from langdit.config.settings import DataSettings
+from langdit.errors import InputError
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)|~\$", re.IGNORECASE)
+Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -73,58 +75,96 @@ def _count(files: Sequence[CorpusFile]) -> str:
     return f"{len(files):,} file(s), such as {files[0].path},"
 
 
-def _of_named_split(files: list[CorpusFile], asked: str) -> tuple[list[CorpusFile], list[str]]:
-    """The files of a split, as their names show it, and warnings."""
+def _of_named_split(files: list[CorpusFile], asked: str, warn: Warn) -> list[CorpusFile]:
+    """The files of a split, as their names show it."""
     splits = named_splits(_by_name(files), asked)
     named = {file.path: file for split in splits.values() for file in split}
     unnamed = [file for file in files if file.path not in named]
     if not splits and asked != TRAIN:
-        return files, [f"data.split: no file's name shows a split, so all are read, and not just '{asked}'."]
+        warn(f"data.split: no file's name shows a split, so all are read, and not just '{asked}'.")
+        return files
     if asked == TRAIN:
         others = [file for split, own in splits.items() if split != TRAIN for file in own]
-        if not others or (len(splits) == 1 and not unnamed):
-            return files, []
         # In a folder of books, "test" may be just a word in a title.
-        if len(named) < len(unnamed) and sum(file.size for file in named.values()) < sum(file.size for file in unnamed):
-            return files, []
+        are_few = len(named) < len(unnamed) and _size(named.values()) < _size(unnamed)
+        if not others or are_few or (len(splits) == 1 and not unnamed):
+            return files
         if TRAIN not in splits and unnamed:
-            return unnamed, [f"{_count(others)} are named like a test or validation split, and are not read."]
-    warnings = [f"{_count(unnamed)} belong to no split, and are not read."] if unnamed else []
-    return one_split(splits, asked), warnings
+            warn(f"{_count(others)} are named like a test or validation split, and are not read.")
+            return unnamed
+    if unnamed:
+        warn(f"{_count(unnamed)} belong to no split, and are not read.")
+    return one_split(splits, asked)
 
 
-def select_files(found: Sequence[CorpusFile], data: DataSettings) -> Selection:
+def _size(files: Iterable[CorpusFile]) -> int:
+    return sum(file.size for file in files)
+
+
+def _of_config_and_split(
+    files: list[CorpusFile], found: Mapping[Path, CorpusFile], data: DataSettings, warn: Warn
+) -> list[CorpusFile]:
+    """The files of `data.config` and `data.split`: as a data set card lists them, or else by their names."""
+    shared = Path(os.path.commonpath([file.path.parent for file in files]))
+    for folder in (shared, *shared.parents):
+        card = found.get(folder / "README.md")
+        if card and (splits := card_splits(card, _by_name(files, folder), data.config, data.split)):
+            return one_split(splits, data.split)
+    if data.config:
+        in_its_folder = [file for file in files if data.config in file.path.parent.parts]
+        if not in_its_folder:
+            warn(f"data.config: no folder is called '{data.config}', so it has no effect.")
+        files = in_its_folder or files
+    # The caches of `datasets` and of the hub keep each build or commit in a folder of its own.
+    builds = {file.path.parent for file in files if file.path.with_name("dataset_info.json") in found}
+    builds |= {each for file in files for each in file.path.parents if each.match(f"snapshots/{'?' * 40}")}
+    if len(builds) > 1:
+        raise InputError(
+            f"data.source: {shared} holds several data sets or versions, such as {min(builds)} and {max(builds)}. "
+            "Give one of those folders, or data.config."
+        )
+    return _of_named_split(files, data.split, warn)
+
+
+def _candidates(files: list[CorpusFile], data: DataSettings) -> list[CorpusFile]:
+    """The files of the first group that could hold the split."""
+    # nanoGPT leaves the text beside its tokens.
+    may_be_tokens = [file for file in files if format_of(file.path) in (None, *ARCHIVES)]
+    files = may_be_tokens if may_be_tokens and data.format in TOKEN_TYPES else files
+    first = min((_group(file) for file in files if file.size), default=0)
+    group = [file for file in files if _group(file) == first]
+    if 0 < len(group) < len(files):  # The training split may be packed where the small test split is not.
+        splits = named_splits(_by_name(files), data.split)
+        others = {file.path for split, own in splits.items() if split != data.split for file in own}
+        if data.split in splits and all(file.path in others for file in group):
+            return _candidates([file for file in files if _group(file) != first], data)
+    return group
+
+
+def select_files(found: Sequence[CorpusFile], data: DataSettings, may_have_splits: bool = True) -> Selection:
     """Chooses among the files of a folder or archive: by their format, and then by `data.config` and `data.split`."""
     files = sorted((file for file in found if not _ABOUT_THE_DATA.match(file.path.name)), key=lambda file: file.path)
     if shards := _saved_shards(files):
         return Selection(shards)
-    # nanoGPT leaves the text beside its tokens.
-    may_be_tokens = [file for file in files if format_of(file.path) in (None, *ARCHIVES)]
-    candidates = may_be_tokens if may_be_tokens and data.format in TOKEN_TYPES else files
-    first = min(map(_group, candidates), default=0)
-    group = [file for file in candidates if _group(file) == first]
-    grouped = {file.path for file in group}
-    skipped = [file for file in files if file.path not in grouped]
-    chosen = [file for file in group if not file.path.match("cache-*.arrow")] or group
+    chosen = group = _candidates(files, data)
     warnings: list[str] = []
-    if len(chosen) > 1 or (chosen and (data.split != TRAIN or data.config)):
-        everything = _by_name(found)
-        card = everything.get("README.md")
-        splits = card_splits(card, _by_name(chosen, card.path.parent), data.config, data.split) if card else {}
-        chosen, warnings = (one_split(splits, data.split), []) if splits else _of_named_split(chosen, data.split)
-    if skipped:
+    if may_have_splits and (len(group) > 1 or (group and (data.split != TRAIN or data.config))):
+        uncached = [file for file in group if not file.path.match("cache-*.arrow")] or group
+        chosen = _of_config_and_split(uncached, {file.path: file for file in found}, data, warnings.append)
+    grouped = {file.path for file in group}
+    if skipped := [file for file in files if file.size and file.path not in grouped]:
         warnings.append(f"{_count(skipped)} are of another kind than the corpus, and are not read.")
     advised = [f"{warning} A glob as data.source reads just what it matches." for warning in warnings]
     return Selection(sorted(chosen, key=lambda file: file.path), len(chosen) < len(group), advised)
 
 
 def mixed_split_warnings(files: Sequence[CorpusFile], asked: str) -> list[str]:
-    """Warns if the files that are read are named as several splits, as when a glob matches them all."""
+    """Warns if some of several files are named as another split, as when a glob matches them all."""
     splits = named_splits(_by_name(files), asked) if len(files) > 1 else {}
     others = [file for split, own in splits.items() if split != asked for file in own]
-    if not others or (len(splits) == 1 and len(others) == len(files)):
+    if not others or (asked != TRAIN and len(splits) == 1):
         return []
-    return [f"{_count(others)} are named like another split than '{asked}', but are read with the rest."]
+    return [f"{_count(others)} are named like another split than '{asked}', but are read."]
 
 
 def select_source(data: DataSettings) -> Selection:

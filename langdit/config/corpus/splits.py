@@ -3,6 +3,7 @@
 Its own resolver is not used, because that cannot look into nested archives, linked folders or names with brackets.
 """
 
+import os
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from langdit.config.corpus.files import CorpusFile
 from langdit.errors import InputError, first_line, suggest
 
 TRAIN = "train"
+_MORE_WORDS = {"validation": ["heldout", "holdout", "held_out", "held-out", "devset", "valset", "validset"]}
 Files = Mapping[str, CorpusFile]
 """Files by their paths within a folder."""
 Splits = dict[str, list[CorpusFile]]
@@ -24,21 +26,40 @@ def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     return [name for name in names if expression.match(name)]
 
 
-def named_splits(files: Files, asked: str) -> Splits:
-    """The splits that the names of folders, or else of files, show. Any word in them can be the `asked` split."""
-    from datasets import data_files
+def _keywords() -> dict[str, list[str]]:
+    """The words that name each of the three usual splits."""
+    from datasets.data_files import SPLIT_KEYWORDS
 
-    keywords = {str(split): words for split, words in data_files.SPLIT_KEYWORDS.items()}
-    if asked not in keywords:
-        keywords = {asked: [asked]} | keywords
+    return {str(split): [*words, f"{split}set", *_MORE_WORDS.get(split, ())] for split, words in SPLIT_KEYWORDS.items()}
+
+
+def _assign(files: Files, keywords: Mapping[str, list[str]], levels: Iterable[list[str]]) -> Splits:
+    """Gives each file to the first split that one of the levels' patterns finds in its path."""
+    from datasets.data_files import NON_WORDS_CHARS
+
     unassigned = dict(files)
     splits: Splits = {}
-    for templates in (data_files.KEYWORDS_IN_DIR_NAME_BASE_PATTERNS, data_files.KEYWORDS_IN_FILENAME_BASE_PATTERNS):
+    for templates in levels:
         for split, words in keywords.items():
-            signs = data_files.NON_WORDS_CHARS
-            patterns = [template.format(keyword=word, sep=signs) for template in templates for word in words]
-            for name in _matching(unassigned, [*patterns, *(f"**/{word}" for word in words)]):
+            patterns = [template.format(keyword=word, sep=NON_WORDS_CHARS) for template in templates for word in words]
+            for name in _matching(unassigned, patterns):
                 splits.setdefault(split, []).append(unassigned.pop(name))
+    return splits
+
+
+def named_splits(files: Files, asked: str) -> Splits:
+    """The splits that the names of folders and files show. Any word in them can be the `asked` split."""
+    from datasets.data_files import KEYWORDS_IN_DIR_NAME_BASE_PATTERNS as IN_FOLDERS
+    from datasets.data_files import KEYWORDS_IN_FILENAME_BASE_PATTERNS
+
+    in_files = [*KEYWORDS_IN_FILENAME_BASE_PATTERNS, "**/{keyword}"]
+    keywords = _keywords() if asked in _keywords() else {asked: [asked]} | _keywords()
+    # The words that all names start with, as in `llm-training-data-test.arrow`, name the corpus and no split.
+    shared = re.sub(r"[^-._ /]*$", "", os.path.commonprefix(list(files)))  # noqa: RUF071
+    for named in ({name.removeprefix(shared): file for name, file in files.items()}, files):
+        by_folders = len(_assign(named, keywords, [IN_FOLDERS])) > 1
+        if splits := _assign(named, keywords, [IN_FOLDERS, in_files] if by_folders else [in_files, IN_FOLDERS]):
+            break
     return splits
 
 
@@ -81,9 +102,7 @@ def card_splits(card: CorpusFile, files: Files, config: str | None, asked: str) 
 
 def one_split(splits: Splits, asked: str) -> list[CorpusFile]:
     """The files of the split that `data.split` names. `val` also means `validation`, and the like."""
-    from datasets.data_files import SPLIT_KEYWORDS
-
-    synonyms: list[str] = next((words for words in SPLIT_KEYWORDS.values() if asked in words), [])
+    synonyms = next((words for words in _keywords().values() if asked in words), [])
     for name in (asked, *synonyms):
         if name in splits:
             return splits[name]

@@ -130,7 +130,7 @@ class DataSettings(Settings):
     held_out_last: Maybe[Count] = None
     """Hold out the last n documents, in place of `data.held_out_every`."""
     tokenizer: str = "bytes"
-    """The tokenizer: `bytes`, a hub id or a folder."""
+    """The tokenizer: `bytes`, a hub id, a folder or a lone `tokenizer.json`."""
     length: Annotated[Count, Field(ge=4)] = 1024
     """The number of tokens in a row, which is the sequence length."""
     framing: bool = True
