@@ -21,7 +21,7 @@ options = parser.parse_args()
 
 try:
     with warnings.catch_warnings(action="ignore"):  # The table has them too, without Python's framing.
-        table = ladder_table(load(options.source, samples=False), options.sweep, options.scale, options.step)
+        table = ladder_table(load(options.source), options.sweep, options.scale, options.step)
 except InputError as error:
     parser.exit(2, f"error: {error}\n")
 for warning in table.warnings:

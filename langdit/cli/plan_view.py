@@ -91,7 +91,7 @@ def _samples_drawn(plan: SweepPlan) -> int:
 def _at_its_caps(plan: SweepPlan, rule: Until) -> dict[str, Any]:
     """The most that `until` can add to a plan as it stands."""
     names = list(filter(plan.selects, plan.variants))
-    seeds = dict.fromkeys(names, max(rule.max_seeds, *plan.seed_counts.values()))
+    seeds = {name: max(plan.seed_counts[name], rule.max_seeds) for name in names}
     samples = {name: max(plan.sample_counts[name], rule.max_samples) for name in names}
     last_round = Round(within="", widest="", half_width="", seeds=seeds, samples=samples)
     largest = replace(plan, rounds=(*plan.rounds, last_round))

@@ -96,7 +96,7 @@ def report(
     ] = None,
     step: Step = None,
 ) -> None:
-    """Write report.html, tables as Markdown and LaTeX, figures, and contrasts.csv."""
+    """Write report.html, tables as Markdown and LaTeX, figures, contrasts.csv and seeds.csv."""
     opened, sweeps = _found(files, Overrides(scale, seeds, only, overrides or (), within), workspace)
     summaries = _summaries(opened, sweeps, step)
 

@@ -91,6 +91,7 @@ def rounds_table(plan: SweepPlan, findings: Findings, rule: Until) -> Table:
         "The rule: go on until every headline interval's half-width is "
         f"{formatting.amount(findings.metric, rule.within)} or less, with at most {rule.max_seeds} seeds and "
         f"{rule.max_samples:,} samples. Samples are doubled while their error is most of a contrast's variance, and "
-        "otherwise a family gets a seed. The rule looks at spreads alone, never at effects or p-values."
+        "otherwise the variants of each contrast that is too wide get a seed. The rule looks at spreads alone, never "
+        "at effects or p-values."
     )
     return Table("rounds", "Added seeds and samples", rows or [{"Round": "0", "Added": "nothing"}], [note])

@@ -118,6 +118,27 @@ def _other_metrics(findings: Findings, result: ComparisonResult) -> str:
     return f" By other measures, {listed(said)}." if said else ""
 
 
+def _unusual_sentences(findings: Findings) -> Iterator[str]:
+    entered = [contrast for contrast in findings.headlines if findings.unusual_in(contrast)]
+    if not entered:
+        return
+    runs = dict.fromkeys(
+        f"{side.variant.label} seed {seed} ({wording.run_figure(side, findings.metric, seed)})"
+        for contrast in entered
+        for side, seed in findings.unusual_in(contrast)
+    )
+    named = listed(list(runs), _MOST_NAMED)
+    subject = f"The unusual run {named} enters" if len(runs) == 1 else f"The unusual runs {named} enter"
+    count = len(findings.comparisons)
+    parts = [
+        f"{subject} {len(entered)} of the {count} comparisons." if count > 1 else f"{subject} the comparison.",
+        *(f"{_names(findings, [each])} is {wording.seed_by_seed(each)}." for each in entered[:_MOST_NAMED]),
+    ]
+    if len(entered) > _MOST_NAMED:
+        parts.append("The notes under the main table give the others.")
+    yield " ".join(parts)
+
+
 def _trend_sentence(findings: Findings, trend: Trend) -> str:
     how = "has no trend with size that these seeds resolve"
     if trend.finding != "open":
@@ -147,7 +168,7 @@ def _trend_sentences(findings: Findings) -> Iterator[str]:
 
 
 def finding_sentences(findings: Findings) -> list[str]:
-    """The findings under the headline metric, family by family, then the trends with size and what is missing."""
+    """The findings under the headline metric, family by family, then unusual runs, trends and what is missing."""
     families: dict[tuple[str, str], list[ComparisonResult]] = {}
     for result in findings.comparisons:
         families.setdefault((result.comparison.family, result.size), []).append(result)
@@ -156,6 +177,7 @@ def finding_sentences(findings: Findings) -> list[str]:
     for members in families.values():
         ending = _other_metrics(findings, members[0]) if len(members) == 1 else ""
         sentences += [sentence + ending for sentence in _family_sentences(findings, members, most_told)]
+    sentences += _unusual_sentences(findings)
     sentences += _trend_sentences(findings)
     lacking = [each for each in findings.comparisons if findings.metric.name in each.obstacles]
     for why, count in Counter(wording.obstacle(each, findings.metric) for each in lacking).items():

@@ -93,6 +93,11 @@ class Summary:
         return frames.contrasts_frame(self.plan.name, self.findings)
 
     @cached_property
+    def seeds(self) -> pd.DataFrame:
+        """Every run's values, unrounded, as in seeds.csv."""
+        return frames.seeds_frame(self.plan.name, self.findings)
+
+    @cached_property
     def trends(self) -> pd.DataFrame:
         """Every trend with size, unrounded, as in trends.csv."""
         return frames.trends_frame(self.plan.name, self.findings)

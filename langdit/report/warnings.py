@@ -19,6 +19,25 @@ def _faults(findings: Findings) -> Iterator[str]:
             yield f"{listed(names, _MOST_NAMED)} {status}. A contrast leaves out the seeds that one of its sides lacks."
 
 
+def _unusual_runs(findings: Findings) -> Iterator[str]:
+    metric = findings.metric
+    for measurement, by_metric in findings.unusual.items():
+        if not (seeds := by_metric[metric]):
+            continue
+        values = measurement.values[metric.name]
+        own = [wording.run_figure(measurement, metric, seed) for seed in seeds]
+        others = [wording.run_figure(measurement, metric, seed) for seed in values.drop(seeds).sort_values().index]
+        name = measurement.variant.name
+        step = "" if measurement is findings.measurements[name] else f" at step {measurement.step:,}"
+        runs = listed([f"{findings.label(name)} seed {seed}" for seed in seeds])
+        text = f"{runs} is an unusual run: its" if len(seeds) == 1 else f"{runs} are unusual runs: their"
+        text += f" {metric.label}{step} is {listed(own)}"
+        if others:  # With an even number of seeds in two camps, every run is far from the median.
+            text += ", and the variant's other seeds gave "
+            text += f"{others[0]} to {others[-1]}" if len(others) > _MOST_NAMED else listed(others)
+        yield f"{text}. No run is dropped. Other variants may go as wrong at seeds that they have not met."
+
+
 def _unexpected_steps(findings: Findings) -> Iterator[str]:
     unmoved = []
     unfinished = []
@@ -113,6 +132,7 @@ def warnings_for(findings: Findings) -> list[str]:
         for planned, read in findings.unreached_steps.items()
     ]
     found += _faults(findings)
+    found += _unusual_runs(findings)
     found += _unexpected_steps(findings)
     if findings.evaluations.empty:
         found += [

@@ -7,8 +7,10 @@ from langdit.report import formatting
 from langdit.stats.alignment import Obstacle
 from langdit.stats.contrasts import ComparisonResult, Contrast
 from langdit.stats.findings import Findings
+from langdit.stats.results import Measurement
 from langdit.stats.trends import SizeSeries
 from langdit.sweep.comparison import Comparison
+from langdit.sweep.variants.replacements import split_change
 from langdit.text import MISSING
 
 OBSTACLES: dict[Obstacle, str] = {
@@ -35,12 +37,29 @@ def title(findings: Findings, comparison: Comparison, between: str = " vs ") -> 
     return sides(findings, comparison, between) + _ENDINGS.get(comparison.family, "")
 
 
+def replaced(findings: Findings, comparison: Comparison) -> str:
+    """What a step of the ladder takes back of the rungs before it, if anything."""
+    if comparison.family != "ladder":
+        return ""
+    return split_change(findings.variants[comparison.variant].settings["change"])[1]
+
+
+def row_title(findings: Findings, comparison: Comparison) -> str:
+    """A comparison's title in a table that does not show what each rung changes."""
+    earlier = replaced(findings, comparison)
+    return title(findings, comparison) + (f" (replaces {earlier})" if earlier else "")
+
+
 def rung_change(findings: Findings, comparison: Comparison) -> str:
-    """What a rung adds, where that is one setting and no label says it."""
+    """What a rung adds, where that is one setting and no label says it, and always what it replaces."""
     if comparison.family != "ladder":
         return ""
     settings = findings.variants[comparison.variant].settings
-    return "" if settings["variant_label"] or ", " in settings["change"] else str(settings["change"])
+    own, earlier = split_change(settings["change"])
+    parts = [] if settings["variant_label"] or ", " in own else [own]
+    if earlier:
+        parts.append(f"replaces {earlier}")
+    return "; ".join(parts)
 
 
 def detailed_title(findings: Findings, comparison: Comparison, steps: Mapping[str, int], between: str = " vs ") -> str:
@@ -87,6 +106,19 @@ def own_seeds(have: int, stated: int) -> str:
     if have in (0, stated):
         return ""
     return " (1 seed)" if have == 1 else f" ({have} seeds)"
+
+
+def run_figure(measurement: Measurement, metric: Metric, seed: int) -> str:
+    """One run's value, in the metric's own unit."""
+    return formatting.number(metric, formatting.natural(metric, measurement.values[metric.name].loc[seed]))
+
+
+def seed_by_seed(contrast: Contrast) -> str:
+    """What a contrast shows without a mean, which an unusual run pulls."""
+    return (
+        f"lower at {contrast.seeds_lower} of {contrast.estimate.n} seeds, with a median difference of "
+        f"{formatting.signed(contrast.metric, contrast.median)}"
+    )
 
 
 def effect(contrast: Contrast | None) -> str:

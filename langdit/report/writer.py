@@ -1,4 +1,4 @@
-"""Writes a report: one self-contained page, tables as Markdown and LaTeX, figures, and the contrasts as CSV."""
+"""Writes a report: one self-contained page, tables as Markdown and LaTeX, figures, and the numbers as CSV."""
 
 import base64
 import io
@@ -130,6 +130,8 @@ def write_report(workspace: Workspace, summaries: Sequence[Summary], folder: Pat
         "tables.tex": "".join([*report.latex, "\\end{document}\n"]).encode(),
         "report.html": page.encode(),
     }
+    if seeds := [summary.seeds for summary in summaries if len(summary.seeds)]:
+        files["tables/seeds.csv"] = csv_text(pd.concat(seeds)).encode()
     if trends := [summary.trends for summary in summaries if len(summary.trends)]:
         files["tables/trends.csv"] = csv_text(pd.concat(trends)).encode()
     write_files(folder, files)

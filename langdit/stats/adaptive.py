@@ -3,6 +3,7 @@
 It looks at spreads alone. Stopping on an effect or a p-value would make false findings several times as common.
 """
 
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from langdit.config.adaptive import Until
@@ -33,20 +34,26 @@ def _more_samples(plan: SweepPlan, findings: Findings, rule: Until) -> dict[str,
     return {name: min(2 * count, rule.max_samples) for name, count in counts.items() if count < rule.max_samples}
 
 
-def _family_and_size(contrast: Contrast) -> tuple[str, str]:
-    return contrast.comparison.family, next(iter(contrast.sides.values())).variant.settings["size"]
+def _variants_needed(plan: SweepPlan, findings: Findings, contrast: Contrast) -> set[str]:
+    """The variants that must all have a seed for the contrast to gain it."""
+    names = set(contrast.sides)
+    for choice in findings.grid_choices:
+        # The best grid value is chosen on the seeds that all values have.
+        if contrast.comparison.family == "tuned" and choice.best in contrast.sides:
+            names.update(choice.candidates)
+    return plan.with_parents(names.intersection(findings.shown))
 
 
-def _more_seeds(plan: SweepPlan, findings: Findings, rule: Until, too_wide: Contrast) -> dict[str, int]:
-    """The first seed that the contrast's family does not yet have in full."""
-    family = [each for each in findings.headlines if _family_and_size(each) == _family_and_size(too_wide)]
-    names = {name for contrast in family for name in contrast.sides}
-    if too_wide.comparison.family == "tuned":  # The best is chosen on the seeds that all values have.
-        names = {name for choice in findings.grid_choices if choice.best in names for name in choice.candidates}
-    names = plan.with_parents(names.intersection(findings.shown))
-    count = min(plan.seed_counts[name] for name in names) + 1
-    lacking = [name for name, have in plan.seed_counts.items() if name in names and have < count]
-    return dict.fromkeys(lacking, count) if count <= rule.max_seeds else {}
+def more_seeds(counts: Mapping[str, int], groups: Iterable[Collection[str]], cap: int) -> dict[str, int]:
+    """Gives each group of variants the first seed that it does not have in full, unless that is past the cap.
+
+    `counts` says how many seeds each variant has. The result has the new counts of those that get one.
+    """
+    lacking = set()
+    for names in groups:
+        fewest = min(counts[name] for name in names)
+        lacking |= {name for name in names if counts[name] == fewest < cap}
+    return {name: count + 1 for name, count in counts.items() if name in lacking}
 
 
 def assess_progress(plan: SweepPlan, findings: Findings, rule: Until) -> Progress:
@@ -55,10 +62,8 @@ def assess_progress(plan: SweepPlan, findings: Findings, rule: Until) -> Progres
     too_wide = [contrast for contrast in findings.headlines if contrast.estimate.half_width > target]
     too_wide.sort(key=lambda contrast: -contrast.estimate.half_width)
     samples = _more_samples(plan, findings, rule) if any(each.needs == "samples" for each in too_wide) else {}
-    seeds: dict[str, int] = {}
-    if not samples:
-        for contrast in too_wide:
-            seeds |= _more_seeds(plan, findings, rule, contrast)
+    groups = [_variants_needed(plan, findings, contrast) for contrast in too_wide]
+    seeds = {} if samples else more_seeds(plan.seed_counts, groups, rule.max_seeds)
     return Progress(rule, too_wide, seeds, samples)
 
 

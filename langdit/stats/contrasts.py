@@ -47,6 +47,16 @@ class Difference:
         """The step at which each side is read."""
         return {name: side.step for name, side in self.sides.items()}
 
+    @property
+    def seeds_lower(self) -> int:
+        """At how many seeds the difference is below zero."""
+        return int((self.by_seed < 0).sum())
+
+    @property
+    def median(self) -> float:
+        """The median over seeds, which one bad run hardly moves."""
+        return float(self.by_seed.median())
+
 
 @dataclass(frozen=True, eq=False)
 class Contrast(Difference):
@@ -139,12 +149,12 @@ def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Cont
     margin = in_contrast_units(metric, results.margin)
     weights = pd.DataFrame([_weights_by_run(each) for each in group]).fillna(0).to_numpy(float)
     paired_estimates = [estimate(each.by_seed) for each in group]
-    pooled_estimates = pooled(paired_estimates, weights)
+    sampling_errors = [_sampling_error(results, each) if metric.rewards_repetition else math.nan for each in group]
+    pooled_estimates = pooled(paired_estimates, weights, sampling_errors)
     paired_p_holm = holm([each.p for each in paired_estimates])
     pooled_p_holm = holm([each.p for each in pooled_estimates])
     chosen = pooled_estimates if results.interval == "pooled" else paired_estimates
     for index, judged in enumerate(judge(chosen, margin)):
-        sampling_se = _sampling_error(results, group[index]) if metric.rewards_repetition else math.nan
         yield Contrast(
             **vars(group[index]),
             finding=judged.finding,
@@ -157,9 +167,14 @@ def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Cont
             pooled_p_holm=pooled_p_holm[index],
             estimate=chosen[index],
             margin=margin,
-            sampling_se=sampling_se,
-            needs=_needs(metric, chosen[index], sampling_se),
+            sampling_se=sampling_errors[index],
+            needs=_needs(metric, chosen[index], sampling_errors[index]),
         )
+
+
+def judged_alone(results: Results, difference: Difference) -> Contrast:
+    """A difference as a family of its own, as the last rung against the first is."""
+    return next(_judge_group(results, [difference]))
 
 
 def _loses_diversity(results: Results, contrast: Contrast) -> bool:

@@ -10,10 +10,11 @@ from langdit.stats.alignment import Obstacle, likelihood_for, weighted_sum, why_
 from langdit.stats.comparisons import GridChoice
 from langdit.stats.contrasts import ComparisonResult, Contrast, Contrasts
 from langdit.stats.curves import Interaction, compute_frontier, compute_interactions
-from langdit.stats.intervals import Estimate, estimate
+from langdit.stats.intervals import Estimate, estimate, in_contrast_units
 from langdit.stats.ladders import Ladder, compute_ladders
 from langdit.stats.results import Measurement, Results, VariantInfo
 from langdit.stats.trends import SizeSeries, Trend, fit_trends, size_series
+from langdit.stats.unusual import typical_gap, unusual_seeds
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Findings:
     """At each step, under the variant's first evaluation."""
     all_comparisons: list[ComparisonResult]
     grid_choices: list[GridChoice]
+    unusual: dict[Measurement, dict[Metric, Sequence[int]]]
+    """The seeds of the unusual runs, for every measurement that is a variant's own or that a comparison reads."""
 
     # Of the variants that are shown.
     shown: list[str]
@@ -86,6 +89,15 @@ class Findings:
         """What tables and figures call a variant or a factorial term."""
         return self.variants[name].label if name in self.variants else name
 
+    def unusual_in(self, contrast: Contrast) -> list[tuple[Measurement, int]]:
+        """The unusual runs that enter a contrast, as (side, seed). Only headline evaluations are searched for them."""
+        return [
+            (side, seed)
+            for side in contrast.sides.values()
+            for seed in self.unusual.get(side, {}).get(contrast.metric, ())
+            if seed in contrast.by_seed.index
+        ]
+
 
 def _listing(measurements: list[Measurement], further_metrics: Sequence[Metric]) -> Listing:
     obstacles = {}
@@ -100,6 +112,25 @@ def _listing(measurements: list[Measurement], further_metrics: Sequence[Metric])
 def _where_read(results: Results, name: str, comparisons: Sequence[ComparisonResult]) -> list[Measurement]:
     steps = {each.steps[name] for each in comparisons if name in each.steps} & results.possible_steps(name)
     return [results.measurement(name, step) for step in sorted({results.variant_step(name), *steps})]
+
+
+def _unusual(
+    results: Results, comparisons: Sequence[ComparisonResult]
+) -> dict[Measurement, dict[Metric, Sequence[int]]]:
+    def by_seed(measurement: Measurement, metric: Metric) -> dict[int, float]:
+        values = measurement.values[metric.name]
+        return dict(zip(values.index.tolist(), values.tolist(), strict=True))
+
+    own = [results.measurement(name) for name in results.variants]
+    found: dict[Measurement, dict[Metric, Sequence[int]]] = {
+        each: {} for name in results.variants for each in _where_read(results, name, comparisons)
+    }
+    for metric in results.metrics.values():
+        gap = typical_gap((each.variant.first_run_id, by_seed(each, metric)) for each in own)
+        margin = in_contrast_units(metric, results.margin)
+        for measurement, seeds in found.items():
+            seeds[metric] = unusual_seeds(by_seed(measurement, metric), gap, margin)
+    return found
 
 
 def _sampler_differences(measurements: Sequence[Measurement], metric: Metric) -> Iterator[tuple[Measurement, Estimate]]:
@@ -156,6 +187,7 @@ def compute_findings(results: Results, contrasts: Contrasts, only: Collection[st
         },
         all_comparisons=contrasts.comparisons,
         grid_choices=contrasts.grid_choices,
+        unusual=_unusual(results, contrasts.comparisons),
         shown=list(shown),
         compared=compared,
         likelihood=likelihood_for(shown.values()),

@@ -12,6 +12,8 @@ from langdit.registry.metrics import Metric
 from langdit.values import parse_amount
 
 ALPHA = 0.05
+_MOST_POOLED_DF = 5
+"""Borrowing stops here, so that one variant that is noisier than the rest keeps most of its coverage."""
 Finding = Literal["lower", "higher", "negligible", "open"]
 
 
@@ -24,7 +26,7 @@ class Estimate(NamedTuple):
     high: float = math.nan
     p: float = math.nan
     std: float = math.nan
-    """The standard deviation over seeds, or the pooled one."""
+    """The standard deviation that the interval rests on: that over seeds, or a larger one if it is pooled."""
     df: float = math.nan
 
     @property
@@ -57,34 +59,64 @@ def estimate(values: Iterable[float]) -> Estimate:
     return _with_interval(n, float(array.mean()), float(array.std(ddof=1)), n - 1)
 
 
-def _pool(paired: Sequence[Estimate], weights: NDArray[np.float64]) -> list[int]:
+def _distinct(paired: Sequence[Estimate], weights: NDArray[np.float64]) -> list[int]:
     """The contrasts that have a spread, without those of a run with itself and those that repeat another."""
     found: dict[bytes, int] = {}
-    for index, (result, row) in enumerate(zip(paired, weights, strict=True)):
-        if result.n > 1 and row.any():
+    for index in sorted(range(len(paired)), key=lambda index: -paired[index].n):
+        row = weights[index]
+        if paired[index].n > 1 and row.any():
             found.setdefault((row / row[row != 0][0] + 0.0).tobytes(), index)  # Adding 0 turns −0 into 0.
     return list(found.values())
 
 
-def pooled(paired: Sequence[Estimate], weights: NDArray[np.float64]) -> list[Estimate]:
-    """A family's contrasts, each with the family's spread where that is larger than its own.
+def _independent_contrasts(weights: NDArray[np.float64]) -> float:
+    """How many independent contrasts k overlapping ones are worth: k²/ΣG², with G = WWᵀ scaled to a unit diagonal."""
+    products = weights @ weights.T
+    return len(weights) ** 2 / float((products**2 / np.outer(products.diagonal(), products.diagonal())).sum())
 
-    `weights` has a row for each contrast and a column for each distinct run. With a_c = n_c − 1, and G = WWᵀ scaled to
-    a unit diagonal: s² = Σ a_c·v_c/‖w_c‖² / Σ a_c, and df = (Σ a_c)² / Σ G_cd²·min(a_c, a_d).
-    So a family of one, such as R7 against R1, keeps its paired interval.
+
+def _typical_variance(paired: Sequence[Estimate], norms: NDArray[np.float64]) -> float:
+    """The median of v/‖w‖². A variance over few seeds is mostly too low, so each is divided by median(χ²_ν)/ν."""
+    df = np.array([each.df for each in paired])
+    variances = np.array([each.std**2 for each in paired])
+    return float(np.median(variances / norms / (special.chdtri(df, 0.5) / df)))
+
+
+def pooled(
+    paired: Sequence[Estimate], weights: NDArray[np.float64], sampling_errors: Sequence[float]
+) -> list[Estimate]:
+    """A family's contrasts, each with what it may borrow from the others. One bad run cannot widen them all.
+
+    A contrast with the variance v on ν = n − 1 degrees of freedom gets:
+
+        d₀ = min(ν·k²/ΣG², 5) − ν, if that is positive, and otherwise no pool
+        pool = ‖w‖² · the family's typical variance
+        variance = max(v, pool, sampling error²)
+        df = ν + d₀·min(1, pool/v)
+
+    Args:
+        paired: The contrasts' paired estimates. Their numbers of seeds may differ.
+        weights: A row for each contrast, and a column for each distinct run.
+        sampling_errors: Each contrast's sampling error at one seed, or NaN.
     """
-    pool = _pool(paired, weights)
-    if not pool:
+    members = _distinct(paired, weights)
+    if not members:
         return list(paired)
-    norms = np.linalg.norm(weights, axis=1)
-    freedom = np.array([paired[index].n - 1 for index in pool])
-    spread = math.sqrt(np.average([(paired[index].std / norms[index]) ** 2 for index in pool], weights=freedom))
-    directions = weights[pool] / norms[pool, None]
-    df = float(freedom.sum() ** 2 / ((directions @ directions.T) ** 2 * np.minimum.outer(freedom, freedom)).sum())
-    return [
-        _with_interval(own.n, own.mean, max(own.std, spread * norm), df) if own.n > 1 else own
-        for own, norm in zip(paired, norms, strict=True)
-    ]
+    norms = (weights**2).sum(axis=1)
+    independent = _independent_contrasts(weights[members])
+    typical = _typical_variance([paired[index] for index in members], norms[members])
+
+    def borrow(own: Estimate, norm: float, sampling_error: float) -> Estimate:
+        if own.n < 2:
+            return own
+        variance = own.std**2
+        spare_df = max(min(own.df * independent, _MOST_POOLED_DF) - own.df, 0)
+        pool = norm * typical if spare_df else 0
+        df = own.df + spare_df * (pool / variance if pool < variance else 1)
+        floor = 0 if math.isnan(sampling_error) else sampling_error
+        return _with_interval(own.n, own.mean, max(own.std, math.sqrt(pool), floor), df)
+
+    return [borrow(*each) for each in zip(paired, norms.tolist(), sampling_errors, strict=True)]
 
 
 def p_negligible(result: Estimate, margin: float) -> float:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from langdit.stats.contrasts import ComparisonResult, Contrast, differences_of
-from langdit.stats.intervals import Estimate, estimate
+from langdit.stats.contrasts import ComparisonResult, Contrast, differences_of, judged_alone
+from langdit.stats.intervals import Estimate
 from langdit.stats.results import Measurement, Results, VariantInfo
 from langdit.sweep.comparison import pair
 
@@ -50,13 +50,13 @@ def rungs_by_grid(variants: Iterable[VariantInfo]) -> dict[str, list[str]]:
 
 
 def _total(results: Results, headlines: _Headlines, rung: str, reference: str) -> Estimate:
-    """Where it is a contrast of the sweep, that one's interval. Otherwise the paired one."""
+    """Where it is a contrast of the sweep, that one's interval. Otherwise that of a family of one."""
     contrast = headlines.get(("total", rung, reference)) or headlines.get(("ladder", rung, reference))
     if contrast:
         return contrast.estimate
     for difference in differences_of(results, pair("total", rung, reference), [results.metric]):
         if difference.is_headline and difference.steps[rung] == results.variant_step(rung):
-            return estimate(difference.by_seed)
+            return judged_alone(results, difference).estimate
     return Estimate(0)
 
 

@@ -13,6 +13,7 @@ from langdit.config.adaptive import Round, Until
 from langdit.registry.plugin_code import Plugin
 from langdit.sweep.comparison import Comparison
 from langdit.sweep.run import FIRST_GENERATION, Run
+from langdit.sweep.variants.replacements import changes_with_replacements
 from langdit.values import fingerprint
 
 
@@ -107,7 +108,8 @@ class SweepPlan:
         for place in range(len(self.seeds), len(self.all_seeds)):
             lacking = [name for name, count in self.seed_counts.items() if place < count]
             runs += [self._at_seed(name, self.all_seeds[place]) for name in lacking]
-        return [self._as_in_study(run) for run in runs if self.selects(run.variant)]
+        changes = changes_with_replacements(self.variants.values())
+        return [self._as_in_study(run, changes) for run in runs if self.selects(run.variant)]
 
     def _at_seed(self, variant: str, seed: int) -> Run:
         run = self.variants[variant]
@@ -115,14 +117,15 @@ class SweepPlan:
         run_id = fingerprint(run.identity | {"seed": seed})
         return run.model_copy(update={"seed": seed, "run_id": run_id, "parent_run_id": parent})
 
-    def _as_in_study(self, run: Run) -> Run:
+    def _as_in_study(self, run: Run, changes: Mapping[str, str]) -> Run:
         if any(run.variant in added.samples for added in self.rounds):
             run = run.with_samples(self.sample_counts[run.variant])
-        generations = {
+        update = {
+            "change": changes.get(run.variant, run.change),
             "generation": self.generations.get(run.run_id, FIRST_GENERATION),
             "parent_generation": self.generations.get(run.parent_run_id or "", FIRST_GENERATION),
         }
-        return run.model_copy(update=generations)
+        return run.model_copy(update=update)
 
 
 def distinct_runs(plans: Sequence[SweepPlan]) -> list[Run]:

@@ -12,12 +12,13 @@ from langdit.api.study_lookup import find_sweeps
 from langdit.api.study_update import save_study
 from langdit.api.summary import next_round, summarise
 from langdit.config.adaptive import Round
-from langdit.stats.intervals import estimate, judge, pooled
+from langdit.stats.adaptive import more_seeds
 from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.workspace.studies.equivalence import with_rounds_of
 from langdit.workspace.workspace import Workspace
+from tests.stats import simulation
 from tests.support import InProcessScheduler, langdit_here, record_study, run_here, write_sweep
-from tests.synthetic import fill, noise, plant
+from tests.synthetic import fill, noise, plant, table_of
 
 LADDER = "scale: smoke\nseeds: [1, 5, 2]\nladder: {A: {}, B: {model.depth: 3}, C: {model.depth: 4}}\n"
 TWO_RUNGS = {"ladder": {"R1": {}, "R2": {"model.norm": "rms"}}, "seeds": [1, 2]}
@@ -41,7 +42,7 @@ def half_widths(summary):
     return [each.pooled.half_width for each in summary.findings.headlines]
 
 
-def test_seeds_go_to_the_families_that_need_them_whatever_the_effects(tmp_path):
+def test_seeds_go_to_the_contrasts_that_need_them_whatever_the_effects(tmp_path):
     text = LADDER + "variants: {noisy: {from: A, set: {model.depth: 5}}}\nuntil: {within: 3%}"
     summaries = []
     for effect in (0, 0.5):
@@ -59,6 +60,27 @@ def test_seeds_go_to_the_families_that_need_them_whatever_the_effects(tmp_path):
     assert without.plan.all_seeds == (1, 5, 2, 6, 7, 8)
     assert 0.02 < max(half_widths(without)) <= math.log(1.03)
     assert without.sentences[-1].startswith("Every headline interval is within ±3%, after 3 round(s)")
+
+
+def test_a_noisy_rung_gets_seeds_with_its_neighbours_and_the_tables_say_so(tmp_path):
+    def truth(run, seed, *_):
+        return 3 + noise(run.variant, seed, scale=0.001) + 0.1 * (run.variant == "R3") * (-1) ** seed
+
+    summary = narrowed(tmp_path, "ladder: ladder\nscale: smoke\nuntil: {within: 3%, max_seeds: 5}", truth)
+    assert summary.plan.seed_counts == {"R1": 3, "R2": 5, "R3": 5, "R4": 5, "R5": 3, "R6": 3, "R7": 3}
+    assert [row["Seeds"] for row in summary.overview.rows] == ["3", "3", "5", "5", "3", "3", "3"]
+    assert table_of(summary, "table4").rows[1]["GenPPL/byte"].endswith("(5 seeds)")
+    assert [row["Added"] for row in table_of(summary, "rounds").rows] == [
+        "seed 45 for R2, R3 and R4",
+        "seed 46 for R2, R3 and R4",
+    ]
+    assert "The cap of 5 seeds is reached" in summary.sentences[-1]
+
+
+def test_the_side_that_is_behind_catches_up_first_and_the_cap_holds():
+    counts = {"A": 3, "B": 5, "C": 5, "D": 6, "E": 6}
+    assert more_seeds(counts, ["AB"], cap=6) == {"A": 4}
+    assert more_seeds(counts, ["AB", "BC", "DE"], cap=6) == {"A": 4, "B": 6, "C": 6}
 
 
 def test_samples_are_doubled_while_their_error_is_most_of_the_variance(tmp_path):
@@ -142,15 +164,9 @@ def test_the_outcome_claims_no_more_than_was_measured(tmp_path):
 
 
 def test_stopping_on_width_keeps_the_family_wise_error_and_stopping_on_a_finding_does_not():
-    weights, by_width, by_finding = np.eye(7)[1:] - np.eye(7)[:-1], [], []
-    for y in np.random.default_rng(0).normal(size=(600, 7, 24)):
-        stages = [pooled([estimate(each) for each in weights @ y[:, :n]], weights) for n in range(3, 25)]
-        wrong = [any(each.finding != "open" for each in judge(stage, 0)) for stage in stages]
-        narrow = [max(each.high - each.low for each in stage) / 2 < 1.2 for stage in stages]
-        by_width.append(wrong[narrow.index(True) if any(narrow) else -1])
-        by_finding.append(any(wrong))
-    assert np.mean(by_width) < 0.06
-    assert np.mean(by_finding) > 0.12
+    error, _ = simulation.adding_seeds("equal", 250, target=1.5)
+    assert error < 0.06
+    assert simulation.stopping_at_a_finding(150) > 0.12
 
 
 def test_the_plan_shows_the_most_that_it_can_cost(workspace):

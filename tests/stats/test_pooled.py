@@ -1,95 +1,119 @@
 """The pooled interval and the findings, against formulas and by seeded simulation."""
 
 import math
+import statistics
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from langdit.analysis import ladder_table, load
 from langdit.api.summary import summarise
 from langdit.stats.intervals import estimate, judge, p_negligible, pooled
-from tests.synthetic import noise, plant
+from tests.stats import simulation
+from tests.stats.simulation import LADDER, REMOVALS, intervals
+from tests.synthetic import noise, plant, table_of
 
-LADDER = np.eye(7)[1:] - np.eye(7)[:-1]
-REMOVALS = np.eye(7)[:-1] - np.eye(7)[-1]
-FAMILIES = {"ladder": LADDER, "removals": REMOVALS}
-TRIALS = 3000
-SPREADS = {
-    "equal": lambda draw, shape: draw.normal(size=shape),
-    "random walk": lambda draw, shape: draw.normal(size=shape).cumsum(axis=1),
-    "one noisy variant": lambda draw, shape: draw.normal(size=shape) * np.array([3, 1, 1, 1, 1, 1, 1])[:, None],
-    "rare slow seeds": lambda draw, shape: draw.normal(size=shape) + 6 * (draw.random(shape) < 0.05),
-}
+CROSSING = np.array([[-1, -1, 1, 1], [-1, 1, -1, 1], [1, -1, -1, 1]]) / 2
+TRIALS = 1000
 
 
-def both_intervals(weights, y):
-    paired = [estimate(differences) for differences in weights @ y]
-    return paired, pooled(paired, weights)
+def plain_rule(weights, y, sampling_errors):
+    """(mean, standard error, df) of each contrast, as the manual words the rule."""
+    differences = [
+        [value for value in sum(w * runs for w, runs in zip(row, y, strict=True) if w) if not math.isnan(value)]
+        for row in weights
+    ]
+    squares = sum((a @ b) ** 2 / (a @ a) / (b @ b) for a in weights for b in weights)
+    typical = statistics.median(
+        statistics.variance(d) / (row @ row) / (stats.chi2.median(len(d) - 1) / (len(d) - 1))
+        for d, row in zip(differences, weights, strict=True)
+    )
+    found = []
+    for d, row, error in zip(differences, weights, sampling_errors, strict=True):
+        df = len(d) - 1
+        own = statistics.variance(d)
+        candidates = [own, error**2]
+        spare = min(df * len(weights) ** 2 / squares, 5) - df
+        if spare > 1e-9:
+            candidates.append(typical * (row @ row))
+            df += spare * min(1, candidates[-1] / own)
+        found.append((statistics.mean(d), math.sqrt(max(candidates) / len(d)), df))
+    return found
 
 
-def simulated(weights, spread, effect=0):
-    """The paired and the pooled intervals of each trial, for 7 variants and 3 seeds. The effect is on the first."""
-    y = SPREADS[spread](np.random.default_rng(0), (TRIALS, 7, 3))
-    y[:, 0] += effect
-    return zip(*(both_intervals(weights, each) for each in y), strict=True)
-
-
-@pytest.mark.parametrize(("family", "expected"), [("ladder", (0.21, 0.84)), ("removals", (0.21, 0.70))])
-def test_power_for_an_effect_of_three_standard_deviations(family, expected):
-    trials = simulated(FAMILIES[family], "equal", 3 * math.sqrt(2))
-    power = [np.mean([judge(each, 0)[0].finding != "open" for each in kind]) for kind in trials]
-    assert power == pytest.approx(expected, abs=0.025)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("spread", SPREADS)
-def test_family_wise_error_and_coverage(family, spread):
-    paired, borrowed = simulated(FAMILIES[family], spread)
-    for kind, least_coverage in ((paired, 0.935), (borrowed, 0.875)):
-        errors = [any(found.finding != "open" for found in judge(each, 0)) for each in kind]
-        assert np.mean(errors) < 0.05 + 2 * math.sqrt(0.05 * 0.95 / TRIALS)
-        worst = np.mean([[result.low <= 0 <= result.high for result in each] for each in kind], axis=0).min()
-        assert worst > least_coverage
-    if spread == "one noisy variant":
-        assert worst < 0.92  # The weak case that the manual states.
-
-
-def test_a_noisy_rung_in_the_middle_raises_the_family_wise_error_a_little():
-    y = np.random.default_rng(0).normal(size=(4 * TRIALS, 7, 3))
-    y[:, 3] *= 3
-    errors = [any(found.finding != "open" for found in judge(both_intervals(LADDER, each)[1], 0)) for each in y]
-    assert np.mean(errors) == pytest.approx(0.062, abs=0.006)
-
-
-def test_an_effect_at_the_margin_is_rarely_called_negligible():
-    y = np.random.default_rng(0).normal(0, 0.002, (TRIALS, 7, 3)) + 0.02 * np.arange(7)[:, None]
-    wrong = [any(found.finding == "negligible" for found in judge(both_intervals(LADDER, each)[1], 0.02)) for each in y]
-    assert 0.01 < np.mean(wrong) < 0.058
-
-
-def test_the_formula_on_one_ladder():
-    y = np.random.default_rng(1).normal(size=(7, 3))
-    variances = (LADDER @ y).var(axis=1, ddof=1)
-    errors = np.sqrt(np.maximum(variances, variances.mean()) / 3)
-    df = 2 * 36 / (6 + 10 / 4)
-    for result, mean, error in zip(both_intervals(LADDER, y)[1], (LADDER @ y).mean(axis=1), errors, strict=True):
-        assert (result.low, result.high) == pytest.approx(stats.t.interval(0.95, df, mean, error))
+@pytest.mark.parametrize("weights", [LADDER, LADDER[:2], LADDER[:1], REMOVALS, CROSSING], ids=lambda w: str(w.shape))
+@pytest.mark.parametrize("counts", [[2], [3], [5], [6], [2, 3, 4, 8]], ids=str)
+def test_the_rule_equals_a_plain_version(weights, counts):
+    random = np.random.default_rng([len(weights), *counts])
+    y = random.normal(size=(weights.shape[1], 8)) * random.lognormal(size=(weights.shape[1], 1))
+    for row in y:
+        row[random.choice(counts) :] = np.nan
+    errors = random.uniform(0, 3, len(weights))
+    ours = pooled(intervals(y, "paired", weights), weights, errors)
+    for result, (mean, error, df) in zip(ours, plain_rule(weights, y, errors), strict=True):
         assert result.df == pytest.approx(df)
+        assert (result.low, result.high) == pytest.approx(stats.t.interval(0.95, df, mean, error))
         assert result.p == pytest.approx(2 * stats.t.sf(abs(mean) / error, df))
 
 
-def test_one_contrast_keeps_its_paired_interval():
-    paired, borrowed = both_intervals(LADDER[:1], np.random.default_rng(1).normal(size=(7, 4)))
-    assert borrowed[0] == pytest.approx(paired[0])
+@pytest.mark.parametrize(("weights", "seeds"), [(LADDER[:1], 3), (LADDER[:1] / 3, 2), (LADDER, 6)])
+def test_one_contrast_or_six_seeds_keep_the_paired_interval(weights, seeds):
+    y = np.random.default_rng(1).normal(size=(7, seeds))
+    assert intervals(y, "pooled", weights) == intervals(y, "paired", weights)
 
 
-def test_contrasts_are_weighted_by_their_seeds():
-    paired = [estimate([0, 0.1]), estimate([0, 1, 2, 3, 4]), estimate([7])]
-    few, many, single = pooled(paired, np.kron(np.eye(3), [1, -1]))
-    assert few.std**2 == pytest.approx((0.005 + 4 * 2.5) / 5)
-    assert few.df == pytest.approx(5)
-    assert many.std**2 == pytest.approx(2.5)
+def test_a_bad_run_widens_only_its_own_contrast_however_bad_it_is():
+    y = np.random.default_rng(1).normal(size=(7, 3))
+    y[0, 1] = 15
+    bad = intervals(y)
+    y[0, 1] = 1500
+    worse = intervals(y)
+    assert worse[1:] == bad[1:]
+    assert worse[0].df == pytest.approx(2, abs=1e-4)
+
+
+def test_a_contrast_with_one_seed_has_no_interval_and_no_part_in_the_pool():
+    y = np.random.default_rng(1).normal(size=(7, 3))
+    y[6, 1:] = np.nan
+    *others, single = intervals(y)
     assert math.isnan(single.low)
+    assert others == intervals(y, weights=LADDER[:5])
+
+
+def test_seeds_that_agree_exactly_get_the_pool_or_else_no_width():
+    y = np.random.default_rng(1).normal(size=(7, 3))
+    y[:2] = [[0], [1]]
+    assert intervals(y)[0].half_width > 0.1
+    assert intervals(y)[0].df == 5
+    assert [each.half_width for each in intervals(np.ones((7, 3)))] == [0] * 6
+
+
+@pytest.mark.parametrize(
+    ("rule", "case", "expected"), [("paired", "equal", 0.21), ("pooled", "equal", 0.56), ("pooled", "bad runs", 0.48)]
+)
+def test_power_for_an_effect_of_three_standard_deviations(rule, case, expected):
+    assert simulation.power(case, TRIALS, rule) == pytest.approx(expected, abs=0.04)
+
+
+@pytest.mark.parametrize("weights", [LADDER, REMOVALS], ids=["ladder", "removals"])
+@pytest.mark.parametrize("case", ["equal", "random walk", "noisy middle"])
+def test_family_wise_error_and_coverage(weights, case):
+    error, coverage = simulation.without_effects(case, TRIALS, weights=weights)
+    assert error < 0.05
+    assert coverage > 0.91
+
+
+def test_rare_bad_runs_make_few_false_findings_but_cost_coverage():
+    error, coverage = simulation.without_effects("bad runs", TRIALS)
+    assert error < 0.05
+    assert 0.73 < coverage < 0.87
+
+
+def test_an_effect_at_the_margin_is_rarely_called_negligible():
+    y = 0.002 * simulation.draw("equal", TRIALS) + 0.02 * np.arange(7)[:, None]
+    wrong = [any(found.finding == "negligible" for found in judge(intervals(each), 0.02)) for each in y]
+    assert 0 < np.mean(wrong) < 0.05
 
 
 def test_the_equivalence_test_equals_two_one_sided_tests():
@@ -176,6 +200,29 @@ def test_the_sampling_error_pairs_samples_by_id(tmp_path):
     row = headline(summarise(*plant(tmp_path, "ladder", truth, scale="smoke", only="R1,R2")), "ladder").iloc[0]
     errors = [stats.sem((losses("R2", seed) - losses("R1", seed)) / 4) for seed in (42, 43, 44)]
     assert row["sampling_se"] == pytest.approx(math.sqrt(np.mean(np.square(errors))))
+
+
+def test_seeds_that_agree_more_than_their_samples_allow_get_the_sampling_error(tmp_path):
+    def truth(run, seed, *_):
+        losses = 3 + 0.4 * np.random.default_rng(run.rung).normal(size=16)
+        return {"y": 3 - 0.05 * run.rung + noise(run.variant, seed), "rows": [{"nll_sum": loss} for loss in losses]}
+
+    summary = summarise(*plant(tmp_path, "ladder", truth, scale="smoke", only="R1,R2,R3"))
+    row = headline(summary, "ladder").iloc[0]
+    expected = stats.t.ppf(0.975, row["pooled_df"]) * row["sampling_se"] / math.sqrt(3)
+    assert row["pooled_ci_high"] - row["estimate"] == pytest.approx(expected)
+    assert row["p_holm"] < 0.05
+    assert row["finding"] == "open"
+    assert row["needs"] == "samples"
+    total = summary.findings.ladders[0].rungs[2].total
+    assert total.half_width > 0.2
+    with pytest.warns(UserWarning) as raised:
+        table = ladder_table(load(tmp_path))
+    assert table.rows[1]["Vs rung before"] == table_of(summary, "table4").rows[1]["Vs rung before"]
+    assert not any("lack samples" in str(each.message) for each in raised)
+    with pytest.warns(UserWarning) as raised:
+        ladder_table(load(tmp_path, samples=False))
+    assert "lack samples" in str(raised[-1].message)
 
 
 @pytest.mark.parametrize(("seeds", "spread"), [("1,2,3", 0.01), ("1,2,3", 1e-6), ("1", 0)])

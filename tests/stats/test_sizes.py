@@ -39,7 +39,7 @@ def test_contrasts_stay_within_a_size_and_the_trend_is_fitted_per_seed(tmp_path,
     assert rungs.groupby("size").size().to_dict() == {"s": 6, "m": 6, "l": 6}
     for size, family in rungs.groupby("size"):
         assert family["baseline"].str.endswith(f",size={size}").all()
-        assert family["pooled_df"].tolist() == pytest.approx([8.47] * 6, abs=0.01)
+        assert family["pooled_df"].max() == pytest.approx(5)
         for prefix in ("", "pooled_"):
             assert family[f"{prefix}p_holm"].tolist() == pytest.approx(holm(family[f"{prefix}p"].tolist()))
 

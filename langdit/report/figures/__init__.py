@@ -10,7 +10,10 @@ from langdit.report.figures.canvas import Canvas
 from langdit.stats.findings import Findings
 
 _SPREAD = "Lines are means over the seeds so far; bands span the lowest and highest seed."
-_FOREST = "Hollow points are open. The green band is the margin, within which an effect is negligible."
+_FOREST = (
+    "Hollow points are open. The dots under an interval are its seeds, and a cross is a seed with an unusual run. "
+    "The green band is the margin, within which an effect is negligible."
+)
 _CAPTIONS = {
     "findings": f"Differences with 95% intervals over seeds. {_FOREST}",
     "sizes": "Each difference against the model's size, with 95% intervals over seeds.",

@@ -15,6 +15,8 @@ from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
 
 _FOREST_CHARACTERS = 52
+_SEEDS_BELOW = 0.24
+"""How far under its interval a contrast's seeds are drawn, in rows."""
 
 
 def _colour(contrast: Contrast) -> str:
@@ -33,9 +35,19 @@ def _axis_label(metric: Metric) -> str:
     return f"Difference in {metric.label}" + (f" ({unit})" if unit else "")
 
 
-def _draw_forest(axes: Axes, metric: Metric, contrasts: Sequence[Contrast | None]) -> None:
+def _draw_seeds(axes: Axes, findings: Findings, contrast: Contrast, height: float) -> None:
+    """Each seed's difference as a dot, or as a cross if an unusual run is in it."""
+    unusual = contrast.by_seed.index.isin([seed for _, seed in findings.unusual_in(contrast)])
+    values = np.array([formatting.difference(contrast.metric, value) for value in contrast.by_seed])
+    heights = np.full(len(values), height)
+    axes.scatter(values[~unusual], heights[~unusual], s=9, color="0.2", alpha=0.6, linewidths=0, zorder=3)
+    axes.scatter(values[unusual], heights[unusual], s=20, color="darkorange", marker="x", linewidths=1.3, zorder=3)
+
+
+def _draw_forest(axes: Axes, findings: Findings, metric: Metric, contrasts: Sequence[Contrast | None]) -> None:
     for place, contrast in enumerate(contrasts):
         if contrast:
+            _draw_seeds(axes, findings, contrast, place + _SEEDS_BELOW)
             middle, *ends = _points(contrast)
             colour = _colour(contrast)
             axes.plot(ends, [place, place], color=colour)
@@ -52,8 +64,8 @@ def headline_forest(findings: Findings) -> Figure | None:
     metric = findings.metric
     if not findings.headlines:
         return None
-    figure, (axes,) = panels_of(1, width=4.6, height=0.7 + 0.4 * len(findings.headlines))
-    _draw_forest(axes, metric, findings.headlines)
+    figure, (axes,) = panels_of(1, width=4.6, height=0.7 + 0.46 * len(findings.headlines))
+    _draw_forest(axes, findings, metric, findings.headlines)
     axes.spines["left"].set_visible(False)
     axes.set_xlabel(f"{_axis_label(metric)}; {metric.better} is better")
     look: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "bottom", "fontsize": 8.5}
@@ -72,10 +84,10 @@ def forest(canvas: Canvas) -> Figure | None:
     shown = [each for each in findings.comparisons if any(metric.name in each.headlines for metric in canvas.metrics)]
     if not shown:
         return None
-    figure, panels = panels_of(len(canvas.metrics), height=1.2 + 0.27 * len(shown))
+    figure, panels = panels_of(len(canvas.metrics), height=1.2 + 0.33 * len(shown))
     labels = [short(wording.detailed_title(findings, each.comparison, each.steps)) for each in shown]
     for index, (axes, metric) in enumerate(zip(panels, canvas.metrics, strict=True)):
-        _draw_forest(axes, metric, [each.headlines.get(metric.name) for each in shown])
+        _draw_forest(axes, findings, metric, [each.headlines.get(metric.name) for each in shown])
         axes.set_yticks(range(len(shown)), [""] * len(shown) if index % PANELS_IN_A_ROW else labels)
     return figure
 

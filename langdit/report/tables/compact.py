@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from langdit.report import wording
+from langdit.report.tables.notes import on_unusual_runs
 from langdit.report.tables.table import latex_comments, latex_text, tabular
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
@@ -36,7 +37,7 @@ def compact_latex(findings: Findings, warnings: Sequence[str]) -> str:
     head = ["$n$", r"$\Delta$ (\%)" if metric.logarithmic else r"$\Delta$", r"95\% interval", "Finding"]
     rows = []
     for contrast, step in steps.items():
-        name = wording.title(findings, contrast.comparison) + ("" if shared_step else f", step {step}")
+        name = wording.row_title(findings, contrast.comparison) + ("" if shared_step else f", step {step}")
         rows.append([r"\raggedright " + _breakable(name), *_figures(contrast)])
     _, *widest = (max(column, key=len) for column in zip(*rows, strict=True))
     note = (
@@ -46,6 +47,7 @@ def compact_latex(findings: Findings, warnings: Sequence[str]) -> str:
     )
     if any(contrast.open_by_correction for contrast in findings.headlines):
         note += " *Open only after that correction."
+    note = " ".join([note, *on_unusual_runs(findings, findings.headlines)])
     lines = [
         *latex_comments(warnings),
         r"\noindent\begin{minipage}{\columnwidth}\footnotesize\setlength{\tabcolsep}{3pt}%",

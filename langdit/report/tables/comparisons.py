@@ -39,7 +39,7 @@ def overview_table(findings: Findings) -> Table:
         contrast = result.headlines.get(metric.name)
         rows.append(
             {
-                "Comparison": wording.title(findings, result.comparison),
+                "Comparison": wording.row_title(findings, result.comparison),
                 **_step_and_seeds(findings, result, metric),
                 metric.label: wording.effect(contrast),
                 "Finding": wording.finding(contrast) if contrast else wording.obstacle(result, metric),

@@ -1,4 +1,4 @@
-"""The contrasts and trends as unrounded DataFrames, and as CSV."""
+"""The contrasts, trends and seeds as unrounded DataFrames, and as CSV."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from langdit.report import wording
+from langdit.report import formatting, wording
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import TARGET_ENTROPY
@@ -19,8 +19,9 @@ _CONTRAST_COLUMNS = [
     *("baseline_nfe", "sampler", "baseline_sampler", "calls", "baseline_calls"),
     *("sampling_flops", "baseline_sampling_flops", "prompt_tokens", TARGET_ENTROPY),
     *("pooled_ci_low", "pooled_ci_high", "pooled_df", "pooled_p", "pooled_p_holm", "finding", "sampling_se", "size"),
-    *("interval", "margin", "p_negligible_holm", "needs"),
+    *("interval", "margin", "p_negligible_holm", "needs", "seeds_lower", "median", "unusual_runs", "replaces"),
 ]
+_SEED_COLUMNS = ["variant", "seed", "metric", "value", "unusual", "sweep", "step"]
 
 
 def _side(side: Measurement) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def _side(side: Measurement) -> dict[str, Any]:
     }
 
 
-def _contrast_row(contrast: Contrast) -> dict[str, Any]:
+def _contrast_row(findings: Findings, contrast: Contrast) -> dict[str, Any]:
     first, *_, baseline = contrast.sides.values()
     at_matched_entropy = contrast.metric.stage == "temperatures"
     return {
@@ -67,13 +68,30 @@ def _contrast_row(contrast: Contrast) -> dict[str, Any]:
         "margin": contrast.margin,
         "p_negligible_holm": contrast.p_negligible_holm,
         "needs": contrast.needs,
+        "interval": findings.interval,
+        "seeds_lower": contrast.seeds_lower,
+        "median": contrast.median,
+        "unusual_runs": "; ".join(f"{side.variant.name} seed {seed}" for side, seed in findings.unusual_in(contrast)),
+        "replaces": wording.replaced(findings, contrast.comparison),
     }
 
 
 def contrasts_frame(sweep: str, findings: Findings) -> pd.DataFrame:
     """A row for each comparison, evaluation and metric. A metric on a log scale is in ln units."""
-    rows = [_contrast_row(each) | {"sweep": sweep, "interval": findings.interval} for each in findings.contrasts]
+    rows = [_contrast_row(findings, each) | {"sweep": sweep} for each in findings.contrasts]
     return pd.DataFrame(rows, columns=_CONTRAST_COLUMNS)
+
+
+def seeds_frame(sweep: str, findings: Findings) -> pd.DataFrame:
+    """A row for each run and metric, at each step at which the tables read it. Values are in the metric's own unit."""
+    rows = [
+        (each.variant.name, seed, metric.name, formatting.natural(metric, y), seed in unusual, sweep, each.step)
+        for each, by_metric in findings.unusual.items()
+        if each.variant.name in findings.shown
+        for metric, unusual in by_metric.items()
+        for seed, y in each.values[metric.name].items()
+    ]
+    return pd.DataFrame(rows, columns=_SEED_COLUMNS)
 
 
 def trends_frame(sweep: str, findings: Findings) -> pd.DataFrame:

@@ -47,7 +47,7 @@ def table_4(findings: Findings, ladder: Ladder) -> Table:
     remarks = []
     if any(rung.total for rung in ladder.rungs):
         reference = findings.label(ladder.reference)
-        remarks.append(f"Total is against {reference}. Its interval is the paired one, except where it has a finding.")
+        remarks.append(f"Total is against {reference}.")
     if ladder.overall:
         remarks.append(_contrast_note(findings, ladder.overall))
     for final in ladder.finals:
@@ -56,6 +56,7 @@ def table_4(findings: Findings, ladder: Ladder) -> Table:
     remarks += notes.on_flags(findings, [*contrasts, ladder.overall])
     remarks += notes.on_evaluations(findings.measurements[rung.measurement.variant.name] for rung in ladder.rungs)
     remarks += notes.on_sampling_cost(findings)
+    remarks += notes.on_unusual_runs(findings, [ladder.overall, *ladder.finals])
     remarks += notes.on_findings(findings, contrasts)
     if any(published.COLUMN in row for row in rows):
         remarks.append(published.NOTE)

@@ -10,9 +10,10 @@ from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import TARGET_ENTROPY
 from langdit.stats.results import Measurement
+from langdit.text import listed
 
 _INTERVALS = {
-    "pooled": "paired by seed, with the family's spread where that is wider than a contrast's own",
+    "pooled": "paired by seed, and pooled: they allow for the family's typical spread and for sampling error",
     "paired": "paired by seed",
 }
 _SAMPLING_COST = (
@@ -62,8 +63,19 @@ def on_flags(findings: Findings, contrasts: Iterable[Contrast | None]) -> Iterat
     yield from dict.fromkeys(notes)
 
 
-def on_findings(findings: Findings, contrasts: Iterable[Contrast | None]) -> Iterator[str]:
+def on_unusual_runs(findings: Findings, contrasts: Iterable[Contrast | None]) -> Iterator[str]:
+    """Gives each contrast that an unusual run enters seed by seed."""
+    for contrast in filter(None, contrasts):
+        if runs := [f"{side.variant.label} seed {seed}" for side, seed in findings.unusual_in(contrast)]:
+            yield (
+                f"{wording.title(findings, contrast.comparison)} includes the unusual {listed(runs)}. "
+                f"{contrast.metric.label} is {wording.seed_by_seed(contrast)}."
+            )
+
+
+def on_findings(findings: Findings, contrasts: Sequence[Contrast | None]) -> Iterator[str]:
     """Explains the intervals and findings of a table that shows these contrasts."""
+    yield from on_unusual_runs(findings, contrasts)
     if any(contrast and contrast.open_by_correction for contrast in contrasts):
         yield (
             "* Open, though its interval alone would settle it. Of several intervals one can miss by chance, so "
@@ -74,6 +86,8 @@ def on_findings(findings: Findings, contrasts: Iterable[Contrast | None]) -> Ite
         f"use Holm's correction within the family. Negligible means within {wording.margin(findings)} of "
         f"{findings.metric.label}, and open that the seeds do not settle it."
     )
+    if any(contrast and contrast.finding != "open" for contrast in contrasts):
+        yield "No interval allows for a rare bad run that its seeds did not meet, so a settled finding can miss one."
 
 
 def on_further_metrics(findings: Findings, measurements: Sequence[Measurement]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from langdit.stats.findings import Findings, Listing
 from langdit.stats.results import Measurement
 from langdit.text import MISSING, listed
 
-ERRORS_NOTE = "The errors are the standard errors of one evaluation, and are not part of the intervals over seeds."
+ERRORS_NOTE = "The errors are the standard errors of one evaluation, and are not added to the intervals over seeds."
 
 
 def _seeds(findings: Findings, measurement: Measurement, metric: Metric) -> str:
@@ -150,7 +150,10 @@ def best_table(findings: Findings) -> Table:
             rows.append(row)
         elif choice.obstacle:
             rows.append(row | {"Best value": f"none: {wording.OBSTACLES[choice.obstacle]}"})
-    note = "GenPPL plays no part in the choice. Where the tokenizers differ, it goes by the NELBO a byte."
+    note = (
+        "The choice rests on the seeds that all values have, and GenPPL plays no part in it. Where the tokenizers "
+        "differ, it goes by the NELBO a byte."
+    )
     return Table("best", "Each variant's best grid value, by held-out NELBO", rows, [note])
 
 
