@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from langdit.analysis import ladder_table, load
+from langdit.errors import InputError
 from langdit.sweep.planner import plan_sweeps
 from tests.support import ROOT, langdit_here
 from tests.synthetic import noise, plant
@@ -28,6 +29,10 @@ def changes(folder, rungs, more=""):
         (
             ["", "self_cond.gate: fixed, self_cond.value: 0.5", "self_cond.value: 0.3", "self_cond.gate: confidence"],
             "R2's self_cond.gate: fixed and R3's self_cond.value: 0.3",
+        ),
+        (
+            ["", "formulation.name: plaid", "formulation.state_width: 8", "formulation.name: masked"],
+            "R2's formulation.name: plaid and R3's formulation.state_width: 8",
         ),
         (["", "self_cond.fraction: 0.9", "formulation.name: masked"], "R2's self_cond.fraction: 0.9"),
         (["", "train.decay_from: 30", "train.decay: none"], "R2's train.decay_from: 30"),
@@ -52,6 +57,13 @@ def test_the_last_rung_names_what_it_replaces(rungs, replaced, tmp_path):
 )
 def test_a_rung_that_keeps_the_earlier_changes_replaces_nothing(rungs, tmp_path):
     assert "replaces" not in " ".join(changes(tmp_path, rungs))
+
+
+def test_an_option_that_the_chosen_part_takes_stays_and_a_misspelt_one_is_refused(tmp_path):
+    rungs = ["formulation.name: plaid, formulation.state_width: 8", "formulation.name: plaid, model.depth: 3"]
+    assert changes(tmp_path, rungs) == rungs
+    with pytest.raises(InputError, match=r"unknown setting 'formulation\.bata'"):
+        changes(tmp_path, ["formulation.bata: 1", "formulation.name: plaid"])
 
 
 def test_each_grid_value_has_its_own_ladder(tmp_path):

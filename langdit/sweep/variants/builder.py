@@ -14,6 +14,7 @@ from langdit.sweep.variants.continuation import why_not_continued
 from langdit.sweep.variants.design import Design, Draft
 from langdit.sweep.variants.grid import Point
 from langdit.sweep.variants.matching import solve
+from langdit.sweep.variants.replacements import without_replaced_options
 from langdit.sweep.variants.variant import SIZE, Match, Quantity, Variant, grid_label
 
 
@@ -54,7 +55,7 @@ class VariantBuilder:
         chain = (*chain, name)
         start = self._build(draft.start, chain) if draft.start else None
         inherited = self._layers[draft.start] if draft.start else []
-        layers = [*inherited, *draft.layers]
+        layers = without_replaced_options([*inherited, *draft.layers])
         variant = self._resolve(name, layers, chain)
         match = None
         if draft.match:

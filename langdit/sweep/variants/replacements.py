@@ -1,18 +1,41 @@
-"""What a rung takes back of the rungs before it. A ladder reads as cumulative, so its plan and tables say so.
-
-This follows from the planned runs alone, so it holds for a stored study whose files are gone.
-"""
+"""What a rung takes back of the rungs before it. A ladder reads as cumulative, so its plan and tables say so."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from langdit import registry
 from langdit.config.dotted import show
 from langdit.config.evaluations import OWN_SAMPLER, own_sampler_name
-from langdit.config.resolve import DERIVED_SETTINGS
+from langdit.config.resolve import DERIVED_SETTINGS, Layer
+from langdit.registry.kinds import KINDS, Kind
 from langdit.sweep.run import Run
 from langdit.text import listed
+from langdit.values import as_list, fold_case
 
 _OPENING = " (replaces "
+
+
+def _is_foreign_option(key: str, kind: Kind, chosen: object) -> bool:
+    """Whether the key is an option of this kind of part that none of the chosen parts takes."""
+    if not key.startswith(f"{kind.options_at}."):
+        return False
+    first = key.removeprefix(f"{kind.options_at}.").partition(".")[0]
+    names = [name for name in map(fold_case, as_list(chosen)) if name in registry.names(kind.name)]
+    if not kind.in_run_identity:
+        return first not in names
+    return not any(first in registry.find(kind.name, name).options.model_fields for name in names)
+
+
+def without_replaced_options(layers: Sequence[Layer]) -> list[Layer]:
+    """The layers without the options that go with their part, when a later layer chooses another."""
+    kept: list[Layer] = []
+    for layer in layers:
+        for kind in KINDS.values():
+            if kind.chosen_by in layer:
+                chosen = layer[kind.chosen_by].value
+                kept = [{key: each[key] for key in each if not _is_foreign_option(key, kind, chosen)} for each in kept]
+        kept.append(layer)
+    return kept
 
 
 def _written_keys(rung: Run) -> list[str]:
@@ -43,7 +66,10 @@ def _takes_back(rung: Run, before: Run, key: str) -> bool:
 
 
 def changes_with_replacements(variants: Iterable[Run]) -> dict[str, str]:
-    """The `change` of each rung that replaces something, such as `model.ff: b (replaces R2's model.ff: a)`."""
+    """The `change` of each rung that replaces something, such as `model.ff: b (replaces R2's model.ff: a)`.
+
+    It follows from the planned runs alone, so it holds for a stored study whose files are gone.
+    """
     ladders: dict[str, list[Run]] = {}
     for run in sorted(variants, key=lambda run: run.rung or 0):
         if run.rung:
