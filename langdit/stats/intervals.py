@@ -47,7 +47,7 @@ def _with_interval(n: int, mean: float, std: float, df: float) -> Estimate:
     p = 0.0 if mean else math.nan
     if error:
         p = 2 * float(special.stdtr(df, -abs(mean) / error))
-    return Estimate(n, mean, mean - half, mean + half, p, std, df)
+    return Estimate(n, mean, mean - half, mean + half, p, std, float(df))
 
 
 def estimate(values: Iterable[float]) -> Estimate:
