@@ -7,6 +7,7 @@ from itertools import count
 
 import pandas as pd
 import pytest
+from scipy import stats
 
 import langdit
 from langdit.evaluation.model_evaluator import ModelEvaluator
@@ -94,10 +95,19 @@ def test_a_study_of_format_3_keeps_its_tables_and_contrasts(study, stem, release
     if stem == "stored":
         exported.runs.loc[0, "attempts"] -= 1  # The release also counted the attempt of the other study.
     assert_holds_export(langdit.analysis.load(workspace, study), exported)
-    expected = pd.read_csv(stored / f"{stem}-contrasts.csv").drop(columns=["verdict", "seeds_needed"])
+    expected = pd.read_csv(stored / f"{stem}-contrasts.csv", dtype={"pooled_df": float})
+    expected = expected.drop(columns=["verdict", "seeds_needed"])
     for reference in (study, stored / f"{stem}.yaml"):
         assert langdit_here("report", reference, "--out", tmp_path / "report")[0] == 0
-        pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "report" / "contrasts.csv")[expected.columns], expected)
+        found = pd.read_csv(tmp_path / "report" / "contrasts.csv")[expected.columns]
+        # Today's rule judges it, and widens a pooled interval to its sampling error.
+        widened = (found["n"] > 1) & (found["sampling_se"] > 0)
+        pooled = [*expected.filter(regex="^pooled_(ci|p)"), "p_negligible_holm"]
+        pd.testing.assert_frame_equal(found.drop(columns=pooled), expected.drop(columns=pooled))
+        pd.testing.assert_frame_equal(found.loc[~widened, pooled], expected.loc[~widened, pooled])
+        for row in found[widened].itertuples():
+            least = stats.t.ppf(0.975, row.n - 1) * row.sampling_se / row.n**0.5
+            assert row.pooled_ci_high == pytest.approx(max(row.ci_high, row.estimate + least))
     assert not (workspace / "rounds").exists()
 
 

@@ -67,8 +67,9 @@ def on_unusual_runs(findings: Findings, contrasts: Iterable[Contrast | None]) ->
     """Gives each contrast that an unusual run enters seed by seed."""
     for contrast in filter(None, contrasts):
         if runs := [f"{side.variant.label} seed {seed}" for side, seed in findings.unusual_in(contrast)]:
+            what = "an unusual run" if len(runs) == 1 else "unusual runs"
             yield (
-                f"{wording.title(findings, contrast.comparison)} includes the unusual {listed(runs)}. "
+                f"{wording.title(findings, contrast.comparison)} includes {what}, {listed(runs)}. "
                 f"{contrast.metric.label} is {wording.seed_by_seed(contrast)}."
             )
 
