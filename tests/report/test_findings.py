@@ -55,7 +55,8 @@ def test_the_sentences_say_what_the_contrasts_do(tmp_path):
         return 3 - 0.4 * (run.rung > 1) + spread + noise(run.variant, seed, scale=0.0005)
 
     summary = summarise(*plant(tmp_path, "ladder", one_gain, scale="smoke", assignments=["report.interval=paired"]))
-    total, resolved, negligible, still_open = summary.sentences
+    total, resolved, negligible, still_open, unusual = summary.sentences
+    assert unusual.startswith("The unusual runs R7 seed 42 (")
     assert total.startswith("R7 against R1: GenPPL/byte is 33.0% lower")
     assert resolved.startswith("R2 against R1 (model.norm: rms): GenPPL/byte is 33.0% lower")
     assert negligible.startswith("4 of the 6 rungs are negligible, within ±2%: R3 against R2, ")
