@@ -129,7 +129,8 @@ def test_a_report_names_an_empty_sweep_and_clears_only_its_own_old_files(tmp_pat
     assert code == 0
     assert "Nothing has been evaluated" in errors
     left = [path.name for path in (tmp_path / "out").glob("*/*")]
-    assert [name for name in left if not name.startswith(("plaid", "extended"))] == ["mine.png"]
+    assert {name for name in left if not name.startswith(("plaid", "extended"))} == {"mine.png", "seeds.csv"}
+    assert "ladder" not in (tmp_path / "out" / "tables" / "seeds.csv").read_text()
 
 
 def test_table_3_gives_steps_plan_and_calls(tmp_path, scorer, workspace):
