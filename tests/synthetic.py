@@ -72,6 +72,7 @@ def _write(folder, run, step, evaluation, planted, text):
         "curves": {name: [0.0, 1.0] for name in ("t", "gamma", "shortcut", "feedback")},
         "provenance": {name: planted.get(name, default) for name, default in _PROVENANCE.items()},
         "stages": dict.fromkeys(("samples", "scores"), evaluation.id),
+        "token_files": {"tokenizer_size": run.settings["model.vocab_rows"]},
         "time": 0,
     }
     alike = {"token_ids": [1], "text": text, "nll_sum": 1.0, "scored_tokens": 1, "scored_bytes": 1}

@@ -21,6 +21,7 @@ from langdit.cli.options import (
 )
 from langdit.console import print_line, print_unbroken, say
 from langdit.errors import InputError, first_line
+from langdit.files import user_path
 from langdit.sweep.planner import Overrides
 from langdit.values import fingerprint
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
@@ -105,7 +106,7 @@ def report(
     for summary in summaries:
         for warning in summary.warnings:
             say(f"Warning: {summary.plan.name}: {warning}", "yellow")
-    folder = out or _report_folder(opened, sweeps)
+    folder = user_path(out) if out else _report_folder(opened, sweeps)
     try:
         print(write_report(opened, summaries, folder))
     except OSError as error:
@@ -130,6 +131,7 @@ def export(
     from langdit.workspace.export import read_exported, write_export
     from langdit.workspace.results import read_run_rows
 
+    out = user_path(out)
     runs = [run for _, plan in sweeps for run in plan.runs]
     counts = write_export((read_run_rows(opened, run, samples=not no_samples) for run in runs), out)
     if not counts["evaluations"]:
@@ -148,7 +150,7 @@ def ui(
     opened = existing_workspace(workspace)
     from langdit.tracking import server
     from langdit.tracking.links import study_links
-    from langdit.tracking.locations import tracking_uri
+    from langdit.tracking.locations import team_server, tracking_uri
     from langdit.tracking.mirror import Mirror
     from langdit.tracking.sync_state import mirrored_runs
 
@@ -165,8 +167,8 @@ def ui(
         raise
     except Exception as error:  # MLflow, its HTTP client and its database each raise their own.
         fix = (
-            "Is the server up?"
-            if served_elsewhere
+            "Is MLFLOW_TRACKING_URI right, and its server up?"
+            if team_server()
             else "If the database is damaged, delete it: it is rebuilt from the runs."
         )
         raise InputError(f"cannot update MLflow at {address}: {first_line(error)[:300]}\n{fix}") from None

@@ -6,13 +6,15 @@ from langdit.registry.metrics import FEWEST_COMPARED, REFERENCES
 from langdit.report import formatting, wording
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import MISSING_TEMPERATURE
+from langdit.sweep.schedules import schedule_warnings
 from langdit.text import listed
 from langdit.version import __version__
 
 _MOST_NAMED = 6
 
 
-def _faults(findings: Findings) -> Iterator[str]:
+def on_failed_runs(findings: Findings) -> Iterator[str]:
+    """Sentences that name the runs which diverged or failed."""
     for status in ("diverged", "failed"):
         runs = findings.runs[findings.runs["status"] == status].to_dict("records")
         if names := [f"{findings.label(run['variant'])} seed {run['seed']}" for run in runs]:
@@ -125,15 +127,27 @@ def _metrics_without_value(findings: Findings) -> Iterator[str]:
             )
 
 
+def _unfinished_schedules(findings: Findings) -> Iterator[str]:
+    read = [(name, each.step) for name, each in findings.measurements.items() if each.seeds]
+    read += [side for result in findings.all_comparisons for side in result.steps.items()]
+    readings = []
+    for name, step in dict.fromkeys(read):
+        variant = findings.variants[name]
+        given = {key: value for key, value in variant.settings.items() if variant.comparable_value(key)}
+        readings.append((variant.label, given, step))
+    yield from schedule_warnings(readings)
+
+
 def warnings_for(findings: Findings) -> list[str]:
     """The reasons to read a sweep's findings with care."""
     found = [
         f"No run has been evaluated at step {planned:,}, so this shows step {read:,}."
         for planned, read in findings.unreached_steps.items()
     ]
-    found += _faults(findings)
+    found += on_failed_runs(findings)
     found += _unusual_runs(findings)
     found += _unexpected_steps(findings)
+    found += _unfinished_schedules(findings)
     if findings.evaluations.empty:
         found += [
             "Nothing has been evaluated under these settings. Give the --scale and --set that the sweep ran with."

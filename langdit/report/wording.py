@@ -15,7 +15,7 @@ from langdit.text import MISSING
 
 OBSTACLES: dict[Obstacle, str] = {
     "tokenizers": "the tokenizers differ",
-    "held_out_text": "the held-out texts differ",
+    "held_out_text": "the held-out rows differ",
     "no_common_step": "no common step",
     "no_final_step": "a final step is not evaluated",
     "no_common_evaluation": "no common evaluation or seed",

@@ -108,7 +108,7 @@ def test_a_longer_rung_shows_its_step_and_its_end(tmp_path):
 
 def test_best_values_of_different_lengths_are_read_where_they_were_chosen(tmp_path):
     def truth(run, seed, step, _):
-        return {"y": 3 - step / 400, "nelbo": step * (1 if run.base_variant == "A" else -1)}
+        return {"y": 3 - step / 400, "nelbo": 100 + step * (1 if run.base_variant == "A" else -1)}
 
     text = LONGER.partition("ladder")[0] + "ladder: {A: {}, B: {model.norm: rms}}\ngrid: {train.steps: [40, 80]}"
     (row,) = table_of(summarise(*planted(tmp_path, text, truth)), "tuned").rows
@@ -135,9 +135,9 @@ def test_likelihoods_of_different_texts_are_neither_contrasted_nor_ranked(tmp_pa
     control = start + "variants: {other: {from: R1, set: {data.source: other.txt}}}"
     summary = summarise(*planted(tmp_path, control, lambda *_: 3))
     assert "nelbo" not in set(summary.contrasts["metric"])
-    assert summary.overview.rows[0]["Finding"] == "the held-out texts differ"
+    assert summary.overview.rows[0]["Finding"] == "the held-out rows differ"
     summary = summarise(*planted(tmp_path, start + "grid: {data.source: [sotu, other.txt]}", lambda *_: 3))
-    assert table_of(summary, "best").rows == [{"Variant": "R1", "Best value": "none: the held-out texts differ"}]
+    assert table_of(summary, "best").rows == [{"Variant": "R1", "Best value": "none: the held-out rows differ"}]
 
 
 def test_one_run_evaluated_twice_has_no_best(tmp_path):
@@ -145,7 +145,7 @@ def test_one_run_evaluated_twice_has_no_best(tmp_path):
     summary = summarise(*planted(tmp_path, start + "grid: {eval.nfe: [4, 8]}", lambda *_: 3))
     assert "best" not in [table.name for table in summary.tables]
     text = start + "grid: {eval.nfe: [4, 8], train.lr: [0.1, 0.2]}"
-    summary = summarise(*planted(tmp_path, text, lambda run, *_: {"y": 3, "nelbo": -run.settings["train.lr"]}))
+    summary = summarise(*planted(tmp_path, text, lambda run, *_: {"y": 3, "nelbo": 1 - run.settings["train.lr"]}))
     assert [row["Best value"] for row in table_of(summary, "best").rows] == ["nfe=4,lr=0.2", "nfe=8,lr=0.2"]
 
 
@@ -201,6 +201,8 @@ def test_every_output_carries_the_warnings(troubled, workspace, tmp_path):
     for text in (table.to_markdown(), printed.stdout, printed.stderr, errors, terminal, notebook, *written):
         for cause in causes:
             assert cause in text
+    typeset = [line for line in written[-1].splitlines() if not line.startswith("%")]
+    assert "R3 seed 43 diverged" in "".join(typeset)
 
 
 @pytest.mark.parametrize(

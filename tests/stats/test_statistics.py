@@ -131,7 +131,7 @@ def test_the_best_grid_value_goes_by_nelbo_on_common_seeds_and_not_by_genppl(tmp
         rate = run.settings["train.lr"]
         if (rate, seed) == (5e-3, 43) or (run.base_variant, rate) == ("R3", 1e-3):
             return None
-        return {"y": 3 + 100 * rate, "nelbo": 3 - 100 * rate - 9 * (seed == 43)}
+        return {"y": 3 + 100 * rate, "nelbo": 12 - 100 * rate - 9 * (seed == 43)}
 
     workspace, plan = plant(tmp_path, "tuning", truth, scale="smoke", only="R1,R2,R3")
     workspace.find_run(run_of(plan, "R2,lr=0.005", 43)).update_state(diverged_at=1)
@@ -148,7 +148,7 @@ def test_the_best_grid_value_goes_by_nelbo_on_common_seeds_and_not_by_genppl(tmp
 def test_a_grid_over_the_budget_reads_each_value_at_its_own_end(tmp_path):
     (tmp_path / "grid.yaml").write_text("ladder: {A: {}, B: {model.depth: 3}}\ngrid: {train.steps: [1000, 3000]}")
     summary = summarise(
-        *plant(tmp_path / "runs", tmp_path / "grid.yaml", lambda v, s, step, e: {"y": 3, "nelbo": -step})
+        *plant(tmp_path / "runs", tmp_path / "grid.yaml", lambda v, s, step, e: {"y": 3, "nelbo": 1 / step})
     )
     assert [table.title[:25] for table in summary.tables[:2]] == [
         "The ladder at step 1,000,",

@@ -4,7 +4,7 @@ import pytest
 
 from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.sweep.schedules import planned_schedule_warnings
-from tests.support import langdit_here, run_here, write_sweep
+from tests.support import langdit_here, run_here, shown, write_sweep
 
 
 def warnings_of(tmp_path, settings):
@@ -55,3 +55,4 @@ def test_both_the_plan_and_the_run_warn(tmp_path, scorer, workspace):
     expected = "Warning: In R1, train.warmup ends at step 3"
     assert expected in langdit_here("sweep", "plan", sweep)[2]
     assert expected in run_here(sweep)[1]
+    assert expected in shown(sweep)
