@@ -1,7 +1,8 @@
 """Reads a model from a run's folder, a checkpoint, or a LangFlow release."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from torch import Tensor
@@ -15,7 +16,8 @@ from langdit.errors import InputError
 from langdit.formulations.building import build, check_wiring
 from langdit.formulations.gaussian.released import read_release
 from langdit.formulations.language_model import LanguageModel
-from langdit.registry.plugin_code import activate, active_digests
+from langdit.registry.plugin_code import Plugin, activate, active_digests
+from langdit.registry.plugin_search import grouped
 from langdit.training.checkpoint import SPEC_FILE, Checkpoint, require_checkpoint
 from langdit.workspace.migrations.checkpoints import current_description
 from langdit.workspace.run_folders.folder import MANIFEST, RunFolder
@@ -37,32 +39,61 @@ def _with_weights(
     return model
 
 
-def _activate_plugins(checkpoint: Checkpoint, description: dict[str, Any], trusted: bool) -> set[str]:
-    """Makes sure that the checkpoint's plugins are loaded, and returns their digests."""
-    stored = {each.partition("/")[0]: each for each in description["plugin_ids"]}
-    digests = {*description["plugins"].values(), *stored}
-    if trusted:
-        activate([stored_plugin(each, checkpoint.read, checkpoint.url) for each in description["plugin_ids"]])
+class OpenedModel(NamedTuple):
+    """A model as it was read."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer | str | None
+    """Its tokenizer, or where to fetch that from."""
+    plugins: frozenset[str]
+    """The digests of its own plugins, and of those that were given."""
+    sampling: Mapping[str, Any]
+    """The sampler that its run was evaluated with, as in an `Evaluation`. Empty if that was not recorded."""
+
+
+def _activate_given(given: Sequence[Plugin]) -> frozenset[str]:
+    """Loads plugins that are no part of the model, such as samplers. They read their files where those are."""
+    plugins = grouped(given)
+    activate(plugins, access="in place")
+    return frozenset(plugin.digest for plugin in plugins)
+
+
+def _activate_plugins(
+    checkpoint: Checkpoint, description: dict[str, Any], given: Sequence[Plugin], trusted: bool
+) -> frozenset[str]:
+    """Makes sure that the checkpoint's plugins and the given ones are loaded, and returns their digests.
+
+    A stored plugin runs, with the checkpoint's copy of its files, if all of its source equals source that was given.
+    """
+    stored = [stored_plugin(each, checkpoint.read, checkpoint.url) for each in description["plugin_ids"]]
+    digests = {*description["plugins"].values(), *(plugin.digest for plugin in stored)}
+    of_model = digests | {member.source_digest for plugin in stored for member in plugin.members}
+    others = _activate_given([plugin for plugin in given if plugin.source_digest not in of_model])
+    allowed = {member.source_digest for plugin in grouped(given) for member in plugin.members}
+    runnable = [each for each in stored if trusted or all(one.source_digest in allowed for one in each.members)]
+    without_copy = digests - {plugin.digest for plugin in stored}
+    runnable += [plugin for plugin in given if plugin.digest in without_copy]
+    activate(runnable, checkpoint.download, access="any")
     for digest in sorted(digests - active_digests()):
         parts = ", ".join(f"'{name}'" for name, owner in description["plugins"].items() if owner == digest)
-        advice = "Give that plugin, exactly as it was in training, with --plugin or plugins=[…]."
-        if digest in stored:
+        advice = "Give that plugin, exactly as it was and with the same helper modules, with --plugin or plugins=[…]."
+        if digest not in without_copy:
             advice += (
-                f" Or read the copy in {checkpoint.url}/plugins/{digest}, and allow it with --trust-stored-plugins "
+                f" Or read the copy in {checkpoint.url}/plugins, and allow it with --trust-stored-plugins "
                 "or trust_stored_plugins=True."
             )
         raise InputError(
             f"{checkpoint.url} uses the part {parts} from a plugin, and a checkpoint never imports code unasked. "
             + advice
         )
-    return digests
+    return others | digests
 
 
-def _from_checkpoint(checkpoint: Checkpoint, trusted: bool) -> tuple[LanguageModel, Tokenizer]:
+def _from_checkpoint(checkpoint: Checkpoint, given: Sequence[Plugin], trusted: bool) -> OpenedModel:
     description = current_description(checkpoint.description())
-    digests = _activate_plugins(checkpoint, description, trusted)
+    digests = _activate_plugins(checkpoint, description, given, trusted)
     try:
-        with registry.preferring(digests):
+        with registry.preferring(description["plugins"].values()):
             spec = RunSpec.model_validate(description["spec"])
     except ValidationError as error:
         setting = ".".join(map(str, error.errors()[0]["loc"]))
@@ -72,21 +103,20 @@ def _from_checkpoint(checkpoint: Checkpoint, trusted: bool) -> tuple[LanguageMod
     tokenizer = restore_tokenizer(checkpoint.tokenizer_files())
     model = _with_weights(spec, checkpoint.tensors("ema"), checkpoint.url, tokenizer.eos)
     check_wiring(model)
-    return model, tokenizer
+    return OpenedModel(model, tokenizer, digests, description["sampling"])
 
 
-def _from_release(folder: Path) -> tuple[LanguageModel, str | None]:
+def _from_release(folder: Path, given: Sequence[Plugin]) -> OpenedModel:
     spec, weights = read_release(folder)
     model = _with_weights(spec, weights, folder)
+    tokenizer = _LANGFLOW_TOKENIZER if spec.model.vocab_rows == _LANGFLOW_ROWS else None
     if (folder / "tokenizer.json").exists():
-        return model, str(folder)
-    if spec.model.vocab_rows == _LANGFLOW_ROWS:
-        return model, _LANGFLOW_TOKENIZER
-    return model, None
+        tokenizer = str(folder)
+    return OpenedModel(model, tokenizer, _activate_given(given), {})
 
 
-def open_model(path: str, step: int | None, trusted: bool) -> tuple[LanguageModel, Tokenizer | str | None]:
-    """Returns the model at `path` with its tokenizer, or with where to fetch that from. See `langdit.load`."""
+def open_model(path: str, step: int | None, given: Sequence[Plugin], trusted: bool) -> OpenedModel:
+    """Reads the model at `path`, and loads its plugins and the `given` ones. See `langdit.load`."""
     parent, _, name = open_store(path).root.rpartition("/")
     store = open_store(parent or "/")
     names = store.children(name)
@@ -96,13 +126,13 @@ def open_model(path: str, step: int | None, trusted: bool) -> tuple[LanguageMode
         if chosen is None:
             raise InputError(f"the run {path} has no checkpoint yet.")
         require_checkpoint(run, chosen, "--step")
-        return _from_checkpoint(Checkpoint.of(run, chosen), trusted)
+        return _from_checkpoint(Checkpoint.of(run, chosen), given, trusted)
     if step is not None:
         raise InputError(f"a step can be chosen only in a run's folder, which {path} is not.")
     if MANIFEST in names or SPEC_FILE in names:
-        return _from_checkpoint(Checkpoint(store, name), trusted)
+        return _from_checkpoint(Checkpoint(store, name), given, trusted)
     if "config.json" in names and "://" not in path:
-        return _from_release(Path(store.url(name)))
+        return _from_release(Path(store.url(name)), given)
     if not names and "/" in path and is_hub_id(path) and not Path(path.partition("/")[0]).exists():
-        return _from_release(fetch_folder(path, "model", WEIGHT_FILES))
+        return _from_release(fetch_folder(path, "model", WEIGHT_FILES), given)
     raise InputError(f"{path} is not a run's folder, a checkpoint, a released LangFlow folder or a hub id.")

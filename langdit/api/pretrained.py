@@ -1,7 +1,7 @@
 """`langdit.load`, and the trained model that it returns."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from langdit import registry
-from langdit.api.model_files import open_model
+from langdit.api.model_files import OpenedModel, open_model
+from langdit.config.evaluations import OWN_SAMPLER
 from langdit.config.settings import RunSpec
 from langdit.data.tokenizer import Tokenizer, fetch_tokenizer
 from langdit.errors import InputError
 from langdit.evaluation.model_evaluator import chunk_rows
 from langdit.formulations.gaussian.formulation import Formulation
-from langdit.formulations.language_model import Given, LanguageModel, Sampling
+from langdit.formulations.language_model import Given, Sampling
 from langdit.formulations.sampling import Sampler, draw
 from langdit.model.randomness import Draws
-from langdit.registry.plugin_code import activate, read_plugin
+from langdit.registry.plugin_search import read_plugin
 from langdit.training.distributed import usable_device
 
 Tokens = str | Sequence[int] | Tensor
@@ -33,11 +34,12 @@ class Model:
             print(model.decode(ids))
     """
 
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer | str | None, plugins: Collection[str] = ()) -> None:
-        self._model = model.eval().requires_grad_(False)
-        self._tokenizer = tokenizer
-        self._plugins = frozenset(plugins)
-        self.spec: RunSpec = model.spec
+    def __init__(self, opened: OpenedModel) -> None:
+        self._model = opened.model.eval().requires_grad_(False)
+        self._tokenizer = opened.tokenizer
+        self._plugins = opened.plugins
+        self._sampling = opened.sampling
+        self.spec: RunSpec = opened.model.spec
         """The settings that the model was trained with."""
 
     @property
@@ -81,25 +83,29 @@ class Model:
         self,
         count: int,
         nfe: int | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         start: Tensor | None = None,
         *,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         batch: int | None = None,
         sampler: str | None = None,
+        self_cond: str | None = None,
         prompt: Tokens | None = None,
         suffix: Tokens | None = None,
     ) -> Tensor:
         """Returns sampled token ids, [count, length]. Sample i depends on the seed and i, not on `count` or `batch`.
 
+        `nfe`, `seed`, `temperature`, `sampler` and `self_cond` default to the run's `eval` settings of those names.
+
         Args:
             count: The number of samples.
-            nfe: The sampler's budget of network calls. By default it is the run's own.
+            nfe: The sampler's budget of network calls.
             seed: The seed of the samples' noise.
             start: A Gaussian model's first state in place of noise, [count, length, width].
             temperature: What the logits are divided by.
             batch: The most samples to draw at once.
-            sampler: A sampler's name, such as `heun`. By default it is the formulation's own.
+            sampler: A sampler's name, such as `heun`, or `own` for the formulation's own.
+            self_cond: `plain`, or `weighted` by the run's gate.
             prompt: Text or ids that every sample starts with, after BOS if the model was trained with it.
             suffix: Text or ids that every sample ends with, before EOS if the model was trained with it.
 
@@ -107,7 +113,14 @@ class Model:
             ids = model.sample(4, nfe=64, prompt="The state of")
         """
         model = self._model
-        nfe = self.spec.eval.nfe[0] if nfe is None else nfe
+        defaults = self.spec.eval
+        nfe = defaults.nfe[0] if nfe is None else nfe
+        seed = defaults.seed if seed is None else seed
+        temperature = defaults.temperature[0] if temperature is None else temperature
+        self_cond = (self_cond or defaults.self_cond).lower()
+        if self_cond not in ("plain", "weighted"):
+            raise InputError(f"self_cond must be plain or weighted, not '{self_cond}'.")
+        weighted = self_cond == "weighted" and self.spec.traits.gaussian
         size = chunk_rows(self.spec.data.length, model.device) if batch is None else batch
         for name, value in {"count": count, "nfe": nfe, "temperature": temperature, "batch": size}.items():
             if not value > 0:
@@ -124,7 +137,7 @@ class Model:
             draws = Draws(seed, 0, range(first, min(first + size, count)), model.device)
             given = None if one_row is None else Given(one_row.tokens.expand(len(draws.rows), -1), one_row.where)
             own_start = None if start is None else start[first : first + size]
-            sampling = Sampling(nfe, temperature, start=own_start, given=given)
+            sampling = Sampling(nfe, temperature, weighted, own_start, given)
             pieces.append(draw(model, chosen, draws, vocabulary, sampling)[0].cpu())
         return torch.cat(pieces)
 
@@ -168,11 +181,23 @@ class Model:
         return Given(torch.tensor([head + [0] * room + tail], device=device), torch.tensor(where, device=device))
 
     def _sampler(self, name: str | None) -> Sampler | None:
-        if name is None:
+        """The sampler of this name, or by default the run's. The run's sampler has the run's options."""
+        recorded = self._sampling.get("sampler", OWN_SAMPLER)
+        name = (name or recorded).lower()
+        if name == OWN_SAMPLER:
             return None
+        plugin_id = self._sampling["sampler_plugin"] if name == recorded else None
+        digests = self._plugins | {plugin_id.partition("/")[0]} if plugin_id else self._plugins
+        if plugin_id and not any(
+            (part.kind, part.name) == ("sampler", name) for digest in digests for part in registry.parts_of(digest)
+        ):
+            raise InputError(
+                f"this run's sampler, '{name}', comes from a plugin. Give that with --plugin or plugins=[…], or choose "
+                f"another sampler, such as '{OWN_SAMPLER}'."
+            )
         try:
-            part = registry.find("sampler", name.lower(), self._plugins)
-            options = part.options()
+            part = registry.find("sampler", name, digests)
+            options = part.options.model_validate_json(self._sampling["sampler_options"] if name == recorded else "{}")
         except ValueError as error:
             raise InputError(f"sampler '{name}': {' '.join(str(error).split())}") from None
         if part.traits.family != self.spec.traits.family:
@@ -231,8 +256,7 @@ def load(
     """
     target = usable_device(str(device))
     given = [read_plugin(str(plugin), Path.cwd()) for plugin in plugins]
-    activate(given)
-    model, own_tokenizer = open_model(str(path), step, trust_stored_plugins)
+    opened = open_model(str(path), step, given, trust_stored_plugins)
     if tokenizer is not None and Path(tokenizer).is_dir():
         tokenizer = str(Path(tokenizer).resolve())
-    return Model(model.to(target), tokenizer or own_tokenizer, [plugin.digest for plugin in given])
+    return Model(opened._replace(model=opened.model.to(target), tokenizer=tokenizer or opened.tokenizer))

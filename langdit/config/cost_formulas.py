@@ -38,6 +38,10 @@ class ModelCost:
     """The FLOPs spent once a token in sampling, however many calls there are."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The shapes of the weights by name, for a model that was built to be counted."""
+    corrections: tuple[str, ...] = ()
+    """What its loss uses that earlier releases ignored. They are part of its runs' identity."""
+    corrected_calls: Mapping[int, int] = field(default_factory=dict)
+    """Its own sampler's calls, for each `eval.nfe` at which earlier releases made another number."""
 
 
 def layer_cost(spec: RunSpec, kind: str) -> Cost:

@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from langdit import registry
 from langdit.config.adaptive import Until
 from langdit.config.settings import ContinueFrom, RunSpec
-from langdit.config.sweep_file import MatchEntry, SweepFile, VariantEntry
+from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, VariantEntry
 from langdit.registry.kinds import KINDS
 
 _NAME = {"type": ["string", "number", "boolean"]}
@@ -75,7 +75,9 @@ def sweep_schema() -> dict[str, Any]:
         return {"type": ["object", "null"], "additionalProperties": entry}
 
     variant = _keys(VariantEntry, {"set": _SETTINGS, "versus": _NAMES, "match": _keys(MatchEntry, {})})
-    shapes = dict.fromkeys(("seeds", "plugins", "removal"), _NAMES) | {
+    plugin = {"anyOf": [_NAME, _keys(PluginEntry, {"files": _NAMES}) | {"required": ["path"]}]}
+    shapes = dict.fromkeys(("seeds", "removal"), _NAMES) | {
+        "plugins": {"anyOf": [plugin, {"type": "array", "items": plugin}]},
         "set": _SETTINGS,
         "ladder": {"anyOf": [{"type": "string"}, named(_SETTINGS)]},
         "rungs": named(_SETTINGS),

@@ -1,17 +1,18 @@
 """The files that a command reads its sweeps from. They are kept with its study, which can then do without them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PrivateAttr
 
 from langdit.config.yaml_file import parse_document, read_source
 from langdit.errors import InputError
 from langdit.files import user_path
-from langdit.registry.plugin_code import Plugin, read_plugin
+from langdit.registry.plugin_code import Fetch, Plugin
+from langdit.registry.plugin_search import read_plugin
 
 DICTIONARY = "<dictionary>"
 """The reference to a sweep that was given in Python."""
@@ -29,6 +30,19 @@ class SourceFiles(BaseModel):
     plugins: dict[str, Plugin] = {}
     plugin_places: dict[str, tuple[str, Path]] = {}
     """The reference and folder from which each plugin was read."""
+    declared: dict[str, tuple[str, ...]] = {}
+    """The files and folders that were declared for each plugin that has any, as they were written."""
+    _fetch: Fetch | None = PrivateAttr(None)
+
+    @property
+    def fetch(self) -> Fetch | None:
+        """Gets the declared files of a stored study, which are too large for its record."""
+        return self._fetch
+
+    def fetch_from(self, download: Fetch) -> None:
+        """Says where the declared files are stored."""
+        if self.declared:
+            self._fetch = lambda path, target: download(path, target)  # A copy of this must not copy the store.
 
     def _key(self, kind: str, reference: str, folder: Path) -> str:
         return f"{kind} {reference} from {user_path(folder, self.folder)}"
@@ -57,9 +71,12 @@ class SourceFiles(BaseModel):
                     found.append(str(path))
         for key, plugin in self.plugins.items():
             with suppress(InputError, OSError):
-                if read_plugin(*self.plugin_places[key]).digest != plugin.digest:
+                if read_plugin(*self.plugin_places[key]).source_digest != plugin.source_digest:
                     found.append(plugin.label)
-        return found
+            with suppress(InputError, OSError):
+                now = read_plugin(*self.plugin_places[key], self.declared.get(key, ())).data
+                found += [file.path for name, file in now.items() if plugin.data.get(name) != file]
+        return list(dict.fromkeys(found))
 
     def document(self, path: Path) -> dict[str, Any]:
         """The parsed YAML of a sweep or scale file."""
@@ -68,10 +85,12 @@ class SourceFiles(BaseModel):
             self.texts[key] = read_source(path)
         return parse_document(self.texts[key], path)
 
-    def plugin(self, reference: str, folder: Path) -> Plugin:
-        """The source of the plugin that a file in `folder` lists."""
-        key = self._key("plugin", reference, folder)
+    def plugin(self, reference: str, folder: Path, declared: Sequence[str] = ()) -> Plugin:
+        """The plugin that a file in `folder` lists or imports, with the files that are `declared` for it."""
+        key = self._key("plugin", f"{reference} with {list(declared)}" if declared else reference, folder)
         if key not in self.plugins:
+            self.plugins[key] = read_plugin(reference, folder, declared)
             self.plugin_places[key] = reference, user_path(folder)
-            self.plugins[key] = read_plugin(reference, folder)
+            if declared:
+                self.declared[key] = tuple(declared)
         return self.plugins[key]

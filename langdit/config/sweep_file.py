@@ -52,6 +52,19 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
 Written = Annotated[dict[str, Any], PlainValidator(_mapping)]
 
 
+class PluginEntry(Settings):
+    """One entry of a sweep file's `plugins`. A plugin without files may be written as just its path."""
+
+    path: Name
+    """A Python file, or a module's name."""
+    files: Names = ()
+    """The files and folders that it reads. They are part of its identity, and are stored and sent with it."""
+
+
+def _plugin_entries(value: Any) -> list[Any]:
+    return [entry if isinstance(entry, dict) else {"path": entry} for entry in _listed(value)]
+
+
 class MatchEntry(Settings):
     """A variant's `match`: whose budget to equal, and by which setting."""
 
@@ -91,8 +104,9 @@ class SweepFile(Settings):
     """The seeds, at each of which every variant is trained. By default those of the ladder's file, or 42."""
     set: Written | None = None
     """Settings for every variant. By default those of the ladder's file."""
-    plugins: Names = ()
-    """Python files or modules that register parts, beside any that the ladder's file lists."""
+    plugins: Annotated[tuple[PluginEntry, ...], BeforeValidator(_plugin_entries)] = ()
+    """Python files or modules that register parts, beside any that the ladder's file lists. One that reads files is
+    written as `{path: idea.py, files: [table.safetensors]}`."""
     ladder: Annotated[str | dict[str, Any], PlainValidator(_ladder)] = {}  # noqa: RUF012
     """Named rungs, each the one before plus its own settings. Or the file or shipped sweep to take them from."""
     rungs: Written = {}  # noqa: RUF012
@@ -173,6 +187,8 @@ def _model_holding(keys: list[str]) -> type[Settings]:
         return SweepFile
     if keys[0] == "until":
         return Until
+    if keys[0] == "plugins":
+        return PluginEntry
     return MatchEntry if "match" in keys[2:-1] else VariantEntry
 
 
@@ -184,8 +200,10 @@ def _validated(document: dict[str, Any], path: Path) -> SweepFile:
     node: Any = document
     where = f"{path}:1"
     keys = [part for part in fault["loc"] if isinstance(part, str)]
-    for part in keys:
-        if isinstance(node, dict) and part in node:
+    for part in fault["loc"]:
+        if isinstance(node, list) and isinstance(part, int):
+            node = node[part]
+        elif isinstance(node, dict) and part in node:
             written_key = next(key for key in node if key == part)
             where = where_of(written_key, where)
             node = node[part]

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from langdit.config import cost_formulas as formulas
 from langdit.config.settings import RunSpec
+from langdit.errors import InputError
 from langdit.formulations.discrete.base import Discrete
 from langdit.formulations.language_model import Batch, Loss, Sampling
 from langdit.model.cache import KeyValueCache
@@ -48,7 +49,7 @@ class Autoregressive(Discrete):
         features = self.predictions(batch.tokens, vocabulary)
         weight = features.hidden.new_full((len(batch.tokens),), 1 / (batch.size * batch.tokens.shape[1]))
         total = vocabulary.loss(features, batch.tokens, weight).total
-        return Loss(total, {"train/cross_entropy": total.detach()})
+        return Loss(total, {"train/cross_entropy": batch.mean_of(total)})
 
     @torch.no_grad()
     def nelbo_terms(self, tokens: Tensor, t: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, Tensor]:
@@ -96,4 +97,10 @@ class Autoregressive(Discrete):
 
     def counted_cost(self) -> formulas.ModelCost:
         """No formula knows what a plugin's attention saves by the cache, so sampling is counted as it runs."""
+        calls = self.denoiser_calls(self.spec.eval.nfe[0])
+        if calls != self.spec.data.length and type(self).draw_samples is Autoregressive.draw_samples:
+            raise InputError(
+                f"its sampler makes one call for each token, not the {calls} of denoiser_calls. "
+                "Override draw_samples too."
+            )
         return replace(formulas.autoregressive(self.spec, self.counted_body()), call_flops=None, choice_flops=0)

@@ -7,15 +7,16 @@ import torch
 
 from langdit.config.cost_formulas import ModelCost
 from langdit.config.settings import RunSpec
-from langdit.errors import InputError, first_line
+from langdit.errors import InputError
 from langdit.formulations import autoregressive
 from langdit.formulations.discrete import masked
 from langdit.formulations.gaussian import langflow, plaid
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.assembly import kinds_built
-from langdit.model.randomness import initial_seed, named, seeded
+from langdit.model.corrections import corrections_used
+from langdit.model.randomness import Draws, initial_seed, named, seeded
 from langdit.registry.kinds import KINDS
-from langdit.registry.plugin_code import blame, definitions
+from langdit.registry.plugin_code import blame, definitions, explained
 
 BUILT_IN_MODULES = (autoregressive, langflow, masked, plaid)
 """Where the built-in formulations are. Importing a module runs its `@implements`, which binds their code."""
@@ -59,8 +60,26 @@ def _counted(spec: RunSpec) -> tuple[ModelCost, set[str]]:
     try:
         return _counted_on("cpu", spec)
     except Exception as error:  # The plugin's own code can raise anything.
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise InputError(f"{blame(error, spec.parts.values())} cannot be built and run: {cause}") from None
+        raise InputError(f"{blame(error, spec.parts.values())} cannot be built and run: {explained(error)}") from None
+
+
+def _try_loss(device: str, spec: RunSpec) -> None:
+    """Computes the loss of two rows at the first and the last step, since a warm-up may hold something back."""
+    with torch.device(device), seeded(torch.device("cpu"), "counting"):
+        model = build(spec, 0)
+        rows = range(min(spec.train.batch, 2))
+        tokens = torch.zeros(len(rows), spec.data.length, dtype=torch.int64)
+        for step in (1, spec.train.steps):
+            model.loss(model.training_batch(tokens, Draws(0, step, rows, model.device)), model.vocabulary(plain=True))
+
+
+def _corrections(spec: RunSpec) -> tuple[str, ...]:
+    with corrections_used() as used:
+        for device in ("meta", "cpu") if spec.plugin_ids else ():
+            with suppress(Exception):  # A loss that cannot run at all fails in training, where its traceback is kept.
+                _try_loss(device, spec)
+                break
+    return tuple(sorted(used))
 
 
 def counted_cost(spec: RunSpec) -> ModelCost:
@@ -75,4 +94,4 @@ def counted_cost(spec: RunSpec) -> ModelCost:
                 f"{builders} builds no {kind.label}, so {kind.chosen_by} would have no effect. "
                 f"Remove it, or call plugins.build_part('{name}', …)."
             )
-    return cost
+    return replace(cost, corrections=_corrections(spec))

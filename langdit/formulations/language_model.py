@@ -44,18 +44,22 @@ class Batch:
     ramp: float = 1.0
     """r, the shortcut's warm-up factor."""
 
+    def mean_of(self, share: Tensor) -> Tensor:
+        """Turns these rows' share of a mean over the global batch, such as their loss, into their own mean."""
+        return share.detach().double() * (self.size / len(self.tokens))
+
 
 class Loss(NamedTuple):
-    """A micro-batch's share of the step's mean loss and metrics. The shares of all micro-batches and workers add up.
+    """A micro-batch's share of the step's mean loss, and its metrics.
 
     Example:
-        return plugins.Loss(total, {"train/cross_entropy": total.detach()})
+        return plugins.Loss(losses.total, {"train/cross_entropy": losses.cross_entropy.mean()})
     """
 
     value: Tensor
-    """The scalar that is differentiated."""
+    """The scalar that is differentiated. The shares of all micro-batches and workers add up."""
     metrics: dict[str, Tensor]
-    """Further scalars to log, by name."""
+    """Further scalars to log, by name. Each is a mean over these rows, and the step logs the mean over all rows."""
 
 
 class RateGroup(NamedTuple):
@@ -138,6 +142,8 @@ class LanguageModel(nn.Module, ABC):
     """
 
     traits: ClassVar[Traits] = Traits()
+    summed_metrics: ClassVar[tuple[str, ...]] = ()
+    """The names of the loss's metrics that are added up over micro-batches and workers, and not averaged."""
     network: Network
     """The shared Transformer. A model without it has a `head` of its own."""
 

@@ -93,6 +93,7 @@ def fetch_scorers(runs: Sequence[Run]) -> dict[str, str]:
 
 def warn_of_idle_plugins(plugins: Sequence[Plugin], observer: Observer) -> None:
     """Warns of each plugin that registers no part, and that no other plugin imports."""
-    loaded = {each.id for plugin in plugins if registry.parts_of(plugin.digest) for each in (plugin, *plugin.group)}
-    for label in dict.fromkeys(plugin.label for plugin in plugins if plugin.id not in loaded):
+    with_parts = [plugin for plugin in plugins if registry.parts_of(plugin.digest)]
+    loaded = {member.source_digest for plugin in with_parts for member in plugin.members}
+    for label in dict.fromkeys(plugin.label for plugin in plugins if plugin.source_digest not in loaded):
         observer.warn(f"The plugin {label} registers no part, so no run loads it. Register one, and choose it.")

@@ -1,35 +1,52 @@
-"""Finding, fingerprinting and running the code of plugins."""
+"""A plugin as it is fingerprinted and sent, and the running of its code."""
 
-import ast
-import atexit
 import importlib
 import io
 import linecache
 import os
 import shutil
 import sys
-import tempfile
 import traceback
-from collections.abc import Iterable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from importlib.machinery import FileFinder, PathFinder, SourceFileLoader
-from importlib.util import decode_source, find_spec
+from functools import partial
+from importlib.machinery import FileFinder, ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import source_from_cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
+from typing import Annotated, Literal, NamedTuple
 
-from langdit.errors import InputError
-from langdit.files import user_path
+from pydantic import Field
+
+from langdit.errors import InputError, first_line
+from langdit.files import cache_folder, file_digest, user_path
+from langdit.registry import plugin_reads
 from langdit.registry.kinds import KINDS
 from langdit.registry.table import Origin, Part, unregister
 from langdit.values import Settings, fingerprint
 
-loading: ContextVar["Plugin | None"] = ContextVar("loading", default=None)
-"""The plugin whose code is running, so that its parts know their owner."""
-_ACTIVE: dict[str, "Plugin"] = {}
-"""The loaded plugins, by label."""
-_EVER_RUN: set[str] = set()
-"""The ids of all plugins that this process has run, since whatever one patched outlives it."""
+STORED_FILES = "plugins/files"
+"""The folder in which a workspace or a checkpoint holds the files that plugins declare."""
+Fetch = Callable[[str, Path], None]
+"""Copies a file of a workspace or a checkpoint to a local path."""
+Access = Literal["declared", "any", "in place"]
+"""Which files a plugin may read. Only `declared` gives results that have an identity. With `in place`, its `__file__`
+is the user's own file, and not the copy."""
+
+
+class DeclaredFile(Settings):
+    """A file that a plugin reads. Its bytes are stored under their checksum, and never travel in a message."""
+
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    path: str
+    """Where the user keeps it."""
+
+    @property
+    def stored_at(self) -> str:
+        """Its path in a workspace or a checkpoint."""
+        return f"{STORED_FILES}/{self.sha256}"
 
 
 class Plugin(Settings):
@@ -42,16 +59,31 @@ class Plugin(Settings):
     """Source by relative path: one file, or every file of a module's top-level package."""
     folder: str | None = None
     """Where a module's files were read from."""
+    data: dict[str, DeclaredFile] = {}  # noqa: RUF012
+    """The files that it declares, by their path from `home`."""
+    helpers: dict[str, str] = {}  # noqa: RUF012
+    """The digests of the user's other modules that decide what it does, by name."""
     group: tuple["Plugin", ...] = ()
-    """If it needs other plugins of its sweep: those and itself, in the order of loading."""
+    """If it needs other modules: those and itself, in the order of loading."""
+    use: Literal["listed", "imported", "borrowed"] = "listed"
+    """A module that is not listed runs only when it is imported. One that is listed as a file, and imported by its
+    name, is `borrowed`: it registers no part a second time."""
 
     @property
-    def digest(self) -> str:
+    def source_digest(self) -> str:
         """The fingerprint of its source. A single file's name is left out, so that renaming it keeps its runs."""
         if len(self.files) > 1:
             return fingerprint(self.files)
         (source,) = self.files.values()
         return fingerprint({"": source})
+
+    @property
+    def digest(self) -> str:
+        """The fingerprint of its source, its declared files and its helpers."""
+        if not self.data and not self.helpers:
+            return self.source_digest
+        checksums = {name: file.sha256 for name, file in self.data.items()}
+        return fingerprint({"source": self.source_digest, "data": checksums, "helpers": self.helpers})
 
     @property
     def id(self) -> str:
@@ -63,91 +95,146 @@ class Plugin(Settings):
         """The name of its top-level package."""
         return self.module.partition(".")[0]
 
+    @property
+    def members(self) -> tuple["Plugin", ...]:
+        """The plugin with all the modules that it needs."""
+        return self.group or (self,)
+
+    @property
+    def home(self) -> Path:
+        """The user's folder that holds its file or its top-level package."""
+        return Path(self.label).parent if self.folder is None else Path(self.folder)
+
     def user_path(self, name: str) -> str:
         """The path at which the user keeps one of its files."""
         return self.label if self.folder is None else str(Path(self.folder, name))
 
+    def with_data(self, data: Mapping[str, DeclaredFile]) -> "Plugin":
+        """The plugin with these declared files. A file's module is named by them too, as Python loads a name once."""
+        plugin = self.model_copy(update={"data": dict(data)})
+        if self.folder is not None:
+            return plugin
+        (source,) = self.files.values()
+        module = f"langdit_plugin_{plugin.digest}"
+        return plugin.model_copy(update={"module": module, "files": {f"{module}.py": source}})
 
-def _source(path: Path) -> str:
+
+class _Loaded(NamedTuple):
+    plugin: Plugin
+    copy: Path
+    access: Access
+
+
+loading: ContextVar[Plugin | None] = ContextVar("loading", default=None)
+"""The plugin whose code is running, so that its parts know their owner."""
+_ACTIVE: dict[str, _Loaded] = {}
+"""The loaded plugins, by label."""
+_EVER_RUN: set[str] = set()
+"""The ids of all plugins that this process has run, since whatever one patched outlives it."""
+
+
+def _put(target: Path, write: Callable[[Path], object], is_right: Callable[[Path], bool]) -> bool:
+    """Makes sure that a file is there and right. Other processes may be reading it, or writing it too."""
+    if target.is_file() and is_right(target):
+        return True
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        return decode_source(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read the plugin {path}: {error.strerror}.") from None
-    except (SyntaxError, UnicodeError):
-        raise InputError(f"the plugin {path} is not valid UTF-8. Save it as UTF-8.") from None
+        write(draft)
+        if not is_right(draft):
+            return False
+        draft.replace(target)
+        return True
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-def read_plugin(reference: str, folder: Path) -> Plugin:
-    """Reads a plugin's source without running it. `reference` is a .py file from `folder`, or a module's name."""
-    if reference.endswith(".py"):
-        path = user_path(reference, folder)
-        source = _source(path)
-        module = f"langdit_plugin_{fingerprint({'': source})}"
-        return Plugin(label=str(path), module=module, files={f"{module}.py": source})
-    top = reference.partition(".")[0]
-    found = None
-    if top.isidentifier() and top != "__main__":
-        found = PathFinder.find_spec(top, [str(folder), str(Path.cwd())]) or find_spec(top)
-    if found is None:
-        raise InputError(f"there is no plugin module '{reference}'. Install it, or give the path of a .py file.")
-    if found.submodule_search_locations:
-        package = Path(next(iter(found.submodule_search_locations)))
-        home = package.parent
-        files = {file.relative_to(home).as_posix(): _source(file) for file in sorted(package.rglob("*.py"))}
-    else:
-        home = Path(str(found.origin)).parent
-        files = {f"{top}.py": _source(Path(str(found.origin)))}
-    if not files:
-        raise InputError(f"the plugin module '{reference}' holds no Python source.")
-    return Plugin(label=reference, module=reference, files=files, folder=str(home))
+def _put_declared(file: DeclaredFile, target: Path, fetch: Fetch | None) -> None:
+    sources = [partial(fetch, file.stored_at)] if fetch else []
+    for write in (*sources, partial(shutil.copyfile, file.path)):
+        with suppress(FileNotFoundError):
+            if _put(target, write, lambda path: file_digest(path) == file.sha256):
+                return
+    raise InputError(f"the plugin's file {file.path} has changed or is gone, and no copy of it is whole. Restore it.")
 
 
-def _imported_packages(plugin: Plugin) -> set[str]:
-    names = []
-    for source in plugin.files.values():
-        with suppress(SyntaxError, ValueError):  # Loading reports it, with its line.
-            for node in ast.walk(ast.parse(source)):
-                if isinstance(node, ast.Import):
-                    names += [alias.name for alias in node.names]
-                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                    names.append(node.module)
-    return {name.partition(".")[0] for name in names}
+def _put_source(source: bytes, target: Path) -> None:
+    _put(target, lambda path: path.write_bytes(source), lambda path: path.read_bytes() == source)
 
 
-def grouped(listed: Sequence[Plugin]) -> tuple[Plugin, ...]:
-    """Fills in each plugin's `group`: the listed modules that it imports or shares a package with.
+def unpack(plugin: Plugin, fetch: Fetch | None = None) -> Path:
+    """Gives the folder in this machine's cache that stands for the plugin's `home`, and holds just what it declares.
 
-    A worker loads only some of a sweep's plugins, and needs those with each.
+    A declared file that is not there yet comes from `fetch`, or else from the user's own.
     """
-    imports = {plugin.package: _imported_packages(plugin) for plugin in listed}
-
-    def with_group(plugin: Plugin) -> Plugin:
-        packages = [plugin.package]
-        for package in packages:
-            packages += [other for other in imports if other in imports[package] and other not in packages]
-        group = {each.id: each for each in listed if each.package in packages}
-        return plugin.model_copy(update={"group": tuple(group.values())}) if len(group) > 1 else plugin
-
-    return tuple(map(with_group, listed))
-
-
-def _deactivate(plugin: Plugin) -> None:
-    unregister(plugin.digest)
-    for name in [name for name in sys.modules if name.partition(".")[0] == plugin.package]:
-        del sys.modules[name]
+    levels_above = max((Path(name).parts.count("..") for name in plugin.data), default=0)
+    contents = fingerprint(plugin.files | {name: file.sha256 for name, file in plugin.data.items()})
+    copy = cache_folder().resolve().joinpath("plugins", contents, *["_"] * levels_above)
+    try:
+        for name, source in plugin.files.items():
+            _put_source(source.encode(), copy / name)
+    except OSError as error:
+        advice = "Set LANGDIT_CACHE to a folder that can be written."
+        raise InputError(f"cannot copy the plugin {plugin.label} to {copy}: {error.strerror}. {advice}") from None
+    for name, file in plugin.data.items():
+        _put_declared(file, user_path(f"./{name}", copy), fetch)
+    return copy
 
 
-def deactivate_all() -> None:
-    """Unloads every plugin, and forgets that any has run."""
-    while _ACTIVE:
-        _deactivate(_ACTIVE.popitem()[1])
-    _EVER_RUN.clear()
+def _how_to_declare(plugin: str, file: str, from_source: str) -> str:
+    return (
+        f"Declare it in the sweep file, as in `plugins: [{{path: {plugin}, files: [{file}]}}]`, and open the copy "
+        f'that is sent with the plugin: `Path(__file__).parent / "{from_source}"`.'
+    )
 
 
-def _private_copy(plugin: Plugin) -> Path:
-    """Writes a folder to import the plugin from. Tracebacks still name the user's own paths."""
-    copy = Path(tempfile.mkdtemp(prefix="langdit-plugin-"))
-    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+def _refuse_undeclared(loaded: _Loaded, source: str, path: Path) -> None:
+    """Refuses a file that could change a plugin's results and leave its identity as it is."""
+    for other, copy, _ in _ACTIVE.values():
+        if any(path == user_path(f"./{name}", copy) for name in (*other.files, *other.data)):
+            return
+    plugin = loaded.plugin
+    if cache_folder().resolve() in path.parents:
+        meant = user_path(os.path.relpath(path, loaded.copy), plugin.home)
+    elif plugin_reads.is_installed(path) or (plugin_reads.is_cached(path) and plugin.home not in path.parents):
+        return
+    else:
+        meant = path
+    if not path.is_file() and not meant.is_file():
+        return
+    if path.suffix == ".pyc" and path.parent.name == "__pycache__":
+        meant = Path(source_from_cache(str(meant)))
+    if meant.suffix == ".py":
+        raise InputError(
+            f"it loads the module {meant}, which is no part of its identity. List that file under `plugins`, and "
+            "import it by its name with an import statement."
+        )
+    name = written = os.path.relpath(meant, plugin.home)
+    if meant == path and plugin.home not in path.parents:
+        name = path.name
+        written = str(path)
+    reference = Path(plugin.label).name if plugin.folder is None else plugin.label
+    advice = _how_to_declare(reference, written, os.path.relpath(loaded.copy / name, Path(source).parent))
+    raise InputError(f"it reads {meant}, which is no part of its identity. {advice}")
+
+
+class PluginFinder:
+    """Has Python import the packages of the loaded plugins from their copies."""
+
+    @staticmethod
+    def find_spec(name: str, path: object, target: object = None) -> ModuleSpec | None:
+        """Finds a top-level module, as an entry of `sys.meta_path` does."""
+        for plugin, copy, _ in _ACTIVE.values():
+            if plugin.package == name and (spec := PathFinder.find_spec(name, [str(copy)])):
+                if spec.submodule_search_locations is not None:  # A namespace package would search `sys.path` again.
+                    spec.submodule_search_locations = [str(copy / name)]
+                return spec
+        return None
+
+
+def _make_importable(loaded: _Loaded) -> None:
+    """Has the plugin's modules run from their fingerprinted text. Tracebacks still name the user's own paths."""
+    plugin, copy, access = loaded
 
     class Loader(SourceFileLoader):
         def get_code(self, fullname: str) -> CodeType:
@@ -158,51 +245,92 @@ def _private_copy(plugin: Plugin) -> Path:
             linecache.cache[shown] = len(source), None, io.StringIO(source).readlines(), shown
             return compile(source, shown, "exec", dont_inherit=True)
 
-    for name, source in plugin.files.items():
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        (copy / name).write_bytes(source.encode())
+        def exec_module(self, module: ModuleType) -> None:
+            if access == "in place":
+                module.__file__ = plugin.user_path(Path(self.path).relative_to(copy).as_posix())
+            token = loading.set(None if plugin.use == "borrowed" else loading.get())
+            try:
+                super().exec_module(module)
+            finally:
+                loading.reset(token)
+
+    for name in plugin.files:
         for folder in (str(copy / parent) for parent in Path(name).parents):
             sys.path_importer_cache[folder] = FileFinder(folder, (Loader, [".py"]))
-    return copy
+        if access == "declared":
+            plugin_reads.start_watching()
+            plugin_reads.watched[str(copy / name)] = partial(_refuse_undeclared, loaded)
+    if PluginFinder not in sys.meta_path:
+        sys.meta_path.insert(0, PluginFinder)
 
 
-def activate(plugins: Sequence[Plugin]) -> None:
+def _forget_modules(package: str) -> None:
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+        del sys.modules[name]
+
+
+def _deactivate(label: str) -> None:
+    plugin, copy, _ = _ACTIVE.pop(label)
+    unregister(plugin.digest)
+    _forget_modules(plugin.package)
+    for name in plugin.files:
+        plugin_reads.watched.pop(str(copy / name), None)
+
+
+def deactivate_all() -> None:
+    """Unloads every plugin, and forgets that any has run."""
+    for label in list(_ACTIVE):
+        _deactivate(label)
+    _EVER_RUN.clear()
+
+
+def activate(plugins: Sequence[Plugin], fetch: Fetch | None = None, access: Access = "declared") -> None:
     """Loads plugins, which registers their parts. It runs the fingerprinted text, so later edits reach no run."""
     asked = {plugin.id: plugin for plugin in plugins}
     for plugin in plugins:
-        for member in plugin.group or (plugin,):
-            _activate_alone(asked.get(member.id, member))
+        members = [asked.get(member.id, member) for member in plugin.members]
+        for member in members:
+            _add(_Loaded(member, unpack(member, fetch), access))
+        for member in members:
+            if member.use == "listed":
+                _run(member)
 
 
-def _activate_alone(plugin: Plugin) -> None:
-    for earlier in list(_ACTIVE.values()):
-        if earlier.digest != plugin.digest and (earlier.label == plugin.label or earlier.package == plugin.package):
-            _deactivate(_ACTIVE.pop(earlier.label))
-    was_active = plugin.label in _ACTIVE
-    _ACTIVE[plugin.label] = plugin
-    if was_active and plugin.module in sys.modules:
-        return
+def _add(loaded: _Loaded) -> None:
+    plugin = loaded.plugin
+    for label, earlier in list(_ACTIVE.items()):
+        is_unchecked = loaded.access == "declared" and earlier.access != "declared"
+        is_stale = earlier.plugin.digest != plugin.digest or is_unchecked
+        if is_stale and (label == plugin.label or earlier.plugin.package == plugin.package):
+            _deactivate(label)
+    same = [earlier for earlier in _ACTIVE.values() if earlier.plugin.package == plugin.package]
+    if same:
+        loaded = same[0]._replace(plugin=plugin)
+    else:
+        _forget_modules(plugin.package)  # The user's program may have imported it, and perhaps before an edit.
+        _make_importable(loaded)
+    _ACTIVE[plugin.label] = loaded
     _EVER_RUN.add(plugin.id)
-    copy = _private_copy(plugin)
-    sys.path.insert(0, str(copy))
+
+
+def _run(plugin: Plugin) -> None:
     token = loading.set(plugin)
     try:
         importlib.import_module(plugin.module)
     except (Exception, SystemExit) as error:
         file, line = line_in_plugin(error) or (plugin.label, 1)
-        _deactivate(_ACTIVE.pop(plugin.label))
-        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        cause = explained(error)
+        _deactivate(plugin.label)
         raise InputError(f"{file}:{line}: the plugin failed to load: {cause}") from None
     finally:
         loading.reset(token)
-        sys.path.remove(str(copy))
 
 
-def activate_for_planning(plugins: Sequence[Plugin]) -> None:
+def activate_for_planning(plugins: Sequence[Plugin], fetch: Fetch | None) -> None:
     """Loads plugins, and undoes their changes to the environment, which every worker would inherit."""
     environment = dict(os.environ)
     try:
-        activate(plugins)
+        activate(plugins, fetch)
     finally:
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
@@ -211,23 +339,35 @@ def activate_for_planning(plugins: Sequence[Plugin]) -> None:
 
 def has_run_others_than(plugins: Sequence[Plugin]) -> bool:
     """Whether this process has ever run a plugin other than these and their groups."""
-    return not _EVER_RUN.issubset(member.id for plugin in plugins for member in plugin.group or (plugin,))
+    return not _EVER_RUN.issubset(member.id for plugin in plugins for member in plugin.members)
 
 
 def active_plugins(ids: Iterable[str]) -> list[Plugin]:
     """The loaded plugins with these ids."""
-    by_id = {plugin.id: plugin for plugin in _ACTIVE.values()}
+    by_id = {loaded.plugin.id: loaded.plugin for loaded in _ACTIVE.values()}
     return [by_id[each] for each in ids]
 
 
 def active_digests() -> set[str]:
     """The digests of all loaded plugins."""
-    return {plugin.digest for plugin in _ACTIVE.values()}
+    return {loaded.plugin.digest for loaded in _ACTIVE.values()}
+
+
+def explained(error: BaseException) -> str:
+    """An error in one line. If a plugin has missed a file, it says how to declare one."""
+    if isinstance(error, InputError):
+        return str(error)
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    # Libraries that are written in Rust have no type for it.
+    if line_in_plugin(error) and (isinstance(error, FileNotFoundError) or "(os error 2)" in cause):
+        advice = _how_to_declare("PLUGIN", "FILE", "FILE")
+        return f"{cause.rstrip('.')}. A plugin has only the files that it declares. {advice}"
+    return cause
 
 
 def innermost_line(frames: Sequence[traceback.FrameSummary]) -> tuple[str, int] | None:
     """The user's file and line of the last frame that is in a plugin, or None."""
-    files = {plugin.user_path(name) for plugin in _ACTIVE.values() for name in plugin.files}
+    files = {plugin.user_path(name) for plugin, _, _ in _ACTIVE.values() for name in plugin.files}
     for frame in reversed(frames):
         if frame.filename in files:
             return frame.filename, frame.lineno or 1

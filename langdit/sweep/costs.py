@@ -1,7 +1,10 @@
 """What a spec costs: parameters, FLOPs and memory."""
 
+from typing import Any
+
 from langdit.config.cost_formulas import MODEL_FORMULAS, ModelCost
 from langdit.config.dotted import flatten
+from langdit.config.evaluations import OWN_SAMPLER, Evaluation
 from langdit.config.identity import is_training_setting
 from langdit.config.settings import RunSpec
 from langdit.values import fingerprint
@@ -17,10 +20,24 @@ def model_cost(spec: RunSpec) -> ModelCost:
     from langdit.sweep.counting import count_in_subprocess  # Here, so that planning without plugins needs no torch.
 
     settings = {key: value for key, value in flatten(spec).items() if is_training_setting(key)}
-    key = fingerprint(settings | {"plugins": spec.plugin_ids})
+    key = fingerprint(settings | {"plugins": spec.plugin_ids, "nfe": spec.eval.nfe})
     if key not in _COUNTED:
         _COUNTED[key] = count_in_subprocess(spec)
     return _COUNTED[key]
+
+
+def corrections(spec: RunSpec) -> dict[str, Any]:
+    """The entry of an identity that sets a run apart from one that an earlier release trained wrongly, if it did."""
+    used = model_cost(spec).corrections if spec.plugin_ids else ()
+    return {"corrections": list(used)} if used else {}
+
+
+def corrected(evaluation: Evaluation, spec: RunSpec) -> Evaluation:
+    """The evaluation, set apart from one that an earlier release sampled with another number of calls, if it did."""
+    calls = model_cost(spec).corrected_calls.get(evaluation.nfe) if spec.plugin_ids else None
+    if calls is None or evaluation.sampler != OWN_SAMPLER:
+        return evaluation
+    return evaluation.model_copy(update={"sampler_options": f'{{"calls":{calls}}}'})
 
 
 def parameters(spec: RunSpec) -> int:

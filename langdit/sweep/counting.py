@@ -8,7 +8,6 @@ import atexit
 import multiprocessing
 import os
 import sys
-import tempfile
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -71,21 +70,20 @@ def _serve(parent: Parent) -> None:
 def _count_in_fork(request: _Request) -> ModelCost | InputError | None:
     """Gives None if a plugin ends the forked process."""
     fork = multiprocessing.get_context("fork")
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, fork) as pool:
+    with ProcessPoolExecutor(1, fork) as pool:
         try:
-            return pool.submit(_count, request, scratch).result()
+            return pool.submit(_count, request).result()
         except InputError as error:
             return error
         except (BrokenProcessPool, SystemExit):
             return None
 
 
-def _count(request: _Request, scratch: str) -> ModelCost:
+def _count(request: _Request) -> ModelCost:
     os.environ.clear()
     os.environ.update(request.environment)
     os.chdir(request.working_folder)
     sys.path[:] = request.import_path
-    tempfile.tempdir = scratch  # For the plugins' copies, since a forked process runs no exit handler.
     activate(request.plugins)
     digests = [plugin.digest for plugin in request.plugins]
     return counted_cost(spec_from(from_json(request.settings_json), digests))

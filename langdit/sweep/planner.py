@@ -15,7 +15,8 @@ from langdit.config.source_files import SourceFiles
 from langdit.config.sweep_file import SCALES, check_name, load_scale, load_sweep_files, parse_seeds
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError, suggest
-from langdit.registry.plugin_code import Plugin, activate_for_planning, grouped
+from langdit.registry.plugin_code import Plugin, activate_for_planning
+from langdit.registry.plugin_search import grouped
 from langdit.sweep.comparison import Comparison
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import Run
@@ -79,7 +80,7 @@ def plan_sweeps(
         design = Design(load_sweep_files(reference, Path(), sources))
         designs[design.path.resolve()] = design
     plans = [_plan(design, overrides, hasher, sources) for design in designs.values()]
-    _refuse_namesakes([plugin for plan in plans for plugin in plan.plugins])
+    _refuse_namesakes([member for plan in plans for plugin in plan.plugins for member in plugin.members])
     paths: dict[str, Path] = {}
     for plan, design in zip(plans, designs.values(), strict=True):
         if plan.name in paths:
@@ -99,13 +100,13 @@ def select_variants(plans: Sequence[SweepPlan], only: str | None) -> list[SweepP
 
 def _activate_plugins(design: Design, sources: SourceFiles) -> tuple[Plugin, ...]:
     listed = []
-    for reference, folder in design.plugins:
+    for entry, folder in design.plugins:
         try:
-            listed.append(sources.plugin(str(reference), folder))
+            listed.append(sources.plugin(str(entry.path), folder, [str(file) for file in entry.files]))
         except InputError as error:
-            raise InputError(f"{where_of(reference, design.path)}: plugins: {error}") from None
-    plugins = grouped(listed)
-    activate_for_planning(plugins)
+            raise InputError(f"{where_of(entry.path, design.path)}: plugins: {error}") from None
+    plugins = grouped(listed, sources.plugin)
+    activate_for_planning(plugins, sources.fetch)
     registry.refuse_clashes(plugin.digest for plugin in plugins)
     return plugins
 
@@ -115,6 +116,11 @@ def _refuse_namesakes(plugins: Sequence[Plugin]) -> None:
     first: dict[str, Plugin] = {}
     for plugin in plugins:
         other = first.setdefault(plugin.package, plugin)
+        if other.digest != plugin.digest and other.source_digest == plugin.source_digest:
+            raise InputError(
+                f"plugins: these sweeps give {plugin.label} different files or helper modules. Give it the same ones, "
+                "or give the sweeps to separate commands."
+            )
         if other.digest != plugin.digest:
             raise InputError(
                 f"plugins: there are two modules called '{plugin.package}', in {other.folder} and in {plugin.folder}. "

@@ -5,6 +5,7 @@ torch is imported only to read or write tensors, so that the sweep's own process
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -46,7 +47,7 @@ class Checkpoint:
         self,
         state: Snapshot,
         description: Mapping[str, Any],
-        files: Mapping[str, bytes],
+        files: Mapping[str, bytes | Path],
         totals: Mapping[str, float],
     ) -> None:
         """Writes the checkpoint, with its manifest last, so that it is either whole or absent.
@@ -58,13 +59,16 @@ class Checkpoint:
 
         self._store.delete(self.path)  # What a killed attempt left of this step.
         digests = {}
-        contents: dict[str, bytes | dict[str, Tensor]] = {SPEC_FILE: encode_json(description, indent=1), **files}
+        contents: dict[str, bytes | Path | dict[str, Tensor]] = {SPEC_FILE: encode_json(description, indent=1)}
+        contents |= files
         contents |= {f"{part}.safetensors": state[part] for part in _PARTS}
         try:
             for name, content in contents.items():
                 with self._store.writing(f"{self.path}/{name}") as file:
                     if isinstance(content, bytes):
                         file.write_bytes(content)
+                    elif isinstance(content, Path):
+                        shutil.copyfile(content, file)
                     else:
                         save_file(content, file, metadata={"langdit_format": str(FORMAT)})
                     digests[name] = file_digest(file)
@@ -118,6 +122,10 @@ class Checkpoint:
     def read(self, name: str) -> bytes:
         """Reads one file of the checkpoint."""
         return self._verified(name, Path.read_bytes)
+
+    def download(self, name: str, target: Path) -> None:
+        """Copies one file of the checkpoint to a local one."""
+        self._verified(name, lambda file: shutil.copyfile(file, target))
 
     def description(self) -> dict[str, Any]:
         """Reads the description that was written with it: the run's spec, seed and plugins."""

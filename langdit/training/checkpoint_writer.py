@@ -12,7 +12,7 @@ from langdit.training.checkpoint import Checkpoint
 from langdit.training.heartbeat import Heartbeat
 from langdit.training.step import Snapshot, TrainStep
 from langdit.workspace.run_folders.folder import RunFolder
-from langdit.workspace.run_folders.plugin_copies import plugin_files
+from langdit.workspace.run_folders.plugin_copies import declared_files, plugin_files
 from langdit.workspace.run_folders.provenance import code_provenance
 
 
@@ -53,8 +53,10 @@ class CheckpointWriter:
             "seed": self._run.seed,
             "plugins": {part.name: part.plugin for part in self._spec.parts.values() if part.plugin},
             "plugin_ids": self._run.plugin_ids,
+            "sampling": self._run.evaluations[0].model_dump(include={"sampler", "sampler_options", "sampler_plugin"}),
         }
-        files = self._tokenizer.files() | plugin_files(active_plugins(self._run.plugin_ids))
+        plugins = active_plugins(self._run.plugin_ids)
+        files = {**self._tokenizer.files(), **plugin_files(plugins), **declared_files(plugins)}
         checkpoint.write(state, description | code_provenance(), files, totals)
         self._folder.prune()
         self._heartbeat.write_seconds = time.monotonic() - began

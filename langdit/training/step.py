@@ -70,7 +70,8 @@ class TrainStep:
         model = self.model
         device = self._distributed.device
         bfloat16 = self._spec.train.precision == "bf16"
-        sums: dict[str, Tensor] = {}
+        sums: dict[str, Tensor] = {}  # For each metric, the sum of its weighted values and that of their weights.
+        summed = {"train/loss", *model.summed_metrics}
         with model.vocabulary_for_step(bfloat16=bfloat16, plain=self._plain) as vocabulary:
             for start in range(0, len(self.rows), self._micro_batch):
                 place = slice(start, start + self._micro_batch)
@@ -78,11 +79,15 @@ class TrainStep:
                 with seeded(device, self.seed, "dropout", step, self.rows[start]):
                     loss = model.loss(batch, vocabulary)
                 loss.value.backward()
-                for name, value in {"train/loss": loss.value.detach(), **loss.metrics}.items():
-                    sums[name] = sums[name] + value if name in sums else value.double()
+                share = len(batch.tokens) / batch.size
+                for name, value in {"train/loss": loss.value, **loss.metrics}.items():
+                    value = torch.as_tensor(value, dtype=torch.float64, device=device).detach()
+                    weighted = torch.stack([value, torch.ones_like(value)]) * (1 if name in summed else share)
+                    sums[name] = sums[name] + weighted if name in sums else weighted
             del vocabulary  # Its buffers are freed before the gradients are finished and exchanged.
         self._all_reduce_gradients()
-        return dict(zip(sums, self._distributed.all_reduce(list(sums.values())), strict=True))
+        totals = zip(sums, self._distributed.all_reduce(list(sums.values())), strict=True)
+        return {name: total if name in summed else total / weight for name, (total, weight) in totals}
 
     def _all_reduce_gradients(self) -> None:
         """An unused parameter's gradient counts as zero, so that every worker updates it alike."""

@@ -74,7 +74,15 @@ def test_debug_shows_the_traceback_and_stops_at_a_checkpoint(tmp_path, scorer, w
 
 
 @pytest.mark.parametrize(
-    ("error", "attempts"), [("NameError('x')", 1), ("RuntimeError('bad shape')", 2), ("RuntimeError('NCCL error')", 3)]
+    ("error", "attempts"),
+    [
+        ("NameError('x')", 1),
+        ("RuntimeError('bad shape')", 2),
+        ("RuntimeError('my cuda kernel timed out: out of memory, no NCCL connection')", 2),
+        ("FileNotFoundError('table')", 2),
+        ("__import__('torch').distributed.DistBackendError('lost')", 3),
+        ("ConnectionResetError()", 3),
+    ],
 )
 def test_only_what_may_pass_is_tried_to_the_end(error, attempts, tmp_path, scorer, workspace):
     path = sweep_with(tmp_path, scorer, f"Mine.calls = 0; raise {error}")

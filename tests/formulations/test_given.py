@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import langdit
+from langdit.api.model_files import OpenedModel
 from langdit.api.pretrained import Model
 from langdit.data.tokenizer import ByteTokenizer
 from langdit.formulations.gaussian.noise import alpha_sigma
@@ -32,7 +33,11 @@ END = ByteTokenizer.eos
 
 
 def byte_model(*changes):
-    return Model(busy_model({"model.vocab_rows": 257, "data.length": 12}, *changes).float(), ByteTokenizer())
+    return Model(
+        OpenedModel(
+            busy_model({"model.vocab_rows": 257, "data.length": 12}, *changes).float(), ByteTokenizer(), frozenset(), {}
+        )
+    )
 
 
 @EVERY

@@ -122,3 +122,38 @@ def test_no_tensor_grows_with_tokens_times_vocabulary(rows):
     blocked, plain = largest
     assert blocked == 16 * 1024
     assert plain == rows * 5 * 1024
+
+
+@pytest.mark.parametrize("path", [0, 1], ids=["blocked", "plain"])
+@pytest.mark.parametrize("regresses", [False, True])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_every_argument_of_the_loss_gets_the_formulas_gradient(path, regresses, has_bias):
+    case = Case()
+    weight = torch.tensor([0.5, 0, -2], dtype=torch.float64, requires_grad=True)
+    case.inputs.append(weight)
+    logits = case.features.hidden @ case.head.weight.T + case.features.query @ case.codebook.T
+    if has_bias:
+        logits = logits + case.head.bias
+    else:
+        case.head.bias = None
+    expected = -(weight[:, None] * logits.log_softmax(-1).gather(-1, case.tokens[..., None])[..., 0]).sum()
+    regression = None
+    if regresses:
+        regression = Regression(case.target, case.error_weight, torch.zeros(3, dtype=torch.bool))
+        error = (logits.softmax(-1) @ case.codebook - case.target).square()
+        expected = expected + (case.error_weight[:, None, None] * error).sum()
+    total = case.pair()[path].loss(case.features, case.tokens, weight, regression).total
+    assert_close(total, expected)
+    assert_close(case.gradients(total), case.gradients(expected))
+
+
+@pytest.mark.parametrize("path", [0, 1], ids=["blocked", "plain"])
+@pytest.mark.parametrize("start", [0.7, 1.0])
+def test_a_learned_temperature_gets_the_formulas_gradient(path, start):
+    case = Case()
+    temperature = torch.tensor(start, dtype=torch.float64, requires_grad=True)
+    case.inputs.append(temperature)
+    logits = case.head(case.features.hidden) + case.features.query @ case.codebook.T
+    expected = (logits / temperature).softmax(-1) @ case.codebook
+    mean = case.pair()[path].posterior_mean(case.features, temperature)
+    assert_close(case.gradients(mean.square().sum()), case.gradients(expected.square().sum()))

@@ -1,5 +1,6 @@
 """The masked diffusion baseline, after MDLM. Masks are drawn on the host, so that no step waits for a GPU."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -91,6 +92,10 @@ class Masked(Discrete):
     def denoiser_calls(self, nfe: int) -> int:
         return nfe + 1
 
+    def _steps(self, nfe: int) -> int:
+        """The calls that reveal tokens. A subclass's own `draw_samples` decides those, by the `nfe` it passes on."""
+        return self.denoiser_calls(nfe) - 1 if type(self).draw_samples is Masked.draw_samples else nfe
+
     @torch.no_grad()
     def draw_samples(self, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
         """From t to s a masked token is revealed with probability (t − s)/t, and a last call fills in by argmax.
@@ -98,19 +103,20 @@ class Masked(Discrete):
         So a token is still masked at t with probability t, and one uniform number says when it is revealed.
         """
         length = self.spec.data.length
-        times = np.linspace(1, _END_TIME, sampling.nfe + 1)
+        steps = self._steps(sampling.nfe)
+        times = np.linspace(1, _END_TIME, steps + 1)
         revealed_by = np.searchsorted(-times[1:], -draws.precise_uniform("reveal", length).ravel())
         uniform = to_device(draws.precise_uniform("token", length).ravel(), self.device)
         tokens = torch.full_like(uniform, self.mask, dtype=torch.int64)
         if sampling.given is not None:
             tokens = sampling.given.written_over(tokens.view(-1, length)).flatten()
             revealed_by.reshape(-1, length)[:, sampling.given.where.cpu().numpy()] = -1
-        for call in range(sampling.nfe + 1):
+        for call in range(steps + 1):
             hidden = self.hidden(tokens.view(-1, length), vocabulary)
             positions = to_device(np.flatnonzero(revealed_by == call), self.device)
             if not len(positions):
                 continue
-            if call < sampling.nfe:
+            if call < steps:
                 chosen = vocabulary.draw(_at(hidden, positions), uniform[positions, None], sampling.temperature)
             else:
                 chosen = vocabulary.argmax(_at(hidden, positions))
@@ -118,4 +124,5 @@ class Masked(Discrete):
         return tokens.view(-1, length)
 
     def counted_cost(self) -> formulas.ModelCost:
-        return formulas.masked(self.spec, self.counted_body())
+        other_calls = {nfe: self._steps(nfe) + 1 for nfe in self.spec.eval.nfe if self._steps(nfe) != nfe}
+        return replace(formulas.masked(self.spec, self.counted_body()), corrected_calls=other_calls)

@@ -139,9 +139,9 @@ class Formulation(LanguageModel):
             self_cond = torch.zeros_like(z).index_copy(0, index, weights[..., None] * mean)
             weight_sum = weights.detach().mean(-1).sum()
         features, gain = self.features(z, gamma, self_cond, vocabulary, batch.ramp)
-        metrics = {"gate/shortcut": gain.detach().sum() / batch.size}
+        metrics = {"gate/shortcut": gain.detach().mean()}
         if chosen.any():
-            metrics["gate/feedback"] = weight_sum / int(chosen.sum())
+            metrics["gate/feedback"] = batch.mean_of(weight_sum / int(chosen.sum()))
         return features, metrics
 
     @torch.no_grad()

@@ -12,6 +12,7 @@ from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.noise import add_noise, euler_step
 from langdit.formulations.gaussian.ode import ode_bound
 from langdit.formulations.language_model import Batch, Loss, RateGroup
+from langdit.model.corrections import note
 from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.layers import ZeroLinear
 from langdit.model.randomness import Draws, named, to_device
@@ -55,8 +56,9 @@ class LangFlow(Formulation):
     Example:
         @plugins.formulation("high-noise")
         class Mine(plugins.LangFlow):
-            def training_levels(self, batch):
-                return super().training_levels(batch) + 1
+            def noise_level(self, t):
+                gamma, slope = super().noise_level(t)
+                return gamma + 1, slope
     """
 
     traits = LANGFLOW
@@ -90,6 +92,8 @@ class LangFlow(Formulation):
         u = CUTOFF + span * t.double()
         return self.schedule.gamma(u), -span * self.schedule.beta.detach() / (u * u.log())
 
+    _built_in_level = noise_level
+
     def held_out_times(self, t: Tensor) -> tuple[Tensor, Tensor]:
         """γ gets a logistic density. The Gumbel's is so thin at low noise that one row there can add 0.1 nats.
 
@@ -103,7 +107,11 @@ class LangFlow(Formulation):
 
     def training_levels(self, batch: Batch) -> Tensor:
         """Draws γ [B], one stratum a row. Strata are dealt out at random, so γ is independent of self-conditioning."""
-        return self.schedule.gamma(to_device(batch.draws.stratified("levels", batch.size), self.device))
+        u = to_device(batch.draws.stratified("levels", batch.size), self.device)
+        if self.noise_level == self._built_in_level:
+            return self.schedule.gamma(u)  # From u to t and back would round.
+        note("noise_level")
+        return self.noise_level(((u - CUTOFF) / (1 - 2 * CUTOFF)).clamp(0, 1))[0]
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
         """Mean token CE + the mean over rows of (expected_loss(γ) − sg[the row's CE])²."""
@@ -114,7 +122,10 @@ class LangFlow(Formulation):
         weight = torch.full_like(gamma, 1 / (batch.size * batch.tokens.shape[1]))
         losses = vocabulary.loss(features, batch.tokens, weight)
         schedule_loss = (self.schedule.expected_loss(gamma) - losses.cross_entropy.mean(-1)).square().sum() / batch.size
-        parts = {"train/cross_entropy": losses.total.detach(), "train/schedule_loss": schedule_loss.detach()}
+        parts = {
+            "train/cross_entropy": batch.mean_of(losses.total),
+            "train/schedule_loss": batch.mean_of(schedule_loss),
+        }
         return Loss(losses.total + schedule_loss, metrics | parts)
 
     def rate_groups(self) -> list[RateGroup]:

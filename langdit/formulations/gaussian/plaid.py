@@ -14,6 +14,7 @@ from langdit.formulations.gaussian.codebook import normalise_rows
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.noise import add_noise, alpha_sigma, ddpm_step, prior_loss
 from langdit.formulations.language_model import Batch, Loss, RateGroup
+from langdit.model.corrections import note
 from langdit.model.head.vocabulary import Regression, Vocabulary
 from langdit.model.layers import ZeroLinear
 from langdit.model.randomness import Draws, named, to_device
@@ -61,6 +62,7 @@ class Plaid(Formulation):
     # e^(−γ) reaches thousands and multiplies ‖x̂ − x‖², so bfloat16's rounding of x̂ would show in the loss.
     precise_codebook = True
     trains_posterior_mean = True
+    summed_metrics = (*_MOMENTS, "train/reconstruction_rows")
     moments: Tensor
     """Running means of the two per-row losses and their squares, and last their weight, for bias correction."""
 
@@ -97,13 +99,19 @@ class Plaid(Formulation):
         )
         return h
 
-    def _stretch(self, shape: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+    def noise_level(self, t: Tensor) -> tuple[Tensor, Tensor]:
         """γ = γ₀ + (γ₁ − γ₀)·shape(t), and γ′."""
+        shape, slope = self.shape(t)
         span = self.gamma_1.double() - self.gamma_0.double()
         return self.gamma_0.double() + span * shape, span * slope
 
-    def noise_level(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        return self._stretch(*self.shape(t))
+    _built_in_level = noise_level
+
+    def _highest_level(self) -> Tensor:
+        if self.noise_level == self._built_in_level:
+            return self.gamma_1.double()  # By way of the shape it would round.
+        note("noise_level")
+        return self.noise_level(torch.ones(1, dtype=torch.float64, device=self.device))[0]
 
     def reconstruction_rows(self, batch_size: int) -> Tensor:
         """n = clamp(round(B·s_rec/(s_rec + s_diff)), 1, B − 1). A tensor, so that the host never waits for it."""
@@ -125,8 +133,9 @@ class Plaid(Formulation):
         def held(value: Tensor) -> Tensor:
             return torch.where(frozen.view(-1, *[1] * (value.ndim - 1)), value.detach(), value)
 
-        shape, shape_slope = self.shape(t)
-        gamma, slope = map(held, self._stretch(shape, shape_slope))
+        of_shape: list[Tensor] = []
+        with self.shape.register_forward_hook(lambda module, inputs, outputs: of_shape.extend(outputs)):
+            gamma, slope = map(held, self.noise_level(t))
         x = held(vocabulary.rows(batch.tokens))
         z = add_noise(x, gamma, draws.normal("noise", *x.shape[1:]))
         features, metrics = self.training_features(z, gamma, batch, vocabulary)
@@ -136,19 +145,19 @@ class Plaid(Formulation):
         error_weight = torch.exp(-gamma) * slope / 2
         regression = Regression(x, (diffusion_share * error_weight / length).to(x.dtype), frozen)
         losses = vocabulary.loss(features, batch.tokens, (reconstruction_share / length).to(x.dtype), regression)
-        prior = prior_loss(x, held(self.gamma_1.double().expand(len(x)))).mean(-1).sum() / batch.size
+        prior = prior_loss(x, held(self._highest_level().expand(len(x)))).mean(-1).sum() / batch.size
 
         reconstruction = losses.cross_entropy.double().mean(-1)
         diffusion = error_weight.detach() * losses.squared_error.mean(-1)
-        if shape.requires_grad:
-            # The NELBO does not depend on the shape, so the shape minimises the second moment: ∂(ℓ²) = 2ℓ·∂ℓ.
-            factor = torch.where(reconstructs, 0, 2 * diffusion)
-            for output in (shape, shape_slope):
+        # The NELBO does not depend on the shape, so the shape minimises the second moment: ∂(ℓ²) = 2ℓ·∂ℓ.
+        factor = torch.where(reconstructs, 0, 2 * diffusion)
+        for output in of_shape:
+            if output.requires_grad and output.shape == factor.shape:
                 output.register_hook(lambda gradient: gradient * factor)
         terms = ((reconstruction_share, reconstruction), (diffusion_share, diffusion))
         moments = [(share * term**power).sum() for power in (1, 2) for share, term in terms]
         metrics |= dict(zip(_MOMENTS, moments, strict=True))
-        metrics |= {"train/prior": prior.detach(), "train/reconstruction_rows": reconstructs.sum()}
+        metrics |= {"train/prior": batch.mean_of(prior), "train/reconstruction_rows": reconstructs.sum()}
         return Loss(losses.total + prior.to(x.dtype), metrics)
 
     def rate_groups(self) -> list[RateGroup]:

@@ -45,7 +45,7 @@ class BlockedVocabulary(Vocabulary):
     def _operands(self, features: Features) -> tuple[Tensor, ...]:
         return torch.split(torch.cat(features, -1).flatten(0, -2), self.block)
 
-    def posterior_mean(self, features: Features, temperature: float = 1.0) -> Tensor:
+    def posterior_mean(self, features: Features, temperature: float | Tensor = 1.0) -> Tensor:
         if torch.is_grad_enabled():  # Each block's logits are dropped, and computed again in the backward pass.
             size = max(self.block // 2, 1) if self.codebook.is_cpu else self.block  # It keeps more for each logit.
             plain = super().posterior_mean
@@ -55,7 +55,9 @@ class BlockedVocabulary(Vocabulary):
                 for block in zip(*blocks, strict=True)
             ]
         else:
-            means = [self._table.softmax(each, temperature, with_mean=True).mean for each in self._operands(features)]
+            means = [
+                self._table.softmax(each, float(temperature), with_mean=True).mean for each in self._operands(features)
+            ]
         return torch.cat(means).view_as(features.query)
 
     @torch.no_grad()

@@ -121,7 +121,7 @@ class _BlockedLoss(torch.autograd.Function):
         weight: Tensor,
         operand: Tensor,
         head_weight: Tensor,
-        head_bias: Tensor,
+        head_bias: Tensor | None,
         codebook: Tensor,
         target: Tensor | None,
         error_weight: Tensor | None,
@@ -139,13 +139,16 @@ class _BlockedLoss(torch.autograd.Function):
         cross_entropy = sums.cross_entropy.view_as(tokens)
         error = sums.residual.square().sum(-1).view_as(tokens)
         total = (weight[:, None] * cross_entropy).sum()
+        weight_gradient = cross_entropy.sum(-1) if weight.requires_grad else None
         regression_gradients: tuple[Tensor | None, ...] = (None, None)
         if regression is not None:
-            cross_entropy *= weight[:, None] != 0
+            if not weight.requires_grad:
+                cross_entropy *= weight[:, None] != 0
             total = total + (regression.weight * error.view(-1, 1)).sum()
             regression_gradients = (-2 * regression.weight * sums.residual).unflatten(0, tokens.shape), error.sum(-1)
-        shared = map(sums.shared_gradient, ("weight", "bias", "codebook"))
-        ctx.gradients = (sums.operand_gradient.view_as(operand), *shared, *regression_gradients)
+        bias_gradient = None if head_bias is None else sums.shared_gradient("bias")
+        shared = sums.shared_gradient("weight"), bias_gradient, sums.shared_gradient("codebook")
+        ctx.gradients = (weight_gradient, sums.operand_gradient.view_as(operand), *shared, *regression_gradients)
         ctx.mark_non_differentiable(cross_entropy, error)
         return total, cross_entropy, error
 
@@ -155,7 +158,7 @@ class _BlockedLoss(torch.autograd.Function):
         gradients = ctx.gradients
         del ctx.gradients  # With no other owner, autograd takes them over instead of copying.
         scaled = (None if gradient is None else gradient.mul_(incoming[0]) for gradient in gradients)
-        return None, None, None, None, None, None, *scaled, None
+        return None, None, None, None, None, *scaled, None
 
 
 def blocked_loss(
@@ -168,8 +171,8 @@ def blocked_loss(
     regression: Regression | None,
 ) -> TokenLosses:
     """Computes `Vocabulary.loss` for `block` tokens at a time. The result can be differentiated once."""
-    fixed = (table, block, vocabulary.detach, torch.is_grad_enabled(), tokens, weight)
-    learned = (torch.cat(features, -1), vocabulary.head.weight, vocabulary.head.bias, vocabulary.codebook)
+    fixed = (table, block, vocabulary.detach, torch.is_grad_enabled(), tokens)
+    learned = (weight, torch.cat(features, -1), vocabulary.head.weight, vocabulary.head.bias, vocabulary.codebook)
     regression_inputs = regression or (None, None, None)
     apply: Callable[..., tuple[Tensor, Tensor, Tensor]] = _BlockedLoss.apply
     return TokenLosses(*apply(*fixed, *learned, *regression_inputs))

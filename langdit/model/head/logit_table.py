@@ -85,7 +85,8 @@ class LogitTable:
         self.row_multiple = 64 if codebook.is_cuda else 16
         """Fast products need aligned rows, and GPT-2 has 50,257."""
         padded = math.ceil(self.size / self.row_multiple) * self.row_multiple
-        self.bias = functional.pad(head.bias.detach(), (0, padded - self.size), value=_BELOW_ANY_LOGIT)
+        bias = head.weight.new_zeros(self.size) if head.bias is None else head.bias.detach()
+        self.bias = functional.pad(bias, (0, padded - self.size), value=_BELOW_ANY_LOGIT)
         of_head = slice(0, self.width)
         of_codebook = slice(self.width, None)
         if precision.bfloat16_head == precision.bfloat16_codebook:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from langdit.model.corrections import note
+
 
 class Features(NamedTuple):
     """What the logits are made of: the head's input, and the shortcut's query.
@@ -52,7 +54,7 @@ class TokenLosses(NamedTuple):
     total: Tensor
     """The weighted sum over all tokens. Only this has a gradient."""
     cross_entropy: Tensor
-    """[B, L]; beside a regression, zero on the rows where it has no weight."""
+    """[B, L]; beside a regression, zero on the rows whose weight is a constant zero."""
     squared_error: Tensor
     """[B, L]; zero without a regression."""
 
@@ -102,10 +104,11 @@ class Vocabulary:
         codebook = self.codebook.detach() if self.detach else self.codebook
         return self._head_logits(features.hidden) + features.query @ codebook.T
 
-    def posterior_mean(self, features: Features, temperature: float = 1.0) -> Tensor:
+    def posterior_mean(self, features: Features, temperature: float | Tensor = 1.0) -> Tensor:
         """Returns x̂ = softmax(logits/temperature)·C, [B, L, e]. It can be differentiated."""
         logits = self.logits(features)
-        return (logits if temperature == 1 else logits / temperature).softmax(-1) @ self.codebook
+        is_neutral = not isinstance(temperature, Tensor) and temperature == 1  # A learned one needs its gradient.
+        return (logits if is_neutral else logits / temperature).softmax(-1) @ self.codebook
 
     @torch.no_grad()
     def posterior(self, features: Features, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -137,19 +140,21 @@ class Vocabulary:
     def loss(
         self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None
     ) -> TokenLosses:
-        """Sums weight·CE + regression.weight·‖x̂ − target‖² over the tokens. `weight` is [B] and gets no gradient."""
+        """Sums weight·CE + regression.weight·‖x̂ − target‖² over the tokens. `weight` is [B], and may be learned."""
+        if weight.requires_grad:
+            note("loss_weight")
         if regression is None:
             cross_entropy = _cross_entropy(self.logits(features), tokens)
-            total = (weight.detach()[:, None] * cross_entropy).sum()
+            total = (weight[:, None] * cross_entropy).sum()
             return TokenLosses(total, cross_entropy.detach(), torch.zeros_like(cross_entropy))
         codebooks = torch.where(regression.frozen[:, None, None], self.codebook.detach(), self.codebook)
         shortcut_codebooks = codebooks.detach() if self.detach else codebooks
         logits = self._head_logits(features.hidden) + features.query @ shortcut_codebooks.mT
         error = (logits.softmax(-1) @ codebooks - regression.target).square().sum(-1)
-        rows = weight.nonzero()[:, 0]
+        rows = torch.arange(len(weight), device=weight.device) if weight.requires_grad else weight.nonzero()[:, 0]
         of_weighted_rows = _cross_entropy(logits.index_select(0, rows), tokens[rows])
         cross_entropy = torch.zeros_like(error).index_copy(0, rows, of_weighted_rows)
-        total = (weight.detach()[:, None] * cross_entropy + regression.weight[:, None] * error).sum()
+        total = (weight[:, None] * cross_entropy + regression.weight[:, None] * error).sum()
         return TokenLosses(total, cross_entropy.detach(), error.detach())
 
 

@@ -47,7 +47,7 @@ def attempt(
         raise InputError(f"a worker's node cannot see the workspace {setup.workspace}. Mount it there, or use S3.")
     if distributed.device.type == "cpu":
         keep_freed_pages()
-    activate(job.plugins)
+    activate(job.plugins, workspace.store.download)
     check_this_device(run.resources, run.spec().train.precision == "bf16")  # This node may have joined since the start.
     with ExitStack() as locks:
         # The process that writes holds the lock, because it may outlive the sweep that started it.

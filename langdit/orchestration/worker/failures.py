@@ -1,13 +1,12 @@
 """Turns an error in a worker into its run's outcome: what to tell the user, and whether to try again."""
 
-import re
 import traceback
 
 from langdit import registry
-from langdit.errors import InputError, first_line, is_disk_full
+from langdit.errors import InputError, is_disk_full
 from langdit.orchestration.messages import Job, Outcome
 from langdit.registry.kinds import KINDS
-from langdit.registry.plugin_code import blame, line_in_plugin
+from langdit.registry.plugin_code import blame, explained, line_in_plugin
 from langdit.registry.table import Part
 from langdit.values import as_list
 from langdit.workspace.stores.documents import DamagedFileError
@@ -26,12 +25,21 @@ _MISTAKES = (
     ValueError,
 )
 """Errors that the same code would raise again."""
-_DEVICES_AND_NETWORKS = re.compile(r"cuda|cudnn|cublas|nccl|gloo|connection|timed? ?out", re.IGNORECASE)
+_WRONG_PATHS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
+_DEVICES_AND_NETWORKS = ("torch.cuda.", "torch.distributed.", "ray.")
 
 
 def _is_machine_fault(error: Exception) -> bool:
-    # torch raises RuntimeError for a lost peer and for a wrong shape alike, so only the message tells.
-    return isinstance(error, OSError) or bool(_DEVICES_AND_NETWORKS.search(f"{type(error).__name__} {error}"))
+    """Judges by the error's type and by where it was raised. Its message may hold any word."""
+    import torch
+
+    if isinstance(error, OSError):
+        return not (isinstance(error, _WRONG_PATHS) and line_in_plugin(error))
+    if isinstance(error, torch.AcceleratorError | torch.distributed.DistError):
+        return True
+    # Gloo raises a plain RuntimeError for a lost peer.
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(modules) and f"{modules[-1]}.".startswith(_DEVICES_AND_NETWORKS)
 
 
 def _plugin_parts(job: Job) -> list[Part]:
@@ -42,7 +50,7 @@ def _plugin_parts(job: Job) -> list[Part]:
 
 
 def _cause(error: Exception, job: Job) -> str:
-    cause = f"{type(error).__name__}: {first_line(error)}"
+    cause = explained(error)
     culprit = blame(error, _plugin_parts(job))
     if line_in_plugin(error):
         return f"{culprit} raised {cause}"

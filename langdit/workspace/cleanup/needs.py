@@ -70,6 +70,11 @@ class Needs:
                 steps.add(folder.label.identity["train.continue_from.step"])
         return steps
 
+    def plugin_files(self) -> set[str]:
+        """The paths of the files that the studies' plugins declare. A checkpoint has copies of its own."""
+        studies = [study for study in self._workspace.studies.all() if study.id != self._without]
+        return {file.stored_at for study in studies for plugin in study.plugins for file in plugin.data.values()}
+
     def token_files(self, going: Collection[RunKey] = ()) -> set[str]:
         """The keys of the token files that a study or a run's folder uses, once the runs `going` are gone."""
         identities = [folder.label.identity for key, folder in self.folders.items() if key not in going]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from langdit.errors import InputError
+from langdit.registry.plugin_code import STORED_FILES
 from langdit.sweep.run import Run, RunKey
 from langdit.workspace.cleanup.needs import Needs
 from langdit.workspace.run_folders.folder import (
@@ -25,7 +26,14 @@ from langdit.workspace.studies.record import Study
 from langdit.workspace.workspace import Workspace
 
 Kind = Literal[
-    "runs", "set-aside runs", "token files", "damaged checkpoints", "earlier checkpoints", "optimiser states", "records"
+    "runs",
+    "set-aside runs",
+    "token files",
+    "plugin files",
+    "damaged checkpoints",
+    "earlier checkpoints",
+    "optimiser states",
+    "records",
 ]
 _BEING_REMOVED = "being-removed.json"
 _DATA_KEY = re.compile(r"[0-9a-f]{16}")
@@ -68,6 +76,15 @@ def _token_removals(store: Store, keys: set[str]) -> Iterator[Removal]:
             yield from _removal(store, "token files", f"data/{key}", _TOKEN_FILE)
 
 
+def _plugin_file_removals(store: Store, needs: Needs) -> Iterator[Removal]:
+    needed = needs.plugin_files()
+    for name, size in store.sizes(STORED_FILES).items():
+        path = f"{STORED_FILES}/{name}"
+        is_behind_a_link = store.leads_outside(f"./{path}")
+        if re.fullmatch(r"[0-9a-f]{64}", name) and path not in needed and not is_behind_a_link:
+            yield Removal("plugin files", path, {path: size})
+
+
 def _children_first(runs: Sequence[Run]) -> list[Run]:
     """Were a command killed halfway, no run may be left that continues one which is gone."""
     return sorted({run.key: run for run in runs}.values(), key=lambda run: -run.first_step)
@@ -89,6 +106,7 @@ def to_remove(workspace: Workspace, study: Study) -> list[Removal]:
         for path in paths:
             removals += _removal(store, "runs", path, OWN_FILE)
     removals += _token_removals(store, {run.data_key for run in study.needed_runs} - needs.token_files(going))
+    removals += _plugin_file_removals(store, needs)
     for path in workspace.studies.paths_of(study):
         folder, _, name = path.partition("/")
         removals.append(Removal("records", path, {path: store.sizes(folder).get(name, 0)}))
@@ -127,6 +145,7 @@ def to_prune(workspace: Workspace, optimizer_state: bool, earlier_checkpoints: b
             removals += _removal(store, "set-aside runs", path, OWN_FILE)
     keys = {name for name in store.children("data") if _DATA_KEY.fullmatch(name)}  # A user's copy has another name.
     removals += _token_removals(store, keys - needs.token_files())
+    removals += _plugin_file_removals(store, needs)
     for key, folder in needs.folders.items():
         removals += _removal(store, "damaged checkpoints", folder.path, OWN_FILE, "damaged")
         if not (optimizer_state or earlier_checkpoints) or key not in needs.requests or key in needs.running:

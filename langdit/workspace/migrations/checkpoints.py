@@ -9,4 +9,4 @@ def current_description(described: dict[str, Any]) -> dict[str, Any]:
     Format 1 named its plugins and held no copy of them. Format 3 had the setting `eval.nelbo_estimator`.
     """
     evaluation = {key: value for key, value in described["spec"]["eval"].items() if key != "nelbo_estimator"}
-    return {"plugin_ids": [], **described, "spec": described["spec"] | {"eval": evaluation}}
+    return {"plugin_ids": [], "sampling": {}, **described, "spec": described["spec"] | {"eval": evaluation}}

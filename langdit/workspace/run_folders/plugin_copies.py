@@ -1,10 +1,10 @@
-"""The source of plugins, as it is kept with runs and checkpoints. Reading it back runs nothing."""
+"""Plugins, as they are kept with runs and checkpoints. Reading it back runs nothing."""
 
 from collections.abc import Callable, Iterable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from langdit.registry.plugin_code import Plugin
+from langdit.registry.plugin_code import Plugin, unpack
 from langdit.workspace.stores.documents import DamagedFileError, decode_json, encode_json
 
 
@@ -17,9 +17,18 @@ def plugin_files(plugins: Iterable[Plugin]) -> dict[str, bytes]:
     """The files that store these plugins, by path: each one's source, and after that its description."""
     files: dict[str, bytes] = {}
     for plugin in plugins:
-        for member in plugin.group or (plugin,):
+        for member in plugin.members:
             files |= {f"plugins/{member.digest}/{name}": source.encode() for name, source in member.files.items()}
         files[f"plugins/{plugin.id}.json"] = encode_json(_described(plugin), indent=1)
+    return files
+
+
+def declared_files(plugins: Iterable[Plugin]) -> dict[str, Path]:
+    """This machine's copy of each file that these plugins declare, by the path at which it is stored."""
+    files = {}
+    for member in (member for plugin in plugins for member in plugin.members if member.data):
+        copy = unpack(member)
+        files |= {file.stored_at: copy / name for name, file in member.data.items()}
     return files
 
 
@@ -30,7 +39,7 @@ def stored_plugin(plugin_id: str, read: Callable[[str], bytes], where: str) -> P
         digest = expected_id.partition("/")[0]
         inside = [name for name in described["files"] if not {"..", "/"} & set(PurePosixPath(name).parts)]
         plugin = Plugin(
-            **{key: described[key] for key in ("label", "module", "folder")},
+            **{key: described[key] for key in described.keys() - {"id", "files", "group"}},
             files={name: read(f"plugins/{digest}/{name}").decode() for name in inside},
             group=tuple(restored(member, member["id"]) for member in described["group"]),
         )

@@ -97,7 +97,9 @@ def _changed_settings(stored: Run, asked: Run) -> list[str]:
         elif was != value and not key.startswith("resources."):
             changes.append(f"{key} was {show(was)} and is {show(value)}")
     if stored.plugin_ids != asked.plugin_ids:
-        changes.append("a plugin has changed")
+        changes.append("a plugin has changed, or a module or file that it reads")
+    elif stored.identity.get("corrections") != asked.identity.get("corrections"):
+        changes.append("an earlier release ignored a part of its plugin in training")
     return changes or ["a plugin of its evaluation, or the steps that are compared, have changed"]
 
 

@@ -4,13 +4,16 @@ import re
 import shlex
 import unicodedata
 from collections import Counter
+from typing import Any
 
 from langdit.config.source_files import DICTIONARY, SourceFiles
 from langdit.errors import InputError
+from langdit.registry.plugin_code import STORED_FILES, Plugin
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides
 from langdit.sweep.run import Run
 from langdit.values import Settings
+from langdit.workspace.run_folders.plugin_copies import declared_files
 from langdit.workspace.stores.base import Store
 
 RECORD_NAME = r"[0-9a-f]{16}\.json"
@@ -80,6 +83,11 @@ class Study(Settings):
         return [run for plan in self.plans for run in plan.runs]
 
     @property
+    def plugins(self) -> list[Plugin]:
+        """Its copies of plugins and their helper modules."""
+        return list(self.request.sources.plugins.values()) if self.request else []
+
+    @property
     def needed_runs(self) -> list[Run]:
         """The runs that its figures rest on. A finding or a best value also reads those that `--only` left out."""
         runs = []
@@ -95,13 +103,19 @@ class Studies:
     def __init__(self, store: Store) -> None:
         self._store = store
 
+    def _parse(self, record: Any) -> Study:
+        study = Study.model_validate(record)
+        if study.request:
+            study.request.sources.fetch_from(self._store.download)
+        return study
+
     def _records(self) -> dict[str, Study | None]:
         repair = "Its backup stands in for it, until that study's `langdit sweep run` writes it again."
-        records = self._store.records("studies", RECORD_NAME, Study.model_validate, repair)
+        records = self._store.records("studies", RECORD_NAME, self._parse, repair)
         damaged = [name for name, study in records.items() if study is None]
         if damaged:
             lost = "That study is left out, until its `langdit sweep run` is given again."
-            records |= self._store.records("backups", "|".join(map(re.escape, damaged)), Study.model_validate, lost)
+            records |= self._store.records("backups", "|".join(map(re.escape, damaged)), self._parse, lost)
         return records
 
     def all(self) -> list[Study]:
@@ -134,6 +148,11 @@ class Studies:
         return [f"backups/{study.id}.json", f"studies/{study.id}.json"]
 
     def write(self, study: Study) -> None:
-        """Stores a study, in place of any with its id."""
+        """Stores a study, in place of any with its id. Its plugins' files go first, each once for the workspace."""
+        for plugin in (plugin for plugin in study.plugins if plugin.data):
+            stored = {f"{STORED_FILES}/{name}" for name in self._store.files(STORED_FILES)}
+            if any(file.stored_at not in stored for file in plugin.data.values()):
+                for path, copy in declared_files([plugin]).items():
+                    self._store.upload(path, copy)
         for path in self.paths_of(study):
             self._store.write_json(path, study.model_dump(mode="json"))
