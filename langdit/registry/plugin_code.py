@@ -194,9 +194,9 @@ def _refuse_undeclared(loaded: _Loaded, source: str, path: Path) -> None:
         if any(path == user_path(f"./{name}", copy) for name in (*other.files, *other.data)):
             return
     plugin = loaded.plugin
-    if cache_folder().resolve() in path.parents:
+    if cache_folder().resolve() / "plugins" in path.parents:
         meant = user_path(os.path.relpath(path, loaded.copy), plugin.home)
-    elif plugin_reads.is_installed(path) or (plugin_reads.is_cached(path) and plugin.home not in path.parents):
+    elif plugin_reads.is_installed(path) or (plugin_reads.is_cached(path) and not plugin_reads.is_cached(plugin.home)):
         return
     else:
         meant = path

@@ -84,6 +84,8 @@ def _opening(file: object, flags: int) -> None:
     if source is None:
         return
     path = user_path(os.fsdecode(file))  # type: ignore[arg-type]
+    if path.is_dir():  # `tempfile` opens a new file by the name of its folder.
+        return
     if flags & (os.O_TRUNC | os.O_EXCL):
         _made_here.add(path)
     elif not flags & os.O_WRONLY and _made_here.isdisjoint((path, *path.parents)):

@@ -58,6 +58,12 @@ def _group_state(group: Mapping[str, Any], as_built: Mapping[str, Any]) -> dict[
     return state
 
 
+def _assigned_attributes(optimizer: Optimizer, as_built: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers and tensors that its steps have assigned to it, such as a count of those steps."""
+    plain = {name: value for name, value in vars(optimizer).items() if type(value) in (bool, int, float, Tensor)}
+    return {name: value for name, value in plain.items() if value is not as_built.get(name)}
+
+
 class OptimizerState:
     """Saves and restores the state of a model's optimisers, by the names of its parameters."""
 
@@ -66,6 +72,7 @@ class OptimizerState:
         owners = {each: owner for owner in optimizers for group in owner.param_groups for each in group["params"]}
         self._owned = {name: (owners[each], each) for name, each in parameters.items()}
         self._as_built = [dict(group) for group in self._groups]
+        self._optimizers = [(optimizer, dict(vars(optimizer))) for optimizer in optimizers]
 
     def _of(self, name: str) -> dict[str, Any]:
         owner, parameter = self._owned[name]
@@ -83,8 +90,9 @@ class OptimizerState:
                 else:
                     other_state.setdefault(name, {})[kind] = value
         groups = [_group_state(group, built) for group, built in zip(self._groups, self._as_built, strict=True)]
-        if other_state or any(groups):
-            text = json.dumps(_packed([other_state, groups], _JSON_ENTRY, tensors))
+        attributes = [_assigned_attributes(*each) for each in self._optimizers]
+        if other_state or any(groups) or any(attributes):
+            text = json.dumps(_packed([other_state, groups, *attributes], _JSON_ENTRY, tensors))
             tensors[_JSON_ENTRY] = torch.tensor(list(text.encode()), dtype=torch.uint8)
         return tensors
 
@@ -96,8 +104,10 @@ class OptimizerState:
                 name, _, kind = entry.rpartition("/")
                 self._of(name)[kind] = value
         if _JSON_ENTRY in stored:
-            states, groups = _unpacked(json.loads(bytes(stored[_JSON_ENTRY].tolist())), tensors)
+            states, groups, *attributes = _unpacked(json.loads(bytes(stored[_JSON_ENTRY].tolist())), tensors)
             for name, others in states.items():
                 self._of(name).update(others)
             for group, changed in zip(self._groups, groups, strict=True):
                 group.update(changed)
+            for (optimizer, _), assigned in zip(self._optimizers, attributes, strict=False):
+                vars(optimizer).update(assigned)

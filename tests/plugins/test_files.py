@@ -123,13 +123,19 @@ def test_a_fallback_does_not_hide_an_undeclared_file(sweep_of):
 )
 def test_a_later_read_is_refused_too(source, settings, code, sweep_of, tmp_path, workspace):
     source = source.replace("VALUE", reading("table.safetensors", repr(str(tmp_path / "table.safetensors"))))
-    errors = run_here(sweep_of({"idea.py": source}, ["idea.py"], settings), "--debug", expect=code)[1]
+    errors = run_here(sweep_of({"idea.py": source}, ["idea.py"], settings), expect=code)[1]
     assert "files: [table.safetensors]" in " ".join(errors.split())
+
+
+def test_a_temporary_file_does_not_open_its_folder_to_the_plugin(sweep_of, tmp_path):
+    source = f"import tempfile\ntempfile.NamedTemporaryFile(dir={str(tmp_path)!r})\nopen('{tmp_path}/table.txt')"
+    with pytest.raises(langdit.InputError, match=r"files: \[table.txt\]"):
+        loaded(sweep_of({"idea.py": source}, ["idea.py"]))
 
 
 def test_libraries_read_their_own_files_and_a_plugin_those_that_it_has_made(sweep_of):
     source = """
-import importlib.metadata, importlib.resources, tempfile, traceback, zoneinfo, this
+import importlib.metadata, importlib.resources, tempfile, traceback, zoneinfo
 importlib.metadata.version("torch"), traceback.format_stack(), zoneinfo.ZoneInfo("Asia/Tokyo"), open(__file__).read()
 VALUE = importlib.resources.files("torch").joinpath("version.py").read_text()
 with tempfile.TemporaryDirectory() as folder:
@@ -227,6 +233,7 @@ def test_the_listed_module_of_a_package_counts_only_between_rivals(sweep_of):
     assert digest(sweep_of(sources, ["lab.a"])) != digest(sweep_of(sources, ["lab.b"]))
 
 
+@pytest.mark.slow
 def test_a_study_and_its_model_do_without_the_users_files(sweep_of, tmp_path, workspace, monkeypatch):
     temporary = tmp_path / "temporary"
     temporary.mkdir()
@@ -234,7 +241,7 @@ def test_a_study_and_its_model_do_without_the_users_files(sweep_of, tmp_path, wo
     sources = {"idea.py": "import helper" + LAYER.replace("VALUE", f"helper.GAIN * {reading('table.safetensors')}")}
     entries = [{"path": "idea.py", "files": ["table.safetensors"]}]
     sweep = sweep_of(sources | {"helper.py": "GAIN = 5"}, entries, {"model.ff": "mine"})
-    run_here(sweep, "--name", "first")
+    run_here(sweep, "--name", "first", "--debug")
     assert not list(temporary.glob("langdit*"))
     folder = run_folder(workspace, "R1-seed1")
     table = (tmp_path / "table.safetensors").read_bytes()

@@ -232,9 +232,11 @@ from langdit import plugins
 class Counting(torch.optim.Optimizer):
     def __init__(self, spec, groups):
         super().__init__(groups, {"boost": 1.0})
+        self.steps = 0
 
     @torch.no_grad()
     def step(self):
+        self.steps += 1
         for group in self.param_groups:
             group["boost"] *= 1.1
             for each in group["params"]:
@@ -242,7 +244,7 @@ class Counting(torch.optim.Optimizer):
                 state["count"] = state.get("count", 0) + 1
                 state["recent"] = [*state.get("recent", [])[-1:], (each.grad.clone(), {0: None})]
                 each -= group["lr"] * group["boost"] / state["count"] * sum(grad for grad, _ in state["recent"])
-                each += 1e-3 * torch.randn_like(each)
+                each += 1e-3 / self.steps * torch.randn_like(each)
 """
 
 

@@ -25,7 +25,7 @@ def plugin_files(plugins: Iterable[Plugin]) -> dict[str, bytes]:
 
 def declared_files(plugins: Iterable[Plugin]) -> dict[str, Path]:
     """This machine's copy of each file that these plugins declare, by the path at which it is stored."""
-    files = {}
+    files: dict[str, Path] = {}
     for member in (member for plugin in plugins for member in plugin.members if member.data):
         copy = unpack(member)
         files |= {file.stored_at: copy / name for name, file in member.data.items()}
