@@ -181,9 +181,10 @@ def unpack(plugin: Plugin, fetch: Fetch | None = None) -> Path:
     return copy
 
 
-def _how_to_declare(plugin: str, file: str, from_source: str) -> str:
+def _how_to_declare(plugin: Plugin, file: str, from_source: str) -> str:
+    reference = Path(plugin.label).name if plugin.folder is None else plugin.label
     return (
-        f"Declare it in the sweep file, as in `plugins: [{{path: {plugin}, files: [{file}]}}]`, and open the copy "
+        f"Declare it in the sweep file, as in `plugins: [{{path: {reference}, files: [{file}]}}]`, and open the copy "
         f'that is sent with the plugin: `Path(__file__).parent / "{from_source}"`.'
     )
 
@@ -213,8 +214,7 @@ def _refuse_undeclared(loaded: _Loaded, source: str, path: Path) -> None:
     if meant == path and plugin.home not in path.parents:
         name = path.name
         written = str(path)
-    reference = Path(plugin.label).name if plugin.folder is None else plugin.label
-    advice = _how_to_declare(reference, written, os.path.relpath(loaded.copy / name, Path(source).parent))
+    advice = _how_to_declare(plugin, written, os.path.relpath(loaded.copy / name, Path(source).parent))
     raise InputError(f"it reads {meant}, which is no part of its identity. {advice}")
 
 
@@ -359,8 +359,9 @@ def explained(error: BaseException) -> str:
         return str(error)
     cause = f"{type(error).__name__}: {first_line(error)}"
     # Libraries that are written in Rust have no type for it.
-    if line_in_plugin(error) and (isinstance(error, FileNotFoundError) or "(os error 2)" in cause):
-        advice = _how_to_declare("PLUGIN", "FILE", "FILE")
+    if (found := line_in_plugin(error)) and (isinstance(error, FileNotFoundError) or "(os error 2)" in cause):
+        plugin = next(each for each, _, _ in _ACTIVE.values() if found[0] in map(each.user_path, each.files))
+        advice = _how_to_declare(plugin, "FILE", "FILE")
         return f"{cause.rstrip('.')}. A plugin has only the files that it declares. {advice}"
     return cause
 
