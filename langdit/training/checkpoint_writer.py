@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from langdit.data.tokenizer import Tokenizer
@@ -56,7 +57,7 @@ class CheckpointWriter:
             "sampling": self._run.evaluations[0].model_dump(include={"sampler", "sampler_options", "sampler_plugin"}),
         }
         plugins = active_plugins(self._run.plugin_ids)
-        files = {**self._tokenizer.files(), **plugin_files(plugins), **declared_files(plugins)}
+        files: dict[str, bytes | Path] = {**self._tokenizer.files(), **plugin_files(plugins), **declared_files(plugins)}
         checkpoint.write(state, description | code_provenance(), files, totals)
         self._folder.prune()
         self._heartbeat.write_seconds = time.monotonic() - began
