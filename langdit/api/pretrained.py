@@ -15,6 +15,7 @@ from langdit.config.settings import RunSpec
 from langdit.data.tokenizer import Tokenizer, fetch_tokenizer
 from langdit.errors import InputError
 from langdit.evaluation.model_evaluator import chunk_rows
+from langdit.files import user_path
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.language_model import Given, Sampling
 from langdit.formulations.sampling import Sampler, draw
@@ -257,6 +258,6 @@ def load(
     target = usable_device(str(device))
     given = [read_plugin(str(plugin), Path.cwd()) for plugin in plugins]
     opened = open_model(str(path), step, given, trust_stored_plugins)
-    if tokenizer is not None and Path(tokenizer).is_dir():
-        tokenizer = str(Path(tokenizer).resolve())
+    if tokenizer is not None and user_path(tokenizer).is_dir():
+        tokenizer = str(user_path(tokenizer))
     return Model(opened._replace(model=opened.model.to(target), tokenizer=tokenizer or opened.tokenizer))

@@ -73,8 +73,10 @@ def sample(
     ] = None,
     count: Annotated[int, typer.Option("--count", "--samples", "-n", min=1, help="How many.")] = 8,
     nfe: Annotated[int | None, typer.Option(min=1, help="Denoising steps. By default the run's own.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="With its id, this fixes a sample.")] = 0,
-    temperature: Annotated[float, typer.Option(help="Divides the logits.")] = 1.0,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="With its id, this fixes a sample. By default the run's.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="Divides the logits. By default the run's.")] = None,
     batch: Batch = None,
     step: Step = None,
     keep_special: Annotated[
@@ -86,8 +88,9 @@ def sample(
         bool, typer.Option("--trust-stored-plugins", help="Run the copy of its plugins that is stored with the model.")
     ] = False,
     sampler: Annotated[
-        str | None, typer.Option(help="euler, heun, ddpm or a plugin's. By default the model's own.")
+        str | None, typer.Option(help="own, euler, heun, ddpm or a plugin's. By default the run's.")
     ] = None,
+    self_cond: Annotated[str | None, typer.Option(help="plain or weighted. By default the run's.")] = None,
     prompt: Annotated[str | None, typer.Option(help="Text that every sample starts with.")] = None,
     suffix: Annotated[str | None, typer.Option(help="Text that every sample ends with.")] = None,
     device: Device = "cpu",
@@ -113,7 +116,15 @@ def sample(
             "yellow",
         )
     rows = loaded.sample(
-        count, nfe, seed, temperature=temperature, batch=batch, sampler=sampler, prompt=prompt, suffix=suffix
+        count,
+        nfe,
+        seed,
+        temperature=temperature,
+        batch=batch,
+        sampler=sampler,
+        self_cond=self_cond,
+        prompt=prompt,
+        suffix=suffix,
     )
     records = [_record(loaded, index, ids, keep_special) for index, ids in enumerate(rows.tolist())]
     if out is None:

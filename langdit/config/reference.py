@@ -17,7 +17,7 @@ from langdit.config.resolve import (
 )
 from langdit.config.schema import description_of, documented_settings
 from langdit.config.settings import RunSpec
-from langdit.config.sweep_file import MatchEntry, SweepFile, VariantEntry
+from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, VariantEntry
 from langdit.text import listed
 
 COMMAND = "python -m langdit.config.reference > docs/reference/settings.md"
@@ -54,6 +54,8 @@ def settings_reference() -> str:
         "# Sweep files and settings",
         "## The keys of a sweep file",
         _keys_table(SweepFile),
+        "### An entry of `plugins`",
+        _keys_table(PluginEntry),
         "### An entry of `variants`",
         _keys_table(VariantEntry),
         "### A variant's `match`",

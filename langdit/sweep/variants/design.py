@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from langdit.config.resolve import Layer, make_layer
-from langdit.config.sweep_file import MatchEntry, SweepFile, check_name
+from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, check_name
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError, suggest
 from langdit.sweep.comparison import Comparison, ladder_comparisons, pair
@@ -44,7 +44,7 @@ class Design:
         self.rungs: dict[str, Layer] = {}
         self.full = ""
         """The rung that removals and crossings start from."""
-        self.plugins: list[tuple[str, Path]] = []
+        self.plugins: list[tuple[PluginEntry, Path]] = []
         self.labels: dict[str, str] = {}
         for path, file in files.items():
             self._apply(path, file)

@@ -64,7 +64,7 @@ class Variant:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides its weights, apart from the seed."""
-        identity = training_identity(self.spec, self.content_hashes)
+        identity = training_identity(self.spec, self.content_hashes) | costs.corrections(self.spec)
         return identity | {"parent": self.parent.key} if self.parent else identity
 
     @cached_property
@@ -75,7 +75,7 @@ class Variant:
     @cached_property
     def evaluations(self) -> tuple[Evaluation, ...]:
         """Its evaluations, with the headline first."""
-        return evaluations_of(self.spec, self.content_hashes)
+        return tuple(costs.corrected(each, self.spec) for each in evaluations_of(self.spec, self.content_hashes))
 
     @cached_property
     def metrics(self) -> tuple[Metric, ...]:

@@ -21,7 +21,7 @@ MANIFEST = "manifest.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 EVALUATION_FILE = r"\d{9,}-\w+(\.\w+)?\.json"
 
-_PLUGIN_FILE = r"plugins/[0-9a-f]{16}/.+\.(py|json)"
+_PLUGIN_FILE = r"plugins/([0-9a-f]{16}/.+\.(py|json)|files/[0-9a-f]{64})"
 _CHECKPOINT_FILE = rf"((model|ema|optimizer)\.safetensors|(manifest|spec|tokenizer\w*)\.json|{_PLUGIN_FILE})"
 OWN_FILE = re.compile(
     rf"(run|state|progress|set-aside)\.json|log\.txt|(journal|keep)/\d+\.json|{_PLUGIN_FILE}"
