@@ -6,7 +6,7 @@ from contextlib import suppress
 from filelock import Timeout
 
 from langdit import registry
-from langdit.data.assets import check_preparable
+from langdit.data.assets import check_preparable, check_stored_tokens
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.stages import StoredStages
 from langdit.orchestration.capacity import check_this_device, check_this_machine
@@ -80,6 +80,13 @@ def check_corpora(workspace: Workspace, runs: Sequence[Run]) -> None:
     for key, run in {run.data_key: run for run in runs}.items():
         with run.blamed("data.source"):
             check_preparable(workspace, key, run.spec().data)
+
+
+def check_stored_corpora(workspace: Workspace, runs: Sequence[Run]) -> None:
+    """Refuses a corpus whose stored token files were misread, even if its runs have finished."""
+    for key, run in {run.data_key: run for run in runs}.items():
+        with run.blamed("data.source"):
+            check_stored_tokens(workspace, key, run.spec().data)
 
 
 def fetch_scorers(runs: Sequence[Run]) -> dict[str, str]:

@@ -68,6 +68,7 @@ class Session:
             preflight.check_machine(pending, one_worker=self._placement.in_process)
         scorers = preflight.fetch_scorers(pending)
         self._lease_is_lost = lock_workspace()
+        preflight.check_stored_corpora(workspace, self._runs)
 
         # The mirror is closed last, so that its final update sees the runs as they ended.
         with ExitStack() as mirroring, ExitStack() as scheduling:
