@@ -51,9 +51,7 @@ def test_nothing_is_left(ending, tmp_path, scorer, workspace, start, traps, monk
     running.finish(expect=code)
     wait_for(lambda: not running.family(), "everything to end")
 
-    # A process that is killed cannot delete the copies of the plugins that it has loaded.
-    own = set(temporary.glob("langdit-plugin-*")) if ending == "command killed" else set()
-    assert set(temporary.iterdir()) == own
+    assert list(temporary.iterdir()) == []
     assert not any(folder.exists() for folder in folders)
     assert [path.relative_to(home) for path in (*home.iterdir(), *home.glob("*/*"))] == [
         Path(".cache"),
