@@ -13,10 +13,10 @@ from urllib.parse import quote
 _USER_INFO = re.compile(
     r"""
     (?: (?<=\w\w://) | (?<=\w\w:/) )              # A URI that was taken for a path has one slash.
-    [^\s/:\[]* : (?! \d{2,5}[\s/"',.:)] | \s )    # The user, and then no port.
+    [^\s/:\["']* : (?! \d{2,5} (?: [\s/"'] | [,.:)]+ \s ) | \s )  # The user, and then no port.
     (?: (?!://) [^@\n] )*
     (?: (?! :// | /[\w.-]*\?\w+= ) \S )* @
-    | (?: (?<=http://) | (?<=https://) ) [^\s/?]* @  # A token in place of the user.
+    | (?: (?<=http://) | (?<=https://) ) [^\s/?"']* @  # A token in place of the user.
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -68,6 +68,9 @@ def has_credentials(text: str) -> bool:
 
 def with_escaped_credentials(uri: str) -> str:
     """The URI with its user and password percent-encoded, so that every library splits it alike."""
+    # In a database's address, even a password such as `123/abc` is no port and path.
+    if database := re.fullmatch(r"(?!http)([\w+]+://[^/:]*:)(\d+/[^?]*)(@.*)", uri.strip()):
+        return database[1] + quote(database[2], safe="%") + database[3]
     if not _USER_INFO.search(uri):
         return uri
     unbroken = uri.strip().replace(" ", "%20")

@@ -10,11 +10,13 @@ import traceback
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from sqlalchemy import make_url
 
 import langdit
 from langdit.credentials import has_credentials, without_credentials
 from langdit.errors import StoreError
 from langdit.tracking import server
+from langdit.tracking.locations import connection_uri, tracking_uri
 from langdit.training.step import TrainStep
 from langdit.workspace.workspace import Workspace
 from tests.processes import free_port
@@ -28,6 +30,7 @@ PASSWORDS = [
     "Zebra Zebra",
     "é:'Zebra\"[Zebra]",
     "%40Zebra",
+    "2024.Zebra",
 ]
 
 
@@ -56,6 +59,12 @@ def test_tokens(text, expected):
     assert without_credentials(text) == expected
 
 
+def test_a_databases_password_may_look_like_a_port_and_path(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "mysql://ann:123/Zebra@db.test/runs")
+    assert tracking_uri(Workspace(tmp_path)) == "mysql://db.test/runs"
+    assert make_url(connection_uri(Workspace(tmp_path))).password == "123/Zebra"
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -64,6 +73,7 @@ def test_tokens(text, expected):
         "sqlite:////home/ann@work.test/a:b@c/mlflow.db",
         "http://[::1]:5000/model@v2",
         "http://host:8000/model@v2, ask ann@work.test",
+        "{'a':'https://x.test','b':'ann@x.test'}",
         "ssh://git@git.test/a.git",
         "http://127.0.0.1:5000/#/experiments/1/runs?workflowType=machine_learning&viewStateShareKey=ab12",
     ],

@@ -20,6 +20,7 @@ from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.language_model import Given, Sampling
 from langdit.formulations.sampling import Sampler, draw
 from langdit.model.randomness import Draws
+from langdit.registry.plugin_reads import announce_folder
 from langdit.registry.plugin_search import read_plugin
 from langdit.training.distributed import usable_device
 
@@ -255,6 +256,7 @@ def load(
         model = langdit.load("runs/trials/R7-seed42-1a2b3c4d", step=1000)
         print(model.decode(model.sample(1)[0]))
     """
+    announce_folder(user_path(path))
     target = usable_device(str(device))
     given = [read_plugin(str(plugin), Path.cwd()) for plugin in plugins]
     opened = open_model(str(path), step, given, trust_stored_plugins)

@@ -1,6 +1,7 @@
 """Builds the model that a spec describes, checks it, and counts its cost."""
 
-from contextlib import suppress
+import io
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 
 import torch
@@ -20,6 +21,8 @@ from langdit.registry.plugin_code import blame, definitions, explained
 
 BUILT_IN_MODULES = (autoregressive, langflow, masked, plaid)
 """Where the built-in formulations are. Importing a module runs its `@implements`, which binds their code."""
+_GAUSSIAN_METHODS = ("codebook", "embed", "noise_level")
+_CALLERS = ("loss", "hidden", "draw_samples", "nelbo_terms")
 
 
 def build(spec: RunSpec, seed: int, end_of_text: int | None = None) -> LanguageModel:
@@ -49,6 +52,7 @@ def _counted_on(device: str, spec: RunSpec) -> tuple[ModelCost, set[str]]:
     with torch.device(device), seeded(torch.device("cpu"), "counting"):
         with kinds_built() as built:
             model = build(spec, 0)
+        _refuse_idle_override(model)
         shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
         return replace(model.counted_cost(), shapes=shapes), built
 
@@ -65,9 +69,10 @@ def _counted(spec: RunSpec) -> tuple[ModelCost, set[str]]:
 
 def _try_loss(device: str, spec: RunSpec) -> None:
     """Computes the loss of two rows at the first and the last step, since a warm-up may hold something back."""
-    with torch.device(device), seeded(torch.device("cpu"), "counting"):
+    rows = range(min(spec.train.batch, 2))
+    spec = spec.model_copy(update={"train": spec.train.model_copy(update={"batch": len(rows)})})
+    with torch.device(device), seeded(torch.device("cpu"), "counting"), redirect_stdout(io.StringIO()):
         model = build(spec, 0)
-        rows = range(min(spec.train.batch, 2))
         tokens = torch.zeros(len(rows), spec.data.length, dtype=torch.int64)
         for step in (1, spec.train.steps):
             model.loss(model.training_batch(tokens, Draws(0, step, rows, model.device)), model.vocabulary(plain=True))
@@ -80,6 +85,18 @@ def _corrections(spec: RunSpec) -> tuple[str, ...]:
                 _try_loss(device, spec)
                 break
     return tuple(sorted(used))
+
+
+def _refuse_idle_override(model: LanguageModel) -> None:
+    """Refuses a Gaussian formulation's method on a subclass of a baseline, where nothing would call it."""
+    classes = type(model).__mro__
+    built_in = {name for each in classes if each.__module__.startswith("langdit.") for name in vars(each)}
+    own = {name for each in classes if not each.__module__.startswith(("langdit.", "torch.")) for name in vars(each)}
+    idle = sorted(own.intersection(_GAUSSIAN_METHODS) - built_in)
+    if idle and own.isdisjoint(_CALLERS):
+        raise InputError(
+            f"its {idle[0]} would have no effect, since only a Gaussian formulation calls that. Remove it."
+        )
 
 
 def counted_cost(spec: RunSpec) -> ModelCost:

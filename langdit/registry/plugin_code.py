@@ -192,7 +192,8 @@ def _how_to_declare(plugin: Plugin, file: str, from_source: str) -> str:
 def _refuse_undeclared(loaded: _Loaded, source: str, path: Path) -> None:
     """Refuses a file that could change a plugin's results and leave its identity as it is."""
     for other, copy, _ in _ACTIVE.values():
-        if any(path == user_path(f"./{name}", copy) for name in (*other.files, *other.data)):
+        own = [user_path(f"./{name}", copy) for name in (*other.files, *other.data)]
+        if any(path == file or path in file.parents for file in own):
             return
     plugin = loaded.plugin
     if cache_folder().resolve() / "plugins" in path.parents:
@@ -201,7 +202,7 @@ def _refuse_undeclared(loaded: _Loaded, source: str, path: Path) -> None:
         return
     else:
         meant = path
-    if not path.is_file() and not meant.is_file():
+    if not meant.exists():  # What is only in the copy, the plugin has written there itself.
         return
     if path.suffix == ".pyc" and path.parent.name == "__pycache__":
         meant = Path(source_from_cache(str(meant)))

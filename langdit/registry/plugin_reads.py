@@ -40,9 +40,14 @@ _READ_FOR_THEMSELVES = (
     "triton.",
 )
 """Modules whose files are never a plugin's input, though a plugin calls them: for logs, tracebacks and compiling."""
-_PASS_CALLS_ON = (__name__, "langdit.model.randomness")
+_PASS_CALLS_ON = (__name__, "langdit.model.randomness", "langdit.api.pretrained")
 _SYSTEM_FOLDERS = ("lib", "lib64", "share", "etc", "ssl", "include", "bin")
-_CACHE_VARIABLES = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "MPLCONFIGDIR")
+_CACHES = {
+    **dict.fromkeys(("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "HF_HUB_CACHE", "MPLCONFIGDIR"), (".",)),
+    "HF_HOME": ("hub", "datasets", "modules", "xet", "token", "stored_tokens"),
+    "TORCH_HOME": ("hub",),
+}
+"""What libraries keep in the folders that these variables name. The last two often name a user's whole scratch disk."""
 
 
 @cache
@@ -50,7 +55,8 @@ def _system_folders() -> tuple[Path, ...]:
     prefixes = {"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix}
     folders = [Path(prefix, name) for prefix in prefixes for name in _SYSTEM_FOLDERS]
     checkouts = [Path(str(spec.origin)).parent for spec in map(find_spec, ("torch", "numpy")) if spec]
-    return *folders, *checkouts, PACKAGE, Path("/proc"), Path("/sys")
+    found = [*folders, *checkouts, PACKAGE, Path("/proc"), Path("/sys")]
+    return *found, *(folder.resolve() for folder in found)
 
 
 def is_installed(path: Path) -> bool:
@@ -62,8 +68,11 @@ def is_installed(path: Path) -> bool:
 
 def is_cached(path: Path) -> bool:
     """Whether a file is where libraries keep their settings and what they download."""
-    folders = ["~/.cache", "~/.config", *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
-    return any(user_path(folder) in path.parents for folder in folders)
+    places = [user_path(name) for name in ("~/.cache", "~/.config", "~/.netrc", "~/.aws")]
+    for variable, names in _CACHES.items():
+        if folder := os.environ.get(variable):
+            places += [user_path(name, user_path(folder)) for name in names]
+    return any(place in (path, *path.parents) for place in places)
 
 
 def _calling_source() -> str | None:
@@ -86,10 +95,16 @@ def _opening(file: object, flags: int) -> None:
     path = user_path(os.fsdecode(file))  # type: ignore[arg-type]
     if path.is_dir():  # `tempfile` opens a new file by the name of its folder.
         return
-    if flags & (os.O_TRUNC | os.O_EXCL):
+    if flags & (os.O_TRUNC | os.O_EXCL | os.O_APPEND):
         _made_here.add(path)
     elif not flags & os.O_WRONLY and _made_here.isdisjoint((path, *path.parents)):
         watched[source](source, path)
+
+
+def announce_folder(folder: Path) -> None:
+    """Checks a folder that langdit is about to read on a plugin's behalf, such as that of a trained model."""
+    if watched and (source := _calling_source()):
+        watched[source](source, folder)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -1,11 +1,12 @@
 """Finds and reads all that a plugin is made of, without running it: its source, its helper modules and its files."""
 
 import ast
+import glob
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from importlib.util import decode_source
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from langdit.registry.kinds import KINDS
 from langdit.registry.plugin_code import DeclaredFile, Plugin, PluginFinder
 from langdit.registry.plugin_reads import is_installed
 from langdit.values import fingerprint
+
+_NEVER_TRUE = ("__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING")
 
 
 class NoModuleError(InputError):
@@ -67,8 +70,8 @@ def _files_at(path: Path) -> list[Path]:
     """The file, or all that the folder holds, without what tools leave there."""
     if not path.is_dir():
         return [path]
-    inside = (file.relative_to(path) for file in sorted(path.rglob("*")) if not file.is_dir())
-    return [path / file for file in inside if not any(part.startswith((".", "__pycache__")) for part in file.parts)]
+    names = sorted(glob.glob("**", root_dir=path, recursive=True))  # noqa: PTH207  Unlike `rglob`, it follows links.
+    return [path / name for name in names if not (path / name).is_dir() and "__pycache__" not in Path(name).parts]
 
 
 def _declared(written: Sequence[str], folder: Path, home: Path) -> dict[str, DeclaredFile]:
@@ -97,8 +100,12 @@ def read_plugin(reference: str, folder: Path, declared: Sequence[str] = ()) -> P
 
 
 def _nodes(source: str) -> Iterator[ast.AST]:
+    """The nodes of a source, without the blocks that never run when it is imported."""
     with suppress(SyntaxError, ValueError):  # Loading reports it, with its line.
-        yield from ast.walk(ast.parse(source))
+        for statement in ast.parse(source).body:
+            never_runs = isinstance(statement, ast.If) and ast.unparse(statement.test) in _NEVER_TRUE
+            for part in statement.orelse if isinstance(statement, ast.If) and never_runs else [statement]:
+                yield from ast.walk(part)
 
 
 def _imported_packages(plugin: Plugin) -> list[str]:
@@ -112,17 +119,30 @@ def _imported_packages(plugin: Plugin) -> list[str]:
     return sorted({name.partition(".")[0] for name in names})
 
 
+def _registered(source: str) -> set[tuple[str, str]]:
+    """The kinds and names of the parts that a source registers, as far as its text shows them."""
+    nodes = list(_nodes(source))
+    assignments = [node for node in nodes if isinstance(node, ast.Assign)]
+    constants = {ast.unparse(node.targets[0]): ast.unparse(node.value) for node in assignments}
+    decorators = [each for node in nodes for each in getattr(node, "decorator_list", ())]
+    found = set()
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        owner, _, kind = ast.unparse(call.func).rpartition(".")
+        names = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "name")]
+        if kind in KINDS and names and (call in decorators or owner.endswith("plugins")):
+            found.add((kind, constants.get(ast.unparse(names[0]), ast.unparse(names[0]))))
+    return found
+
+
 def _has_rival_parts(plugin: Plugin) -> bool:
     """Whether two modules of its package register a part of one name, so that it matters which of them is listed."""
-    registered: list[tuple[str, object]] = []
-    for source in plugin.files.values():
-        calls = [node for node in _nodes(source) if isinstance(node, ast.Call) and node.args]
-        registered += {
-            (kind, call.args[0].value)
-            for call in calls
-            if isinstance(call.args[0], ast.Constant) and (kind := ast.unparse(call.func).rpartition(".")[2]) in KINDS
-        }
+    registered = [part for source in plugin.files.values() for part in _registered(source)]
     return len(set(registered)) < len(registered)
+
+
+def _is_a_library(location: Path) -> bool:
+    """A package with compiled modules counts as installed wherever it is, since it cannot be sent as text."""
+    return is_installed(location / "__init__.py") or any(location.rglob(f"*{EXTENSION_SUFFIXES[-1]}"))
 
 
 def _unlisted_helper(
@@ -130,7 +150,7 @@ def _unlisted_helper(
 ) -> Plugin | None:
     """The user's own module that an import means. None for an installed library, or for what cannot be found."""
     found = _importable(name)
-    if name in sys.stdlib_module_names or (found and is_installed(_location(found) / "__init__.py")):
+    if name in sys.stdlib_module_names or (found and _is_a_library(_location(found))):
         return None
     for other in listed:
         if other.folder is None and Path(other.label).stem == name:

@@ -122,12 +122,13 @@ def _unusual_sentences(findings: Findings) -> Iterator[str]:
     entered = [contrast for contrast in findings.headlines if findings.unusual_in(contrast)]
     if not entered:
         return
-    runs = dict.fromkeys(
-        f"{side.variant.label} seed {seed} ({wording.run_figure(side, findings.metric, seed)})"
-        for contrast in entered
-        for side, seed in findings.unusual_in(contrast)
-    )
-    named = listed(list(runs), _MOST_NAMED)
+    runs: dict[tuple[object, ...], str] = {}
+    for contrast in entered:
+        for side, seed in findings.unusual_in(contrast):
+            figure = wording.run_figure(side, findings.metric, seed)
+            # Aliases of one run count once.
+            runs.setdefault((side.variant.first_run_id, seed, figure), f"{side.variant.label} seed {seed} ({figure})")
+    named = listed(list(runs.values()), _MOST_NAMED)
     subject = f"The unusual run {named} enters" if len(runs) == 1 else f"The unusual runs {named} enter"
     count = len(findings.comparisons)
     parts = [

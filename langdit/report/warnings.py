@@ -6,6 +6,7 @@ from langdit.registry.metrics import FEWEST_COMPARED, REFERENCES
 from langdit.report import formatting, wording
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import MISSING_TEMPERATURE
+from langdit.stats.results import with_impossible_bound
 from langdit.sweep.schedules import schedule_warnings
 from langdit.text import listed
 from langdit.version import __version__
@@ -14,18 +15,20 @@ _MOST_NAMED = 6
 
 
 def on_failed_runs(findings: Findings) -> Iterator[str]:
-    """Sentences that name the runs which diverged or failed."""
+    """Sentences that name the runs which diverged or failed, or whose bound cannot be right."""
     for status in ("diverged", "failed"):
         runs = findings.runs[findings.runs["status"] == status].to_dict("records")
         if names := [f"{findings.label(run['variant'])} seed {run['seed']}" for run in runs]:
             yield f"{listed(names, _MOST_NAMED)} {status}. A contrast leaves out the seeds that one of its sides lacks."
+    rows = with_impossible_bound(findings.evaluations).to_dict("records")
+    if names := list(dict.fromkeys(f"{findings.label(row['variant'])} seed {row['seed']}" for row in rows)):
+        yield f"{listed(names, _MOST_NAMED)} gave a negative or infinite likelihood bound, which is left out."
 
 
 def _unusual_runs(findings: Findings) -> Iterator[str]:
     metric = findings.metric
-    for measurement, by_metric in findings.unusual.items():
-        if not (seeds := by_metric[metric]):
-            continue
+    for measurement in findings.with_unusual_runs:
+        seeds = findings.unusual[measurement][metric]
         values = measurement.values[metric.name]
         own = [wording.run_figure(measurement, metric, seed) for seed in seeds]
         others = [wording.run_figure(measurement, metric, seed) for seed in values.drop(seeds).sort_values().index]

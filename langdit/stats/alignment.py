@@ -1,5 +1,6 @@
 """Which evaluations of a comparison's sides are read against each other."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import combinations, product
 from typing import Any, Literal
@@ -114,11 +115,12 @@ def _same_text(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
 
 def _texts_differ(variants: Collection[VariantInfo]) -> bool:
     """Seeds are taken singly, as a contrast takes them: a corpus may change under its name between two."""
-    return any(
-        not _same_text(one.runs[seed], other.runs[seed])
-        for one, other in combinations(variants, 2)
-        for seed in one.seeds & other.seeds
-    )
+    for one, other in combinations(variants, 2):
+        pairs = [(one.runs[seed], other.runs[seed]) for seed in one.seeds & other.seeds]
+        evaluated = [pair for pair in pairs if all(pd.notna(run.get(_CHECKSUMS[0])) for run in pair)]
+        if not all(_same_text(*pair) for pair in evaluated or pairs):
+            return True
+    return False
 
 
 def _rests_on_held_out_rows(variant: VariantInfo, metric: Metric) -> bool:
@@ -146,6 +148,14 @@ def are_comparable(sides: Sides, metric: Metric) -> bool:
         if len(values) > 1:
             return False
     return not why_incomparable([side.variant for side in sides.values()], metric)
+
+
+def error_from_other_rows(weights: Mapping[str, float], sides: Sides, metric: Metric) -> float:
+    """The standard error that a NELBO a byte owes to sides that cut the text differently, and so score other rows."""
+    if metric != _PER_BYTE or not _differ([side.variant for side in sides.values()], _CUTTING):
+        return 0
+    errors = [weights[name] * side.mean.get(f"{metric.name}_se", math.nan) for name, side in sides.items()]
+    return math.hypot(*(error for error in errors if not math.isnan(error)))
 
 
 def weighted_sum(weights: Mapping[str, float], sides: Sides, metric: Metric) -> "pd.Series[float]":

@@ -8,7 +8,7 @@ import pandas as pd
 
 from langdit.registry.metrics import Metric
 from langdit.stats.alignment import Obstacle, likelihood_for, why_incomparable
-from langdit.stats.results import Results, VariantInfo
+from langdit.stats.results import Results, VariantInfo, with_impossible_bound
 from langdit.sweep.comparison import Comparison, pair
 
 _WHEN_TO_EVALUATE = ("eval.steps", "eval.every")
@@ -34,6 +34,7 @@ def _choose(results: Results, variants: Sequence[VariantInfo]) -> GridChoice:
         return GridChoice(names, metric, None, obstacle)
     # A value with a failed or diverged run is out, so that diverging cannot help it.
     faulty = set(results.runs.loc[results.runs["status"].isin(["failed", "diverged"]), "variant"])
+    faulty.update(with_impossible_bound(results.evaluations)["variant"])
     values = {name: results.measurement(name).values[metric.name] for name in names if name not in faulty}
     by_seed = pd.DataFrame(values).dropna()
     return GridChoice(names, metric, str(by_seed.mean().idxmin()) if len(by_seed) else None, None)

@@ -13,12 +13,23 @@ from langdit.stats.alignment import (
     Sides,
     align,
     are_comparable,
+    error_from_other_rows,
     likelihood_for,
     weighted_sum,
     why_incomparable,
 )
 from langdit.stats.comparisons import GridChoice, all_comparisons, choose_grid_values
-from langdit.stats.intervals import ALPHA, Estimate, Finding, estimate, holm, in_contrast_units, judge, pooled
+from langdit.stats.intervals import (
+    ALPHA,
+    Estimate,
+    Finding,
+    estimate,
+    holm,
+    in_contrast_units,
+    judge,
+    pooled,
+    with_fixed_error,
+)
 from langdit.stats.results import Results
 from langdit.stats.sampling_error import sampling_error
 from langdit.sweep.comparison import Comparison
@@ -151,6 +162,10 @@ def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Cont
     paired_estimates = [estimate(each.by_seed) for each in group]
     sampling_errors = [_sampling_error(results, each) if metric.rewards_repetition else math.nan for each in group]
     pooled_estimates = pooled(paired_estimates, weights, sampling_errors)
+    for index, each in enumerate(group):
+        error = error_from_other_rows(each.comparison.weights, each.sides, metric)
+        paired_estimates[index] = with_fixed_error(paired_estimates[index], error)
+        pooled_estimates[index] = with_fixed_error(pooled_estimates[index], error)
     paired_p_holm = holm([each.p for each in paired_estimates])
     pooled_p_holm = holm([each.p for each in pooled_estimates])
     chosen = pooled_estimates if results.interval == "pooled" else paired_estimates

@@ -89,6 +89,15 @@ class Findings:
         """What tables and figures call a variant or a factorial term."""
         return self.variants[name].label if name in self.variants else name
 
+    @property
+    def with_unusual_runs(self) -> list[Measurement]:
+        """The measurements that have an unusual run under the headline metric. Aliases of one run count once."""
+        distinct: dict[tuple[object, ...], Measurement] = {}
+        for each, by_metric in self.unusual.items():
+            if by_metric[self.metric]:
+                distinct.setdefault((each.variant.first_run_id, *each.values[self.metric.name]), each)
+        return list(distinct.values())
+
     def unusual_in(self, contrast: Contrast) -> list[tuple[Measurement, int]]:
         """The unusual runs that enter a contrast, as (side, seed). Only headline evaluations are searched for them."""
         return [

@@ -59,6 +59,13 @@ def estimate(values: Iterable[float]) -> Estimate:
     return _with_interval(n, float(array.mean()), float(array.std(ddof=1)), n - 1)
 
 
+def with_fixed_error(result: Estimate, error: float) -> Estimate:
+    """Adds a standard error that is the same at every seed, so that their spread misses it."""
+    if result.n < 2 or not error:
+        return result
+    return _with_interval(result.n, result.mean, math.sqrt(result.std**2 + result.n * error**2), result.df)
+
+
 def _distinct(paired: Sequence[Estimate], weights: NDArray[np.float64]) -> list[int]:
     """The contrasts that have a spread, without those of a run with itself and those that repeat another."""
     found: dict[bytes, int] = {}

@@ -15,6 +15,7 @@ from langdit.registry.metrics import AT_MATCHED_ENTROPY, METRICS, Metric
 from langdit.stats.intervals import Estimate, estimate
 from langdit.stats.matched_entropy import with_matched_entropy
 from langdit.sweep.comparison import Comparison
+from langdit.workspace.tables import IMPOSSIBLE
 
 SampleReader = Callable[[str, int, str, bool], list[dict[str, Any]]]
 """Gives the samples of (run id, step, evaluation id, whether token ids are needed), or none if they are not at hand."""
@@ -49,6 +50,11 @@ class VariantInfo:
 def comparable(value: Any) -> str:
     """A value in a form that is equal for equal lists. It is empty for all missing values."""
     return "" if pd.api.types.is_scalar(value) and pd.isna(value) else repr(value)
+
+
+def with_impossible_bound(evaluations: pd.DataFrame) -> pd.DataFrame:
+    """The evaluations whose stored bound was negative or infinite."""
+    return evaluations[evaluations[IMPOSSIBLE].notna()] if IMPOSSIBLE in evaluations else evaluations[:0]
 
 
 def describe_variants(runs: pd.DataFrame) -> dict[str, VariantInfo]:

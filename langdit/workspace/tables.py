@@ -23,6 +23,8 @@ _LEADING_COLUMNS = {
 _BOUNDS = ("nelbo", "ode_bound")
 _MOST_NAMED = 6
 TABLES = tuple(_LEADING_COLUMNS)
+IMPOSSIBLE = "impossible_bound"
+"""The column of `evaluations` that names a bound which was blanked. It exists only if there is one."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ def _without_impossible(evaluations: pd.DataFrame, name: str) -> pd.DataFrame:
     ]
     blanked = evaluations.copy()
     blanked.loc[is_wrong, [name, *terms]] = math.nan
+    blanked.loc[is_wrong, IMPOSSIBLE] = METRICS[name].label
     return blanked
 
 

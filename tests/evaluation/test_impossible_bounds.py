@@ -71,6 +71,7 @@ def test_a_stored_one_is_left_out_and_never_reused(tmp_path, scorer, workspace):
     _, output, errors = langdit_here("show", sweep)
     assert "7.12" not in output
     assert "NELBO of R1 seed 1 is negative" in errors
+    assert "R1 seed 1 gave a negative or infinite likelihood bound" in output
     for source in (workspace, tmp_path / "export"):
         with pytest.warns(UserWarning, match="is negative"):
             (row,) = langdit.analysis.load(source).evaluations.itertuples()

@@ -19,7 +19,7 @@ from langdit.registry.plugin_code import deactivate_all
 from langdit.sweep.planner import plan_sweeps
 from langdit.values import fingerprint
 from tests.plugins.support import HEADER, planned, stored_token_ids
-from tests.support import final_state, langdit_here, langdit_process, run_folder, run_here, write_sweep
+from tests.support import FIXTURES, final_state, langdit_here, langdit_process, run_folder, run_here, write_sweep
 
 IMPORTS = "import numpy as np\nfrom pathlib import Path\n"
 METRIC = "@plugins.metric('mine', better='lower')\ndef mine(samples):\n    return VALUE\n"
@@ -289,3 +289,58 @@ def test_workers_on_ray_get_declared_files_and_no_others(sweep_of, tmp_path, wor
         assert not list(Path(temporary).rglob("langdit-plugin-*"))
     assert final_state(run_folder(workspace, "R1"))["model"]["network.blocks.0.ff.seen"] == 2
     assert "files: [table.safetensors]" in " ".join(ended.stderr.split())
+
+
+def test_a_model_that_a_plugin_loads_must_be_declared(sweep_of, tmp_path):
+    shutil.copytree(FIXTURES / "langflow-tiny", tmp_path / "teacher")
+    source = "import langdit\nVALUE = langdit.load(Path(__file__).parent / 'teacher').spec.model.depth"
+    for written in (source, source.replace("Path(__file__).parent", f"Path({str(tmp_path)!r})")):
+        with pytest.raises(langdit.InputError, match=r"files: \[teacher\]"):
+            loaded(sweep_of({"idea.py": written}, ["idea.py"]))
+    assert loaded(sweep_of({"idea.py": source}, [{"path": "idea.py", "files": "teacher"}])).VALUE == 2
+
+
+def test_a_declared_folder_includes_its_linked_folders(sweep_of, tmp_path):
+    write_tables(tmp_path / "elsewhere", 5)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "more").symlink_to(tmp_path / "elsewhere")
+    source = "VALUE = (Path(__file__).parent / 'data/more/table.txt').read_text()"
+    assert loaded(sweep_of({"idea.py": source}, [{"path": "idea.py", "files": "data"}])).VALUE == "5"
+
+
+def test_a_scratch_disk_is_no_librarys_cache(sweep_of, tmp_path, monkeypatch):
+    write_tables(tmp_path / "scratch", 5)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "scratch"))
+    with pytest.raises(langdit.InputError, match="no part of its identity"):
+        loaded(sweep_of({"idea.py": f"open({str(tmp_path / 'scratch' / 'table.txt')!r})"}, ["idea.py"]))
+
+
+def test_a_plugin_may_read_a_log_that_it_appends_to(sweep_of, tmp_path):
+    source = f"with open({str(tmp_path / 'table.txt')!r}, 'a+') as log:\n    VALUE = log.tell()"
+    assert loaded(sweep_of({"idea.py": source}, ["idea.py"])).VALUE == 1
+
+
+def test_what_only_a_script_imports_is_no_helper(sweep_of):
+    sources = {"idea.py": "if __name__ == '__main__':\n    import plots", "plots.py": "A = 1"}
+    assert digest(sweep_of(sources, ["idea.py"])) == digest(sweep_of(sources | {"plots.py": "A = 2"}, ["idea.py"]))
+
+
+@pytest.mark.parametrize(
+    ("source", "are_rivals"),
+    [
+        (METRIC.replace("'mine'", "name='mine'"), True),
+        ("NAME = 'mine'\n" + METRIC.replace("'mine'", "NAME"), True),
+        ("def size(h):\n    return h.norm(2, dim=-1)", False),
+    ],
+)
+def test_the_listed_module_counts_only_where_two_register_one_name(source, are_rivals, sweep_of):
+    sources = {"lab/__init__.py": "", "lab/a.py": source, "lab/b.py": source}
+    assert (digest(sweep_of(sources, ["lab.a"])) != digest(sweep_of(sources, ["lab.b"]))) == are_rivals
+
+
+def test_a_noise_level_that_nothing_would_call_is_refused(sweep_of):
+    source = (
+        "@plugins.formulation('mine')\nclass Mine(plugins.Masked):\n    def noise_level(self, t):\n        return t"
+    )
+    with pytest.raises(langdit.InputError, match="noise_level would have no effect"):
+        plan_sweeps([str(sweep_of({"idea.py": source}, ["idea.py"], {"formulation.name": "mine"}))])

@@ -50,6 +50,19 @@ def test_the_run_is_kept_and_spoils_no_other_rung(summary):
     assert rows.loc["R7", "finding"] == "lower"
 
 
+def test_a_run_with_two_names_is_one_unusual_run(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(
+        "ladder: ladder\nvariants: {again: {from: R1, set: {eval.nelbo_rows: 9}, versus: R3}}"
+    )
+
+    def truth(run, seed, *_):
+        return one_bad_run(run.model_copy(update={"variant": run.variant.replace("again", "R1")}), seed)
+
+    summary = summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth, scale="smoke"))
+    assert len([warning for warning in summary.warnings if "unusual" in warning]) == 1
+    assert "The unusual run R1 seed 43 (42.70) enters 3 of" in " ".join(summary.sentences)
+
+
 @pytest.mark.slow
 def test_every_output_names_it_and_gives_its_contrasts_seed_by_seed(planted, summary, report, capsys):
     print_summary(summary)

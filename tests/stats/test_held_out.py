@@ -18,6 +18,7 @@ from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.workspace.token_files import TOKEN_COLUMNS
 from langdit.workspace.workspace import Workspace
 from tests.support import documents, langdit_here, run_here, write_sweep
+from tests.synthetic import plant
 
 BOTH = {"nelbo", "nelbo_byte"}
 EXPECTED = {
@@ -112,6 +113,28 @@ def test_so_is_all_that_rests_on_them_in_an_export_too(metric, settings, rests_o
 
 def test_lengths_are_ranked_by_the_byte(exported):
     assert likelihood_for([exported["R1"], exported["length"]]).name == "nelbo_byte"
+
+
+def test_a_seed_that_is_not_evaluated_does_not_make_rows_differ(exported):
+    def with_waiting_seed(variant):
+        waiting = variant.runs[1] | dict.fromkeys([*TOKEN_COLUMNS, "data_checksum"])
+        return replace(variant, seeds=frozenset([1, 2]), runs={1: variant.runs[1], 2: waiting})
+
+    sides = [with_waiting_seed(exported[name]) for name in ("R1", "other_training")]
+    assert why_incomparable(sides, METRICS["nelbo"]) is None
+
+
+def test_other_rows_of_the_same_text_widen_the_interval_at_any_number_of_seeds(tmp_path):
+    """The seeds agree exactly, and each side's rows leave it uncertain by 0.03."""
+    (tmp_path / "sweep.yaml").write_text("scale: smoke\nseeds: [1, 2, 3]\nladder: {R1: {}, R2: {data.length: 12}}")
+
+    def truth(run, *_):
+        return {"y": 3, "nelbo_byte": 3 + run.rung / 20, "nelbo_byte_se": 0.03}
+
+    findings = summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth)).findings
+    contrast = findings.comparisons[0].headlines["nelbo_byte"]
+    assert contrast.estimate.half_width == pytest.approx(stats.t.ppf(0.975, 2) * math.hypot(0.03, 0.03))
+    assert contrast.finding == "open"
 
 
 def test_sampling_errors_leave_out_the_prompt_and_padding_as_the_metrics_do(tmp_path, scorer, workspace):

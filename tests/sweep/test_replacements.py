@@ -44,6 +44,11 @@ def test_the_last_rung_names_what_it_replaces(rungs, replaced, tmp_path):
     assert changes(tmp_path, rungs)[-1] == f"{rungs[-1]} (replaces {replaced})"
 
 
+def test_a_part_that_is_set_for_every_rung_is_replaced_too(tmp_path):
+    change = changes(tmp_path, ["", "formulation.name: masked"], "set: {formulation.name: plaid}")[-1]
+    assert change == "formulation.name: masked (replaces R1's formulation.name: plaid)"
+
+
 @pytest.mark.parametrize(
     "rungs",
     [

@@ -24,6 +24,12 @@ _CONTRAST_COLUMNS = [
 _SEED_COLUMNS = ["variant", "seed", "metric", "value", "unusual", "sweep", "step"]
 
 
+def _unusual_runs(findings: Findings, contrast: Contrast) -> str:
+    if not contrast.is_headline:
+        return "not searched"
+    return "; ".join(f"{side.variant.name} seed {seed}" for side, seed in findings.unusual_in(contrast))
+
+
 def _side(side: Measurement) -> dict[str, Any]:
     """What may differ between the sides."""
     return {
@@ -71,7 +77,7 @@ def _contrast_row(findings: Findings, contrast: Contrast) -> dict[str, Any]:
         "interval": findings.interval,
         "seeds_lower": contrast.seeds_lower,
         "median": contrast.median,
-        "unusual_runs": "; ".join(f"{side.variant.name} seed {seed}" for side, seed in findings.unusual_in(contrast)),
+        "unusual_runs": _unusual_runs(findings, contrast),
         "replaces": wording.replaced(findings, contrast.comparison),
     }
 

@@ -16,6 +16,7 @@ def _rung_row(findings: Findings, rung: Rung) -> dict[str, str]:
     measurement = rung.measurement
     variant = measurement.variant
     level = measurement.estimates[metric.name]
+    entropy = measurement.estimates[ENTROPY.name]
     steps = rung.contrast.steps if rung.contrast else {variant.name: measurement.step}
     seeds = rung.contrast.estimate.n if rung.contrast else level.n
     return {
@@ -29,7 +30,7 @@ def _rung_row(findings: Findings, rung: Rung) -> dict[str, str]:
         "Finding": "" if rung.is_first else wording.bounded_finding(rung.contrast),
         "Needs": wording.needs(rung.contrast),
         "Total": formatting.change(metric, rung.total) + wording.own_seeds(rung.total.n, seeds) if rung.total else "",
-        ENTROPY.label: formatting.level(ENTROPY, measurement.estimates[ENTROPY.name], interval=False),
+        ENTROPY.label: formatting.level(ENTROPY, entropy, interval=False) + wording.own_seeds(entropy.n, seeds),
         **sampling_cost(findings, measurement),
         **published.published_cells(measurement),
     }
@@ -48,6 +49,8 @@ def table_4(findings: Findings, ladder: Ladder) -> Table:
     if any(rung.total for rung in ladder.rungs):
         reference = findings.label(ladder.reference)
         remarks.append(f"Total is against {reference}.")
+    if len({frozenset(rung.measurement.seeds) for rung in ladder.rungs if rung.measurement.seeds}) > 1:
+        remarks.append("Rungs differ in their seeds. A difference uses those that both have, and a level all its own.")
     if ladder.overall:
         remarks.append(_contrast_note(findings, ladder.overall))
     for final in ladder.finals:

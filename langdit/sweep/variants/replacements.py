@@ -76,7 +76,8 @@ def changes_with_replacements(variants: Iterable[Run]) -> dict[str, str]:
             ladders.setdefault(run.grid, []).append(run)
     changes = {}
     for rungs in ladders.values():
-        set_by: dict[str, Run] = {}
+        # A part that `set` chose for every rung is the first rung's too.
+        set_by = {kind.chosen_by: rungs[0] for kind in KINDS.values() if kind.chosen_by in rungs[0].identity}
         for before, rung in zip([rungs[0], *rungs], rungs, strict=False):
             replaced = [
                 f"{earlier.base_variant}'s {key}: {show(earlier.settings[key])}"
