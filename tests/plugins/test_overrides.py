@@ -104,7 +104,7 @@ class Weighted(plugins.Autoregressive):
         self.weight = nn.Parameter(torch.ones(1))
 
     def loss(self, batch, vocabulary):
-        weight = self.weight.expand(len(batch.tokens))
+        weight = self.weight.expand(batch.size)
         weight = weight if batch.draws.step > 5 else weight.detach()
         return plugins.Loss(vocabulary.loss(self.predictions(batch.tokens, vocabulary), batch.tokens, weight).total, {})
 

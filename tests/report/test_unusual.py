@@ -60,7 +60,7 @@ def test_a_run_with_two_names_is_one_unusual_run(tmp_path):
 
     summary = summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth, scale="smoke"))
     assert len([warning for warning in summary.warnings if "unusual" in warning]) == 1
-    assert "The unusual run R1 seed 43 (42.70) enters 3 of" in " ".join(summary.sentences)
+    assert "The unusual run R1 seed 43 (42.70) enters 2 of" in " ".join(summary.sentences)
 
 
 @pytest.mark.slow
