@@ -123,11 +123,11 @@ def _unusual_sentences(findings: Findings) -> Iterator[str]:
     if not entered:
         return
     runs: dict[tuple[object, ...], str] = {}
-    for contrast in entered:
-        for side, seed in findings.unusual_in(contrast):
-            figure = wording.run_figure(side, findings.metric, seed)
-            # Aliases of one run count once.
-            runs.setdefault((side.variant.first_run_id, seed, figure), f"{side.variant.label} seed {seed} ({figure})")
+    unusual = [run for contrast in entered for run in findings.unusual_in(contrast)]
+    for side, seed in sorted(unusual, key=lambda run: list(findings.variants).index(run[0].variant.name)):
+        figure = wording.run_figure(side, findings.metric, seed)
+        # A run with several names goes by the first.
+        runs.setdefault((side.variant.first_run_id, seed, figure), f"{side.variant.label} seed {seed} ({figure})")
     named = listed(list(runs.values()), _MOST_NAMED)
     subject = f"The unusual run {named} enters" if len(runs) == 1 else f"The unusual runs {named} enter"
     count = len(findings.comparisons)
