@@ -11,7 +11,7 @@ from pathlib import Path
 
 from langdit.config.corpus import misreadings
 from langdit.config.corpus.files import ARCHIVES, CorpusFile, format_of, matches
-from langdit.config.corpus.selection import select_source
+from langdit.config.corpus.selection import Selection, select_source
 from langdit.config.corpus.token_file import TOKEN_TYPES
 from langdit.config.hash_cache import open_hash_cache
 from langdit.config.settings import BYTE_VOCABULARY, DataSettings
@@ -52,13 +52,12 @@ def model_files(folder: Path) -> list[Path]:
     return sorted(file for file in found if file.is_file() and file.suffix in _MODEL_SUFFIXES)
 
 
-def _hash_files(key: str, location: str, data: DataSettings) -> str | None:
-    """The hash of a local corpus or model folder, or None if it has no files."""
+def _hash_files(location: str, selection: Selection | None) -> str | None:
+    """The hash of a corpus's selected files or of a model's folder, or None if it has no files."""
     lines = []
     ending = ""
     with open_hash_cache(location) as cache:
-        if key == "data.source":
-            selection = select_source(data)
+        if selection is not None:
             for file in selection.listed:
                 file_format = format_of(file.path) or "text"
                 lines.append(f"{file.split or ''}{file_format} {cache.value(file.path, 'sha256', file_digest)}")
@@ -70,14 +69,6 @@ def _hash_files(key: str, location: str, data: DataSettings) -> str | None:
     if not lines:
         return None
     return "sha256:" + hashlib.sha256("\n".join(lines).encode()).hexdigest() + ending
-
-
-def _file_marks(data: DataSettings, name: str, mark_of: Callable[[CorpusFile], str]) -> str:
-    """The distinct marks of a corpus's files. `name` says which mark it is, with all that it depends on."""
-    with open_hash_cache(data.source) as cache:
-        paths = [file.path for file in select_source(data).listed]
-        marks = {cache.value(path, name, lambda path: mark_of(CorpusFile.at(path))) for path in paths}
-    return "".join(sorted(marks))
 
 
 def _choice(data: DataSettings) -> str:
@@ -115,6 +106,7 @@ class ContentHasher:
     def __init__(self, remembered: Mapping[str, str] | None = None, folder: Path = Path()) -> None:
         self._folder = folder
         self._remembered = remembered or {}
+        self._selections: dict[str, Selection] = {}
         self._sizes: dict[str, int] = dict(_TOKENIZER_SIZES)
         self.found: dict[str, str] = {}
         """All that it has worked out about local files. A study stores this, to give it back as `remembered`."""
@@ -157,7 +149,7 @@ class ContentHasher:
             # data.config is in no local run's identity, so one configuration's hash must not stand for another's.
             if not (data.config and any(each.startswith(f"{place}:") for each in self._remembered)):
                 remembered = remembered or self._remembered.get(place)
-            digest = _hash_files(key, location, data) or remembered
+            digest = _hash_files(location, self._selection(data) if key == "data.source" else None) or remembered
             if digest is None:
                 wanted = "corpus" if key == "data.source" else ", ".join(_MODEL_SUFFIXES)
                 problem = f"holds no {wanted} file" if Path(location).exists() else "matches no file or folder"
@@ -165,6 +157,19 @@ class ContentHasher:
                 raise InputError(f"{key}: '{location}' {problem}. {fix}")
             self.found[entry] = self.found[place] = digest
         return self.found[entry]
+
+    def _selection(self, data: DataSettings) -> Selection:
+        entry = f"{data.source}:{_choice(data)}"
+        if entry not in self._selections:
+            self._selections[entry] = select_source(data)
+        return self._selections[entry]
+
+    def _file_marks(self, data: DataSettings, name: str, mark_of: Callable[[CorpusFile], str]) -> str:
+        """The distinct marks of a corpus's files. `name` says which mark it is, with all that it depends on."""
+        with open_hash_cache(data.source) as cache:
+            paths = [file.path for file in self._selection(data).listed]
+            marks = {cache.value(path, name, lambda path: mark_of(CorpusFile.at(path))) for path in paths}
+        return "".join(sorted(marks))
 
     def _once(self, entry: str, compute: Callable[[], str]) -> str:
         if entry not in self.found:
@@ -183,10 +188,12 @@ class ContentHasher:
             def text_mark(file: CorpusFile) -> str:
                 return _mark_if(misreadings.corpus_file_is_marked(file, column))
 
-            yield self._once(f"mark:{key}:{digest}:{column}", partial(_file_marks, data, f"mark:{column}", text_mark))
+            yield self._once(
+                f"mark:{key}:{digest}:{column}", partial(self._file_marks, data, f"mark:{column}", text_mark)
+            )
             name = f"container:{_choice(data)}"
             container_mark = partial(misreadings.container_mark, data=data)
-            yield self._once(f"{name}:{digest}", partial(_file_marks, data, name, container_mark))
+            yield self._once(f"{name}:{digest}", partial(self._file_marks, data, name, container_mark))
             if data.separator and data.format in TOKEN_TYPES:  # It divides token files at another id than EOS.
                 end = self._once(f"eos:{data.tokenizer}", partial(_end_token, data.tokenizer))
                 yield _mark_if(data.separator != end)
