@@ -16,7 +16,8 @@ from langdit.errors import InputError
 from langdit.formulations.building import build, check_wiring
 from langdit.formulations.gaussian.released import read_release
 from langdit.formulations.language_model import LanguageModel
-from langdit.registry.plugin_code import Plugin, activate, active_digests
+from langdit.registry.plugin import Plugin
+from langdit.registry.plugin_code import activate, active_digests
 from langdit.registry.plugin_search import grouped
 from langdit.training.checkpoint import SPEC_FILE, Checkpoint, require_checkpoint
 from langdit.workspace.migrations.checkpoints import current_description

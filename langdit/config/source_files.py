@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, PrivateAttr
 from langdit.config.yaml_file import parse_document, read_source
 from langdit.errors import InputError
 from langdit.files import user_path
-from langdit.registry.plugin_code import Fetch, Plugin
+from langdit.registry.plugin import Fetch, Plugin
 from langdit.registry.plugin_search import read_plugin
 
 DICTIONARY = "<dictionary>"

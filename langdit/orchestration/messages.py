@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from langdit.config.settings import ResourceSettings
-from langdit.registry.plugin_code import Plugin
+from langdit.registry.plugin import Plugin
 from langdit.sweep.run import Run
 from langdit.values import Settings
 from langdit.workspace.run_folders.folder import State

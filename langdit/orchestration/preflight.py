@@ -11,7 +11,7 @@ from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.stages import StoredStages
 from langdit.orchestration.capacity import check_this_device, check_this_machine
 from langdit.orchestration.observer import Observer
-from langdit.registry.plugin_code import Plugin
+from langdit.registry.plugin import Plugin
 from langdit.sweep.run import Run
 from langdit.training.checkpoint import Checkpoint, require_checkpoint
 from langdit.training.checkpoint_repair import schedule_repair

@@ -8,7 +8,8 @@ from langdit.data.assets import check_corpus, ensure_tokens
 from langdit.data.overview import corpus_warnings, describe_corpus
 from langdit.data.subprocess_preparation import ensure_tokens_in_subprocess
 from langdit.orchestration.observer import Observer
-from langdit.registry.plugin_code import Plugin, active_digests
+from langdit.registry.plugin import Plugin
+from langdit.registry.plugin_code import active_digests
 from langdit.sweep.run import Run
 from langdit.workspace.run_folders.plugin_copies import plugin_files
 from langdit.workspace.workspace import Workspace

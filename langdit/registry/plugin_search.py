@@ -13,7 +13,8 @@ from pathlib import Path
 from langdit.errors import InputError
 from langdit.files import file_digest, user_path
 from langdit.registry.kinds import KINDS
-from langdit.registry.plugin_code import DeclaredFile, Plugin, PluginFinder
+from langdit.registry.plugin import DeclaredFile, Plugin
+from langdit.registry.plugin_code import PluginFinder
 from langdit.registry.plugin_reads import is_installed
 from langdit.values import fingerprint
 

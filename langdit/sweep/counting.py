@@ -22,7 +22,8 @@ from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations.building import counted_cost
 from langdit.processes import Parent, Subprocess
-from langdit.registry.plugin_code import Plugin, activate, active_plugins, definitions
+from langdit.registry.plugin import Plugin
+from langdit.registry.plugin_code import activate, active_plugins, definitions
 from langdit.sweep.run import spec_from
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Self
 from pydantic import Field
 
 from langdit.config.adaptive import Round, Until
-from langdit.registry.plugin_code import Plugin
+from langdit.registry.plugin import Plugin
 from langdit.sweep.comparison import Comparison
 from langdit.sweep.run import FIRST_GENERATION, Run
 from langdit.sweep.variants.replacements import changes_with_replacements

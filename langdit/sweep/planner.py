@@ -15,7 +15,8 @@ from langdit.config.source_files import SourceFiles
 from langdit.config.sweep_file import SCALES, check_name, load_scale, load_sweep_files, parse_seeds
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError, suggest
-from langdit.registry.plugin_code import Plugin, activate_for_planning
+from langdit.registry.plugin import Plugin
+from langdit.registry.plugin_code import activate_for_planning
 from langdit.registry.plugin_search import grouped
 from langdit.sweep.comparison import Comparison
 from langdit.sweep.plan import SweepPlan

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from langdit.errors import InputError
-from langdit.registry.plugin_code import STORED_FILES
+from langdit.registry.plugin import STORED_FILES
 from langdit.sweep.run import Run, RunKey
 from langdit.workspace.cleanup.needs import Needs
 from langdit.workspace.run_folders.folder import (

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from langdit.registry.plugin_code import Plugin, unpack
+from langdit.registry.plugin import Plugin, unpack
 from langdit.workspace.stores.documents import DamagedFileError, decode_json, encode_json
 
 

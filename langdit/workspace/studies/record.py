@@ -8,7 +8,7 @@ from typing import Any
 
 from langdit.config.source_files import DICTIONARY, SourceFiles
 from langdit.errors import InputError
-from langdit.registry.plugin_code import STORED_FILES, Plugin
+from langdit.registry.plugin import STORED_FILES, Plugin
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides
 from langdit.sweep.run import Run
