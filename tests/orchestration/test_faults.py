@@ -181,10 +181,10 @@ def test_two_sweeps_at_once_train_each_run_once(tmp_path, scorer, workspace, sta
     traps.arm("training")
     first = start(command("sweep", "run", sweep))
     traps.caught("training", first)
+    assert "partial (training)" in langdit_process("sweep", "status", sweep).stdout
     second = start(command("sweep", "run", sweep))
     second.wait_for(lambda: "R3 seed 1: done" in second.output, "the second sweep's own runs")
     assert "R1 seed 1 is held by another process" in second.output
-    assert "partial (training)" in langdit_process("sweep", "status", sweep).stdout
     assert "another sweep is training" in langdit_process("sweep", "run", sweep, "--retrain", "R1", expect=2).stderr
     traps.release("training")
     first.finish()
