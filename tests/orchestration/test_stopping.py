@@ -92,7 +92,8 @@ def test_a_closed_terminal_leaves_a_checkpoint_and_rays_log(tmp_path, scorer, wo
     name = os.ttyname(side)
     # The first terminal that a session's leader opens becomes its own, so that closing it sends a real SIGHUP.
     words = command("sweep", "run", write_sweep(tmp_path, scorer, ENDLESS))
-    running = start(["bash", "-c", 'exec "$@" <>"$0" >&0 2>&0', name, *words])
+    # Under nohup, the sweep would inherit an ignored SIGHUP, and rightly go on.
+    running = start(["env", "--default-signal=HUP", "bash", "-c", 'exec "$@" <>"$0" >&0 2>&0', name, *words])
     os.set_blocking(terminal, False)
 
     def trains():
