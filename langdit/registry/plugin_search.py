@@ -16,7 +16,6 @@ from langdit.registry.kinds import KINDS
 from langdit.registry.plugin import DeclaredFile, Plugin
 from langdit.registry.plugin_code import PluginFinder
 from langdit.registry.plugin_reads import is_installed
-from langdit.values import fingerprint
 
 _NEVER_TRUE = ("__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING")
 
@@ -47,9 +46,7 @@ def _location(spec: ModuleSpec) -> Path:
 def _read_source(reference: str, folder: Path) -> Plugin:
     if reference.endswith(".py"):
         path = user_path(reference, folder)
-        source = _source(path)
-        module = f"langdit_plugin_{fingerprint({'': source})}"
-        return Plugin(label=str(path), module=module, files={f"{module}.py": source})
+        return Plugin(label=str(path), module=path.stem, files={path.name: _source(path)})  # `with_data` renames it.
     top = reference.partition(".")[0]
     found = None
     if top.isidentifier() and top != "__main__":

@@ -10,7 +10,7 @@ from langdit.stats.findings import Findings
 from langdit.stats.results import Measurement
 from langdit.stats.trends import SizeSeries
 from langdit.sweep.comparison import Comparison
-from langdit.sweep.variants.replacements import split_change
+from langdit.sweep.variants.replacements import split_change, with_replaced
 from langdit.text import MISSING
 
 OBSTACLES: dict[Obstacle, str] = {
@@ -46,8 +46,7 @@ def replaced(findings: Findings, comparison: Comparison) -> str:
 
 def row_title(findings: Findings, comparison: Comparison) -> str:
     """A comparison's title in a table that does not show what each rung changes."""
-    earlier = replaced(findings, comparison)
-    return title(findings, comparison) + (f" (replaces {earlier})" if earlier else "")
+    return with_replaced(title(findings, comparison), replaced(findings, comparison))
 
 
 def rung_change(findings: Findings, comparison: Comparison) -> str:

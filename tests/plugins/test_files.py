@@ -18,16 +18,12 @@ from langdit.config.schema import sweep_schema
 from langdit.registry.plugin_code import deactivate_all
 from langdit.sweep.planner import plan_sweeps
 from langdit.values import fingerprint
-from tests.plugins.support import HEADER, planned, stored_token_ids
+from tests.plugins.support import FEED_FORWARD, HEADER, planned, stored_token_ids
 from tests.support import FIXTURES, final_state, langdit_here, langdit_process, run_folder, run_here, write_sweep
 
 IMPORTS = "import numpy as np\nfrom pathlib import Path\n"
 METRIC = "@plugins.metric('mine', better='lower')\ndef mine(samples):\n    return VALUE\n"
-LAYER = """
-@plugins.feed_forward("mine")
-class Mine(nn.Linear):
-    def __init__(self, spec):
-        super().__init__(spec.model.width, spec.model.width)
+LAYER = f"""{FEED_FORWARD}\
         self.gain = VALUE
         self.register_buffer("seen", torch.tensor(self.gain))
 

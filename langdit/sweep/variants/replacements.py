@@ -85,11 +85,16 @@ def changes_with_replacements(variants: Iterable[Run]) -> dict[str, str]:
                 if _takes_back(rung, before, key)
             ]
             if replaced:
-                changes[rung.variant] = f"{rung.change}{_OPENING}{listed(replaced)})"
+                changes[rung.variant] = with_replaced(rung.change, listed(replaced))
             for key in _written_keys(rung):
                 if rung is before or rung.settings[key] != before.settings.get(key):
                     set_by[key] = rung
     return changes
+
+
+def with_replaced(text: str, replaced: str) -> str:
+    """A rung's change or title, followed by what it replaces, if anything."""
+    return f"{text}{_OPENING}{replaced})" if replaced else text
 
 
 def split_change(change: str) -> tuple[str, str]:
