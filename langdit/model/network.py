@@ -1,5 +1,8 @@
 """The Transformer that every formulation shares."""
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +17,18 @@ BUILT_IN_MODULES = (calibration, gates, layers)
 """Where the network's built-in parts are. Importing a module runs its `@implements`, which binds their code."""
 _MAX_COMPILED_SHAPES = 64
 """A run has about a dozen, with its evaluations. By default torch stops compiling at eight."""
+
+
+def _call(block: nn.Module, *arguments: Tensor | None) -> Tensor:
+    h: Tensor = block(*arguments)
+    return h
+
+
+@cache
+def _compiled_call() -> Callable[..., Tensor]:
+    """It holds no block. `Module.compile` makes a reference cycle, in which a dropped model's weights would linger."""
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MAX_COMPILED_SHAPES)
+    return torch.compile(_call, dynamic=False)
 
 
 class Network(nn.Module):
@@ -32,6 +47,7 @@ class Network(nn.Module):
         model = spec.model
         self._traits = spec.traits
         self._head_width = model.width // model.heads
+        self._is_compiled = False
         if self._traits.conditioned:
             self.noise_embedding = named("noise_embedding", NoiseEmbedding, model.conditioning)
         self.blocks = nn.ModuleList(build_part("block", spec, f"blocks.{index}") for index in range(model.depth))
@@ -53,13 +69,14 @@ class Network(nn.Module):
         conditioning = self.noise_embedding(gamma) if self._traits.conditioned else None
         length = h.shape[1] if cache is None else cache.length
         cos, sin = rotary_tables(length, self._head_width, h.device, h.dtype)
+        call = _compiled_call() if self._is_compiled else _call
         with torch.autocast("cuda" if h.is_cuda else "cpu", torch.bfloat16, enabled=bfloat16):
             for block in self.blocks:
                 if cache is None:
-                    h = block(h, conditioning, cos, sin)
-                else:  # `forward` goes round the compiler, which would start again as the cache grows.
+                    h = call(block, h, conditioning, cos, sin)
+                else:  # The compiler would start again at every position.
                     here = slice(cache.position, cache.position + 1)
-                    h = block.forward(h, conditioning, cos[here], sin[here], cache=cache)
+                    h = block(h, conditioning, cos[here], sin[here], cache=cache)
         if cache is not None:
             cache.position += 1
         if conditioning is None:
@@ -88,6 +105,4 @@ class Network(nn.Module):
 
         Each shape gets kernels of its own, which then do not depend on what the process has run before.
         """
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MAX_COMPILED_SHAPES)
-        for block in self.blocks:
-            block.compile(dynamic=False)
+        self._is_compiled = True

@@ -1,7 +1,9 @@
 """One training step, against PyTorch's own optimisers and across precisions and devices."""
 
 import copy
+import gc
 import math
+import weakref
 from dataclasses import replace
 from importlib import import_module
 
@@ -157,6 +159,22 @@ def test_compiled_dropout_is_keyed_by_step_from_its_first_call():
     first = loss(1)
     assert loss(2) != first
     assert loss(1) == first
+
+
+@pytest.mark.slow
+def test_a_compiled_model_frees_its_weights_as_soon_as_it_is_dropped():
+    def weight_of_a_used_model():
+        model = busy_model(AUTOREGRESSIVE, dtype=torch.float32).requires_grad_(False)
+        model.compile_networks()
+        model.hidden(batch_for(model).tokens, model.vocabulary())
+        return weakref.ref(model.network.matrices()[0])
+
+    weight_of_a_used_model()  # The compiler's own garbage holds the model that it traced.
+    gc.disable()
+    try:
+        assert weight_of_a_used_model()() is None
+    finally:
+        gc.enable()
 
 
 def test_dropout_is_keyed_by_step():
