@@ -19,13 +19,12 @@ from langdit.training.checkpoint import Checkpoint, latest_valid_step
 from langdit.training.checkpoint_writer import CheckpointWriter
 from langdit.training.distributed import DistributedContext
 from langdit.training.heartbeat import Heartbeat
+from langdit.training.progress_writer import ProgressWriter
 from langdit.training.step import TrainStep, rate_factor
 from langdit.workspace.run_folders.folder import RunFolder, State
 from langdit.workspace.run_folders.provenance import code_provenance
 from langdit.workspace.run_folders.status import divergence_cause
 
-PUBLISH_SECONDS = 2.0
-"""How often a run stores its logged values and progress, for other processes to read."""
 _PREFETCHED_STEPS = 16
 
 
@@ -59,8 +58,8 @@ class Trainer:
         self._should_stop = should_stop
         self._heartbeat = heartbeat
         self._writer = CheckpointWriter(run, folder, corpus.tokenizer, heartbeat)
+        self._progress = ProgressWriter(folder)
         self._log_every = self._spec.resources.log_every or min(max(self._spec.train.steps // 100, 1), 100)
-        self._published_at = 0.0
         self._attempt = 0
         self._train_seconds = 0.0
         self._counted_from = {"step": 0.0, "flops": 0.0}
@@ -68,6 +67,12 @@ class Trainer:
 
     def run(self) -> State:
         """Repairs damaged checkpoints, catches up on evaluations, and trains to the run's last step."""
+        with closing(self._progress), closing(self._writer):
+            state = self._run_attempt()
+            self._writer.wait()
+        return state
+
+    def _run_attempt(self) -> State:
         resumed, kept_steps, damaged_steps = self._distributed.on_rank_zero(self._begin_attempt)
         start = resumed or self._spec.train.first_step
         for step in damaged_steps:
@@ -78,11 +83,7 @@ class Trainer:
                 return "partial"
         if start >= self._run.furthest_step:
             return "done"
-        train_step = self._load(resumed)
-        with closing(self._writer):
-            state = self._train(train_step, start, kept_steps)
-            self._writer.wait()
-        return state
+        return self._train(self._load(resumed), start, kept_steps)
 
     def _begin_attempt(self) -> tuple[int | None, set[int], list[int]]:
         """Records this attempt. Returns the step to resume from, the steps to keep, and those to repair."""
@@ -155,12 +156,13 @@ class Trainer:
                     self._log(step, metrics, (step - timed_after_step) / seconds)
                 timed_since = time.perf_counter()
                 timed_after_step = step
-            if is_rank_zero and (saves or time.monotonic() - self._published_at > PUBLISH_SECONDS):
-                self._publish(step, "training")
             if saves:
                 train_step.buffers.release()  # A checkpoint's copy and an evaluation need that memory.
                 if is_rank_zero:
+                    self._progress.publish(step, "training")  # A resumed run does not log these steps again.
                     self._writer.start(step, train_step, self._totals(step))
+            elif is_rank_zero:
+                self._progress.publish_if_due(step)
 
             if stops:
                 return "partial"
@@ -175,7 +177,7 @@ class Trainer:
         self._writer.wait()
         with self._heartbeat.between_steps():
             if self._distributed.is_rank_zero:
-                self._publish(max([step, *self._folder.checkpoint_steps()]), "evaluating")
+                self._progress.publish(max([step, *self._folder.checkpoint_steps()]), "evaluating")
             self._distributed.barrier()  # The other workers wait here until the checkpoint is whole.
             self._evaluate_step(step)
             return not self._is_told_to_stop()
@@ -226,15 +228,9 @@ class Trainer:
         values["train/tokens_per_s"] = steps_per_second * train.batch * self._spec.data.length
         self._folder.journal.append(step, self._attempt, values)
 
-    def _publish(self, step: int, phase: str) -> None:
-        """Makes the journal and the progress visible to other processes."""
-        self._folder.journal.flush()
-        self._folder.write_progress(step, phase)
-        self._published_at = time.monotonic()
-
     def _record_divergence(self, step: int) -> None:
         if self._distributed.is_rank_zero:
-            self._folder.journal.flush()
+            self._progress.publish(step, "training")
             self._folder.log(f"Diverged: {divergence_cause(step)}")
             self._folder.update_state(diverged_at=step)
 

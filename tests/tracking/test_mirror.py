@@ -80,7 +80,6 @@ def test_a_reused_run_is_in_each_sweeps_experiment(tmp_path, scorer, workspace, 
 
 def test_steps_taken_twice_are_read_once(tmp_path, scorer, workspace, client, monkeypatch):
     sweep, original = write_sweep(tmp_path, scorer, {"resources.retries": 0}), TrainStep.step
-    monkeypatch.setattr("langdit.training.trainer.PUBLISH_SECONDS", 0)
     monkeypatch.setattr(
         TrainStep, "step", lambda self, step, tokens: original(self, step, tokens) if step < 8 else 1 / 0
     )

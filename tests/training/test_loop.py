@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import threading
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,7 @@ from langdit.data.tokens import Corpus
 from langdit.training.checkpoint import Checkpoint
 from langdit.training.memory import is_out_of_memory
 from langdit.training.step import TrainStep
+from langdit.workspace.run_folders.folder import RunFolder
 from tests.support import (
     AUTOREGRESSIVE,
     MASKED,
@@ -241,3 +243,27 @@ def test_other_tokens_under_the_same_name_are_refused(tmp_path, scorer, workspac
     monkeypatch.setattr(Corpus, "__init__", with_other_checksum)
     assert "token files differ" in run_here(sweep, expect=1)[1]
     Checkpoint.of(run_folder(workspace, "R1-seed1"), 4).verify()
+
+
+def test_steps_go_on_while_the_progress_is_being_written(tmp_path, scorer, workspace, monkeypatch):
+    sweep = write_sweep(tmp_path, scorer, {"resources.checkpoint_every": 12, "resources.retries": 0})
+    write_progress = RunFolder.write_progress
+    take_step = TrainStep.step
+    reached_last_step = threading.Event()
+    waits = []
+
+    def slow_write(self, step, phase):
+        if 0 < step < 12:
+            waits.append(reached_last_step.wait(30))
+        write_progress(self, step, phase)
+
+    def noted_step(self, number, tokens):
+        if number == 12:
+            reached_last_step.set()
+        return take_step(self, number, tokens)
+
+    monkeypatch.setattr(RunFolder, "write_progress", slow_write)
+    monkeypatch.setattr(TrainStep, "step", noted_step)
+    run_here(sweep)
+    assert waits == [True]
+    assert [entry["step"] for entry in run_folder(workspace, "R1").journal.read()] == list(range(1, 13))

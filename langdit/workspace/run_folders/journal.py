@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import deque
 from collections.abc import Mapping
 from typing import TypedDict
 
@@ -27,7 +28,7 @@ class Journal:
         self._store = store
         self._path = path
         self._open: list[JournalEntry] = []
-        self._unsaved = False
+        self._unsaved: deque[JournalEntry] = deque()
 
     def _segments(self) -> list[str]:
         return [f"{self._path}/{name}" for name in self._store.files(self._path) if _SEGMENT.fullmatch(name)]
@@ -57,15 +58,14 @@ class Journal:
             self._store.delete(segment)
 
     def append(self, step: int, attempt: int, values: Mapping[str, float]) -> None:
-        """Adds a step's values. They are stored by the next `flush`."""
-        if len(self._open) == _SEGMENT_ROWS:
-            self.flush()
-            self._open = []
-        self._open.append(JournalEntry(step=step, attempt=attempt, time=time.time(), values=dict(values)))
-        self._unsaved = True
+        """Adds a step's values. They are stored by the next `flush`, which another thread may call."""
+        self._unsaved.append(JournalEntry(step=step, attempt=attempt, time=time.time(), values=dict(values)))
 
     def flush(self) -> None:
         """Stores what has been appended."""
-        if self._unsaved:
+        while self._unsaved:
+            if len(self._open) == _SEGMENT_ROWS:
+                self._open = []
+            while self._unsaved and len(self._open) < _SEGMENT_ROWS:
+                self._open.append(self._unsaved.popleft())
             self._store.write_json(f"{self._path}/{self._open[0]['step']:09d}.json", {"rows": self._open})
-            self._unsaved = False
