@@ -118,3 +118,15 @@ def test_a_part_of_a_sweep_trains_with_the_micro_batch_of_the_whole(tmp_path, sc
     run_here(sweep, "--workspace", tmp_path / "whole")
     run_here(sweep, "--workspace", tmp_path / "part", "--only", "R1")
     assert_identical(run_folder(tmp_path / "part", "R1"), run_folder(tmp_path / "whole", "R1"))
+
+
+@pytest.mark.parametrize(("later_room", "expected"), [(2, 2), (8, 4)])
+def test_a_resumed_run_keeps_its_micro_batch_unless_the_card_is_smaller(
+    later_room, expected, tmp_path, scorer, workspace, monkeypatch
+):
+    sweep = write_sweep(tmp_path, scorer, {"eval.steps": [4, 12]})
+    monkeypatch.setattr(worker, "fitting_micro_batch", lambda *_: 4)
+    run_here(sweep, "--set", "train.stop_at=4")
+    monkeypatch.setattr(worker, "fitting_micro_batch", lambda *_: later_room)
+    run_here(sweep)
+    assert [each["micro_batch"] for each in run_folder(workspace, "R1").state().attempts] == [4, expected]

@@ -86,7 +86,7 @@ def _train_or_evaluate(
     corpus = _open_corpus(workspace, run, on_cluster)
     scorers = _scorer_folders(workspace, job, on_cluster)
     rows_per_worker = math.ceil(run.spec().train.batch / distributed.size)
-    micro_batch = min(_micro_batch(workspace, run, distributed.device), rows_per_worker)
+    micro_batch = min(*distributed.gather(_micro_batch(workspace, run, distributed.device)), rows_per_worker)
     if distributed.is_rank_zero and distributed.device.type == "cuda":
         _warn_of_memory(run, folder, distributed.device, scorers.values())
     if distributed.any(should_stop()):
@@ -135,12 +135,16 @@ def _scorer_folders(workspace: Workspace, job: Job, on_cluster: bool) -> dict[st
 
 
 def _micro_batch(workspace: Workspace, run: Run, device: torch.device) -> int:
-    """The rows of a micro-batch. Dropout depends on it, so the first run of a sweep fixes it for all."""
+    """The rows of a micro-batch. Dropout depends on it, so the first run of a sweep fixes it for all.
+
+    A smaller card than that run's takes as many as it has room for.
+    """
     if run.resources.micro_batch is not None:
         return run.resources.micro_batch
     assert run.sizing is not None
     fitting = fitting_micro_batch(device, run.resources.gpu_share, run.sizing.row_bytes, run.sizing.parameters)
-    return int(workspace.decide_once(f"micro-batch-{run.sizing.name}", {"rows": fitting})["rows"])
+    decided = workspace.decide_once(f"micro-batch-{run.sizing.name}", {"rows": fitting})
+    return min(int(decided["rows"]), fitting)
 
 
 def _warn_of_memory(run: Run, folder: RunFolder, device: torch.device, scorers: Iterable[Path]) -> None:
