@@ -2,7 +2,9 @@
 
 from inspect import signature
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 class KeyValueCache:
@@ -24,14 +26,26 @@ class KeyValueCache:
 
     def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Adds this token's key and value, [B, H, 1, k], and returns all of the layer's, [B, H, position + 1, k]."""
+        keys, values = self._store(layer, key, value)
+        return keys[:, :, : self.position + 1], values[:, :, : self.position + 1]
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Adds this token's key and value, and returns its query's attention to all so far, [B, H, 1, k].
+
+        It masks the rest of the cache, and so has one shape. cuDNN would make a new plan for every length.
+        """
+        is_seen = torch.arange(self.length, device=query.device)[None] <= self.position
+        return functional.scaled_dot_product_attention(query, *self._store(layer, key, value), attn_mask=is_seen)
+
+    def _store(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._kept:
-            keys, values = (new.new_empty(*new.shape[:2], self.length, new.shape[3]) for new in (key, value))
+            keys, values = (new.new_zeros(*new.shape[:2], self.length, new.shape[3]) for new in (key, value))
             self._kept[layer] = keys, values
         keys, values = self._kept[layer]
-        end = self.position + 1
-        keys[:, :, self.position : end] = key
-        values[:, :, self.position : end] = value
-        return keys[:, :, :end], values[:, :, :end]
+        here = slice(self.position, self.position + 1)
+        keys[:, :, here] = key
+        values[:, :, here] = value
+        return keys, values
 
 
 def takes_cache(module: nn.Module) -> bool:

@@ -147,9 +147,10 @@ class Attention(nn.Module):
 
     def forward(self, h: Tensor, cos: Tensor, sin: Tensor, cache: KeyValueCache | None = None) -> Tensor:
         query, key, value = self.project(h, cos, sin)
-        if cache is not None:
-            key, value = cache.extend(self, key, value)
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal and cache is None)
+        if cache is None:
+            mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        else:
+            mixed = cache.attend(self, query, key, value)
         out: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return out
 

@@ -175,3 +175,18 @@ def test_the_shipped_sweep_shares_runs_and_ignores_what_does_not_apply():
     assert kept == {"autoregressive", "masked", "autoregressive-R3", "masked-R3"}
     assert changed["autoregressive"].evaluations == ours["autoregressive"].evaluations
     assert changed["masked"].evaluations != ours["masked"].evaluations
+
+
+def test_cached_attention_has_one_shape(monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    shapes = []
+
+    def noted(query, key, value, **options):
+        shapes.append((query.shape, key.shape))
+        return attend(query, key, value, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noted)
+    model = sharp_model(AUTOREGRESSIVE, {"model.depth": 1})
+    model.draw_samples(draws(2), model.vocabulary(), Sampling(1))
+    assert len(shapes) == 8
+    assert len(set(shapes)) == 1
