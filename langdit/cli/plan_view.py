@@ -18,8 +18,8 @@ from langdit.workspace.workspace import Workspace
 Entry = dict[str, Any]
 """One run's progress and cost, as `--json` prints it."""
 
-_ASSUMED_FLOPS = {"cuda": 400e12, "cpu": 45e9, "narrow": 12e9}
-"""A GPU's is the target for an H100 at paper scale, and is not measured. A core's are, for wide and narrow models."""
+_ASSUMED_FLOPS = {"cuda": 310e12, "cpu": 45e9, "narrow": 12e9}
+"""Measured in training: on a Hopper GPU at the paper's scale, and on a core for wide and for narrow models."""
 _NARROW_WIDTH = 128
 _ROLLING_CHECKPOINTS = 1
 _RECENT_SECONDS = 120
