@@ -64,7 +64,7 @@ class Autoregressive(Discrete):
         uniform = to_device(draws.precise_uniform("token", length), self.device)
         cache = KeyValueCache(length) if self.uses_cache else None
         fed = torch.full((len(uniform), length + 1), self.end_of_text, device=self.device)
-        prompt_length = 0 if sampling.given is None else int(sampling.given.where.cumprod(0).sum())
+        prompt_length = 0 if sampling.given is None else sampling.given.where.cpu().numpy().cumprod().sum()
         for position in range(length):
             here = slice(position, position + 1)
             if cache is None:
