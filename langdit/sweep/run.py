@@ -17,6 +17,7 @@ from langdit.config.settings import ResourceSettings, RunSpec
 from langdit.errors import InputError
 from langdit.registry.kinds import KINDS
 from langdit.registry.metrics import METRICS, Metric
+from langdit.registry.probes import Probe
 from langdit.values import Settings
 
 FIRST_GENERATION = ""
@@ -24,7 +25,7 @@ FIRST_GENERATION = ""
 RunKey = tuple[str, str | None]
 """A run's id and generation."""
 EvalKey = tuple[int, str]
-"""Names one stored evaluation of a run, or one further metric of it: the step and a fingerprint."""
+"""Names one stored evaluation of a run, one further metric of it, or one probe: the step and a fingerprint."""
 
 
 def metric_key(eval_key: EvalKey, metric: Metric) -> EvalKey:
@@ -50,6 +51,13 @@ class PendingEval(NamedTuple):
     step: int
     evaluation: Evaluation
     metric: Metric | None = None
+
+
+class PendingProbe(NamedTuple):
+    """A probe of a step's checkpoint."""
+
+    step: int
+    probe: Probe
 
 
 class MicroBatchSizing(Settings):
@@ -107,6 +115,9 @@ class Run(Settings):
     evaluations: tuple[Evaluation, ...]
     metrics: tuple[Metric, ...]
     """The metrics beyond those that every evaluation has."""
+    probes: tuple[Probe, ...] = ()
+    earlier_probes: tuple[Probe, ...] = ()
+    """Those that earlier commands added to its study. They are shown where they are stored, and are not made."""
     uses_nfe: bool
 
     parameters: int
@@ -189,6 +200,19 @@ class Run(Settings):
         return dict(sorted(found.items(), key=lambda entry: entry[1].step))
 
     @property
+    def wanted_probes(self) -> dict[EvalKey, PendingProbe]:
+        """The probes to make wherever the checkpoint is still there. A run is done without them."""
+        runs = (self, *self.others)
+        wanted = [PendingProbe(step, probe) for run in runs for probe in run.probes for step in run.evaluated_steps]
+        return {(pending.step, pending.probe.id): pending for pending in wanted}
+
+    @property
+    def shown_probes(self) -> list[Probe]:
+        """The probes that its results have. Of several with one name, that is the last to be asked for."""
+        runs = (*self.others, self)
+        return list({probe.name: probe for run in runs for probe in (*run.earlier_probes, *run.probes)}.values())
+
+    @property
     def required_steps(self) -> list[int]:
         """The steps at which anything is evaluated."""
         return sorted({step for run in (self, *self.others) for step in run.evaluated_steps})
@@ -215,14 +239,13 @@ class Run(Settings):
             return None
         return int(self.settings["data.length"]) * (calls * self.call_flops + self.choice_flops)
 
-    def plugins_for(self, pending: PendingEval) -> tuple[str, ...]:
-        """The plugins that a process may have loaded when it computes an evaluation, in the order of loading."""
-        plugin_ids = list(self.plugin_ids)
-        if pending.evaluation.sampler_plugin:
-            plugin_ids.append(pending.evaluation.sampler_plugin)
-        if pending.metric and pending.metric.plugin_id:
-            plugin_ids.append(pending.metric.plugin_id)
-        return tuple(dict.fromkeys(plugin_ids))
+    def plugins_for(self, pending: PendingEval | PendingProbe) -> tuple[str, ...]:
+        """The plugins that a process may have loaded when it computes a result, in the order of loading."""
+        if isinstance(pending, PendingProbe):
+            further = [pending.probe.plugin_id]
+        else:
+            further = [pending.evaluation.sampler_plugin, pending.metric.plugin_id if pending.metric else None]
+        return tuple(dict.fromkeys([*self.plugin_ids, *filter(None, further)]))
 
     def spec(self) -> RunSpec:
         """Its validated settings. The plugins of its identity must be loaded."""

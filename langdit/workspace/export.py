@@ -1,4 +1,4 @@
-"""An export: the four tables as Parquet files, written in memory that does not grow with the samples or the curves."""
+"""An export: the tables as Parquet files, written in memory that does not grow with the samples or the curves."""
 
 import json
 import tempfile
@@ -18,7 +18,7 @@ from langdit.workspace.stores.documents import FORMAT, check_format
 from langdit.workspace.tables import TABLES, checked_evaluations, frame_of
 
 _FORMAT_KEY = b"langdit_format"
-ROWS_AT_ONCE = {"metrics": 50_000, "samples": 1024}
+ROWS_AT_ONCE = {"metrics": 50_000, "samples": 1024, "probes": 50_000}
 """The tables that are too large to hold."""
 
 
@@ -81,7 +81,7 @@ def _refuse_foreign_files(folder: Path) -> None:
 
 
 def write_export(results: Iterable[RunRows], folder: Path) -> dict[str, int]:
-    """Writes the four Parquet files, and gives the number of rows in each."""
+    """Writes the Parquet files, and gives the number of rows in each."""
     _refuse_foreign_files(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".langdit-", dir=folder) as scratch:

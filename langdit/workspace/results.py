@@ -1,4 +1,4 @@
-"""A run's results as rows of the four tables: runs, metrics, evaluations and samples."""
+"""A run's results as rows of the tables: runs, metrics, evaluations, samples and probes."""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ TableRow = dict[str, Any]
 RunRows = dict[str, Iterable[TableRow]]
 """One run's rows, by table. The samples are an iterator that reads one evaluation at a time."""
 StoredEvaluation = tuple[TableRow, Callable[[], list[TableRow]]]
-"""The record of an evaluation or a further metric, and a function that reads its samples."""
+"""The record of an evaluation, a further metric or a probe, and a function that reads its samples."""
 RUN_KEYS = ["sweep", "variant", "seed", "run_id"]
 EVALUATION_KEYS = ["step", "nfe", "temperature", "protocol", "scorer", "evaluation_id"]
 _DESCRIBED = (
@@ -78,6 +78,13 @@ def _sample_rows(
         yield from (named | each | {"token_ids": np.array(each["token_ids"], np.int32)} for each in read())
 
 
+def _probe_rows(keys: TableRow, records: Iterable[TableRow]) -> Iterator[TableRow]:
+    for record in records:
+        named = keys | {key: record[key] for key in ("step", "probe", "axis")}
+        for series, points in record["series"].items():
+            yield from (named | {"series": series, "x": x, "value": value} for x, value in points)
+
+
 def result_rows(run: TableRow, logged: Iterable[tuple[int, str, float]], stored: list[StoredEvaluation]) -> RunRows:
     """A run's rows, from its row of `runs`, its logged (step, metric, value)s and its stored evaluations."""
     keys = {key: run[key] for key in (*RUN_KEYS, "scale")}
@@ -91,7 +98,13 @@ def result_rows(run: TableRow, logged: Iterable[tuple[int, str, float]], stored:
                 evaluation |= values.get((record["step"], f"{record['id']}.{metric_id}"), {})
             evaluations.append((evaluation, read))
     rows = [evaluation for evaluation, _ in evaluations]
-    return {"runs": [run], "metrics": metrics, "evaluations": rows, "samples": _sample_rows(keys, evaluations)}
+    return {
+        "runs": [run],
+        "metrics": metrics,
+        "evaluations": rows,
+        "samples": _sample_rows(keys, evaluations),
+        "probes": _probe_rows(keys, [record for record, _ in stored if "probe" in record]),
+    }
 
 
 def _attempts(run: Run, attempts: Iterable[dict[str, Any]], last_result: float) -> list[dict[str, Any]]:
@@ -128,6 +141,7 @@ class StoredRun:
     folder: RunFolder | None
     status: State
     eval_keys: list[EvalKey]
+    """Its evaluations and further metrics, and then its probes."""
     row: TableRow
     """Its row of the `runs` table."""
 
@@ -166,7 +180,8 @@ class StoredRun:
             **_token_files(run, folder, eval_keys, provenance.get("data_checksum")),
             **provenance,
         }
-        return cls(run, folder, now.status, eval_keys, row)
+        probe_keys = [(step, probe.id) for probe in run.shown_probes for step in run.required_steps]
+        return cls(run, folder, now.status, eval_keys + [key for key in probe_keys if key in now.eval_keys], row)
 
     def journal(self) -> list[JournalEntry]:
         """The values that were logged up to the run's last step."""
@@ -177,7 +192,7 @@ class StoredRun:
 def read_run_rows(
     workspace: Workspace, run: Run, *, journal: bool = True, samples: bool = True, steps: Collection[int] | None = None
 ) -> RunRows:
-    """A run's rows of the four tables. The keywords leave out its logged values, its samples or other steps."""
+    """A run's rows of each table. The keywords leave out its logged values, its samples or other steps."""
     stored = StoredRun.read(workspace, run)
     folder = stored.folder
     if folder is None:

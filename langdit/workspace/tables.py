@@ -1,4 +1,4 @@
-"""The four tables, as DataFrames."""
+"""The four tables and the probes' curves, as DataFrames."""
 
 import math
 import warnings
@@ -19,6 +19,7 @@ _LEADING_COLUMNS = {
     "metrics": ["step", "metric", "value", "scale"],
     "evaluations": [*EVALUATION_KEYS[:-1], *_ALWAYS_MEASURED, "evaluation_id", "scale"],
     "samples": [*EVALUATION_KEYS, "sample_id", "token_ids", "text", "nll_sum", "scored_tokens", "scale"],
+    "probes": ["step", "probe", "series", "x", "value", "axis", "scale"],
 }
 _BOUNDS = ("nelbo", "ode_bound")
 _MOST_NAMED = 6
@@ -91,7 +92,7 @@ def checked_evaluations(evaluations: pd.DataFrame) -> pd.DataFrame:
 
 
 def frame_of(name: str, rows: list[TableRow]) -> pd.DataFrame:
-    """The rows of one of the four tables as a DataFrame, with its key columns first."""
+    """The rows of one of the tables as a DataFrame, with its key columns first."""
     frame = pd.DataFrame(rows)
     leading = RUN_KEYS + _LEADING_COLUMNS[name]
     for curve in frame.filter(regex="^curve_"):  # A baseline has none, which an export gives as None.
@@ -102,8 +103,14 @@ def frame_of(name: str, rows: list[TableRow]) -> pd.DataFrame:
 
 def build_tables(results: Iterable[RunRows]) -> Tables:
     """The four tables, from the rows of each run."""
-    rows: dict[str, list[TableRow]] = {name: [] for name in TABLES}
+    names = [field.name for field in fields(Tables)]
+    rows: dict[str, list[TableRow]] = {name: [] for name in names}
     for of_one_run in results:
-        for name, members in of_one_run.items():
-            rows[name] += members
-    return Tables(**{name: frame_of(name, rows.pop(name)) for name in TABLES})
+        for name in names:
+            rows[name] += of_one_run[name]
+    return Tables(**{name: frame_of(name, rows.pop(name)) for name in names})
+
+
+def build_probes(results: Iterable[RunRows]) -> pd.DataFrame:
+    """The probes' curves, from the rows of each run. `axis` says what a row's x is."""
+    return frame_of("probes", [row for of_one_run in results for row in of_one_run["probes"]])
