@@ -8,7 +8,9 @@ from langdit import registry
 from langdit.config.dotted import flatten
 from langdit.config.settings import Protocol, RunSpec
 from langdit.registry.metrics import METRICS, Metric
+from langdit.registry.probes import DEFAULT_PROBE, Probe
 from langdit.registry.table import Part
+from langdit.registry.traits import AUTOREGRESSIVE
 from langdit.values import Settings, fingerprint
 
 OWN_SAMPLER = "own"
@@ -71,7 +73,31 @@ def inapplicable(spec: RunSpec) -> dict[tuple[str, str], str]:
         if part.traits.family != spec.traits.family:
             reason = f"the sampler '{part.name}' is for {part.traits.family} models, and {name} is not one."
             found["eval.sampler", part.name] = f"eval.sampler: {reason} Remove it."
+    for part in spec.chosen("probe"):
+        if not _probe_applies(part, spec) and part.name != DEFAULT_PROBE:
+            reason = f"the probe '{part.name}' is for {' or '.join(part.families)} models, and {name} is not one."
+            found["eval.probes", part.name] = f"eval.probes: {reason} Remove it."
     return found
+
+
+def _probe_applies(part: Part, spec: RunSpec) -> bool:
+    return not part.families or spec.traits.family in part.families
+
+
+def probes_of(spec: RunSpec) -> tuple[Probe, ...]:
+    """The probes of `eval.probes` that apply to the spec's formulation, with their options."""
+    is_by_position = spec.traits.family == AUTOREGRESSIVE.family
+    return tuple(
+        Probe(
+            name=part.name,
+            axis="position" if is_by_position and part.name == DEFAULT_PROBE and not part.origin else part.axis,
+            options=spec.options_of(part).model_dump_json(),
+            seed=spec.eval.seed,
+            plugin_id=part.origin.plugin_id if part.origin else None,
+        )
+        for part in spec.chosen("probe")
+        if _probe_applies(part, spec)
+    )
 
 
 def _sampler_settings(spec: RunSpec, part: Part) -> dict[str, Any]:

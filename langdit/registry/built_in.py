@@ -1,6 +1,7 @@
 """The declarations of the built-in parts. Their code lives with the model, and binds itself with `implements`."""
 
 from langdit.registry.metrics import DISTANCES, METRICS
+from langdit.registry.probes import DEFAULT_PROBE
 from langdit.registry.table import Part
 from langdit.registry.traits import AUTOREGRESSIVE, LANGFLOW, MASKED, PLAID
 from langdit.values import BelowOne, Positive, Settings
@@ -15,6 +16,7 @@ class MuonSettings(Settings):
     """Muon's Nesterov momentum."""
 
 
+_FAMILIES = (LANGFLOW.family, MASKED.family, AUTOREGRESSIVE.family)
 BUILT_IN_PARTS = (
     Part("formulation", "langflow", options=LANGFLOW.options, traits=LANGFLOW, own_sampler="euler"),
     Part("formulation", "plaid", options=PLAID.options, traits=PLAID, own_sampler="ddpm"),
@@ -39,5 +41,9 @@ BUILT_IN_PARTS = (
     Part("sampler", "euler"),
     Part("sampler", "heun"),
     Part("sampler", "ddpm"),
+    Part("probe", DEFAULT_PROBE, families=_FAMILIES),
+    Part("probe", "attention", axis="layer", families=_FAMILIES),
+    Part("probe", "codebook_gradient", families=(LANGFLOW.family,)),
+    Part("probe", "confidence", families=(LANGFLOW.family,)),
     *(Part("metric", metric.name, metric=metric) for metric in (*METRICS.values(), *DISTANCES)),
 )

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from langdit.registry.probes import DEFAULT_PROBE
+
 
 class Kind(NamedTuple):
     """A kind of part, such as the norm, with the settings that choose and configure it."""
@@ -15,6 +17,8 @@ class Kind(NamedTuple):
     """None for the parts of an evaluation. Any number of those are chosen, each with options under its name."""
     description: str
     """The description of the setting `chosen_by`, for users."""
+    default_list: tuple[str, ...] = ()
+    """The parts of an evaluation that are chosen by default."""
 
     @property
     def in_run_identity(self) -> bool:
@@ -81,6 +85,15 @@ KINDS = {
             "eval.metric_options",
             None,
             "Metrics to add to those that every evaluation has: `mmd`, `mauve` or a plugin's.",
+        ),
+        Kind(
+            "probe",
+            "eval.probes",
+            "eval.probe_options",
+            None,
+            "Curves to measure on each evaluated checkpoint: `loss_by_noise`, `attention`, `codebook_gradient`, "
+            "`confidence` or a plugin's.",
+            (DEFAULT_PROBE,),
         ),
     )
 }

@@ -48,6 +48,10 @@ class Part:
     own_sampler: str | None = None
     """The sampler that a built-in formulation's own is equal to."""
     metric: Metric | None = None
+    axis: str = "gamma"
+    """What a probe's x is."""
+    families: tuple[str, ...] = ()
+    """The families of formulations that a probe is for, unless it is for all."""
     origin: Origin | None = None
     """None for a built-in part."""
 

@@ -60,7 +60,7 @@ def test_an_export_without_samples(made, tmp_path):
         tables = langdit.analysis.load(tmp_path / "out", steps=steps)
         assert len(tables.samples) == 0
         pd.testing.assert_frame_equal(tables.evaluations, made.whole.evaluations)
-    assert len(list((tmp_path / "out").iterdir())) == 4
+    assert len(list((tmp_path / "out").iterdir())) == 5
 
 
 def test_mlflow_holds_no_large_samples_and_says_when_their_link_is_dead(made, monkeypatch, tmp_path):

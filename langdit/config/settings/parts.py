@@ -43,7 +43,7 @@ def _fields(kind: Kind) -> dict[str, Any]:
     return {
         chooser: (
             name if kind.in_run_identity else Several[name],
-            Field(default=kind.default or (), description=kind.description),
+            Field(default=kind.default or kind.default_list, description=kind.description),
         ),
         options: (
             Annotated[SerializeAsAny[Settings], BeforeValidator(validate_options)],

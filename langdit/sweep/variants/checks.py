@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from langdit.config.evaluations import inapplicable
+from langdit.config.evaluations import inapplicable, probes_of
 from langdit.errors import InputError
 from langdit.registry.metrics import AT_MATCHED_ENTROPY, Metric
 from langdit.sweep.variants.variant import Variant
@@ -12,6 +12,7 @@ def check_variants(variants: Sequence[Variant]) -> None:
     """Raises InputError if the variants' evaluation settings do not make sense together."""
     _refuse_unused(variants)
     _refuse_two_meanings(variants)
+    _refuse_two_probes_of_one_name(variants)
     _refuse_one_temperature(variants)
 
 
@@ -20,6 +21,7 @@ def _refuse_unused(variants: Sequence[Variant]) -> None:
     used = {("eval.ode_rows", "") for variant in variants if variant.evaluations[0].ode_rows}
     for variant in variants:
         asked = {("eval.sampler", part.name) for part in variant.spec.chosen("sampler")}
+        asked |= {("eval.probes", part.name) for part in variant.spec.chosen("probe")}
         used |= asked - inapplicable(variant.spec).keys()
     for variant in variants:
         for request, reason in inapplicable(variant.spec).items():
@@ -38,6 +40,18 @@ def _refuse_two_meanings(variants: Sequence[Variant]) -> None:
                 raise InputError(
                     f"{variant.written_at['eval.metrics']}: in {variant.name}, the metric {metric.name} {problem}, "
                     "so one column would hold two measurements. Give each its own name and label."
+                )
+
+
+def _refuse_two_probes_of_one_name(variants: Sequence[Variant]) -> None:
+    """Variants' curves are compared by the probe's name."""
+    options: dict[str, str] = {}
+    for variant in variants:
+        for probe in probes_of(variant.spec):
+            if options.setdefault(probe.name, probe.options) != probe.options:
+                raise InputError(
+                    f"eval.probe_options: in {variant.name}, the probe {probe.name} has other options, so one curve "
+                    "would hold two measurements. Give every variant the same."
                 )
 
 

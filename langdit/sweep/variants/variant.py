@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from langdit.config.dotted import flatten, show
-from langdit.config.evaluations import Evaluation, evaluations_of, further_metrics
+from langdit.config.evaluations import Evaluation, evaluations_of, further_metrics, probes_of
 from langdit.config.identity import training_identity
 from langdit.config.settings import RunSpec
 from langdit.registry.metrics import Metric
@@ -175,6 +175,7 @@ def _described(variant: Variant) -> dict[str, Any]:
         "evaluations": variant.evaluations,
         "written_at": dict(variant.written_at),
         "metrics": variant.metrics,
+        "probes": probes_of(spec),
         "identity": variant.identity,
         "plugin_ids": spec.plugin_ids,
         "uses_nfe": spec.traits.uses_nfe,
