@@ -8,4 +8,5 @@ def plant_probes(workspace, plan, curves):
             if planted := curves(run, step, probe):
                 series = {name: list(points.items()) for name, points in planted.items()}
                 named = {"step": step, "id": probe.id, "label": probe.name, "probe": probe.name, "axis": probe.axis}
-                workspace.make_run(run).write_evaluation(eval_key, named | {"series": series, "metrics": {}, "time": 0})
+                record = named | {"family": run.spec().traits.family, "series": series, "metrics": {}, "time": 0}
+                workspace.make_run(run).write_evaluation(eval_key, record)

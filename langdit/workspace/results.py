@@ -80,7 +80,7 @@ def _sample_rows(
 
 def _probe_rows(keys: TableRow, records: Iterable[TableRow]) -> Iterator[TableRow]:
     for record in records:
-        named = keys | {key: record[key] for key in ("step", "probe", "axis")}
+        named = keys | {key: record[key] for key in ("step", "probe", "axis", "family")} | {"probe_id": record["id"]}
         for series, points in record["series"].items():
             yield from (named | {"series": series, "x": x, "value": value} for x, value in points)
 

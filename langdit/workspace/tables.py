@@ -19,7 +19,7 @@ _LEADING_COLUMNS = {
     "metrics": ["step", "metric", "value", "scale"],
     "evaluations": [*EVALUATION_KEYS[:-1], *_ALWAYS_MEASURED, "evaluation_id", "scale"],
     "samples": [*EVALUATION_KEYS, "sample_id", "token_ids", "text", "nll_sum", "scored_tokens", "scale"],
-    "probes": ["step", "probe", "series", "x", "value", "axis", "scale"],
+    "probes": ["step", "probe", "series", "x", "value", "axis", "family", "probe_id", "scale"],
 }
 _BOUNDS = ("nelbo", "ode_bound")
 _MOST_NAMED = 6
