@@ -39,7 +39,7 @@ Files = Annotated[
 ]
 Scale = Annotated[
     str | None,
-    typer.Option("--scale", help="smoke, laptop, gpu, paper or a scale file.", autocompletion=_complete_scale),
+    typer.Option("--scale", help="smoke, markov, laptop, gpu, paper or a scale file.", autocompletion=_complete_scale),
 ]
 Seeds = Annotated[str | None, typer.Option("--seeds", metavar="42,43", help="In place of the file's seeds.")]
 Only = Annotated[str | None, typer.Option("--only", metavar="R1,R7", help="Just these variants.")]

@@ -10,17 +10,21 @@ from importlib import metadata
 from pathlib import Path
 
 from langdit.config.corpus import misreadings
+from langdit.config.corpus.chain import DEFAULT_STATES
 from langdit.config.corpus.files import ARCHIVES, CorpusFile, format_of, matches
 from langdit.config.corpus.selection import Selection, select_source
 from langdit.config.corpus.token_file import TOKEN_TYPES
+from langdit.config.corpus.transitions_file import read_chain
 from langdit.config.hash_cache import open_hash_cache
-from langdit.config.settings import BYTE_VOCABULARY, DataSettings
+from langdit.config.settings import BYTE_VOCABULARY, MARKOV, TRUTH, DataSettings
 from langdit.errors import InputError, first_line
 from langdit.files import file_digest, user_path
 
-LOCATED_SETTINGS = ("data.source", "data.tokenizer", "eval.scorer")
+HASHED_SETTINGS = ("data.source", "data.tokenizer", "eval.scorer")
+"""The settings that have a content hash. A chain's table is both its corpus and its tokenizer."""
+LOCATED_SETTINGS = (*HASHED_SETTINGS, "data.transitions")
 """The settings that name a local path or a hub id."""
-_BUILT_IN = {"data.source": "sotu", "data.tokenizer": "bytes"}
+_BUILT_IN = {"data.source": ("sotu", MARKOV), "data.tokenizer": ("bytes",), "eval.scorer": (TRUTH,)}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 HAS_SPLITS = "+splits"
 """Ends the content hash of a local corpus in which data.split may choose."""
@@ -38,7 +42,7 @@ def is_local(location: str) -> bool:
 
 def is_on_the_hub(source: str) -> bool:
     """Whether a located `data.source` is a hub data set."""
-    return source != "sotu" and not is_local(source)
+    return source not in _BUILT_IN["data.source"] and not is_local(source)
 
 
 def is_hub_id(name: str) -> bool:
@@ -74,6 +78,10 @@ def _hash_files(location: str, selection: Selection | None) -> str | None:
 def _choice(data: DataSettings) -> str:
     """The settings that choose among the files of a folder or archive."""
     return f"{data.config}:{data.split}:{data.format}"
+
+
+def _default_corpus() -> str:
+    return f"sotu=={metadata.version('sotu')}"
 
 
 def _mark_if(is_marked: bool) -> str:
@@ -116,7 +124,7 @@ class ContentHasher:
 
         A relative path starts from `folder`, that of the file which names it, or else from the command's folder.
         """
-        if value.lower() == _BUILT_IN.get(key):
+        if value.lower() in _BUILT_IN.get(key, ()):
             return value.lower()
         candidates = [user_path(value, folder)]
         with suppress(FileNotFoundError):  # A sweep may outlive the folder that it was started from.
@@ -127,12 +135,15 @@ class ContentHasher:
             if key == "data.source" and matches(path):
                 return str(path)
         looks_like_a_file = key == "data.source" and ("/" not in value or format_of(Path(value)))
-        return value if is_hub_id(value) and not looks_like_a_file else str(candidates[0])
+        may_be_on_the_hub = key in HASHED_SETTINGS and not looks_like_a_file
+        return value if may_be_on_the_hub and is_hub_id(value) else str(candidates[0])
 
     def content_hash(self, key: str, location: str, data: DataSettings) -> str:
         """What identifies a located setting: a hash for local files, and a name for anything else."""
+        if data.is_markov and key.startswith("data."):
+            return self.chain(data)[0]
         if location == "sotu" and key == "data.source":
-            return f"sotu=={metadata.version('sotu')}"
+            return _default_corpus()
         if not is_local(location):
             return location
         try:
@@ -140,6 +151,20 @@ class ContentHasher:
             return digest + "".join(self._marks(key, location, digest, data))
         except OSError as error:
             raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
+
+    def chain(self, data: DataSettings) -> tuple[str, int]:
+        """What identifies the chain of `markov`, however its table was saved, and its number of states."""
+        if data.transitions is None:
+            return f"{MARKOV}:{_default_corpus()}", DEFAULT_STATES
+        entry = f"data.transitions:{data.transitions}"
+        if entry not in self.found:
+            if entry in self._remembered and not Path(data.transitions).exists():
+                self.found[entry] = self._remembered[entry]
+            else:
+                chain = read_chain(Path(data.transitions), data.encoding)
+                self.found[entry] = f"{MARKOV}:{chain.digest} {len(chain.states)}"
+        digest, states = self.found[entry].split()
+        return digest, int(states)
 
     def _digest(self, key: str, location: str, data: DataSettings) -> str:
         place = f"{key}:{location}"

@@ -154,12 +154,17 @@ def masked(spec: RunSpec, body: Cost | None = None) -> ModelCost:
     return ModelCost(body.parameters, 3 * (body.flops + share * _head_flops(spec)), body.flops, _head_flops(spec))
 
 
+def fed_tokens(spec: RunSpec) -> int:
+    """The rows of an autoregressive model's embedding. A chain has no EOS, so one more row starts its samples."""
+    return spec.model.vocab_rows + spec.data.is_markov
+
+
 def autoregressive(spec: RunSpec, body: Cost | None = None) -> ModelCost:
     """The cost of an autoregressive model, by default with the built-in body.
 
     With the cache, each token passes once, and attends to (L + 1)/2 keys on average.
     """
-    body = body or _body(spec, Cost(spec.model.vocab_rows * spec.model.width))
+    body = body or _body(spec, Cost(fed_tokens(spec) * spec.model.width))
     call = body.flops + _head_flops(spec)
     unseen_keys = 4 * spec.model.depth * spec.model.width * (spec.data.length - 1) / 2
     return ModelCost(body.parameters, 3 * call, 0, call - unseen_keys)

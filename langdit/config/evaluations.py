@@ -129,8 +129,8 @@ def evaluations_of(spec: RunSpec, content_hashes: Mapping[str, str]) -> tuple[Ev
 
 
 def further_metrics(spec: RunSpec) -> tuple[Metric, ...]:
-    """The metrics of `eval.metrics` that an evaluation does not have anyway, with their options."""
-    return tuple(
+    """A chain's metrics, and those of `eval.metrics` that an evaluation does not have anyway, with their options."""
+    return spec.chain_metrics + tuple(
         part.metric.model_copy(update={"options": spec.options_of(part).model_dump_json()})
         for part in spec.chosen("metric")
         if part.metric and part.name not in METRICS

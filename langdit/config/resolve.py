@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from langdit import registry
-from langdit.config.content_hashes import LOCATED_SETTINGS, ContentHasher
+from langdit.config.content_hashes import HASHED_SETTINGS, LOCATED_SETTINGS, ContentHasher
 from langdit.config.dotted import flatten, nest, show
-from langdit.config.settings import ContinueFrom, RunSpec
+from langdit.config.settings import MARKOV, TEXT_SETTINGS, ContinueFrom, RunSpec
 from langdit.config.yaml_file import parse_yaml, where_of
 from langdit.credentials import has_credentials
 from langdit.errors import InputError, suggest
@@ -179,6 +179,9 @@ def _merge(layers: Iterable[Layer]) -> Layer:
     """Merges layers, of which later ones win. The result is in the order of writing."""
     merged: Layer = {}
     for layer in layers:
+        if "data.source" in layer and fold_case(layer["data.source"].value) == MARKOV:
+            # What earlier layers say of their text and its vocabulary goes with it, so a chain runs at any scale.
+            merged = {key: each for key, each in merged.items() if key not in (*TEXT_SETTINGS, "model.vocab_rows")}
         for key, setting in layer.items():
             earlier = merged.pop(key, None)
             if key in RELATIVE_SETTINGS:
@@ -257,10 +260,20 @@ def resolve(layers: Iterable[Layer], hasher: ContentHasher, context: str = "") -
     for key in LOCATED_SETTINGS:
         if isinstance(values.get(key), str) and values[key]:
             values[key] = hasher.locate(key, values[key], merged[key].folder)
+    if values.get("data.source") == MARKOV:
+        values.setdefault("data.framing", False)
     # Validated before anything is hashed or fetched, so that a misspelling is reported at once.
     spec = _validated(values, merged, context)
+    if spec.data.is_markov:
+        with _blaming("data.transitions", merged):
+            states = hasher.chain(spec.data)[1]
+        if spec.model.vocab_rows != states and "model.vocab_rows" in values:
+            problem = f"model.vocab_rows is {spec.model.vocab_rows:,}, and the chain has {states:,} states. Remove it."
+            raise InputError(f"{merged['model.vocab_rows'].where}: {context}{problem}")
+        values["model.vocab_rows"] = states
+        spec = _validated(values, merged, context)
     content_hashes = {}
-    for key in LOCATED_SETTINGS:
+    for key in HASHED_SETTINGS:
         with _blaming(key, merged):
             content_hashes[key] = hasher.content_hash(key, values.get(key, _DEFAULTS[key]), spec.data)
     if "model.vocab_rows" not in values:

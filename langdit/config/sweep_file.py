@@ -99,7 +99,8 @@ class SweepFile(Settings):
     description: Name | None = None
     """The question that the sweep answers, which reports show."""
     scale: Name | None = None
-    """The scale: `smoke`, `laptop`, `gpu`, `paper` or a scale file. By default as in the ladder's file, or `laptop`."""
+    """The scale: `smoke`, `markov`, `laptop`, `gpu`, `paper` or a scale file.
+    By default as in the ladder's file, or `laptop`."""
     seeds: Names | None = None
     """The seeds, at each of which every variant is trained. By default those of the ladder's file, or 42."""
     set: Written | None = None

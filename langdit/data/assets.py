@@ -10,6 +10,7 @@ from filelock import FileLock
 from langdit.config.content_hashes import model_files
 from langdit.config.settings import DataSettings, RunSpec
 from langdit.data.checks import check_summary, check_tokenizer
+from langdit.data.markov import prepare_draws
 from langdit.data.overview import stored_documents, summarise
 from langdit.data.prepare import OnProgress, prepare_tokens
 from langdit.data.revisions import commit_to_read, warn_if_moved
@@ -75,10 +76,13 @@ def _valid_manifest(workspace: Workspace, path: str, warn: Callable[[str], None]
 def _prepare(
     workspace: Workspace, path: str, data: DataSettings, on_progress: OnProgress, warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    tokenizer = fetch_tokenizer(data.tokenizer)
-    check_source(data, tokenizer)
     folder = workspace.local_folder / path
-    manifest = prepare_tokens(folder, data, tokenizer, on_progress, commit_to_read(workspace, data, warn))
+    if data.is_markov:
+        manifest = prepare_draws(folder, data)
+    else:
+        tokenizer = fetch_tokenizer(data.tokenizer)
+        check_source(data, tokenizer)
+        manifest = prepare_tokens(folder, data, tokenizer, on_progress, commit_to_read(workspace, data, warn))
     if not isinstance(workspace.store, LocalStore):
         _publish(workspace.store, path, folder, manifest)
         LocalStore(workspace.local_folder).delete(path)
@@ -87,6 +91,8 @@ def _prepare(
 
 def _checked(workspace: Workspace, path: str, manifest: dict[str, Any], data: DataSettings) -> dict[str, Any]:
     """Refuses stored token files that were misread. A summary that the checks find lacking is made and stored."""
+    if data.is_markov:
+        return manifest
     store = workspace.store
     if "commonest_token" not in manifest.get("read", {}):
         folder = workspace.local_folder / path if isinstance(store, LocalStore) else cached_on_node(store, path)

@@ -115,14 +115,21 @@ def _quoted(text: str) -> str:
 def describe_counts(manifest: Mapping[str, Any]) -> str:
     """Says how many documents and tokens the token files hold."""
     tokens = manifest["tokens"]
+    pieces = "draws" if "entropy_rate" in manifest.get("read", ()) else "documents"
     return (
-        f"{manifest['documents']:,} documents: {tokens['train']:,} training and {tokens['held_out']:,} held-out tokens"
+        f"{manifest['documents']:,} {pieces}: {tokens['train']:,} training and {tokens['held_out']:,} held-out tokens"
     )
 
 
 def describe_corpus(manifest: Mapping[str, Any], data: DataSettings) -> str:
     """Describes a prepared corpus in a few lines: its files, its size, and its first and longest documents."""
     summary = manifest["read"]
+    if data.is_markov:
+        return (
+            f"Drew from the chain of {data.transitions or 'the commonest words of sotu'}: "
+            f"{manifest['tokenizer_size']:,} states, {summary['entropy_rate']:.3f} nats a transition\n"
+            f"  {describe_counts(manifest)}\n  The first starts {_quoted(summary['first'])}"
+        )
     heading = f"Read {data.source}"
     if manifest.get("commit"):
         heading += f" at commit {manifest['commit'][:12]}"
@@ -155,6 +162,8 @@ def _missed_separator(summary: Mapping[str, Any], data: DataSettings) -> str | N
 
 def corpus_warnings(manifest: Mapping[str, Any], data: DataSettings) -> list[str]:
     """Gives warnings about signs that the corpus was misread."""
+    if data.is_markov:
+        return []
     summary = manifest["read"]
     warnings = list(summary.get("warnings", ()))
     if summary["unknown_share"] > _MANY_UNKNOWN:

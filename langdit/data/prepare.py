@@ -37,6 +37,11 @@ OnProgress = Callable[[int, int], None]
 """Is called with the numbers of documents and tokens so far."""
 
 
+def token_type(tokenizer: Tokenizer) -> np.dtype[Any]:
+    """The type of the ids in token files."""
+    return np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
+
+
 def _chunks(texts: Iterable[Document]) -> Iterator[list[Document]]:
     chunk: list[Document] = []
     size = 0
@@ -76,7 +81,7 @@ class _Packer:
         self._data = data
         self._tokenizer = tokenizer
         self._store = LocalStore(folder)
-        self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
+        self.dtype = token_type(tokenizer)
         self.progress = self._store.read_json_if_valid(_PROGRESS) or {}
         lost = any(self._size(name) < size for name, size in self.progress.get("bytes", {}).items())
         # Half a corpus cannot be continued from another commit, or in ids of another width.
@@ -183,11 +188,20 @@ def prepare_tokens(
     except InputError:
         shutil.rmtree(folder)
         raise
-    file_names = [f"{split}.bin" for split in SPLITS] + list(tokenizer_files)
+    return commit_tokens(folder, tokenizer, packer.progress["documents"], summary, commit)
+
+
+def commit_tokens(
+    folder: Path, tokenizer: Tokenizer, documents: int, summary: dict[str, Any], commit: str | None = None
+) -> dict[str, Any]:
+    """Writes the manifest of a folder's finished token files and tokenizer, and gives it."""
+    store = LocalStore(folder)
+    dtype = token_type(tokenizer)
+    file_names = [f"{split}.bin" for split in SPLITS] + list(tokenizer.files())
     manifest = {
-        "documents": packer.progress["documents"],
-        "tokens": {split: packer.tokens(split) for split in SPLITS},
-        "dtype": packer.dtype.str,
+        "documents": documents,
+        "tokens": {split: (folder / f"{split}.bin").stat().st_size // dtype.itemsize for split in SPLITS},
+        "dtype": dtype.str,
         "tokenizer_size": tokenizer.size,
         "commit": commit,
         "read": summary,

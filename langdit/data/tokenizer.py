@@ -1,6 +1,7 @@
 """Tokenizers, in a form that is stored with token files and checkpoints and needs no network to load."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from langdit.config.content_hashes import is_local
+from langdit.config.corpus.chain import Chain
 from langdit.config.settings import BYTE_VOCABULARY
 from langdit.data.hub import TOKENIZER_FILES, fetch_folder
-from langdit.errors import InputError, first_line
+from langdit.errors import InputError, first_line, suggest
 from langdit.text import listed
 from langdit.workspace.stores.documents import decode_json, encode_json
 
@@ -92,6 +94,39 @@ class ByteTokenizer(Tokenizer):
         return {_ROLES_FILE: encode_json({"kind": "bytes"})}
 
 
+class ChainTokenizer(Tokenizer):
+    """The states of a chain, as words with spaces between them. It carries the chain to wherever tokens go."""
+
+    special = frozenset()
+
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self.size = len(chain.states)
+        self.bos = self.eos = self.size - 1  # Its rows have neither.
+        self._ids = {state: index for index, state in enumerate(chain.states)}
+        longest_first = "|".join(map(re.escape, sorted(chain.states, key=len, reverse=True)))
+        # A state may not end inside a word. Whatever else there is runs to the next space.
+        self._word = re.compile(rf"(?:{longest_first})(?:(?<!\w)|(?!\w))|\S+")
+
+    def _id(self, word: str) -> int:
+        if word not in self._ids:
+            raise InputError(f"{word!r} is no state of this model's chain. {suggest(word, self._ids)}")
+        return self._ids[word]
+
+    def encode(self, documents: Sequence[str]) -> list[NDArray[Any]]:
+        return [np.array([self._id(word) for word in self._word.findall(text)], np.int64) for text in documents]
+
+    def _decode(self, ids: list[int], keep_special: bool) -> str:
+        return " ".join(self.chain.states[token] for token in ids)
+
+    def text_bytes(self, ids: Sequence[int]) -> int:
+        return sum(len(f" {self.chain.states[token]}".encode()) for token in ids)
+
+    def files(self) -> dict[str, bytes]:
+        roles = {"kind": "chain", "states": self.chain.states, "transitions": self.chain.transitions.tolist()}
+        return {_ROLES_FILE: encode_json(roles)}
+
+
 def _special_ids(model: Any) -> frozenset[int]:
     return frozenset(index for index, token in model.get_added_tokens_decoder().items() if token.special)
 
@@ -151,11 +186,19 @@ class TrainedTokenizer(Tokenizer):
         return {_ROLES_FILE: encode_json(roles), _MODEL_FILE: self._json}
 
 
+def chain_of(tokenizer: Tokenizer) -> Chain:
+    """The chain of a corpus that is known to be `markov`."""
+    assert isinstance(tokenizer, ChainTokenizer)
+    return tokenizer.chain
+
+
 def restore_tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
     """Makes a tokenizer from what `Tokenizer.files` gave."""
     roles = decode_json(files[_ROLES_FILE], _ROLES_FILE)
     if roles["kind"] == "bytes":
         return ByteTokenizer()
+    if roles["kind"] == "chain":
+        return ChainTokenizer(Chain(tuple(roles["states"]), np.array(roles["transitions"])))
     return TrainedTokenizer(files[_MODEL_FILE], roles["bos"], roles["eos"], roles["pad"])
 
 

@@ -14,6 +14,7 @@ from statistics import mean
 from typing import Any
 
 from langdit.config.evaluations import Evaluation
+from langdit.data.tokenizer import chain_of
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
 from langdit.evaluation.metrics import measure
@@ -22,7 +23,16 @@ from langdit.evaluation.references import References
 from langdit.evaluation.sample_scorer import SampleScorer
 from langdit.evaluation.stages import StageRecord
 from langdit.formulations.building import build, check_wiring
-from langdit.registry.metrics import LIKELIHOOD, METRICS, Metric, is_possible_bound
+from langdit.registry.metrics import (
+    EXCESS_NELBO,
+    LIKELIHOOD,
+    METRICS,
+    PERFECT,
+    TRANSITION_KL,
+    TRUE_NLL,
+    Metric,
+    is_possible_bound,
+)
 from langdit.registry.plugin_code import definitions
 from langdit.sweep.run import EvalKey, Run
 from langdit.training.checkpoint import Checkpoint
@@ -141,15 +151,53 @@ class _CheckpointEvaluator:
         self._write_evaluation(eval_key, evaluation, record, f"Evaluated step {self._step}")
 
     def add_metric(self, eval_key: EvalKey, evaluation: Evaluation, metric: Metric) -> None:
-        """Computes and stores a further metric of an evaluation's stored samples."""
-        stored = self._stored_samples((self._step, evaluation.id), metric)
-        tokens = [sample["token_ids"] for sample in stored]
-        if metric.stage == "features":
-            values = {metric.name: self._references.distance(tokens, evaluation, metric)}
+        """Computes and stores a further metric of an evaluation's stored stages."""
+        if metric == EXCESS_NELBO:
+            truth = self._true_nll(evaluation)
+            nelbo = self.held_out(evaluation)["likelihood"]["values"][LIKELIHOOD.name]
+            values = {TRUE_NLL: truth, metric.name: nelbo - truth}
         else:
-            values = measure(self._sample_scorer.samples(tokens, stored, evaluation), [metric])
-        record = {"metrics": values | self._references.values(evaluation, [metric])}
+            stored = self._stored_samples((self._step, evaluation.id), metric)
+            values = self._references.measure([each["token_ids"] for each in stored], evaluation, [metric], stored)
+            values |= self._references.values(evaluation, [metric]) | self._perfect_values(evaluation, metric)
+        record = {"metrics": values}
         self._write_evaluation(eval_key, evaluation, record, f"Measured {metric.name} at step {self._step}")
+
+    def _true_nll(self, evaluation: Evaluation) -> float:
+        rows = self._corpus.held_out_rows(evaluation.seed, evaluation.nelbo_rows)
+        return float(chain_of(self._corpus.tokenizer).nll(rows).sum() / rows.size)
+
+    def _perfect_values(self, evaluation: Evaluation, metric: Metric) -> dict[str, float]:
+        """The perfect denoiser's figures. The KL comes first and never at early steps, so it brings the usual ones."""
+        metrics = [metric]
+        values = {}
+        if metric == TRANSITION_KL:
+            metrics += METRICS.values()
+            if likelihood := self._make_perfect_stages(evaluation):
+                likelihood[EXCESS_NELBO.name] = likelihood[LIKELIHOOD.name] - self._true_nll(evaluation)
+                shown = [each.name for each in (*metrics, EXCESS_NELBO) if each.stage == "likelihood"]
+                values = {f"{PERFECT}_{name}": likelihood[name] for name in shown}
+        stage = self._read_stage(stage_name("perfect_samples", evaluation))
+        if stage and len(stage["rows"]) >= evaluation.samples:
+            tokens = [row["token_ids"] for row in stage["rows"][: evaluation.samples]]
+            values |= self._references.measure_as(PERFECT, tokens, evaluation, metrics)
+        return values
+
+    def _make_perfect_stages(self, evaluation: Evaluation) -> dict[str, float]:
+        """Completes the perfect denoiser's stages, and gives its likelihood. They are empty for a model without one."""
+        name = stage_name("perfect_samples", evaluation)
+        stage = self._read_stage(name)
+        rows = stage["rows"] if stage else []
+        if stage is None or 0 < len(rows) < evaluation.samples:
+            perfect = self._model_evaluator.perfect(evaluation)
+            added = perfect.samples(evaluation, range(len(rows), evaluation.samples)) if perfect else []
+            self._write_stage(name, stage, rows=rows + added)
+        name = stage_name("perfect_likelihood", evaluation)
+        stage = self._read_stage(name)
+        if stage is None:
+            perfect = self._model_evaluator.perfect(evaluation)
+            stage = self._write_stage(name, None, values=perfect.likelihood(evaluation) if perfect else {})
+        return dict(stage["values"])
 
     def held_out(self, evaluation: Evaluation) -> dict[str, StageRecord]:
         """Finds or computes the stages that are measured on held-out rows, by kind."""

@@ -1,7 +1,9 @@
 """Samples from one model and measures it on held-out rows, with the rows shared out among a run's workers."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -10,8 +12,10 @@ from torch import Tensor
 
 from langdit import registry
 from langdit.config.evaluations import OWN_SAMPLER, Evaluation
+from langdit.data.tokenizer import chain_of
 from langdit.data.tokens import Corpus
 from langdit.formulations.language_model import Given, LanguageModel, Sampling
+from langdit.formulations.perfect import with_perfect_denoiser
 from langdit.formulations.sampling import draw
 from langdit.model.counting import count_flops
 from langdit.model.head.vocabulary import Vocabulary
@@ -84,6 +88,32 @@ class ModelEvaluator:
         if model.spec.resources.compile:
             model.compile_networks()
         self._vocabulary = model.vocabulary()
+
+    def perfect(self, evaluation: Evaluation) -> "ModelEvaluator | None":
+        """The same for the perfect denoiser of the corpus's chain. None if that cannot take the network's place."""
+        model = with_perfect_denoiser(self._model, chain_of(self._corpus.tokenizer))
+        if model is None:
+            return None
+        perfect = copy.copy(self)
+        perfect._model = model
+        perfect._vocabulary = model.vocabulary()
+        has_plugins = model.spec.plugin_ids or evaluation.sampler_plugin
+        return None if has_plugins and not perfect._runs_without_network(evaluation) else perfect
+
+    @torch.no_grad()
+    def _runs_without_network(self, evaluation: Evaluation) -> bool:
+        """Tries one row. A plugin may call the network by a way of its own, or need it to have the network's width."""
+        passes: list[object] = []
+        draws = self._draws(evaluation, range(1))
+        with ExitStack() as hooks:
+            for network in self._model.shared_networks():
+                hooks.enter_context(network.register_forward_pre_hook(lambda *called: passes.append(called)))
+            try:
+                tokens, _ = self._sample(evaluation, range(1), self._vocabulary)
+                self._model.nelbo_terms(tokens, draws.uniform("stratum", 1)[:, 0].double(), draws, self._vocabulary)
+            except Exception:  # The plugin's own code can raise anything, and has run well on the network.
+                return False
+        return not passes
 
     def _draws(self, evaluation: Evaluation, rows: range) -> Draws:
         return Draws(evaluation.seed, 0, rows, self._model.device)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -12,10 +12,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from langdit.config.evaluations import Evaluation
+from langdit.data.tokenizer import chain_of
 from langdit.data.tokens import Corpus
 from langdit.evaluation.distances import TextFeatures, distance
 from langdit.evaluation.metrics import measure
 from langdit.evaluation.sample_scorer import SampleScorer, TokenRows
+from langdit.evaluation.truth import generated, transition_kl
 from langdit.registry.metrics import REFERENCES, Metric, why_no_distance
 from langdit.training.distributed import DistributedContext
 from langdit.training.trainer import device_provenance
@@ -60,6 +62,11 @@ class References:
     def _rows(self, evaluation: Evaluation) -> tuple[TokenRows, TokenRows]:
         """Held-out rows, and the same with each row's tokens shuffled. A frame and a prompt stay in place."""
         real = self._corpus.held_out_rows(evaluation.seed, evaluation.samples)
+        if self._corpus.settings.is_markov and (lacking := evaluation.samples - len(real)):
+            # The floor of the KL falls with the number of rows, so it needs as many as there are samples.
+            source = np.random.default_rng(key(evaluation.seed, "further rows"))
+            further = chain_of(self._corpus.tokenizer).draw(lacking * real.shape[1], source)
+            real = np.concatenate([real, further.reshape(lacking, -1)])
         frame = 1 if self._corpus.settings.framing else 0
         inner = slice(max(evaluation.prompt_tokens, frame), real.shape[1] - frame)
         shuffled = real.copy()
@@ -82,19 +89,35 @@ class References:
             self._store.write(path, save({"features": features}))
         return features
 
-    def distance(self, rows: TokenRows, evaluation: Evaluation, metric: Metric) -> float:
+    def _distance(self, rows: TokenRows, evaluation: Evaluation, metric: Metric) -> float:
         """Computes a metric of features between these rows and real text. It is NaN if there are too few."""
         if why_no_distance(metric, evaluation.samples, self._corpus.held_out_count):
             return math.nan
         return distance(metric, self._sample_scorer.features(rows, evaluation), self._real_features(evaluation))
 
-    def _measure(self, rows: TokenRows, evaluation: Evaluation, metrics: Sequence[Metric]) -> dict[str, float]:
-        scores = self._sample_scorer.scores(rows, evaluation)
+    def measure(
+        self,
+        rows: TokenRows,
+        evaluation: Evaluation,
+        metrics: Sequence[Metric],
+        scores: Sequence[Mapping[str, Any]] = (),
+    ) -> dict[str, float]:
+        """Computes the metrics of any rows. They are scored first, unless their `scores` are given."""
+        scores = scores or self._sample_scorer.scores(rows, evaluation)
         values = measure(self._sample_scorer.samples(rows, scores, evaluation), metrics)
         for metric in metrics:
             if metric.stage == "features":
-                values[metric.name] = self.distance(rows, evaluation, metric)
+                values[metric.name] = self._distance(rows, evaluation, metric)
+            elif metric.stage == "transitions":
+                values |= transition_kl(chain_of(self._corpus.tokenizer), generated(rows, evaluation.prompt_tokens))
         return values
+
+    def measure_as(
+        self, kind: str, rows: TokenRows, evaluation: Evaluation, metrics: Sequence[Metric]
+    ) -> dict[str, float]:
+        """Computes the metrics of text on a reference's rows, under the names of its columns."""
+        measured = self.measure(rows, evaluation, metrics)
+        return {f"{kind}_{metric.name}": measured[metric.name] for metric in metrics if metric.of_text}
 
     def values(self, evaluation: Evaluation, metrics: Sequence[Metric]) -> dict[str, float]:
         """Gives each metric of text on held-out rows and on shuffled ones, as `real_*` and `shuffled_*`."""
@@ -114,8 +137,7 @@ class References:
             return dict(stored["metrics"])
         values: dict[str, float] = {}
         for kind, rows in zip(REFERENCES, self._rows(evaluation), strict=True):
-            measured = self._measure(rows, evaluation, metrics)
-            values |= {f"{kind}_{metric.name}": measured[metric.name] for metric in metrics if metric.of_text}
+            values |= self.measure_as(kind, rows, evaluation, metrics)
         if self._distributed.is_rank_zero:
             self._store.write_json(path, {**identity, "metrics": values}, indent=1)
         return values

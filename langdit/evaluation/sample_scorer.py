@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from langdit.config.evaluations import Evaluation
-from langdit.data.tokenizer import Tokenizer
+from langdit.config.settings import TRUTH
+from langdit.data.tokenizer import Tokenizer, chain_of
 from langdit.errors import InputError
 from langdit.evaluation.distances import TextFeatures, stack_features
 from langdit.evaluation.metrics import Passage, Sample, ScorerOutput, sample_of
 from langdit.evaluation.model_evaluator import Sharder
+from langdit.evaluation.truth import generated, transition_features, true_scores
 from langdit.training.memory import is_out_of_memory
 
 if TYPE_CHECKING:
@@ -48,6 +50,8 @@ class SampleScorer:
 
     def revision(self, evaluation: Evaluation) -> str:
         """Names the scorer's exact files, and whether it is given a BOS. It is part of a scores stage's name."""
+        if evaluation.scorer == TRUTH:
+            return ""  # The chain is part of the run's identity.
         # A hub snapshot's folder is named by its commit, and a node's copy by its contents.
         files = "" if evaluation.scorer.startswith("sha256:") else self._scorers[evaluation.scorer].name
         return f"{files}+bos" if self._scorer(evaluation).bos is not None else files
@@ -83,6 +87,10 @@ class SampleScorer:
 
     def _outputs(self, rows: TokenRows, evaluation: Evaluation) -> list[tuple[Passage, ScorerOutput]]:
         passages = [self._passage(row, evaluation) for row in rows]
+        if evaluation.scorer == TRUTH:
+            ids = generated(rows, evaluation.prompt_tokens)
+            features = transition_features(chain_of(self._tokenizer), ids)
+            return list(zip(passages, map(ScorerOutput, true_scores(self._tokenizer, ids), features), strict=True))
         known = self._known.setdefault((evaluation.scorer, evaluation.protocol), {})
         new = [passage for passage in passages if passage not in known]
         if new:

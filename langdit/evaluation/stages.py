@@ -3,6 +3,7 @@
 from typing import Any
 
 from langdit.config.evaluations import Evaluation
+from langdit.registry.metrics import TRANSITION_KL
 from langdit.sweep.run import PendingEval, Run
 from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.run_folders.stages import held_out_stages, stage_name
@@ -21,17 +22,21 @@ class StoredStages:
     def _find(self, kind: str, evaluation: Evaluation) -> StageRecord | None:
         return self._folder.stage(self._step, stage_name(kind, evaluation))
 
+    def _lacks_rows(self, kind: str, evaluation: Evaluation) -> bool:
+        stage = self._find(kind, evaluation)
+        return stage is None or 0 < len(stage["rows"]) < evaluation.samples
+
     def lacks_held_out(self, evaluation: Evaluation) -> bool:
         """Whether any stage that is measured on held-out rows is missing."""
         return any(self._find(kind, evaluation) is None for kind in held_out_stages(evaluation))
 
     def needs_checkpoint(self, pending: PendingEval) -> bool:
         """Whether the evaluation lacks a stage that needs the weights. Scoring and metrics need only the samples."""
-        if pending.metric is not None:
-            return False
-        samples = self._find("samples", pending.evaluation)
-        lacks_samples = samples is None or len(samples["rows"]) < pending.evaluation.samples
-        return lacks_samples or self.lacks_held_out(pending.evaluation)
+        evaluation = pending.evaluation
+        if pending.metric == TRANSITION_KL:  # The perfect denoiser is measured with it.
+            lacks_likelihood = self._find("perfect_likelihood", evaluation) is None
+            return lacks_likelihood or self._lacks_rows("perfect_samples", evaluation)
+        return pending.metric is None and (self._lacks_rows("samples", evaluation) or self.lacks_held_out(evaluation))
 
 
 def missing_evals(run: Run, status: RunStatus) -> list[PendingEval]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from langdit.config.settings import Protocol
+from langdit.config.settings import TRUTH, Protocol
 from langdit.data.tokenizer import ByteTokenizer, Tokenizer, fetch_tokenizer
 from langdit.errors import InputError
 from langdit.evaluation.distances import MOST_COMPARED, TextFeatures, distance, stack_features
@@ -152,6 +152,8 @@ def score_file(
 
     The texts are scored as they stand: dropping special tokens is part of decoding, which is already done.
     """
+    if options.scorer == TRUTH:
+        raise InputError(f"--scorer {TRUTH}: a file of texts has no chain. Name a language model.")
     entries = _read(path, options.field, "--field", tell)
     real = _read(reference, options.reference_field, "--reference-field", tell) if reference else []
     folder = scorer_folder(options.scorer, "--scorer")

@@ -37,7 +37,8 @@ class Autoregressive(Discrete):
     traits = AUTOREGRESSIVE
 
     def __init__(self, spec: RunSpec) -> None:
-        super().__init__(spec, spec.model.vocab_rows)
+        super().__init__(spec, formulas.fed_tokens(spec))
+        self.end_of_text = len(self.embedding) - 1
         self.uses_cache = True
         """Whether sampling uses the key-value cache. With a plugin in the model, `check_wiring` decides."""
 

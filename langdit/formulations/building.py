@@ -29,7 +29,7 @@ def build(spec: RunSpec, seed: int, end_of_text: int | None = None) -> LanguageM
     """Builds the spec's model with its starting weights, on the CPU."""
     with initial_seed(seed):
         model: LanguageModel = named("formulation", spec.parts["formulation"].build, spec)
-    if end_of_text is not None:
+    if end_of_text is not None and not spec.data.is_markov:  # A chain has none.
         model.end_of_text = end_of_text
     return model
 

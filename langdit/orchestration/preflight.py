@@ -6,6 +6,7 @@ from contextlib import suppress
 from filelock import Timeout
 
 from langdit import registry
+from langdit.config.settings import TRUTH
 from langdit.data.assets import check_preparable, check_stored_tokens
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.stages import StoredStages
@@ -93,8 +94,9 @@ def fetch_scorers(runs: Sequence[Run]) -> dict[str, str]:
     """Downloads the runs' scorers where need be, and gives the local folder of each by its content hash."""
     folders = {}
     for key, run in {run.content_hashes["eval.scorer"]: run for run in runs if run.required_steps}.items():
-        with run.blamed("eval.scorer"):
-            folders[key] = str(fetch_scorer(run.settings["eval.scorer"]))
+        if key != TRUTH:  # That is stored with the token files.
+            with run.blamed("eval.scorer"):
+                folders[key] = str(fetch_scorer(run.settings["eval.scorer"]))
     return folders
 
 

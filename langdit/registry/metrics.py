@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from langdit.values import Settings, fingerprint
 
-Stage = Literal["samples", "scores", "features", "likelihood", "bounds", "temperatures"]
+Stage = Literal["samples", "scores", "features", "transitions", "likelihood", "bounds", "temperatures"]
 
 
 class Metric(Settings):
@@ -44,7 +44,12 @@ class Metric(Settings):
     @property
     def of_text(self) -> bool:
         """Whether it measures text, so that real and shuffled text have a value too."""
-        return self.stage in ("samples", "scores", "features")
+        return self.stage in ("samples", "scores", "features", "transitions")
+
+    @property
+    def depends_on_count(self) -> bool:
+        """Whether more samples move it, and do not only make it surer. Then fewer would bend its curve."""
+        return self.stage in ("features", "transitions")
 
 
 def _metric(*row: Any, **more: Any) -> Metric:
@@ -79,6 +84,14 @@ MMD = _metric("mmd", "MMD", "", "lower", "linear", "features", False)
 MAUVE = _metric("mauve", "MAUVE", "", "higher", "linear", "features", False)
 DISTANCES = (MMD, MAUVE)
 """The distances between samples and real text, which `eval.metrics` can add."""
+TRANSITION_KL = _metric("transition_kl", "Transition KL", "nats a token", "lower", "linear", "transitions", False)
+EXCESS_NELBO = _metric("excess_nelbo", "Excess NELBO", "nats a token", "lower", "linear", "likelihood", False)
+CHAIN_METRICS = (TRANSITION_KL, EXCESS_NELBO)
+"""The further metrics of every run on `data.source: markov`."""
+TRUE_NLL = "true_nll"
+"""The column of the chain's own −ln p a token, on the NELBO's rows."""
+PERFECT = "perfect"
+"""The reference of a chain's perfect denoiser. It starts the names of columns, as `REFERENCES` do."""
 FEWEST_COMPARED = 8
 """The fewest texts a side for which a distance is computed."""
 FEW_FOR_MAUVE = 2000

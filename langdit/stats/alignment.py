@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from langdit.config.settings import TRUTH
 from langdit.registry.metrics import LIKELIHOOD, METRICS, Metric
 from langdit.stats.matched_entropy import TARGET_ENTROPY
 from langdit.stats.results import Measurement, Results, VariantInfo, comparable
@@ -126,7 +127,10 @@ def _texts_differ(variants: Collection[VariantInfo]) -> bool:
 def _rests_on_held_out_rows(variant: VariantInfo, metric: Metric) -> bool:
     matches_real_text = metric.stage == "temperatures" and pd.isna(variant.settings.get("report.entropy"))
     has_prompts = (variant.settings.get("eval.prompt_tokens") or 0) > 0
-    return metric.stage in ("likelihood", "bounds", "features") or matches_real_text or has_prompts
+    # Another chain is another scorer, and rows of another length give the KL another floor.
+    is_scored_by_chain = metric.stage in ("scores", "temperatures") and variant.settings.get("eval.scorer") == TRUTH
+    reads_the_corpus = metric.stage in ("likelihood", "bounds", "features", "transitions")
+    return reads_the_corpus or matches_real_text or has_prompts or is_scored_by_chain
 
 
 def why_incomparable(variants: Collection[VariantInfo], metric: Metric) -> Obstacle | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from langdit.registry.metrics import Metric
+from langdit.registry.metrics import TRANSITION_KL, Metric
 from langdit.stats.alignment import (
     Obstacle,
     Sides,
@@ -148,9 +148,14 @@ def _sampling_error(results: Results, each: Difference) -> float:
     return sampling_error(results.read_samples, each.comparison.weights, each.sides, each.metric, each.by_seed.index)
 
 
+def _allows_for_sampling(metric: Metric) -> bool:
+    """Whether its contrasts come with their sampling error, which takes reading the samples."""
+    return metric.rewards_repetition or metric == TRANSITION_KL
+
+
 def _needs(metric: Metric, chosen: Estimate, sampling_se: float) -> str:
     """Samples, where their error is most of the variance, and otherwise seeds."""
-    if chosen.n > 1 and metric.rewards_repetition and math.isnan(sampling_se):
+    if chosen.n > 1 and _allows_for_sampling(metric) and math.isnan(sampling_se):
         return ""
     return "samples" if sampling_se**2 > chosen.std**2 / 2 else "seeds"
 
@@ -160,7 +165,7 @@ def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Cont
     margin = in_contrast_units(metric, results.margin)
     weights = pd.DataFrame([_weights_by_run(each) for each in group]).fillna(0).to_numpy(float)
     paired_estimates = [estimate(each.by_seed) for each in group]
-    sampling_errors = [_sampling_error(results, each) if metric.rewards_repetition else math.nan for each in group]
+    sampling_errors = [_sampling_error(results, each) if _allows_for_sampling(metric) else math.nan for each in group]
     pooled_estimates = pooled(paired_estimates, weights, sampling_errors)
     for index, each in enumerate(group):
         error = error_from_other_rows(each.comparison.weights, each.sides, metric)

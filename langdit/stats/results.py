@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from langdit.errors import InputError
-from langdit.registry.metrics import AT_MATCHED_ENTROPY, METRICS, Metric
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, METRICS, PERFECT, Metric
 from langdit.stats.intervals import Estimate, estimate
 from langdit.stats.matched_entropy import with_matched_entropy
 from langdit.sweep.comparison import Comparison
@@ -79,10 +79,10 @@ def describe_variants(runs: pd.DataFrame) -> dict[str, VariantInfo]:
     return variants
 
 
-def _values_by_seed(rows: pd.DataFrame, metric: Metric) -> "pd.Series[float]":
-    if metric.name not in rows:
+def _values_by_seed(rows: pd.DataFrame, metric: Metric, prefix: str = "") -> "pd.Series[float]":
+    if prefix + metric.name not in rows:
         return pd.Series(dtype=float)
-    values = rows[metric.name].to_numpy(float, na_value=math.nan)
+    values = rows[prefix + metric.name].to_numpy(float, na_value=math.nan)
     usable = np.isfinite(values) & ((values > 0) | (not metric.logarithmic))
     y = np.log(values[usable]) if metric.logarithmic else values[usable]
     return pd.Series(y, rows["seed"].to_numpy()[usable])
@@ -112,6 +112,10 @@ class Measurement:
         self.lowest = _by_column(numbers.min())
         self.highest = _by_column(numbers.max())
         self.calls_and_temperature = self.mean["denoiser_calls"], self.settings.get("temperature")
+
+    def perfect(self, metric: Metric) -> Estimate:
+        """The metric's mean for a chain's perfect denoiser, under each run's sampler, schedule and codebook."""
+        return estimate(_values_by_seed(self.rows, metric, f"{PERFECT}_"))
 
 
 def _by_column(values: "pd.Series[float]") -> Mapping[Any, float]:

@@ -194,8 +194,7 @@ class Run(Settings):
                     eval_key = step, full_id if is_full else early_id
                     found[eval_key] = PendingEval(step, evaluation)
                     for metric in run.metrics:
-                        # A distance depends on the number of samples, so fewer would bend its curve.
-                        if is_full or metric.stage != "features":
+                        if is_full or not metric.depends_on_count:
                             found[metric_key(eval_key, metric)] = PendingEval(step, evaluation, metric)
         return dict(sorted(found.items(), key=lambda entry: entry[1].step))
 

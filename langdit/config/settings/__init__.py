@@ -5,6 +5,9 @@ Defaults are frozen: a fingerprint holds only what differs from them, so that a 
 
 from langdit.config.settings.groups import (
     BYTE_VOCABULARY,
+    MARKOV,
+    TEXT_SETTINGS,
+    TRUTH,
     ContinueFrom,
     DataSettings,
     EvalSettings,
@@ -18,6 +21,9 @@ from langdit.config.settings.spec import RunSpec
 
 __all__ = [
     "BYTE_VOCABULARY",
+    "MARKOV",
+    "TEXT_SETTINGS",
+    "TRUTH",
     "ContinueFrom",
     "DataSettings",
     "EvalSettings",

@@ -25,6 +25,11 @@ from langdit.values import (
 )
 
 BYTE_VOCABULARY = 257
+MARKOV = "markov"
+"""The `data.source` whose rows come from a known chain."""
+TRUTH = "truth"
+"""The `eval.scorer` that is that chain."""
+_CHAIN_SETTINGS = ("source", "transitions", "encoding", "length")
 Protocol = Literal["paper", "langflow", "mdlm"]
 
 
@@ -104,7 +109,11 @@ class DataSettings(Settings):
     """The `data` settings: which corpus is read, and how it becomes rows of tokens."""
 
     source: str = "sotu"
-    """The corpus: `sotu` (State of the Union addresses), a hub data set, or a local file, folder or glob."""
+    """The corpus: `sotu` (State of the Union addresses), `markov` (rows of a known chain), a hub data set, or a local
+    file, folder or glob."""
+    transitions: Annotated[str, Field(min_length=1)] | None = None
+    """For `markov`, a square CSV table of counts or probabilities, with the states' names as its header.
+    By default the chain is fitted to the 64 commonest words of `sotu`."""
     config: str | None = None
     """The configuration of a hub data set, or of a folder that was downloaded from the hub."""
     split: str = "train"
@@ -134,7 +143,30 @@ class DataSettings(Settings):
     length: Annotated[Count, Field(ge=4)] = 1024
     """The number of tokens in a row, which is the sequence length."""
     framing: bool = True
-    """Start each row with BOS and end it with EOS."""
+    """Start each row with BOS and end it with EOS. The rows of `markov` have neither."""
+
+    @property
+    def is_markov(self) -> bool:
+        """Whether the rows come from a known chain."""
+        return self.source == MARKOV
+
+    @model_validator(mode="after")
+    def _fits_the_source(self) -> Self:
+        if not self.is_markov:
+            if self.transitions:
+                message = f"data.transitions is the table of a chain. Set data.source to {MARKOV}, or remove it."
+                raise SettingError(message, "data.transitions", "data.source")
+            return self
+        unset = DataSettings(framing=False)
+        for name in type(self).model_fields:
+            if name not in _CHAIN_SETTINGS and getattr(self, name) != getattr(unset, name):
+                message = f"data.{name} does not apply to data.source: {MARKOV}, which draws bare states. Remove it."
+                raise SettingError(message, f"data.{name}")
+        return self
+
+
+TEXT_SETTINGS = tuple(f"data.{name}" for name in DataSettings.model_fields if name not in _CHAIN_SETTINGS)
+"""The settings that say how text becomes tokens, and mean nothing for a chain."""
 
 
 class ContinueFrom(Settings):
@@ -219,7 +251,8 @@ class EvalSettings(Settings):
     seed: Whole = 0
     """The seed of sampling, and of the noise in the likelihood bounds."""
     scorer: str = "distilbert/distilgpt2"
-    """The causal language model that scores samples: a hub id or a folder."""
+    """The causal language model that scores samples: a hub id or a folder. For `data.source: markov`, `truth` is the
+    chain itself."""
     protocol: Word[Protocol] = "paper"
     """Whose rule decides which tokens of a sample are scored: `paper`, `langflow` or `mdlm`."""
     self_cond: Word[Literal["plain", "weighted"]] = "plain"

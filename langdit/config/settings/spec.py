@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_
 
 from langdit import registry
 from langdit.config.settings.groups import (
+    MARKOV,
+    TRUTH,
     DataSettings,
     EvalSettings,
     ModelSettings,
@@ -19,7 +21,7 @@ from langdit.config.settings.groups import (
 from langdit.config.settings.parts import chosen_formulation
 from langdit.errors import suggest
 from langdit.registry.kinds import KINDS
-from langdit.registry.metrics import AT_MATCHED_ENTROPY, METRICS, Metric
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, CHAIN_METRICS, METRICS, Metric
 from langdit.registry.table import Part
 from langdit.registry.traits import FormulationSettings, Traits
 from langdit.values import SettingError, Settings, ambiguous_ratio
@@ -170,10 +172,26 @@ class RunSpec(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _truth_is_known(self) -> Self:
+        if self.eval.scorer == TRUTH and not self.data.is_markov:
+            raise SettingError(
+                f"eval.scorer: {TRUTH} is the chain of data.source: {MARKOV}, and other corpora have none. Name a "
+                f"scorer such as {EvalSettings().scorer}, or use another scale.",
+                "eval.scorer",
+                "data.source",
+            )
+        return self
+
+    @property
+    def chain_metrics(self) -> tuple[Metric, ...]:
+        """The metrics that it has because its corpus's truth is known."""
+        return CHAIN_METRICS if self.data.is_markov else ()
+
     @property
     def contrasted_metrics(self) -> dict[str, Metric]:
         """The metrics by which this variant can be compared, by name."""
-        further = [part.metric for part in self.chosen("metric") if part.metric]
+        further = [*self.chain_metrics, *(part.metric for part in self.chosen("metric") if part.metric)]
         return {
             metric.name: metric for metric in (*METRICS.values(), *AT_MATCHED_ENTROPY, *further) if metric.contrasted
         }
@@ -185,6 +203,9 @@ class RunSpec(Settings):
         if name not in known:
             can_be_added = name in registry.names("metric") and name not in METRICS
             fix = "List it in eval.metrics." if can_be_added else suggest(name, known)
+            if name in [metric.name for metric in CHAIN_METRICS]:
+                problem = f"report.metric: {name} needs data.source: {MARKOV}. Choose another metric, or another scale."
+                raise SettingError(problem, "report.metric", "data.source")
             raise SettingError(f"report.metric: '{name}': not a known value. {fix}", "report.metric")
         problem = ambiguous_ratio(self.report.margin)
         if known[name].logarithmic and problem:

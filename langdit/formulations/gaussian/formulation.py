@@ -99,12 +99,15 @@ class Formulation(LanguageModel):
         ramp = min(draws.step / warmup, 1) if warmup else 1
         return Batch(tokens, draws, self.spec.train.batch, ramp)
 
+    def with_given(self, z: Tensor, gamma: Tensor, self_cond: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Returns the denoiser's z and x_sc, with any given tokens written into them."""
+        return (z, self_cond) if self._replacement is None else self._replacement.applied(z, gamma, self_cond)
+
     def features(
         self, z: Tensor, gamma: Tensor, self_cond: Tensor | None, vocabulary: Vocabulary, ramp: float = 1.0
     ) -> tuple[Features, Tensor]:
         """Runs the denoiser, for its features and the shortcut's multiplier a [B]. The query is r·a·(α/σ²)·z."""
-        if self._replacement is not None:
-            z, self_cond = self._replacement.applied(z, gamma, self_cond)
+        z, self_cond = self.with_given(z, gamma, self_cond)
         level = gamma.to(z.dtype).expand(len(z))
         bfloat16 = vocabulary.precision.bfloat16_head
         device_type = "cuda" if z.is_cuda else "cpu"

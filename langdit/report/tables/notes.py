@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from langdit.config.evaluations import own_sampler_name
-from langdit.registry.metrics import AT_MATCHED_ENTROPY, FEW_FOR_MAUVE, MAUVE
+from langdit.config.settings import TRUTH
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, FEW_FOR_MAUVE, MAUVE, TRANSITION_KL, TRUE_NLL
 from langdit.report import formatting, wording
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
@@ -25,13 +26,14 @@ def _evaluation_note(measurement: Measurement) -> str:
     row = measurement.settings
     weighted = ", weighted self-conditioning" if row["self_cond"] == "weighted" else ""
     scorer = f"a local scorer ({row['scorer'][7:15]})" if row["scorer"].startswith("sha256:") else row["scorer"]
+    scoring = "the chain itself" if scorer == TRUTH else f"{scorer} under the {row['protocol']} protocol"
     own = own_sampler_name(measurement.variant.settings["formulation.name"])
     sampler = "" if row["sampler"] == own else f" of the {row['sampler']} sampler"
     budget = f"{row['nfe']} denoising steps" if measurement.variant.uses_nfe else "one token a call"
     prompt = f" that continue {row['prompt_tokens']:,} held-out tokens" if row["prompt_tokens"] else ""
     return (
         f"{row['samples']:,} samples{prompt}, {budget}{sampler}, temperature {row['temperature']:g}{weighted}, "
-        f"scored by {scorer} under the {row['protocol']} protocol."
+        f"scored by {scoring}."
     )
 
 
@@ -102,6 +104,12 @@ def on_further_metrics(findings: Findings, measurements: Sequence[Measurement]) 
         elif targets:
             entropies = " or ".join(dict.fromkeys(targets))
             yield f"{metric.label} is interpolated between temperatures, at an entropy of {entropies}."
+    if truths := [f"{each.mean[TRUE_NLL]:.3f}" for each in measurements if not math.isnan(each.mean[TRUE_NLL])]:
+        yield (
+            f"The excess is over the chain's own −ln p, {' or '.join(dict.fromkeys(truths))} nats a token. The floor "
+            f"of the {TRANSITION_KL.label} is real text's. What the perfect denoiser has above that is the error of "
+            "the variant's sampler, schedule and codebook, with no network."
+        )
     if any(metric.stage == "features" for metric in findings.further_metrics):
         yield (
             "MMD and MAUVE compare the samples with as many held-out rows. The real text's figure is the floor: that "

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from langdit.registry.metrics import AT_MATCHED_ENTROPY, ENTROPY, LIKELIHOOD, METRICS, REFERENCES, Metric
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, ENTROPY, LIKELIHOOD, METRICS, REFERENCES, TRANSITION_KL, Metric
 from langdit.report import formatting, wording
 from langdit.report.tables import notes, published
 from langdit.report.tables.table import Table
@@ -47,6 +47,13 @@ def _reference_rows(findings: Findings, listing: Listing, metrics: Sequence[Metr
             }
 
 
+def _perfect_row(measurement: Measurement, metrics: Sequence[Metric]) -> dict[str, str]:
+    """The figures of a chain's perfect denoiser in the place of a variant's network, if it has any."""
+    levels = {metric: level for metric in metrics if (level := measurement.perfect(metric)).n}
+    cells = {metric.label: formatting.level(metric, level, interval=False) for metric, level in levels.items()}
+    return cells and {"Variant": f"(perfect denoiser, as {measurement.variant.label})"} | cells
+
+
 def _metric_cells(findings: Findings, measurement: Measurement, metrics: Sequence[Metric]) -> dict[str, str]:
     with_interval = (findings.metric, findings.likelihood, *findings.further_metrics)
     seeds = measurement.estimates[findings.metric.name].n
@@ -56,8 +63,10 @@ def _metric_cells(findings: Findings, measurement: Measurement, metrics: Sequenc
         text = formatting.level(metric, level, interval=metric in with_interval) + wording.own_seeds(level.n, seeds)
         row[metric.label] = text if level.n or metric.stage != "bounds" else ""
     sampling_error = measurement.mean[f"{findings.gen_ppl.name}_se"]
+    kl_error = measurement.mean[f"{TRANSITION_KL.name}_se"]
     nelbo_error = measurement.mean[f"{LIKELIHOOD.name}_se"]
     row["Sampling error"] = MISSING if math.isnan(sampling_error) else f"±{sampling_error:.1%}"
+    row["KL error"] = "" if math.isnan(kl_error) else f"±{kl_error:.3f}"
     row["NELBO error"] = "" if math.isnan(nelbo_error) else f"±{nelbo_error:.3f}"
     return row
 
@@ -88,6 +97,8 @@ def quality_table(findings: Findings) -> Table:
         }
         for measurement in listing.measurements
     ]
+    own_steps = [each for each in listing.measurements if each is findings.measurements[each.variant.name]]
+    rows += filter(None, (_perfect_row(each, metrics) for each in own_steps))
     rows += _reference_rows(findings, listing, metrics)
     remarks = [*notes.on_evaluations(listing.measurements), *_metric_notes(findings, listing)]
     remarks += notes.on_sampling_cost(findings)
@@ -117,10 +128,11 @@ def extended_table(findings: Findings) -> Table:
     """Table 3: runs of different lengths and schedules, side by side and never contrasted."""
     listing = findings.extended
     metrics = [metric for metric in (*METRICS.values(), *findings.further_metrics) if metric.contrasted]
-    rows = []
+    rows: list[dict[str, str]] = []
     for headline in listing.measurements:
         measurements = findings.by_evaluation[headline.variant.name] or [headline]
-        rows += [_extended_row(findings, measurement, metrics) for measurement in measurements]
+        for measurement in measurements:
+            rows += filter(None, [_extended_row(findings, measurement, metrics), _perfect_row(measurement, metrics)])
     rows += _reference_rows(findings, listing, metrics)
     remarks = ["These runs differ in length and schedule, so they are not contrasted. Calls are the denoiser's."]
     if any(published.COLUMN in row for row in rows):
@@ -164,6 +176,7 @@ def _sampling_row(findings: Findings, measurement: Measurement, first_sampler: s
     if difference := findings.sampler_differences.get(measurement):
         against_first = formatting.change(metric, difference) + wording.own_seeds(difference.n, level.n)
     others = [ENTROPY, *(each for each in findings.further_metrics if each not in AT_MATCHED_ENTROPY)]
+    perfect = measurement.perfect(TRANSITION_KL)
     return {
         "Variant": measurement.variant.label,
         "Step": wording.step_text(findings, {measurement.variant.name: measurement.step}),
@@ -174,6 +187,7 @@ def _sampling_row(findings: Findings, measurement: Measurement, first_sampler: s
         metric.label: formatting.level(metric, level),
         "Vs first sampler": against_first,
         **{each.label: formatting.level(each, measurement.estimates[each.name], interval=False) for each in others},
+        "Perfect denoiser's KL": formatting.level(TRANSITION_KL, perfect, interval=False) if perfect.n else "",
     }
 
 

@@ -3,6 +3,8 @@
 checkpoint ─ sampler, nfe, temperature, seed, prompt ─▶ samples ─ scorer, protocol ─▶ scores ─▶ metrics
 checkpoint ─ rows, seed, estimator ─▶ likelihood, bounds, curves
 
+On a chain, the perfect denoiser has samples and a likelihood too, from the checkpoint's schedule and codebook.
+
 The number of samples is no part of a name: a stage holds the first so many, and more are added to it.
 """
 
@@ -17,6 +19,9 @@ DEPENDS_ON = {
     "likelihood": ("seed", "nelbo_rows", "nelbo_estimator"),
     "bounds": ("seed", "ode_rows", "ode_steps"),
     "curves": ("seed",),
+    "perfect_samples": _SAMPLING,
+    # It is made beside the samples, and so with their sampler's plugin loaded.
+    "perfect_likelihood": ("seed", "nelbo_rows", "nelbo_estimator", "sampler_plugin"),
 }
 """The fields of an evaluation that each stage depends on."""
 
