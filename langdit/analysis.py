@@ -6,7 +6,7 @@ Example:
 """
 
 from langdit.api.ladder import ladder_table
-from langdit.api.loading import load
+from langdit.api.loading import load, load_probes
 from langdit.workspace.tables import Tables
 
-__all__ = ["Tables", "ladder_table", "load"]
+__all__ = ["Tables", "ladder_table", "load", "load_probes"]

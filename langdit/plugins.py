@@ -17,6 +17,7 @@ from langdit.config.evaluations import OWN_SAMPLER
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.evaluation.metrics import Sample
+from langdit.evaluation.probes.held_out import HeldOut, Rows
 from langdit.formulations.autoregressive import Autoregressive
 from langdit.formulations.discrete.masked import Masked
 from langdit.formulations.gaussian.formulation import Formulation
@@ -46,6 +47,7 @@ __all__ = [
     "Formulation",
     "FormulationSettings",
     "Given",
+    "HeldOut",
     "KeyValueCache",
     "LangFlow",
     "LangFlowSettings",
@@ -57,6 +59,7 @@ __all__ = [
     "PlaidSettings",
     "RateGroup",
     "Regression",
+    "Rows",
     "RunSpec",
     "Sample",
     "Sampling",
@@ -76,6 +79,7 @@ __all__ = [
     "named",
     "norm",
     "optimizer",
+    "probe",
     "sampler",
 ]
 
@@ -115,7 +119,7 @@ def _register(part: Part) -> None:
 
 
 def _require_plain_name(name: str) -> None:
-    """The name of a sampler or metric becomes part of a setting, a column and a key in MLflow."""
+    """The name of a sampler, metric or probe becomes part of a setting, a column and a key in MLflow."""
     if not re.fullmatch(r"[a-z][a-z0-9_-]*", name.lower()) or name.lower() == OWN_SAMPLER:
         raise InputError(
             f"'{name}' cannot be used. Give a word of letters, digits, '_' and '-', other than '{OWN_SAMPLER}'."
@@ -326,6 +330,34 @@ def metric(
     )
     refuse_taken_column(declared)
     return _decorator("metric", name, options, metric=declared)
+
+
+def probe(
+    name: str, options: type[Settings] | None = None, *, x: str = "gamma", family: str | None = None
+) -> Decorator:
+    """Registers a function of `(model, held_out)` that gives curves, as `{series: {x: value}}`.
+
+    It gets a model of its own with a stored checkpoint's averaged weights, so it may leave hooks or change weights.
+
+    Args:
+        name: The name by which `eval.probes` chooses it.
+        options: A subclass of `Settings`, set under `eval.probe_options.NAME` and given as a last argument.
+        x: What its x is: "gamma", "layer", "position" or a word of your own.
+        family: The formulations that it is for: "gaussian", "masked" or "autoregressive". By default all.
+
+    Example:
+        @plugins.probe("accuracy", family="gaussian")
+        def accuracy(model, held_out):
+            def measure(gamma):
+                right = [rows.vocabulary.argmax(rows.features(gamma)) == rows.tokens for rows in held_out]
+                return {"accuracy": torch.cat(right).float().mean()}
+
+            return held_out.by_level(measure)
+    """
+    _require_plain_name(name)
+    if not isinstance(x, str) or not isinstance(family, str | None):
+        raise InputError(f"the x and the family of the probe '{name}' must each be one word, such as x='layer'.")
+    return _decorator("probe", name, options, axis=x, families=(family,) if family else ())
 
 
 def _traits_of(name: str, builder: Callable[..., Any]) -> Traits:

@@ -28,6 +28,7 @@ from langdit.workspace.studies.record import Request, Study
 from langdit.workspace.workspace import Workspace
 
 _MOST_CHANGES = 4
+_MEASURED = ("evaluations", "probes", "earlier_probes")
 
 
 class NoStudyError(InputError):
@@ -93,10 +94,11 @@ def plans_of(request: Request, studies: Sequence[Study]) -> list[SweepPlan]:
 
 
 def _as_asked(stored: SweepPlan, asked: SweepPlan, has_within: bool) -> SweepPlan:
-    """A study's runs, evaluations and rounds, under the names and report settings that its file has now."""
+    """A study's runs, evaluations, probes and rounds, under the names and report settings of its file now."""
     names = earlier_names(stored, asked)
     planned = tuple(
-        run.model_copy(update={"evaluations": stored.variants[names[run.variant]].evaluations}) for run in asked.planned
+        run.model_copy(update={key: getattr(stored.variants[names[run.variant]], key) for key in _MEASURED})
+        for run in asked.planned
     )
     until = asked.until or stored.until
     if stored.until and not has_within:

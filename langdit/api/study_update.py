@@ -16,7 +16,13 @@ from langdit.sweep.run import FIRST_GENERATION, Run
 from langdit.values import fingerprint
 from langdit.workspace.run_folders.folder import timestamp
 from langdit.workspace.run_folders.status import run_status
-from langdit.workspace.studies.equivalence import experiment_id, selected_work, with_rounds_of
+from langdit.workspace.studies.equivalence import (
+    NOT_OF_A_STUDY,
+    experiment_id,
+    selected_work,
+    with_probes_of,
+    with_rounds_of,
+)
 from langdit.workspace.studies.record import Request, Study, default_name
 from langdit.workspace.workspace import Workspace
 
@@ -53,7 +59,7 @@ def _options_of(request: Request) -> tuple[object, ...]:
     """The options that choose a study's runs, whatever the order of its `--set`."""
     overrides = request.overrides
     given = parse_overrides(overrides.assignments)
-    settings = {key: setting.value for key, setting in given.items() if not key.startswith("resources.")}
+    settings = {key: setting.value for key, setting in given.items() if not key.startswith(NOT_OF_A_STUDY)}
     return overrides.scale, overrides.seeds, overrides.only, settings
 
 
@@ -171,12 +177,12 @@ def with_generations(
 
 
 def _carried_over(workspace: Workspace, plan: SweepPlan, earlier: Study | None, studies: Sequence[Study]) -> SweepPlan:
-    """The plan with the rounds and generations that its own study, or its command's earlier one, has recorded."""
+    """The plan with the rounds, generations and probes of its own study, or of its command's earlier one."""
     stored = next((each for each in earlier.plans if each.name == plan.name), None) if earlier else None
     if stored is not None:
         plan = replace(with_rounds_of(stored, plan), until=plan.until or stored.until, generations=stored.generations)
     if stored is not None and experiment_id(stored) == experiment_id(plan):
-        return replace(plan, seeds_left_out=stored.seeds_left_out)
+        return replace(with_probes_of(stored, plan), seeds_left_out=stored.seeds_left_out)
     return replace(plan, seeds_left_out=_seeds_left_out(workspace, plan, studies))
 
 

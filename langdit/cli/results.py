@@ -126,7 +126,7 @@ def export(
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     no_samples: Annotated[bool, typer.Option("--no-samples", help="Leave samples.parquet without rows.")] = False,
 ) -> None:
-    """Write runs, metrics, evaluations and samples as Parquet."""
+    """Write runs, metrics, evaluations, samples and probes as Parquet."""
     opened, sweeps = _found(files, Overrides(scale, seeds, only, overrides or (), within), workspace)
     from langdit.workspace.export import read_exported, write_export
     from langdit.workspace.results import read_run_rows

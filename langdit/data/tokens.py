@@ -1,5 +1,6 @@
 """Reads prepared token files as rows."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from langdit.workspace.run_folders.folder import MANIFEST
 from langdit.workspace.stores.base import LocalStore
 
 SPLITS = ("train", "held_out")
+_COUNTED_TOKENS = 2**24
 
 
 def row_count(manifest: Mapping[str, Any], split: str, data: DataSettings) -> int:
@@ -60,6 +62,15 @@ class Corpus:
     def training_rows(self, seed: int, steps: range, rows: range, batch: int) -> NDArray[np.int64]:
         """Gives these rows of these steps' global batches, as [steps, rows, L]. Steps count from 1."""
         return self._read("train", seed, (np.array(steps)[:, None] - 1) * batch + np.array(rows))
+
+    def token_counts(self, size: int) -> NDArray[np.int64]:
+        """Counts each of `size` ids in the training rows. Of a large corpus it takes 16M tokens, evenly spaced."""
+        rows = self._rows["train"]
+        rows = rows[:: math.ceil(rows.size / _COUNTED_TOKENS)]
+        counts = np.bincount(rows.ravel(), minlength=size)
+        if self.settings.framing:
+            np.add.at(counts, [self.tokenizer.bos, self.tokenizer.eos], len(rows))
+        return counts
 
     @property
     def held_out_count(self) -> int:

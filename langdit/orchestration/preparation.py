@@ -1,8 +1,11 @@
 """What is written before any run starts: token files, and the runs' folders."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
+
+from filelock import Timeout
 
 from langdit.data.assets import check_corpus, ensure_tokens
 from langdit.data.overview import corpus_warnings, describe_corpus
@@ -11,8 +14,12 @@ from langdit.orchestration.observer import Observer
 from langdit.registry.plugin import Plugin
 from langdit.registry.plugin_code import active_digests
 from langdit.sweep.run import Run
+from langdit.text import listed
 from langdit.workspace.run_folders.plugin_copies import plugin_files
+from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.workspace import Workspace
+
+_MOST_NAMED = 4
 
 
 def prepare_data(
@@ -48,10 +55,28 @@ def make_run_folders(workspace: Workspace, runs: Sequence[Run], plugins: Sequenc
         folder = workspace.make_run(run)
         folder.repair_state()
         folder.protect(run.kept_steps)
-        used = set(run.plugin_ids).union(*map(run.plugins_for, run.required_evals.values()))
+        results = (*run.required_evals.values(), *run.wanted_probes.values())
+        used = set(run.plugin_ids).union(*map(run.plugins_for, results))
         if not used:
             continue
         stored = {f"plugins/{name}" for name in folder.store.files(f"{folder.path}/plugins")}
         for name, content in plugin_files(plugin for plugin in plugins if plugin.id in used).items():
             if name not in stored:
                 folder.store.write(f"{folder.path}/{name}", content)
+
+
+def note_lost_probes(workspace: Workspace, runs: Sequence[Run], observer: Observer) -> None:
+    """Says which runs lack a checkpoint that a probe needs. Each run's log keeps that, and it is not said again."""
+    labels = []
+    for run in runs:
+        folder = workspace.find_run(run)
+        now = run_status(run, folder)
+        notes = [f"Step {step} has no {probe.name}, since its checkpoint is gone." for step, probe in now.lost_probes]
+        unsaid = [note for note in notes if note not in now.state.warnings]
+        if folder and unsaid:
+            labels.append(run.label)
+            with suppress(Timeout), workspace.lock(run.run_id).acquire(timeout=0):
+                for note in unsaid:
+                    folder.warn(note)
+    if labels:
+        observer.note(f"Probes are left out at the steps whose checkpoints are gone, in {listed(labels, _MOST_NAMED)}.")

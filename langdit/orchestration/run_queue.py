@@ -29,8 +29,8 @@ class RunQueue:
         self._retry_seconds = retry_seconds
         self._order = {run.run_id: place for place, run in enumerate(job.runs)}
         self._waiting = list(job.runs)
-        self._running: dict[str, int] = {}
-        """For each running run, the step of its latest checkpoint when it started."""
+        self._running: dict[str, RunStatus] = {}
+        """For each running run, how far it had come when it started."""
         self._crashes: dict[str, list[str]] = {}
         """For each run that has crashed, the causes since it last made progress."""
         self._not_before: dict[str, float] = {}
@@ -53,7 +53,7 @@ class RunQueue:
             if outcome:
                 self._finish(run, outcome)
                 continue
-            self._running[run.run_id] = status.step
+            self._running[run.run_id] = status
             self._emit(Event(kind="started", run_id=run.run_id))
             return self._job.for_attempt(run, plugin_ids)
         return None
@@ -64,13 +64,15 @@ class RunQueue:
         folder = self._workspace.find_run(run)
         status = run_status(run, folder)
         needs_other_plugins = next_plugins(run, folder, status) != job.plugin_ids
-        first_step = self._running.pop(run.run_id)
-        if status.status == "done":
+        before = self._running.pop(run.run_id)
+        # A plugin's probes wait until their run is done.
+        has_more_to_do = needs_other_plugins or (status.status == "done" and before.status != "done")
+        if status.needs_nothing:
             self._finish(run, Outcome(status="done"))
-        elif (outcome.status == "partial" and outcome.retry) or (outcome.status == "done" and needs_other_plugins):
+        elif (outcome.status == "partial" and outcome.retry) or (outcome.status == "done" and has_more_to_do):
             self._requeue(run, f"{run.label}: {outcome.cause}" if outcome.cause else "")
         elif outcome.retry:
-            self._handle_crash(run, outcome, made_progress=status.step > first_step)
+            self._handle_crash(run, outcome, made_progress=status.step > before.step)
         elif outcome.status == "done":
             cause = "its worker finished, but the workspace lacks the results."
             self._finish(run, Outcome(status="failed", cause=cause))
@@ -91,7 +93,7 @@ class RunQueue:
 
     def _outcome_without_attempt(self, run: Run, status: RunStatus) -> Outcome | None:
         """The outcome of a run that another sweep has ended, or that has nothing to start from."""
-        if status.status == "done":
+        if status.needs_nothing:
             return Outcome(status="done")
         if status.status == "diverged":
             return Outcome(status="diverged", cause=status.cause)

@@ -11,7 +11,7 @@ from langdit.orchestration.in_process import InProcessScheduler
 from langdit.orchestration.messages import Job, Outcome, Scheduler
 from langdit.orchestration.monitor import POLL_SECONDS, RunMonitor
 from langdit.orchestration.observer import Observer
-from langdit.orchestration.preparation import make_run_folders, prepare_data
+from langdit.orchestration.preparation import make_run_folders, note_lost_probes, prepare_data
 from langdit.orchestration.ray.launcher import SchedulerProcess
 from langdit.orchestration.signals import LeaseLost
 from langdit.sweep.plan import SweepPlan, distinct_runs
@@ -66,7 +66,10 @@ class Session:
         pending = self._pending_runs()
         if self._placement.address is None:
             preflight.check_machine(pending, one_worker=self._placement.in_process)
-        scorers = preflight.fetch_scorers(pending)
+        # A run that is done lacks only probes, which need no scorer.
+        scorers = preflight.fetch_scorers(
+            [run for run in pending if run_status(run, workspace.find_run(run)).status != "done"]
+        )
         self._lease_is_lost = lock_workspace()
         preflight.check_stored_corpora(workspace, self._runs)
 
@@ -84,6 +87,7 @@ class Session:
             self._check_lease()
             record_study()
             make_run_folders(workspace, self._runs, self._plugins)
+            note_lost_probes(workspace, self._runs, observer)
 
             done = len(self._runs) - len(pending) - len(self._outcomes)
             monitor = RunMonitor(workspace, pending, done, observer)
@@ -109,7 +113,7 @@ class Session:
             now = run_status(run, self._workspace.find_run(run))
             if now.status == "diverged":
                 self._outcomes[run.run_id] = Outcome(status="diverged", cause=now.cause)
-            elif now.status != "done":
+            elif not now.needs_nothing:
                 preflight.check_checkpoints(self._workspace, run, now)
                 pending.append(run)
         return pending

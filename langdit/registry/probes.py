@@ -5,6 +5,8 @@ from langdit.values import Settings, fingerprint
 DEFAULT_PROBE = "loss_by_noise"
 VALIDATION_SERIES = "cross_entropy"
 """The series of the default probe whose mean, at each evaluated step, is the validation curve."""
+VALIDATION_KEY = "validation/cross_entropy"
+"""What MLflow calls the validation curve."""
 
 
 class Probe(Settings):

@@ -211,10 +211,12 @@ class Mirror:
         self._client.set_tag(mlflow_id, _CURSOR_TAG, json.dumps(journal_position(rows)))
 
     def _send_headline(self, mlflow_run: MlflowRun, run: Run, folder: RunFolder, eval_keys: list[EvalKey]) -> None:
-        """Sends the sweep's first evaluation again, under keys that fit a column and a chart's title."""
+        """Sends the first evaluation and the validation curve again, under keys that fit a column and a title."""
         required = run.model_copy(update={"others": ()}).required_evals
         ids = (run.evaluations[0].id, run.early_evaluations[0].id)
         own = [eval_key for eval_key in eval_keys if eval_key in required and eval_key[1].partition(".")[0] in ids]
+        probe_ids = {probe.id for probe in run.shown_probes}
+        own += [eval_key for eval_key in eval_keys if eval_key[1] in probe_ids]
         # MLflow shows a step's latest value, and ignores a row that it has. So the stamp moves with the headline alone.
         label, _, stamp = mlflow_run.data.tags.get(_HEADLINE_TAG, "").partition(" ")
         stamp = stamp if label == ids[0] else str(time.time())
@@ -243,7 +245,7 @@ class Mirror:
         )
         for eval_key in eval_keys:
             record = folder.evaluation(eval_key)
-            # A further metric has its evaluation's label, so it goes by its id.
+            # The label of a further metric or a probe is not its own, so it goes by its id.
             name = record["label"] if "settings" in record else eval_key[1]
             # The time is in the name, so that an evaluation redone after a damaged checkpoint is sent again.
             path = f"{EVALUATION_ARTIFACTS}/{eval_key[0]:09d}-{name}-{record['time']:.0f}.json"

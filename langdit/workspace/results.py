@@ -103,7 +103,7 @@ def result_rows(run: TableRow, logged: Iterable[tuple[int, str, float]], stored:
         "metrics": metrics,
         "evaluations": rows,
         "samples": _sample_rows(keys, evaluations),
-        "probes": _probe_rows(keys, [record for record, _ in stored if "probe" in record]),
+        "probes": _probe_rows(keys, [record for record, _ in stored if record["id"] in run.get("probe_ids", ())]),
     }
 
 
@@ -166,6 +166,7 @@ class StoredRun:
             "compared_steps": list(run.compared_steps),
             "further_metrics": json.dumps([metric.model_dump() for metric in run.metrics]),
             "metric_ids": list(metric_ids.values()),
+            "probe_ids": [probe.id for probe in run.shown_probes],
             "uses_nfe": run.uses_nfe,
             "call_flops": run.call_flops,
             "step": min(now.step, run.furthest_step),
@@ -180,7 +181,7 @@ class StoredRun:
             **_token_files(run, folder, eval_keys, provenance.get("data_checksum")),
             **provenance,
         }
-        probe_keys = [(step, probe.id) for probe in run.shown_probes for step in run.required_steps]
+        probe_keys = [(step, probe_id) for probe_id in row["probe_ids"] for step in run.required_steps]
         return cls(run, folder, now.status, eval_keys + [key for key in probe_keys if key in now.eval_keys], row)
 
     def journal(self) -> list[JournalEntry]:

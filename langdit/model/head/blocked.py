@@ -71,6 +71,13 @@ class BlockedVocabulary(Vocabulary):
         return mean.view_as(features.query), entropy.view(features.query.shape[:-1])
 
     @torch.no_grad()
+    def mean_and_cross_entropy(self, features: Features, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        pieces = zip(self._operands(features), tokens.reshape(-1, 1).split(self.block), strict=True)
+        blocks = [self._table.softmax(operand, tokens=targets, with_mean=True) for operand, targets in pieces]
+        mean = torch.cat([block.mean for block in blocks])
+        return mean.view_as(features.query), torch.cat([block.cross_entropy for block in blocks]).view_as(tokens)
+
+    @torch.no_grad()
     def argmax(self, features: Features) -> Tensor:
         table = self._table
         winners = []

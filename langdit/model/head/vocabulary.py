@@ -137,6 +137,11 @@ class Vocabulary:
         """Returns each token's cross-entropy, [B, L], without gradient."""
         return self.loss(features, tokens, features.hidden.new_ones(len(tokens))).cross_entropy
 
+    @torch.no_grad()
+    def mean_and_cross_entropy(self, features: Features, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns x̂ and each token's cross-entropy, without gradient. In blocks, one softmax gives both."""
+        return self.posterior_mean(features), self.cross_entropy(features, tokens)
+
     def loss(
         self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None
     ) -> TokenLosses:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from langdit.sweep.run import EvalKey, Run
+from langdit.sweep.run import EvalKey, PendingProbe, Run
 from langdit.text import duration
 from langdit.workspace.run_folders.folder import RunFolder, RunState, State
 
@@ -14,13 +14,22 @@ _QUIET_SECONDS = 60
 
 @dataclass(frozen=True)
 class RunStatus:
-    """A run's folder at one moment. Only `status` depends on what was asked."""
+    """A run's folder at one moment. Only `status` and the probes depend on what was asked."""
 
     status: State
     step: int = 0
     """The furthest step that was reached."""
     evaluation_times: Mapping[EvalKey, float] = field(default_factory=dict)
     state: RunState = field(default_factory=RunState)
+    missing_probes: tuple[PendingProbe, ...] = ()
+    """The probes that can be made now. A run is done without them, so none of its figures waits for one."""
+    lost_probes: tuple[PendingProbe, ...] = ()
+    """The probes whose checkpoints were pruned or deleted before they were made."""
+
+    @property
+    def needs_nothing(self) -> bool:
+        """Whether the run is done, and has every probe that can be made."""
+        return self.status == "done" and not self.missing_probes
 
     @property
     def eval_keys(self) -> frozenset[EvalKey]:
@@ -46,8 +55,9 @@ def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
         return RunStatus("new")
     times = folder.evaluation_times()
     state = folder.state()
+    checkpoints = folder.checkpoint_steps()
     # An evaluation proves that its step was reached, even if the checkpoints have been deleted to save space.
-    step = max([*folder.checkpoint_steps(), *(step for step, _ in times)], default=0)
+    step = max([*checkpoints, *(step for step, _ in times)], default=0)
     needs_repair = any(damaged <= run.furthest_step for damaged in state.redo)
     status: State = "new"
     if step >= run.furthest_step and times.keys() >= run.required_evals.keys() and not needs_repair:
@@ -58,7 +68,10 @@ def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
         status = state.fault
     elif state.attempts or step:
         status = "partial"
-    return RunStatus(status, step, times, state)
+    lacking = [each for eval_key, each in run.wanted_probes.items() if eval_key not in times and each.step <= step]
+    missing = tuple(each for each in lacking if each.step in checkpoints)
+    lost = tuple(each for each in lacking if each.step not in (*checkpoints, *state.redo))
+    return RunStatus(status, step, times, state, missing, lost)
 
 
 def activity(progress: Mapping[str, Any]) -> str:

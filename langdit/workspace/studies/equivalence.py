@@ -11,6 +11,8 @@ from langdit.text import listed
 from langdit.values import fingerprint
 
 _MOST_NAMED = 4
+NOT_OF_A_STUDY = ("resources.", "eval.probes", "eval.probe_options.")
+"""The settings that a command may change and still continue the same study."""
 
 
 def _results_key(run: Run) -> str:
@@ -43,7 +45,7 @@ def selected_work(plan: SweepPlan) -> set[tuple[str, str, int, str]]:
 
 
 def experiment_id(plan: SweepPlan) -> str:
-    """Equal for two plans that differ only in resources, `until`, `--only`, or what they call their variants."""
+    """Equal for two plans that differ only in resources, probes, `until`, `--only`, or their variants' names."""
     keys = {name: _experiment_key(run) for name, run in plan.variants.items()}
     comparisons = [
         (each.family, sorted((keys[name], weight) for name, weight in each.weights.items()))
@@ -87,6 +89,19 @@ def with_rounds_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
     return replace(asked, rounds=tuple(added for added in rounds if added.seeds or added.samples))
 
 
+def with_probes_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
+    """The asked plan, still showing the stored one's probes. One that is asked for again replaces its namesake."""
+    names = earlier_names(stored, asked)
+    latest = {probe.name: probe.id for run in asked.planned for probe in run.probes}
+
+    def carried(run: Run) -> Run:
+        earlier = stored.variants[names[run.variant]].shown_probes if run.variant in names else []
+        kept = [probe for probe in earlier if probe not in run.probes and latest.get(probe.name, probe.id) == probe.id]
+        return run.model_copy(update={"earlier_probes": tuple(kept)})
+
+    return replace(asked, planned=tuple(map(carried, asked.planned)))
+
+
 def _changed_settings(stored: Run, asked: Run) -> list[str]:
     changes = []
     for key, value in asked.settings.items():
@@ -94,7 +109,7 @@ def _changed_settings(stored: Run, asked: Run) -> list[str]:
         if key in asked.content_hashes:
             if stored.content_hashes[key] != asked.content_hashes[key]:
                 changes.append(f"the contents of {key} have changed" if was == value else f"{key} is now {value}")
-        elif was != value and not key.startswith("resources."):
+        elif was != value and not key.startswith(NOT_OF_A_STUDY):
             changes.append(f"{key} was {show(was)} and is {show(value)}")
     if stored.plugin_ids != asked.plugin_ids:
         changes.append("a plugin has changed, or a module or file that it reads")

@@ -1,0 +1,1 @@
+"""Probes, which measure a stored checkpoint on held-out rows and give named curves. Start at `prober`."""

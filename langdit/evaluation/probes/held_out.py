@@ -1,0 +1,139 @@
+"""What a probe is given beside the model: the held-out rows, the noise levels, and a noisy state at a level."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import SupportsFloat, TypeVar
+
+import torch
+from torch import Tensor
+
+from langdit.config.cost_formulas import EARLIEST_TIME
+from langdit.data.tokens import Corpus
+from langdit.errors import InputError
+from langdit.evaluation.model_evaluator import Sharder, chunk_rows
+from langdit.formulations.autoregressive import Autoregressive
+from langdit.formulations.discrete.masked import Masked
+from langdit.formulations.gaussian.formulation import Formulation
+from langdit.formulations.gaussian.noise import add_noise
+from langdit.formulations.gaussian.plaid import Plaid
+from langdit.formulations.language_model import LanguageModel
+from langdit.model.head.vocabulary import Features, Vocabulary
+from langdit.model.randomness import Draws, to_device
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Curves = dict[str, dict[float, float]]
+"""A probe's result: the value at each x, for each series."""
+_ROWS = 256
+_LEVELS = 16
+_DECIMALS = 3
+
+
+@torch.no_grad()
+def starting_levels(untrained: LanguageModel) -> tuple[float, ...]:
+    """γ at t = (i + ½)/16 on a model's schedule. They are rounded, so that every machine has the very same."""
+    t = (torch.arange(_LEVELS, dtype=torch.float64) + 0.5) / _LEVELS
+    if isinstance(untrained, Plaid):  # Its shape starts at random.
+        levels = torch.lerp(*untrained.noise_level(t.new_tensor([0, 1]))[0], t)
+    elif isinstance(untrained, Formulation):
+        levels = untrained.noise_level(t)[0]
+    elif isinstance(untrained, Masked):
+        levels = torch.logit((1 - EARLIEST_TIME) * t)
+    else:
+        return ()
+    return tuple(round(level, _DECIMALS) for level in levels.tolist())
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of the held-out rows, as few as fit in memory. Every run and every level has the same noise for a row.
+
+    Example:
+        for rows in held_out:
+            losses = rows.vocabulary.cross_entropy(rows.features(gamma), rows.tokens)
+    """
+
+    model: LanguageModel
+    tokens: Tensor
+    """[B, L]"""
+    draws: Draws
+    vocabulary: Vocabulary
+
+    def level(self, gamma: float) -> Tensor:
+        """Returns γ as the tensor [B] that a Gaussian model's methods take."""
+        return torch.full((len(self.tokens),), gamma, dtype=torch.float64, device=self.tokens.device)
+
+    def noisy(self, x: Tensor, gamma: float) -> Tensor:
+        """Returns z = αx + σε with these rows' noise, for embeddings x [B, L, e]."""
+        return add_noise(x, self.level(gamma), self.draws.normal("probe", *x.shape[1:]))
+
+    def state(self, gamma: float) -> Tensor:
+        """Returns the noisy state at a level: z [B, L, e], or for a masked model the ids [B, L] with their masks."""
+        if isinstance(self.model, Formulation):
+            return self.noisy(self.vocabulary.rows(self.tokens), gamma)
+        if isinstance(self.model, Masked):
+            is_masked = self.draws.precise_uniform("probe", self.tokens.shape[1]) < 1 / (1 + math.exp(-gamma))
+            return self.tokens.masked_fill(to_device(is_masked, self.tokens.device), self.model.mask)
+        raise InputError(
+            f"{self.model.spec.formulation.name} has no noisy state. Give the probe a family=, which leaves other "
+            "models out, or call the model's own methods on rows.tokens."
+        )
+
+    def features(self, gamma: float = 0.0) -> Features:
+        """Runs the model at a level. A Gaussian one makes two passes, and an autoregressive one has no level."""
+        if isinstance(self.model, Autoregressive):
+            return self.model.predictions(self.tokens, self.vocabulary)
+        state = self.state(gamma)
+        if isinstance(self.model, Formulation):
+            return self.model.second_pass(state, self.level(gamma), self.vocabulary)
+        assert isinstance(self.model, Masked)
+        return Features.of(self.model.hidden(state, self.vocabulary))
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The 256 held-out rows that every probe reads. Looping over it gives them a few at a time, as `Rows`.
+
+    Example:
+        right = [rows.vocabulary.argmax(rows.features(held_out.levels[8])) == rows.tokens for rows in held_out]
+    """
+
+    model: LanguageModel
+    corpus: Corpus
+    seed: int
+    levels: tuple[float, ...]
+    """The sixteen γ of the formulation's starting schedule, rising. Empty if it has no noise level."""
+    micro_batch: int
+    sharder: Sharder
+    heartbeat: Callable[[], object]
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        """All of the rows, [256, L], or fewer if fewer are held out."""
+        return torch.from_numpy(self.corpus.held_out_rows(self.seed, _ROWS)).to(self.model.device)
+
+    def __iter__(self) -> Iterator[Rows]:
+        device = self.model.device
+        # As many as training takes, so that a probe can take gradients. On a GPU training may be in bfloat16.
+        fitting = max(self.micro_batch // 4, 1) if device.type == "cuda" else self.micro_batch
+        size = min(fitting, chunk_rows(self.tokens.shape[1], device))
+        vocabulary = self.model.vocabulary()
+        for index, tokens in enumerate(self.tokens.split(size)):
+            self.heartbeat()
+            ids = range(index * size, index * size + len(tokens))
+            yield Rows(self.model, tokens, Draws(self.seed, 0, ids, device), vocabulary)
+
+    def map(self, measure: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Returns `measure(item)` for each item. The run's workers share the items, and all get every result."""
+        return self.sharder.map(range(len(items)), 1, lambda chunk: [measure(items[chunk.start])])
+
+    def by_level(self, measure: Callable[[float], Mapping[str, SupportsFloat]]) -> Curves:
+        """Makes curves from `measure(gamma)`, which gives a number for each series at one level."""
+        found = self.map(lambda gamma: {name: float(value) for name, value in measure(gamma).items()}, self.levels)
+        curves: Curves = {}
+        for gamma, values in zip(self.levels, found, strict=True):
+            for name, value in values.items():
+                curves.setdefault(name, {})[gamma] = value
+        return curves

@@ -1,0 +1,258 @@
+"""Probes in a study: how they are made, added, isolated and read, and what happens when one cannot be made."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from mlflow import MlflowClient
+
+import langdit
+from langdit.analysis import load_probes
+from langdit.evaluation.probes.held_out import starting_levels
+from langdit.formulations.building import build
+from langdit.tracking.mirror import Mirror
+from langdit.tracking.sync_state import mirrored_runs
+from langdit.training.step import TrainStep
+from langdit.workspace.workspace import Workspace
+from tests.plugins.support import FEED_FORWARD, HEADER
+from tests.support import (
+    AUTOREGRESSIVE,
+    FIXTURES,
+    MASKED,
+    PLAID,
+    ROOT,
+    InProcessScheduler,
+    final_state,
+    langdit_here,
+    listed_studies,
+    run_folder,
+    run_here,
+    shown,
+    tiny_spec,
+    write_sweep,
+)
+
+EXAMPLES = ROOT / "sweeps" / "examples"
+BUILT_IN = ["loss_by_noise", "attention", "codebook_gradient", "confidence"]
+TWO_STEPS = {"eval.steps": [4, 12]}
+
+
+def with_plugins(folder, scorer, settings, **sources):
+    for name, source in sources.items():
+        (folder / f"{name}.py").write_text(HEADER + source)
+    return write_sweep(folder, scorer, settings, plugins=[f"{name}.py" for name in sources])
+
+
+def forbid_training(monkeypatch):
+    monkeypatch.setattr(TrainStep, "step", lambda *_: pytest.fail("A step was trained."))
+
+
+def steps_by_probe(workspace, study=None):
+    return {name: sorted(set(rows["step"])) for name, rows in load_probes(workspace, study).groupby("probe")}
+
+
+def test_each_variant_gets_the_probes_that_apply_to_it(tmp_path, scorer, workspace):
+    changes = {"plaid": PLAID, "masked": MASKED, "causal": AUTOREGRESSIVE}
+    changes |= {name: {"formulation.name": name} for name in ("linear", "bigram")}
+    sweep = write_sweep(
+        tmp_path,
+        scorer,
+        {"eval.probes": [*BUILT_IN, "residual"], "train.steps": 4},
+        variants={name: {"set": change} for name, change in changes.items()},
+        plugins=[str(EXAMPLES / name) for name in ("formulation.py", "language_model.py", "probe.py")],
+    )
+    run_here(sweep)
+    probes = load_probes(workspace)
+    every = {*BUILT_IN, "residual"}
+    discrete = {"loss_by_noise", "attention"}
+    assert probes.groupby("variant")["probe"].agg(set).to_dict() == {
+        **dict.fromkeys(("R1", "plaid", "linear"), every),
+        **dict.fromkeys(("masked", "causal"), discrete),
+    }
+    assert probes["value"].notna().all()
+    assert set(probes.query("variant == 'causal'")["axis"]) == {"position", "layer"}
+    levels = probes.query("variant == 'R1' and series == 'alone'")["x"]
+    assert tuple(levels) == starting_levels(build(tiny_spec(), 0))
+
+
+def test_a_probe_that_serves_no_variant_is_refused(tmp_path, scorer, workspace):
+    sweep = write_sweep(tmp_path, scorer, MASKED | {"eval.probes": "confidence"})
+    assert "'confidence' is for gaussian models, and masked is not one" in run_here(sweep, expect=2)[1]
+
+
+def test_one_name_cannot_have_two_sets_of_options(tmp_path, scorer, workspace):
+    source = "class Options(plugins.Settings):\n    n: int = 1\nplugins.probe('mine', Options)(print)"
+    (tmp_path / "mine.py").write_text(HEADER + source)
+    variants = {"other": {"set": {"model.depth": 2, "eval.probe_options.mine.n": 2}}}
+    sweep = write_sweep(tmp_path, scorer, {"eval.probes": "mine"}, plugins=["mine.py"], variants=variants)
+    assert "the probe mine has other options" in run_here(sweep, expect=2)[1]
+
+
+def test_probes_change_neither_the_run_nor_its_evaluations(tmp_path, scorer, workspace):
+    sweep = write_sweep(tmp_path, scorer, TWO_STEPS | {"model.dropout": 0.1})
+    run_here(sweep, "--set", f"eval.probes={','.join(BUILT_IN)}")
+    run_here(sweep, "--set", "eval.probes=[]", "--workspace", tmp_path / "bare")
+    folders = [run_folder(each, "R1") for each in (workspace, tmp_path / "bare")]
+    torch.testing.assert_close(*map(final_state, folders), rtol=0, atol=0)
+    tables = [langdit.analysis.load(each).evaluations for each in (workspace, tmp_path / "bare")]
+    pd.testing.assert_frame_equal(*(each.drop(columns=["train_seconds", "eval_seconds"]) for each in tables))
+    assert load_probes(tmp_path / "bare").empty
+
+
+def test_probes_are_added_to_the_same_study_and_stay(tmp_path, scorer, workspace, monkeypatch):
+    sweep = write_sweep(tmp_path, scorer, TWO_STEPS)
+    run_here(sweep)
+    forbid_training(monkeypatch)
+    run_here(sweep, "--set", "eval.probes=[attention]")
+    assert "Nothing to train: 1 run(s) done" in run_here(sweep)[1]
+    (study,) = listed_studies()
+    assert steps_by_probe(workspace, study["name"]) == {"attention": [4, 12], "loss_by_noise": [4, 12]}
+    assert langdit_here("export", sweep, "--out", tmp_path / "out")[0] == 0
+    assert steps_by_probe(tmp_path / "out") == steps_by_probe(workspace)
+
+
+@pytest.mark.parametrize("fixture", ["format-1", "format-3", "format-3-studies", "format-1-plaid-subclass"])
+def test_a_released_study_is_complete_and_then_gains_probes(fixture, tmp_path, workspace, monkeypatch):
+    for name in {"format-1", fixture}:
+        shutil.copytree(FIXTURES / name, tmp_path / name)
+    shutil.move(tmp_path / fixture / "workspace", workspace)
+    sweep = tmp_path / fixture / "stored.yaml"
+    before = listed_studies()
+    assert [study["done"] for study in before] == [study["runs"] for study in before]
+    assert load_probes(workspace).empty
+    if fixture != "format-1-plaid-subclass":  # Its earlier run was wrong, so its file means a new one.
+        summary = shown(sweep)
+        forbid_training(monkeypatch)
+    run_here(sweep)
+    probes = load_probes(workspace)
+    assert set(probes["probe"]) == {"loss_by_noise"}
+    if fixture != "format-1-plaid-subclass":
+        assert [study["name"] for study in listed_studies()] == [study["name"] for study in before]
+        assert shown(sweep).splitlines()[0] == summary.splitlines()[0]
+    assert "Nothing to train: " in run_here(sweep)[1]
+
+
+def test_an_export_of_an_earlier_release_has_no_probes():
+    probes = load_probes(FIXTURES / "format-3" / "export")
+    assert probes.empty
+    assert list(probes)[:9] == ["sweep", "variant", "seed", "run_id", "step", "probe", "series", "x", "value"]
+
+
+@pytest.mark.parametrize("gone", [[4], [12], [4, 8, 12]])
+def test_a_deleted_checkpoint_is_said_once_and_trains_nothing(gone, tmp_path, scorer, workspace, monkeypatch):
+    sweep = write_sweep(tmp_path, scorer, TWO_STEPS)
+    run_here(sweep, "--set", "eval.probes=[]")
+    for step in gone:
+        shutil.rmtree(workspace / run_folder(workspace, "R1").checkpoint_path(step))
+    forbid_training(monkeypatch)
+    assert run_here(sweep)[1].count("checkpoints are gone, in R1 seed 1") == 1
+    again = run_here(sweep)[1]
+    assert "gone" not in again
+    assert "Nothing to train: 1 run(s) done" in again
+    assert set(load_probes(workspace)["step"]) == {4, 12} - set(gone)
+
+
+def test_a_damaged_checkpoint_is_not_trained_again_for_a_probe(tmp_path, scorer, workspace, monkeypatch):
+    sweep = write_sweep(tmp_path, scorer, TWO_STEPS)
+    run_here(sweep, "--set", "eval.probes=[]")
+    (workspace / run_folder(workspace, "R1").checkpoint_path(12) / "ema.safetensors").write_bytes(b"half")
+    forbid_training(monkeypatch)
+    assert "Its probes are left out" in run_here(sweep)[1]
+    assert "Nothing to train: 1 run(s) done" in run_here(sweep)[1]
+    assert steps_by_probe(workspace) == {"loss_by_noise": [4]}
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("1 / 0", "the plugin's probe 'bad' raised ZeroDivisionError"),
+        ("{'a': {2: torch.tensor(torch.nan)}}", "the plugin's probe 'bad' gave nan for 'a' at x = 2, at step 4"),
+        ("{'a': {0: torch.ones(2)}}", "must give {series: {x: value}}"),
+        ("{'a': 1.0}", "Its series 'a' is not so"),
+        ("None", "not a NoneType"),
+    ],
+)
+def test_a_failing_probe_is_named_and_loses_nothing(body, said, tmp_path, scorer, workspace):
+    # It shares its file with a layer, so the process that trains has it loaded.
+    source = f"{FEED_FORWARD}\n@plugins.probe('bad')\ndef bad(model, held_out):\n    return {body}\n"
+    settings = TWO_STEPS | {"model.ff": "mine", "eval.probes": ["bad", "loss_by_noise"], "train.steps": 14}
+    errors = run_here(with_plugins(tmp_path, scorer, settings, parts=source), expect=1)[1]
+    assert said in " ".join(errors.split())
+    assert "parts.py:" in errors
+    tables = langdit.analysis.load(workspace)
+    assert tables.runs["status"].tolist() == ["done"]
+    assert tables.evaluations["step"].tolist() == [4, 12]
+    assert steps_by_probe(workspace) == {"loss_by_noise": [4, 12]}
+
+
+VANDAL = """
+@plugins.probe("vandal", x="layer")
+def vandal(model, held_out):
+    model.network.blocks[0].register_forward_hook(lambda block, inputs, h: 0 * h)
+    model.network.head.weight.zero_()
+    held_out.tokens.zero_()
+    torch.set_grad_enabled(True)
+    return {"done": {0: 1}}
+"""
+WITNESS = """
+@plugins.probe("witness", x="position")
+def witness(model, held_out):
+    losses = torch.cat([rows.vocabulary.cross_entropy(rows.features(held_out.levels[3]), rows.tokens) for rows in held_out])
+    return {"loss": {0: losses.double().mean()}, "gradients": {0: torch.is_grad_enabled()}}
+"""
+
+
+def test_a_probe_that_changes_its_model_affects_no_other(tmp_path, scorer, workspace):
+    settings = {"eval.probes": ["vandal", "witness", "loss_by_noise"]}
+    run_here(with_plugins(tmp_path, scorer, settings, both=VANDAL + WITNESS))
+    values = load_probes(workspace).groupby("series")["value"].agg(list)
+    assert values["done"] == [1]
+    assert values["gradients"] == [0]
+    assert values["loss"] == pytest.approx([values["cross_entropy"][3]])
+
+
+def test_a_probes_plugin_has_an_attempt_of_its_own_and_an_edit_replaces_its_curves(tmp_path, scorer, workspace):
+    loaded = []
+
+    class Watching(InProcessScheduler):
+        def attempt(self, job):
+            loaded.append([Path(plugin.label).stem for plugin in job.plugins])
+            return super().attempt(job)
+
+    settings = {"model.ff": "mine", "eval.probes": ["loss_by_noise", "mine"]}
+    for value in (1, 2):
+        source = f"plugins.probe('mine')(lambda model, held_out: {{'a': {{0: {value}}}}})"
+        run_here(with_plugins(tmp_path, scorer, settings, layer=FEED_FORWARD, probe=source), scheduler=Watching)
+        opened = Workspace(workspace)
+        Mirror(opened).sync(mirrored_runs(opened, active=()))
+    assert loaded == [["layer"], ["layer", "probe"], ["layer", "probe"]]
+    for place in (workspace, workspace / "mlflow.db"):
+        assert load_probes(place).query("probe == 'mine'")["value"].tolist() == [2]
+
+
+def test_hooks_fire_in_a_run_whose_blocks_are_compiled(tmp_path, scorer, workspace, monkeypatch):
+    sweep = write_sweep(tmp_path, scorer, plugins=[str(EXAMPLES / "probe.py")])
+    run_here(sweep, "--set", "eval.probes=[]")
+    shutil.copytree(workspace, tmp_path / "eager")
+    probes = ["--set", "eval.probes=[attention,residual]"]
+    run_here(sweep, *probes, "--workspace", tmp_path / "eager")
+    run_here(sweep, *probes, "--set", "resources.compile=true")
+    assert steps_by_probe(workspace) == {"attention": [12], "residual": [12]}
+    pd.testing.assert_frame_equal(load_probes(workspace), load_probes(tmp_path / "eager"))
+
+
+def test_every_source_gives_the_same_curves_and_mlflow_has_the_validation_curve(tmp_path, scorer, workspace):
+    run_here(write_sweep(tmp_path, scorer, TWO_STEPS), "--name", "all", mirror=True)
+    assert langdit_here("export", "all", "--out", tmp_path / "out")[0] == 0
+    probes = load_probes(workspace)
+    assert len(probes) == 2 * 4 * 16
+    pd.testing.assert_frame_equal(load_probes(tmp_path / "out"), probes)
+    pd.testing.assert_frame_equal(load_probes(workspace / "mlflow.db"), probes)
+    client = MlflowClient(f"sqlite:///{workspace / 'mlflow.db'}")
+    (run,) = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    logged = client.get_metric_history(run.info.run_id, "validation/cross_entropy")
+    expected = probes.query("series == 'cross_entropy'").groupby("step")["value"].mean()
+    assert {point.step: point.value for point in logged} == pytest.approx(expected.to_dict())
+    assert len(logged) == 2
