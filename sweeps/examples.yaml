@@ -10,9 +10,10 @@ plugins:
   - examples/optimizer.py
   - examples/sampler.py
   - examples/metric.py
+  - examples/probe.py
   - examples/formulation.py
   - examples/language_model.py
-set: {eval.metrics: [distinct]}
+set: {eval.metrics: [distinct], eval.probes: [loss_by_noise, residual]}
 rungs:
   attention: {model.attention: alibi}
   block: {model.block: parallel}

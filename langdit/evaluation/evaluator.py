@@ -19,6 +19,7 @@ from langdit.data.tokens import Corpus
 from langdit.errors import InputError
 from langdit.evaluation.metrics import measure
 from langdit.evaluation.model_evaluator import ModelEvaluator, Sharder, StoppedError
+from langdit.evaluation.probes.prober import Prober
 from langdit.evaluation.references import References
 from langdit.evaluation.sample_scorer import SampleScorer
 from langdit.evaluation.stages import StageRecord
@@ -67,23 +68,28 @@ class Evaluator:
     should_stop: Callable[[], bool]
 
     def evaluate_step(self, step: int) -> None:
-        """Makes each missing evaluation of the step's checkpoint that this process has the right plugins for."""
+        """Makes each missing evaluation and probe of the step that this process has the right plugins for."""
+        prober = Prober(self.run, self.folder, self.corpus, self.micro_batch, self.distributed, self.should_stop)
+        with suppress(StoppedError):
+            self._make_evaluations(step)
+            prober.probe_step(step, self.plugin_ids)
+
+    def _make_evaluations(self, step: int) -> None:
         if self.distributed.is_rank_zero:
             self.folder.set_aside_evaluations_without_samples()
         finished = self.distributed.broadcast(self.folder.eval_keys())
         checkpoint = _CheckpointEvaluator(self, step)
-        with suppress(StoppedError):
-            for eval_key, pending in self.run.required_evals.items():
-                if pending.step != step or eval_key in finished:
-                    continue
-                if self.run.plugins_for(pending) != self.plugin_ids:
-                    if pending.metric is None and self.plugin_ids == self.run.plugin_ids:
-                        checkpoint.held_out(pending.evaluation)  # These stages need no sampler's plugin.
-                elif pending.metric is None:
-                    checkpoint.evaluate(eval_key, pending.evaluation)
-                    finished.add(eval_key)
-                elif (step, pending.evaluation.id) in finished:
-                    checkpoint.add_metric(eval_key, pending.evaluation, pending.metric)
+        for eval_key, pending in self.run.required_evals.items():
+            if pending.step != step or eval_key in finished:
+                continue
+            if self.run.plugins_for(pending) != self.plugin_ids:
+                if pending.metric is None and self.plugin_ids == self.run.plugin_ids:
+                    checkpoint.held_out(pending.evaluation)  # These stages need no sampler's plugin.
+            elif pending.metric is None:
+                checkpoint.evaluate(eval_key, pending.evaluation)
+                finished.add(eval_key)
+            elif (step, pending.evaluation.id) in finished:
+                checkpoint.add_metric(eval_key, pending.evaluation, pending.metric)
 
 
 def _merge_provenance(stages: Sequence[StageRecord]) -> dict[str, str]:

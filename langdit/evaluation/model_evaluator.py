@@ -37,6 +37,16 @@ def chunk_rows(length: int, device: torch.device) -> int:
     return max(_CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"] // length, 1)
 
 
+def rows_at_once(model: LanguageModel, micro_batch: int, *, gradients: bool) -> int:
+    """The most rows that fit in memory, given the rows that training takes at once."""
+    # Without gradients a row needs far less memory than in training. With them, two passes are kept, in float32.
+    if model.device.type == "cuda":
+        fitting = max(micro_batch // 4, 1) if gradients else 4 * micro_batch
+    else:
+        fitting = micro_batch if gradients else 8 * micro_batch
+    return min(chunk_rows(model.spec.data.length, model.device), fitting)
+
+
 class Sharder:
     """Shares work out among a run's workers, and gathers the results on all of them."""
 
@@ -81,10 +91,8 @@ class ModelEvaluator:
         self._model = model.eval().requires_grad_(False)
         self._corpus = corpus
         self._sharder = sharder
-        # Without gradients a row needs far less memory than in training. The ODE bound keeps two passes, in float32.
-        on_gpu = model.device.type == "cuda"
-        self._rows = min(chunk_rows(model.spec.data.length, model.device), (4 if on_gpu else 8) * micro_batch)
-        self._gradient_rows = min(self._rows, max(micro_batch // 4, 1) if on_gpu else micro_batch)
+        self._rows = rows_at_once(model, micro_batch, gradients=False)
+        self._gradient_rows = rows_at_once(model, micro_batch, gradients=True)
         if model.spec.resources.compile:
             model.compile_networks()
         self._vocabulary = model.vocabulary()

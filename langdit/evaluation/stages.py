@@ -47,9 +47,11 @@ def missing_evals(run: Run, status: RunStatus) -> list[PendingEval]:
 def next_plugins(run: Run, folder: RunFolder | None, status: RunStatus) -> tuple[str, ...]:
     """The plugins that the next attempt at an unfinished run loads.
 
-    Training and the held-out stages get the run's own and no others. A sampler's or metric's plugin has an attempt of
-    its own afterwards, so whatever it does at import cannot reach a result that is not stored under its name.
+    Training and the held-out stages get the run's own and no others. The plugin of a sampler, metric or probe has an
+    attempt of its own afterwards, so whatever it does at import reaches no result that is not stored under its name.
     """
+    if status.status == "done" and status.missing_probes:
+        return min(map(run.plugins_for, status.missing_probes), key=len)
     missing = missing_evals(run, status)
     if folder is None or status.step < run.furthest_step or status.state.redo or not missing:
         return run.plugin_ids

@@ -45,7 +45,7 @@ def tokens_folder(tmp_path_factory, scorer):
 
 @pytest.fixture
 def probed(tokens_folder):
-    """Makes a model in float64 and its held-out rows, which come 7 at a time."""
+    """Makes a model in float64 and its held-out rows, which come in chunks of uneven size."""
 
     def make(*changes):
         model = busy_model(BYTES, *changes).eval().requires_grad_(False)

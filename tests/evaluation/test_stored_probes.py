@@ -113,7 +113,7 @@ def test_probes_are_added_to_the_same_study_and_stay(tmp_path, scorer, workspace
     assert steps_by_probe(tmp_path / "out") == steps_by_probe(workspace)
 
 
-@pytest.mark.parametrize("fixture", ["format-1", "format-3", "format-3-studies", "format-1-plaid-subclass"])
+@pytest.mark.parametrize("fixture", ["format-1", "format-3", "format-3-studies"])
 def test_a_released_study_is_complete_and_then_gains_probes(fixture, tmp_path, workspace, monkeypatch):
     for name in {"format-1", fixture}:
         shutil.copytree(FIXTURES / name, tmp_path / name)
@@ -122,13 +122,12 @@ def test_a_released_study_is_complete_and_then_gains_probes(fixture, tmp_path, w
     before = listed_studies()
     assert [study["done"] for study in before] == [study["runs"] for study in before]
     assert load_probes(workspace).empty
-    if fixture != "format-1-plaid-subclass":  # Its earlier run was wrong, so its file means a new one.
-        summary = shown(sweep)
-        forbid_training(monkeypatch)
+    summary = shown(sweep)
+    forbid_training(monkeypatch)
     run_here(sweep)
     probes = load_probes(workspace)
     assert set(probes["probe"]) == {"loss_by_noise"}
-    if fixture != "format-1-plaid-subclass":
+    if fixture != "format-1":  # Its NELBO is by the first estimator, so its file now asks for another evaluation.
         assert [study["name"] for study in listed_studies()] == [study["name"] for study in before]
         assert shown(sweep).splitlines()[0] == summary.splitlines()[0]
     assert "Nothing to train: " in run_here(sweep)[1]

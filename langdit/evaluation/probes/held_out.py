@@ -12,7 +12,7 @@ from torch import Tensor
 from langdit.config.cost_formulas import EARLIEST_TIME
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
-from langdit.evaluation.model_evaluator import Sharder, chunk_rows
+from langdit.evaluation.model_evaluator import Sharder, rows_at_once
 from langdit.formulations.autoregressive import Autoregressive
 from langdit.formulations.discrete.masked import Masked
 from langdit.formulations.gaussian.formulation import Formulation
@@ -115,15 +115,12 @@ class HeldOut:
         return torch.from_numpy(self.corpus.held_out_rows(self.seed, _ROWS)).to(self.model.device)
 
     def __iter__(self) -> Iterator[Rows]:
-        device = self.model.device
-        # As many as training takes, so that a probe can take gradients. On a GPU training may be in bfloat16.
-        fitting = max(self.micro_batch // 4, 1) if device.type == "cuda" else self.micro_batch
-        size = min(fitting, chunk_rows(self.tokens.shape[1], device))
+        size = rows_at_once(self.model, self.micro_batch, gradients=torch.is_grad_enabled())
         vocabulary = self.model.vocabulary()
         for index, tokens in enumerate(self.tokens.split(size)):
             self.heartbeat()
             ids = range(index * size, index * size + len(tokens))
-            yield Rows(self.model, tokens, Draws(self.seed, 0, ids, device), vocabulary)
+            yield Rows(self.model, tokens, Draws(self.seed, 0, ids, tokens.device), vocabulary)
 
     def map(self, measure: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Returns `measure(item)` for each item. The run's workers share the items, and all get every result."""

@@ -57,7 +57,8 @@ class Prober:
         """A plugin's probe waits until the run is done, so that its failure can hold up no other result."""
         status = run_status(self.run, self.folder)
         missing = [pending for pending in status.missing_probes if pending.step == step]
-        return [pending for pending in missing if status.status == "done" or not pending.probe.plugin_id]
+        built_in = [pending for pending in missing if not pending.probe.plugin_id]
+        return sorted(missing, key=lambda pending: pending not in built_in) if status.status == "done" else built_in
 
     @cached_property
     def _levels(self) -> tuple[float, ...]:
