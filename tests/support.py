@@ -238,6 +238,11 @@ def run_folder(workspace, label):
     return RunFolder(LocalStore(Path(workspace)), f"trials/{path.name}")
 
 
+def evaluation_keys(folder):
+    """The keys of a run's evaluations and further metrics, without its probes."""
+    return {eval_key for eval_key in folder.eval_keys() if "probe" not in folder.evaluation(eval_key)}
+
+
 def final_state(folder):
     return Checkpoint.of(folder, folder.checkpoint_steps()[-1]).state()
 

@@ -65,7 +65,7 @@ def test_an_export_without_samples(made, tmp_path):
 
 def test_mlflow_holds_no_large_samples_and_says_when_their_link_is_dead(made, monkeypatch, tmp_path):
     artifacts = list(made.places["workspace"].glob("mlflow-artifacts/**/evaluations/*.json"))
-    assert len(artifacts) == 6
+    assert len(artifacts) == 12  # Six evaluations, and their probes.
     assert not (any("token_ids" in file.read_text() for file in artifacts))
     trials = (made.places["workspace"] / "trials").rename(tmp_path / "away")
     try:

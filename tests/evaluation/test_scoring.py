@@ -19,6 +19,7 @@ from tests.support import (
     MASKED,
     PLAID,
     RUNGS,
+    evaluation_keys,
     langdit_here,
     run_folder,
     run_here,
@@ -143,7 +144,7 @@ def test_a_copied_checkpoint_gives_the_recorded_samples_at_any_batch_size(change
     tokenizer = shutil.copytree(scorer, tmp_path / "tokenizer")
     run_here(write_sweep(tmp_path, scorer, change | {"data.tokenizer": str(tokenizer)}))
     folder = run_folder(workspace, "R1-seed1")
-    recorded = folder.samples(*folder.eval_keys())
+    recorded = folder.samples(*evaluation_keys(folder))
     assert langdit_here("sample", "R1-seed1", "--count", 6, "--batch", 4, "--out", tmp_path / "samples.jsonl")[0] == 0
     written = [json.loads(line) for line in (tmp_path / "samples.jsonl").read_text().splitlines()]
     assert written == [{key: sample[key] for key in ("sample_id", "text", "token_ids")} for sample in recorded]

@@ -198,7 +198,8 @@ def vandal(model, held_out):
 WITNESS = """
 @plugins.probe("witness", x="position")
 def witness(model, held_out):
-    losses = torch.cat([rows.vocabulary.cross_entropy(rows.features(held_out.levels[3]), rows.tokens) for rows in held_out])
+    gamma = held_out.levels[3]
+    losses = torch.cat([rows.vocabulary.cross_entropy(rows.features(gamma), rows.tokens) for rows in held_out])
     return {"loss": {0: losses.double().mean()}, "gradients": {0: torch.is_grad_enabled()}}
 """
 

@@ -10,7 +10,15 @@ import pytest
 
 from langdit.orchestration.messages import STOP_GRACE_SECONDS
 from tests.processes import TRAPPED, wait_for
-from tests.support import assert_equal_up_to_rounding, assert_identical, command, run_folder, run_here, write_sweep
+from tests.support import (
+    assert_equal_up_to_rounding,
+    assert_identical,
+    command,
+    evaluation_keys,
+    run_folder,
+    run_here,
+    write_sweep,
+)
 
 pytestmark = pytest.mark.clusters
 ENDLESS = {"train.steps": 100_000, "resources.checkpoint_every": 100_000, "resources.log_every": 1, "train.lr": 1e-4}
@@ -115,4 +123,4 @@ def test_a_reader_that_leaves_changes_nothing(tmp_path, scorer, workspace):
     words = command("sweep", "run", write_sweep(tmp_path, scorer), "--debug")
     script = 'set -o pipefail; "$@" 2>&1 | head -1 && "$@" | head -1'
     subprocess.run(["bash", "-c", script, "-", *words], check=True, capture_output=True, timeout=600)
-    assert len(run_folder(workspace, "R1").eval_keys()) == 1
+    assert len(evaluation_keys(run_folder(workspace, "R1"))) == 1

@@ -2,7 +2,7 @@
 
 from langdit.formulations.building import build, check_wiring
 from langdit.sweep.planner import plan_sweeps
-from tests.support import final_state
+from tests.support import evaluation_keys, final_state
 
 HEADER = "import torch\nfrom torch import nn\nfrom langdit import plugins\n"
 FEED_FORWARD = """
@@ -29,5 +29,5 @@ def trained_model(run, folder):
 
 def stored_token_ids(folder):
     """The samples of a run's only evaluation."""
-    (eval_key,) = folder.eval_keys()
+    (eval_key,) = evaluation_keys(folder)
     return [sample["token_ids"] for sample in folder.samples(eval_key)]

@@ -25,6 +25,7 @@ from tests.support import (
     MASKED,
     ROOT,
     assert_identical,
+    evaluation_keys,
     final_state,
     langdit_here,
     run_folder,
@@ -94,7 +95,7 @@ def test_every_kind_of_part(reference, tmp_path, scorer, workspace):
     values = folder.journal.read()[-1]["values"]
     assert values["gate/shortcut"] == 0.5
     assert values["gate/feedback"] == 0.75
-    assert folder.evaluation(*folder.eval_keys())["cost"]["denoiser_calls"] == 7
+    assert folder.evaluation(*evaluation_keys(folder))["cost"]["denoiser_calls"] == 7
     run = planned(sweep)["mine"]
     model = build(run.spec(), 0)
     assert run.parameters == sum(value.numel() for value in model.parameters())

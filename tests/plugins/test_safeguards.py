@@ -12,6 +12,7 @@ from tests.plugins.support import FEED_FORWARD, HEADER, planned, stored_token_id
 from tests.support import (
     AUTOREGRESSIVE,
     batch_for,
+    evaluation_keys,
     final_state,
     langdit_here,
     run_folder,
@@ -272,7 +273,7 @@ def test_a_wrong_cache_is_not_used_and_the_flops_show_it(source, settings, sweep
     model = trained_model(planned(sweep)["R1"], folder)
     assert not model.uses_cache
     whole_row = count_flops(lambda: model.hidden(torch.zeros(1, 8).long(), model.vocabulary()))
-    assert folder.evaluation(*folder.eval_keys())["cost"]["sampling_flops"] == 8 * (whole_row + 2 * 16 * 257)
+    assert folder.evaluation(*evaluation_keys(folder))["cost"]["sampling_flops"] == 8 * (whole_row + 2 * 16 * 257)
 
 
 RUNNING_MEAN = """

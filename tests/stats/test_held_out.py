@@ -53,7 +53,7 @@ def swept(tmp_path_factory, scorer):
 
 def forget_records(workspace):
     """Makes the evaluations like those of earlier releases."""
-    for file in workspace.glob("trials/*/evaluations/*"):
+    for file in workspace.glob("trials/*/evaluations/*-[0-9a-f]*"):
         record = json.loads(file.read_text())
         del record["token_files"]
         file.write_text(json.dumps(record))

@@ -12,7 +12,7 @@ from langdit.tracking.mirror import Mirror
 from langdit.tracking.sync_state import mirrored_runs
 from langdit.training.step import TrainStep
 from langdit.workspace.workspace import Workspace
-from tests.support import langdit_here, run_folder, run_here, write_sweep
+from tests.support import evaluation_keys, langdit_here, run_folder, run_here, write_sweep
 
 LADDER = {"R1": {}, "R2": {"model.norm": "rms"}}
 
@@ -136,7 +136,7 @@ def test_short_keys_follow_the_headline_evaluation(tmp_path, scorer, workspace, 
 def test_a_duration_is_the_time_worked_on_a_copy_too(tmp_path, scorer, workspace, client):
     run_here(write_sweep(tmp_path, scorer), mirror=True)
     folder = run_folder(workspace, "R1")
-    (cost,) = [folder.evaluation(eval_key)["cost"] for eval_key in folder.eval_keys()]
+    (cost,) = [folder.evaluation(eval_key)["cost"] for eval_key in evaluation_keys(folder)]
     copy = Workspace(shutil.copytree(workspace, tmp_path / "copy", ignore=shutil.ignore_patterns("mlflow*")))
     Mirror(copy).sync(mirrored_runs(copy, active=()))
     for each in (client, connect(copy)):

@@ -3,9 +3,11 @@
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch.distributed as dist
 
+from langdit.analysis import load_probes
 from langdit.orchestration.worker.attempt import attempt
 from langdit.training.heartbeat import Heartbeat
 from tests.support import (
@@ -39,10 +41,12 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
     changes = {"masked": MASKED, "autoregressive": AUTOREGRESSIVE, "muon": RUNGS["R7"] | {"train.optimizer": "muon"}}
     # Muon rounds to bfloat16, so a difference in the last bit can grow to a thousandth of its rate.
     changes["muon"] |= {"train.optimizer_options.lr": 1e-3, "eval.sampler": "heun"}
+    probes = {"eval.probes": "loss_by_noise,attention,codebook_gradient,confidence"}
     sweep = write_sweep(
         tmp_path,
         scorer,
-        {"resources.micro_batch": 1, "eval.metrics": "distinct,mmd", "eval.samples": 8, "eval.prompt_tokens": 2},
+        {"resources.micro_batch": 1, "eval.metrics": "distinct,mmd", "eval.samples": 8, "eval.prompt_tokens": 2}
+        | probes,
         ladder={},
         variants={name: {"set": change} for name, change in changes.items()},
         plugins=[str(ROOT / "sweeps" / "examples" / "metric.py")],
@@ -68,3 +72,4 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
     for name in changes:
         assert {each["workers"] for each in run_folder(workspace, name).state().attempts} == {2}
         assert_equal_up_to_rounding(run_folder(workspace, name), run_folder(tmp_path / "alone", name))
+    pd.testing.assert_frame_equal(load_probes(workspace), load_probes(tmp_path / "alone"), rtol=1e-3, atol=1e-3)

@@ -16,7 +16,16 @@ from langdit.training.checkpoint import Checkpoint
 from langdit.training.step import TrainStep
 from langdit.workspace.stores.base import LocalStore
 from tests.processes import isolated
-from tests.support import assert_identical, langdit_here, langdit_process, logged, run_folder, run_here, write_sweep
+from tests.support import (
+    assert_identical,
+    evaluation_keys,
+    langdit_here,
+    langdit_process,
+    logged,
+    run_folder,
+    run_here,
+    write_sweep,
+)
 
 LADDER = {"R1": {}, "R2": {"model.norm": "rms"}}
 DAMAGES = {"empty": lambda data: b"", "cut": lambda data: data[: len(data) // 2].rstrip(b"} \n")}
@@ -58,7 +67,8 @@ def statuses(sweep):
         ("studies/*", "done"),
         ("trials/R1*/run.json", "done"),
         ("trials/R1*/state.json", "done"),
-        ("trials/R1*/evaluations/000000012-*", "partial"),
+        ("trials/R1*/evaluations/000000012-[0-9a-f]*", "partial"),
+        ("trials/R1*/evaluations/000000012-probe_*", "done"),
         ("trials/R1*/stages/000000012-samples-*", "partial"),
         ("trials/R1*/stages/000000008-scores-*", "partial"),
     ],
@@ -241,7 +251,7 @@ def test_other_weights_at_a_redone_step_take_its_evaluations_with_them(sweep, wo
     folder = run_folder(workspace, "R1")
     (workspace / folder.checkpoint_path(8) / "ema.safetensors").write_bytes(b"")
     run_here(sweep, "--set", "eval.nfe=2", "--set", "resources.micro_batch=1")  # Other dropout masks.
-    assert sorted(step for step, _ in folder.eval_keys()) == [4, 4, 8, 12, 12]
+    assert sorted(step for step, _ in evaluation_keys(folder)) == [4, 4, 8, 12, 12]
 
 
 def test_a_damaged_earlier_checkpoint_of_a_parent_is_trained_again(tmp_path, scorer, workspace):

@@ -103,7 +103,7 @@ def test_samples_of_format_3_are_added_to(tmp_path, workspace):
         shutil.copytree(FIXTURES / name, tmp_path / name)
     shutil.move(tmp_path / "format-3" / "workspace", workspace)
     sweep = tmp_path / "format-3" / "stored.yaml"
-    assert "Nothing to train: 1 run(s) done" in run_here(sweep)[1]
+    assert "Nothing to train: 1 run(s) done" in run_here(sweep, "--set", "eval.probes=[]")[1]
     run_here(sweep, "--set", "eval.samples=9")
     samples = langdit.analysis.load(workspace).samples.query("step == 3")
     assert samples.groupby("sample_id")["text"].nunique().tolist() == [1] * 9

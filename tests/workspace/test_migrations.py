@@ -116,8 +116,8 @@ def test_studies_of_format_3_go_on_without_training(released, workspace, no_trai
     assert len(langdit.analysis.load(workspace).evaluations) == len(
         langdit.analysis.load(stored / "export").evaluations
     )
-    assert "Nothing to train: 6 run(s)" in run_here(stored / "stored.yaml")[1]
-    assert "Nothing to train: 2 run(s)" in run_here(stored / "continued.yaml")[1]
+    assert "6 run(s) to do, 0 done already. Nothing to train" in run_here(stored / "stored.yaml")[1]  # Only probes.
+    assert "Nothing to train" in run_here(stored / "continued.yaml")[1]
     assert [study["name"] for study in listed_studies()] == ["with rounds", "continued-68dfd"]
     assert langdit_here("prune", "--yes")[0] == 0
     assert list(workspace.glob("set-aside/*")) == []
@@ -125,7 +125,7 @@ def test_studies_of_format_3_go_on_without_training(released, workspace, no_trai
 
 def test_a_study_of_format_3_goes_on_from_its_own_copies(released, no_training):
     shutil.rmtree(released("format-3-studies"))
-    assert "Nothing to train: 6 run(s)" in run_here("with rounds")[1]
+    assert "6 run(s) to do, 0 done already. Nothing to train" in run_here("with rounds")[1]  # Only probes.
 
 
 def test_prune_keeps_a_run_that_an_earlier_retrain_took_from_its_study(released, workspace):
