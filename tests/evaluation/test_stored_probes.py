@@ -1,5 +1,6 @@
 """Probes in a study: how they are made, added, isolated and read, and what happens when one cannot be made."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -256,3 +257,16 @@ def test_every_source_gives_the_same_curves_and_mlflow_has_the_validation_curve(
     expected = probes.query("series == 'cross_entropy'").groupby("step")["value"].mean()
     assert {point.step: point.value for point in logged} == pytest.approx(expected.to_dict())
     assert len(logged) == 2
+
+
+def test_the_manuals_probe_is_added_to_a_finished_study(tmp_path, scorer, workspace, monkeypatch):
+    page = (ROOT / "docs" / "guides" / "write-a-plugin.md").read_text()
+    (tmp_path / "skip.py").write_text(re.search(r"Save this as `skip.py`.*?```python\n(.*?)```", page, re.DOTALL)[1])
+    run_here(write_sweep(tmp_path, scorer, {"train.lr": 0.05}))
+    forbid_training(monkeypatch)
+    run_here(write_sweep(tmp_path, scorer, {"train.lr": 0.05}, plugins=["skip.py"]), "--set", "eval.probes=skip")
+    values = load_probes(workspace).groupby("series")["value"].agg(list)
+    assert values["whole"][0] > values["whole"][-1]
+    assert values["whole"] != values["skipped"]
+    assert len(values["cross_entropy"]) == 16
+    assert len(listed_studies()) == 1
