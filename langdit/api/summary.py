@@ -1,21 +1,18 @@
 """Reads a sweep's results from the workspace, and takes them through contrasts and findings to a summary."""
 
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
-
-import pandas as pd
 
 from langdit.config.adaptive import Round
 from langdit.report import rounds
 from langdit.report.summary import Summary
 from langdit.stats.adaptive import assess_progress, last_round_seconds
 from langdit.stats.contrasts import compute_contrasts
-from langdit.stats.curves import compute_loss_curve
 from langdit.stats.findings import compute_findings
 from langdit.stats.results import Results, SampleReader
 from langdit.sweep.plan import SweepPlan
-from langdit.workspace.results import StoredRun, read_run_rows
-from langdit.workspace.tables import build_tables
+from langdit.workspace.results import read_run_rows
+from langdit.workspace.tables import build_probes, build_tables
 from langdit.workspace.workspace import Workspace
 
 _EVALUATIONS_KEPT = 64
@@ -33,23 +30,15 @@ def _sample_reader(workspace: Workspace, plan: SweepPlan) -> SampleReader:
     return read
 
 
-def _read_loss_curves(workspace: Workspace, plan: SweepPlan) -> dict[str, pd.DataFrame]:
-    losses: dict[str, dict[int, dict[int, float]]] = {run.variant: {} for run in plan.runs}
-    for run in plan.runs:
-        journal = StoredRun.read(workspace, run).journal()
-        if journal:
-            losses[run.variant][run.seed] = {row["step"]: row["values"]["train/loss"] for row in journal}
-    return {name: compute_loss_curve(by_seed) for name, by_seed in losses.items() if by_seed}
-
-
 def summarise(workspace: Workspace, plan: SweepPlan, step: int | None = None) -> Summary:
     """Summarises a plan's runs, at `step` if given. `--only` filters what is shown, after the findings are made."""
-    tables = build_tables(read_run_rows(workspace, run, journal=False, samples=False) for run in plan.whole.runs)
+    rows = [read_run_rows(workspace, run, journal=False, samples=False) for run in plan.whole.runs]
+    tables = build_tables(rows)
     results = Results(tables.runs, tables.evaluations, plan.all_comparisons, step, _sample_reader(workspace, plan))
     contrasts = compute_contrasts(results)
-    findings = compute_findings(results, contrasts, plan.only)
+    findings = compute_findings(results, contrasts, plan.only, build_probes(rows))
     progress = assess_progress(plan, findings, plan.until) if plan.until else None
-    return Summary(plan, findings, progress, partial(_read_loss_curves, workspace, plan))
+    return Summary(plan, findings, progress)
 
 
 def next_round(summary: Summary) -> Round | None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from langdit.report import formatting, wording
+from langdit.report import evidence, formatting, wording
 from langdit.stats.contrasts import ComparisonResult, Contrast
 from langdit.stats.findings import Findings
 from langdit.stats.trends import Trend
@@ -56,9 +56,12 @@ def _contrast_sentence(findings: Findings, contrast: Contrast) -> str:
     if contrast.finding == "open":
         text = f"{subject} is open: {difference} on average, but could be from {span}."
         return " ".join([text, *_advice(findings, [contrast])])
+    verdict = f", which is {'better' if contrast.finding == metric.better else 'worse'}"
     if contrast.diversity_losses:
-        return f"{subject}: {difference} ({span}), but with {wording.flag(contrast)}."
-    return f"{subject}: {difference} ({span}), which is {'better' if contrast.finding == metric.better else 'worse'}."
+        verdict = f", but with {wording.flag(contrast)}"
+    elif any(each.movement == "against" and each.metric for each in findings.evidence[contrast]):
+        verdict = ""
+    return f"{subject}: {difference} ({span}){verdict}. {evidence.sentence(findings, contrast)}".rstrip()
 
 
 def _several_open(findings: Findings, contrasts: Sequence[Contrast], subject: str) -> str:
@@ -85,16 +88,35 @@ def _several_with_one_seed(findings: Findings, contrasts: Sequence[Contrast], su
     )
 
 
-def _family_sentences(findings: Findings, members: Sequence[ComparisonResult], most_told: int) -> Iterator[str]:
+def _families(findings: Findings) -> list[list[ComparisonResult]]:
+    families: dict[tuple[str, str], list[ComparisonResult]] = {}
+    for result in findings.comparisons:
+        families.setdefault((result.comparison.family, result.size), []).append(result)
+    return list(families.values())
+
+
+def _settled(findings: Findings, members: Sequence[ComparisonResult]) -> tuple[list[Contrast], list[Contrast]]:
+    """A family's contrasts that are lower or higher, the largest first: those that are told in full, and the rest."""
+    settled = [each for result in members for each in result.headlines.values() if each in findings.evidence]
+    settled.sort(key=lambda each: -abs(each.estimate.mean))
+    most = _MOST_NAMED if len(_families(findings)) <= _MANY_FAMILIES else 1
+    told = most + 1 if len(settled) == most + 1 else most  # "1 more" is no shorter than telling it.
+    return settled[:told], settled[told:]
+
+
+def untold(findings: Findings) -> list[Contrast]:
+    """The settled findings that the sentences only count."""
+    return [each for members in _families(findings) for each in _settled(findings, members)[1]]
+
+
+def _family_sentences(findings: Findings, members: Sequence[ComparisonResult]) -> Iterator[str]:
     contrasts = [each.headlines[findings.metric.name] for each in members if findings.metric.name in each.headlines]
     noun = _MEMBERS[members[0].comparison.family] + (f" at size {members[0].size}" if members[0].size else "")
-    nonzero = [each for each in contrasts if each.finding in ("lower", "higher")]
-    nonzero.sort(key=lambda each: -abs(each.estimate.mean))
-    told = most_told + 1 if len(nonzero) == most_told + 1 else most_told  # "1 more" is no shorter than telling it.
-    yield from (_contrast_sentence(findings, each) for each in nonzero[:told])
-    if counts := Counter(each.finding for each in nonzero[told:]):
+    told, rest = _settled(findings, members)
+    yield from (_contrast_sentence(findings, each) for each in told)
+    if counts := Counter(each.finding for each in rest):
         more = [f"{n} more {'is' if n == 1 else 'are'} {word}" for word, n in counts.items()]
-        yield f"Of the {len(members)} {noun}, {listed(more)}."
+        yield " ".join([f"Of the {len(members)} {noun}, {listed(more)}.", *evidence.tallies(findings, rest)])
     groups = [
         (_several_negligible, [each for each in contrasts if each.finding == "negligible"]),
         (_several_open, [each for each in contrasts if each.finding == "open" and each.estimate.n > 1]),
@@ -110,10 +132,15 @@ def _family_sentences(findings: Findings, members: Sequence[ComparisonResult], m
 
 
 def _other_metrics(findings: Findings, result: ComparisonResult) -> str:
+    headline = result.headlines.get(findings.metric.name)
+    told = {each.metric for each in findings.evidence.get(headline, ())} if headline else set()
+    if told & {result.likelihood} or findings.metric.stage == result.likelihood.stage:
+        # The excess NELBO differs by just what the NELBO does.
+        told |= {each for each in (result.likelihood, *findings.further_metrics) if each.stage == "likelihood"}
     said = []
     for metric in dict.fromkeys([result.likelihood, *findings.further_metrics]):
         contrast = result.headlines.get(metric.name)
-        if contrast and contrast.estimate.n > 1 and metric != findings.metric:
+        if contrast and contrast.estimate.n > 1 and metric not in {findings.metric, *told}:
             said.append(f"{metric.label} is {contrast.finding} ({formatting.signed(metric, contrast.estimate.mean)})")
     return f" By other measures, {listed(said)}." if said else ""
 
@@ -170,15 +197,12 @@ def _trend_sentences(findings: Findings) -> Iterator[str]:
 
 def finding_sentences(findings: Findings) -> list[str]:
     """The findings under the headline metric, family by family, then unusual runs, trends and what is missing."""
-    families: dict[tuple[str, str], list[ComparisonResult]] = {}
-    for result in findings.comparisons:
-        families.setdefault((result.comparison.family, result.size), []).append(result)
-    most_told = _MOST_NAMED if len(families) <= _MANY_FAMILIES else 1
     sentences = []
-    for members in families.values():
+    for members in _families(findings):
         ending = _other_metrics(findings, members[0]) if len(members) == 1 else ""
-        sentences += [sentence + ending for sentence in _family_sentences(findings, members, most_told)]
+        sentences += [sentence + ending for sentence in _family_sentences(findings, members)]
     sentences += _unusual_sentences(findings)
+    sentences += evidence.on_unusual_runs(findings)
     sentences += _trend_sentences(findings)
     lacking = [each for each in findings.comparisons if findings.metric.name in each.obstacles]
     for why, count in Counter(wording.obstacle(each, findings.metric) for each in lacking).items():

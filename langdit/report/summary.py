@@ -1,13 +1,13 @@
 """A sweep's findings as text: what the terminal, a report and a notebook show."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
 
-from langdit.report import rounds
-from langdit.report.sentences import finding_sentences
+from langdit.report import evidence, rounds
+from langdit.report.sentences import finding_sentences, untold
 from langdit.report.tables import appendix, comparisons, frames, published, variants
 from langdit.report.tables.ladder import table_4
 from langdit.report.tables.table import Table
@@ -26,8 +26,6 @@ class Summary:
     findings: Findings
     progress: Progress | None
     """None without an `until` rule."""
-    read_loss_curves: Callable[[], dict[str, pd.DataFrame]]
-    """Gives each variant's training loss. That takes every run's log, so only a figure asks for it."""
 
     @property
     def is_empty(self) -> bool:
@@ -71,6 +69,7 @@ class Summary:
         """The other tables of results that have rows, and last the runs that are missing."""
         findings = self.findings
         tables = [
+            evidence.evidence_table(findings, untold(findings)),
             comparisons.trend_table(findings),
             *(table_4(findings, ladder) for ladder in findings.ladders),
             *comparisons.family_tables(findings),
@@ -96,6 +95,11 @@ class Summary:
     def seeds(self) -> pd.DataFrame:
         """Every run's values, unrounded, as in seeds.csv."""
         return frames.seeds_frame(self.plan.name, self.findings)
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        """Every contrast of curves, unrounded, as in curves.csv."""
+        return frames.curves_frame(self.plan.name, self.findings)
 
     @cached_property
     def trends(self) -> pd.DataFrame:

@@ -166,3 +166,8 @@ def distinct_values(findings: Findings, column: str) -> list[str]:
     values = [value for frame in (findings.runs, findings.evaluations) for value in frame.get(column, ())]
     parts = {part for value in values for part in formatting.setting(value).split(",")}
     return sorted(parts - {"", MISSING})
+
+
+def axis_name(axis: str) -> str:
+    """What to call a probe's x."""
+    return "γ" if axis == "gamma" else axis

@@ -12,9 +12,10 @@ import matplotlib
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from langdit.report.figures import draw_figures
+from langdit.report.figures import PROBE_PREFIX, draw_figures
 from langdit.report.figures.canvas import STYLE
 from langdit.report.folder import write_files
+from langdit.report.page_tables import page_tables
 from langdit.report.summary import Summary, all_contrasts
 from langdit.report.tables import appendix
 from langdit.report.tables.compact import compact_latex
@@ -35,8 +36,12 @@ _LATEX_PREAMBLE = r"""\documentclass{article}
 \begin{document}
 """
 _LATEX_ROWS_A_PAGE = 30
-_LEADING_FIGURES = {"findings": 220, "sizes": 130}
-"""Those that come before the tables, with their dots an inch."""
+_PLACES = {
+    **dict.fromkeys(("findings", "sizes"), "lead"),
+    "noise": "overview",
+    **dict.fromkeys(("contrasts", "interactions", "validation", "samplers"), "results"),
+}
+"""Where the page shows a figure. The others are behind a fold."""
 
 
 def _samples_table(workspace: Workspace, summary: Summary) -> Table:
@@ -84,14 +89,15 @@ class _Report:
         added = []
         with matplotlib.rc_context(STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            for name, (figure, caption) in draw_figures(summary.findings, summary.read_loss_curves()).items():
+            for name, (figure, caption) in draw_figures(summary.findings).items():
                 stem = self._stem("figures", summary.plan.name, name)
                 for kind in ("png", "pdf"):
                     content = io.BytesIO()
-                    figure.savefig(content, format=kind, dpi=_LEADING_FIGURES.get(name, 130))
+                    figure.savefig(content, format=kind, dpi=220 if name == "findings" else 130)
                     self.files[f"{stem}.{kind}"] = content.getvalue()
                 png = base64.b64encode(self.files[f"{stem}.png"]).decode()
-                added.append({"name": name, "caption": caption, "png": png, "leads": name in _LEADING_FIGURES})
+                place = "probes" if name.startswith(PROBE_PREFIX) else _PLACES.get(name, "more")
+                added.append({"name": name, "caption": caption, "png": png, "place": place})
         return added
 
     def add(self, summary: Summary, samples: Table) -> None:
@@ -113,7 +119,8 @@ class _Report:
         if findings.headlines:
             stem = self._stem("tables", plan.name, "compact")
             self.files[f"{stem}.tex"] = compact_latex(findings, summary.warnings).encode()
-        section = {"heading": heading, "summary": summary, "results": results, "background": background}
+        section = {"heading": heading, "summary": summary, "results": page_tables(results)}
+        section["background"] = page_tables(background)
         self.sections.append(section | {"figures": self._add_figures(summary)})
 
 
@@ -124,8 +131,10 @@ def write_report(workspace: Workspace, summaries: Sequence[Summary], folder: Pat
         report.add(summary, _samples_table(workspace, summary))
     environment = Environment(loader=PackageLoader("langdit.report", "."), autoescape=True, undefined=StrictUndefined)
     page = environment.get_template("report.html.jinja").render(sections=report.sections, version=__version__)
+    curves = [summary.curves for summary in summaries if len(summary.curves)]
     files = report.files | {
         "contrasts.csv": csv_text(all_contrasts(summaries)).encode(),
+        "curves.csv": csv_text(pd.concat(curves or [summaries[0].curves])).encode(),
         "tables.md": "\n".join(report.markdown).encode(),
         "tables.tex": "".join([*report.latex, "\\end{document}\n"]).encode(),
         "report.html": page.encode(),

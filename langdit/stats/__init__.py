@@ -2,7 +2,7 @@
 
     results = Results(runs, evaluations, comparisons)    # results, matched_entropy
     contrasts = compute_contrasts(results)               # contrasts, comparisons, alignment, sampling_error
-    findings = compute_findings(results, contrasts)      # findings, ladders, trends, curves, unusual
+    findings = compute_findings(results, contrasts)      # findings, ladders, trends, curves, unusual, probes, evidence
 
 `intervals` has the tests and intervals, and `adaptive` decides from the findings which seeds or samples to add.
 """

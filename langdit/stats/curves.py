@@ -1,6 +1,6 @@
 """The means over seeds that only figures show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 
@@ -8,10 +8,19 @@ import numpy as np
 import pandas as pd
 
 from langdit.registry.metrics import ENTROPY, Metric
-from langdit.stats.results import Measurement, Results
+from langdit.registry.probes import VALIDATION_SERIES
+from langdit.stats.probes import ProbeCurves, Series, share_rows
+from langdit.stats.results import Measurement, Results, VariantInfo
 from langdit.sweep.comparison import Comparison
 
-_SMOOTHED_SHARE = 0.05
+
+@dataclass(frozen=True)
+class Validation:
+    """The validation curves of variants that have the same levels and held-out rows."""
+
+    series: Series
+    losses: dict[str, pd.DataFrame]
+    """By variant, the mean cross-entropy over the levels, with a row for each seed and a column for each step."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +65,24 @@ def compute_frontier(headline: Measurement, measurements: Sequence[Measurement],
     return points.assign(gen_ppl=np.exp(points["gen_ppl"])).reset_index()
 
 
-def compute_loss_curve(losses: dict[int, dict[int, float]]) -> pd.DataFrame:
-    """From losses by seed and step: the `mean`, `lowest` and `highest` of their running means, and the `raw_mean`."""
-    raw = pd.DataFrame(losses, dtype=float).sort_index()
-    window = max(int(_SMOOTHED_SHARE * len(raw)), 1)
-    smooth = raw.rolling(window, center=True, min_periods=1).mean().where(raw.notna())
-    columns = {"mean": smooth.mean(axis=1), "lowest": smooth.min(axis=1), "highest": smooth.max(axis=1)}
-    return pd.DataFrame(columns | {"raw_mean": raw.mean(axis=1)})
+def spread(values: pd.DataFrame) -> pd.DataFrame:
+    """The `mean`, `lowest` and `highest` of each column, from a row for each seed."""
+    return pd.DataFrame({"mean": values.mean(), "lowest": values.min(), "highest": values.max()}).dropna()
+
+
+def compute_validation(variants: Iterable[VariantInfo], curves: ProbeCurves) -> list[Validation]:
+    """The validation curves, in groups that may stand on one scale."""
+    groups: list[tuple[tuple[object, ...], VariantInfo, Validation]] = []
+    for variant in variants:
+        by_levels: dict[tuple[Series, tuple[object, ...]], dict[int, pd.Series[float]]] = {}
+        for step, own in sorted(curves[variant.name].items()):
+            for series, curve in own.items():
+                if series.is_default(VALIDATION_SERIES):
+                    by_levels.setdefault((series, tuple(curve)), {})[step] = curve.mean(axis=1, skipna=False)
+        for key, by_step in by_levels.items():
+            group = next((each for same, first, each in groups if same == key and share_rows([first, variant])), None)
+            if group is None:
+                group = Validation(key[0], {})
+                groups.append((key, variant, group))
+            group.losses[variant.name] = pd.DataFrame(by_step)
+    return [group for *_, group in groups]

@@ -9,12 +9,14 @@ from langdit.registry.metrics import AT_MATCHED_ENTROPY, GEN_PPL, METRICS, Metri
 from langdit.stats.alignment import Obstacle, likelihood_for, weighted_sum, why_incomparable
 from langdit.stats.comparisons import GridChoice
 from langdit.stats.contrasts import ComparisonResult, Contrast, Contrasts
-from langdit.stats.curves import Interaction, compute_frontier, compute_interactions
+from langdit.stats.curves import Interaction, Validation, compute_frontier, compute_interactions, compute_validation
+from langdit.stats.evidence import Evidence, evidence_for, probes_apart
 from langdit.stats.intervals import Estimate, estimate, in_contrast_units
 from langdit.stats.ladders import Ladder, compute_ladders
+from langdit.stats.probes import CurveContrast, ProbeCurves, Series, contrast_curves, probe_curves
 from langdit.stats.results import Measurement, Results, VariantInfo
 from langdit.stats.trends import SizeSeries, Trend, fit_trends, size_series
-from langdit.stats.unusual import typical_gap, unusual_seeds
+from langdit.stats.unusual import Apart, typical_gap, unusual_seeds
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Findings:
     grid_choices: list[GridChoice]
     unusual: dict[Measurement, dict[Metric, Sequence[int]]]
     """The seeds of the unusual runs, for every measurement that is a variant's own or that a comparison reads."""
+    curves: ProbeCurves
 
     # Of the variants that are shown.
     shown: list[str]
@@ -79,6 +82,10 @@ class Findings:
     """Differences in `gen_ppl` from the variant's first sampler, at equal calls and temperature."""
     frontiers: dict[str, pd.DataFrame]
     interactions: list[Interaction]
+    curve_contrasts: dict[ComparisonResult, dict[Series, CurveContrast]]
+    evidence: dict[Contrast, list[Evidence]]
+    """For each of `headlines` that is lower or higher, how the other measures moved."""
+    validation: list[Validation]
 
     @property
     def shown_runs(self) -> pd.DataFrame:
@@ -97,6 +104,11 @@ class Findings:
             if by_metric[self.metric]:
                 distinct.setdefault((each.variant.first_run_id, *each.values[self.metric.name]), each)
         return list(distinct.values())
+
+    def probes_apart(self, measurement: Measurement, seed: int) -> list[Apart] | None:
+        """The series that set an unusual run apart from its variant's others. None if no probe can tell."""
+        unusual = {each: by_metric[self.metric] for each, by_metric in self.unusual.items()}
+        return probes_apart(measurement, seed, unusual, self.curves)
 
     def unusual_in(self, contrast: Contrast) -> list[tuple[Measurement, int]]:
         """The unusual runs that enter a contrast, as (side, seed). Only headline evaluations are searched for them."""
@@ -162,8 +174,10 @@ def _sample_in_several_ways(variants: Sequence[VariantInfo], evaluations: pd.Dat
     return len(formulations) > 1 or len(set(evaluations[is_headline].get("sampler", ()))) > 1
 
 
-def compute_findings(results: Results, contrasts: Contrasts, only: Collection[str] | None = None) -> Findings:
-    """The findings of a sweep. `only` names the variants to show, if not all."""
+def compute_findings(
+    results: Results, contrasts: Contrasts, only: Collection[str] | None = None, probes: pd.DataFrame | None = None
+) -> Findings:
+    """The findings of a sweep. `only` names the variants to show, if not all, and `probes` is the table of curves."""
     metric = results.metric
     gen_ppl = metric if metric.rewards_repetition else AT_MATCHED_ENTROPY.get(metric, GEN_PPL)
     further = [each for each in results.further_metrics.values() if AT_MATCHED_ENTROPY.get(each, gen_ppl) == gen_ppl]
@@ -177,6 +191,8 @@ def compute_findings(results: Results, contrasts: Contrasts, only: Collection[st
     every_series = size_series(results, contrasts.comparisons)
     shown_series = [series for series in every_series if all(each in comparisons for each in series.members)]
     trends = fit_trends(every_series, list(results.metrics.values()))
+    curves = probe_curves(results.variants, probes)
+    curve_contrasts = {each: contrast_curves(each, results.variants, curves) for each in total_first}
     return Findings(
         metric=metric,
         gen_ppl=gen_ppl,
@@ -197,6 +213,7 @@ def compute_findings(results: Results, contrasts: Contrasts, only: Collection[st
         all_comparisons=contrasts.comparisons,
         grid_choices=contrasts.grid_choices,
         unusual=_unusual(results, contrasts.comparisons),
+        curves=curves,
         shown=list(shown),
         compared=compared,
         likelihood=likelihood_for(shown.values()),
@@ -218,4 +235,11 @@ def compute_findings(results: Results, contrasts: Contrasts, only: Collection[st
             if measurements[name].seeds
         },
         interactions=compute_interactions(results, [each.comparison for each in comparisons], gen_ppl),
+        curve_contrasts=curve_contrasts,
+        evidence={
+            each.headlines[metric.name]: evidence_for(each, metric, gen_ppl, contrasted, results.margin)
+            for each, contrasted in curve_contrasts.items()
+            if metric.name in each.headlines and each.headlines[metric.name].finding in ("lower", "higher")
+        },
+        validation=compute_validation(shown.values(), curves),
     )

@@ -6,14 +6,9 @@ import subprocess
 
 import pytest
 
-from langdit.analysis import load
 from langdit.api.summary import summarise
-from langdit.report.figures import draw_figures
 from langdit.report.terminal import print_summary
 from langdit.report.writer import write_report
-from langdit.sweep.planner import Overrides, plan_sweeps
-from langdit.workspace.workspace import Workspace
-from tests.support import run_here, write_sweep
 from tests.synthetic import noise, plant
 
 LONG_NAMES = """
@@ -98,13 +93,3 @@ def test_the_compact_table_fits_one_column(report, tmp_path):
     for name in ("paper.pdf", "figures/sweep-steps.pdf"):
         text = subprocess.run(["pdftotext", tmp_path / name, "-"], capture_output=True, text=True, check=True).stdout
         assert "<b>plain</b>" in text
-
-
-def test_the_loss_figure_shows_the_logged_losses_up_to_the_studys_own_last_step(tmp_path, scorer, workspace):
-    path = write_sweep(tmp_path, scorer, seeds=[1, 2])
-    run_here(path)
-    logged = load(workspace).metrics.query("metric == 'train/loss'").groupby("step")["value"].mean()
-    for overrides, last_step in (([], 12), (["train.stop_at=6", "eval.steps=6"], 6)):
-        summary = summarise(Workspace(workspace), *plan_sweeps([str(path)], Overrides(assignments=overrides)))
-        figure, _ = draw_figures(summary.findings, summary.read_loss_curves())["loss"]
-        assert figure.axes[0].lines[0].get_ydata().tolist() == pytest.approx(logged.loc[:last_step].tolist())

@@ -9,7 +9,7 @@ import numpy as np
 
 from langdit.stats.adaptive import more_seeds
 from langdit.stats.intervals import estimate, judge, pooled
-from langdit.stats.unusual import typical_gap, unusual_seeds
+from langdit.stats.unusual import Peers, set_apart, typical_gap, unusual_seeds
 
 LADDER = np.eye(7)[1:] - np.eye(7)[:-1]
 REMOVALS = np.eye(7)[:-1] - np.eye(7)[-1]
@@ -75,6 +75,23 @@ def names_a_run(case, trials, seeds=3, variants=7):
     return np.mean(named)
 
 
+def sets_apart(trials, variants=7, noisier=1, correlation=0.9, shift=0):
+    """How often any of ten series of 16 levels sets a given run apart. `shift` moves it at one level of one series.
+
+    Its variant is `noisier` times as noisy as the rest, and any two levels of a run's series have the `correlation`.
+    """
+    random = np.random.default_rng(0)
+    found = 0
+    for _ in range(trials):
+        y = math.sqrt(1 - correlation) * random.normal(size=(10, variants, 3, 16))
+        y += math.sqrt(correlation) * random.normal(size=(10, variants, 3, 1))
+        y[:, 0] *= noisier
+        y[0, 0, 0, 8] += shift
+        curves = {series: Peers(np.arange(16), own[0], own[1:], rest) for series, (own, *rest) in enumerate(y)}
+        found += bool(set_apart(curves))
+    return found / trials
+
+
 def add_seeds(y, target):
     """The ladder's intervals once its rungs and its total are within the target, or at the last seed."""
     counts = dict.fromkeys(range(7), 3)
@@ -112,6 +129,9 @@ def main(trials=10_000):
     for variants, seeds in ((7, 3), (7, 10), (4, 3), (2, 3)):
         show(f"names a run, {variants} variants, {seeds} seeds", names_a_run("equal", trials, seeds, variants))
     show("names a run, noisy middle", names_a_run("noisy middle", trials))
+    for case in ((7, 1), (2, 1), (7, 3)):
+        show(f"a probe sets a run apart, {case}", *(sets_apart(trials // 20, *case, each) for each in (0, 0.9)))
+    show("a probe finds a shift of ten", sets_apart(trials // 20, shift=10))
     for target in (3, 2, 1.5, 1.2, 0.8):
         show(f"adding seeds until ±{target}: false finding, coverage", *adding_seeds("equal", trials // 4, target))
     show("stopping at the first finding", stopping_at_a_finding(trials // 4))

@@ -97,7 +97,7 @@ def test_samplers_stand_side_by_side_at_equal_calls(tmp_path):
         ["8", "euler", ""],
         ["8", "heun", gain],
     ]
-    figure, _ = draw_figures(found.findings, {})["samplers"]
+    figure, _ = draw_figures(found.findings)["samplers"]
     heun = figure.axes[0].lines[1].get_xydata()
     assert heun.flatten().tolist() == pytest.approx([4, math.exp(5.15), 8, math.exp(5.025)])
 

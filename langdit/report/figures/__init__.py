@@ -1,14 +1,12 @@
 """The report's figures."""
 
-from collections.abc import Mapping
-
-import pandas as pd
 from matplotlib.figure import Figure
 
-from langdit.report.figures import effects, sampling, training
+from langdit.report.figures import effects, probes, sampling, training
 from langdit.report.figures.canvas import Canvas
 from langdit.stats.findings import Findings
 
+PROBE_PREFIX = "probe-"
 _SPREAD = "Lines are means over the seeds so far; bands span the lowest and highest seed."
 _FOREST = (
     "Hollow points are open. The dots under an interval are its seeds, and a cross is a seed with an unusual run. "
@@ -19,9 +17,14 @@ _CAPTIONS = {
     "sizes": "Each difference against the model's size, with 95% intervals over seeds.",
     "contrasts": f"The differences under each measure. {_FOREST}",
     "interactions": "Means over the other factors and the seeds. Parallel lines mean no interaction.",
-    "loss": (
-        f"The training loss, as a running mean over a twentieth of the run. {_SPREAD} A learned noise schedule moves "
-        "this loss too, so compare variants by their NELBO."
+    "noise": (
+        "Paired differences on held-out rows, with pointwise 95% bands over seeds. The bands are uncorrected, so they "
+        "are never findings. Lower cross-entropy is better. The context gain is how far the network brings it below "
+        "that of a position without context, so higher is better. Each panel has its own scale."
+    ),
+    "validation": (
+        "The held-out cross-entropy, as a mean over fixed noise levels, or over positions for an autoregressive model. "
+        "It is a mean over the seeds so far; bands or small dots show their spread. Panels cannot be compared."
     ),
     "steps": f"Against training steps. {_SPREAD}",
     "flops": f"Against training FLOPs. {_SPREAD}",
@@ -31,19 +34,23 @@ _CAPTIONS = {
 }
 
 
-def draw_figures(findings: Findings, loss_curves: Mapping[str, pd.DataFrame]) -> dict[str, tuple[Figure, str]]:
+def draw_figures(findings: Findings) -> dict[str, tuple[Figure, str]]:
     """The figures that the results so far allow, with their captions, by name. Draw and save them under STYLE."""
     canvas = Canvas(findings)
     figures = {
         "findings": effects.headline_forest(findings),
         "sizes": effects.against_size(canvas),
+        "noise": probes.by_noise(findings),
         "contrasts": effects.forest(canvas),
         "interactions": effects.interactions(findings),
-        "loss": training.losses(canvas, loss_curves),
+        "validation": training.validation(canvas),
         "steps": training.over(canvas, "step", "Training step"),
         "flops": training.over(canvas, "flops", "Training FLOPs"),
         "frontier": sampling.against_entropy(canvas),
         "samplers": sampling.samplers(canvas),
         "gates": training.gates(canvas),
     }
-    return {name: (figure, _CAPTIONS[name]) for name, figure in figures.items() if figure is not None}
+    drawn = {name: (figure, _CAPTIONS[name]) for name, figure in figures.items() if figure is not None}
+    for probe, figure, remark in probes.each_probe(canvas):
+        drawn[f"{PROBE_PREFIX}{probe}"] = figure, f"The probe {probe}, where each variant is read. {_SPREAD}{remark}"
+    return drawn

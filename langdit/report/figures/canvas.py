@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from langdit.stats.findings import Findings
+from langdit.text import listed
 
 STYLE: Any = {
     "text.parse_math": False,  # A '$' in a name is a dollar sign.
@@ -31,9 +33,11 @@ def short(name: str, most: int = 80) -> str:
     return name if len(name) <= most else f"{name[: most - 1]}…"
 
 
-def panels_of(count: int, width: float = 9, height: float = 3.8) -> tuple[Figure, list[Axes]]:
+def panels_of(
+    count: int, width: float = 9, height: float = 3.8, columns: int = PANELS_IN_A_ROW
+) -> tuple[Figure, list[Axes]]:
     """A new figure with so many panels. The height is that of one row."""
-    columns = min(count, PANELS_IN_A_ROW)
+    columns = min(count, columns)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(width, height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
@@ -42,6 +46,13 @@ def panels_of(count: int, width: float = 9, height: float = 3.8) -> tuple[Figure
 def style_of(index: int) -> dict[str, Any]:
     """The colour and marker of the line with this index."""
     return {"color": colormaps["tab10"](index % 10), "marker": MARKERS[index // 10 % len(MARKERS)], "markersize": 4}
+
+
+def draw_spread(axes: Axes, curve: pd.DataFrame, style: dict[str, Any]) -> None:
+    """Draws a curve's `mean`, with a band from its `lowest` to its `highest`."""
+    axes.plot(curve.index, curve["mean"], **style, linewidth=1.2)
+    axes.fill_between(curve.index, curve["lowest"], curve["highest"], color=style["color"], alpha=0.12, linewidth=0)
+    axes.vlines(curve.index, curve["lowest"], curve["highest"], color=style["color"], alpha=0.4, linewidth=0.8)
 
 
 def add_legend(figure: Figure, labels: Sequence[str], styles: Sequence[dict[str, Any]]) -> None:
@@ -60,11 +71,17 @@ class Canvas:
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
-        self.metrics = [findings.gen_ppl, findings.likelihood, *findings.further_metrics]
+        self.metrics = list(
+            dict.fromkeys([findings.metric, findings.gen_ppl, findings.likelihood, *findings.further_metrics])
+        )
         self.evaluated = {
             name: findings.measurements[name] for name in findings.shown if findings.measurements[name].seeds
         }
         self.styles = {name: style_of(index) for index, name in enumerate(findings.shown)}
+
+    def names(self, names: Sequence[str]) -> str:
+        """Names a few variants, for a panel's title."""
+        return listed([short(self.findings.label(name), 20) for name in names], 2)
 
     def legend(self, figure: Figure, names: Sequence[str], with_steps: bool = False) -> None:
         """Adds a legend of variants. With `with_steps`, it says where each is read if they differ."""

@@ -1,15 +1,17 @@
 """The figures of how training went."""
 
-import math
 from collections.abc import Mapping
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from langdit.report import formatting
-from langdit.report.figures.canvas import Canvas, panels_of
+from langdit.report.figures.canvas import Canvas, draw_spread, panels_of, short
+from langdit.stats.curves import spread
 
-_START_SHARE = 0.1
+_VALIDATION_LOSS = "Validation loss (nats a token)"
+_LABEL_CHARACTERS = 36
 _CURVES = {"t": "Schedule: quantile of γ", "shortcut": "Shortcut multiplier a", "feedback": "Mean feedback weight w"}
 
 
@@ -22,41 +24,49 @@ def over(canvas: Canvas, column: str, label: str) -> Figure | None:
     for axes, metric in zip(panels, canvas.metrics, strict=True):
         for name in names:
             history = canvas.findings.history[name]
-            style = canvas.styles[name]
-            x = [each.mean[column] for each in history]
-            lowest = [each.lowest[metric.name] for each in history]
-            highest = [each.highest[metric.name] for each in history]
-            axes.plot(x, [formatting.natural(metric, each.estimates[metric.name].mean) for each in history], **style)
-            axes.fill_between(x, lowest, highest, color=style["color"], alpha=0.12, linewidth=0)
-            axes.vlines(x, lowest, highest, color=style["color"], alpha=0.4, linewidth=0.8)
+            curve = {
+                "mean": [formatting.natural(metric, each.estimates[metric.name].mean) for each in history],
+                "lowest": [each.lowest[metric.name] for each in history],
+                "highest": [each.highest[metric.name] for each in history],
+            }
+            draw_spread(axes, pd.DataFrame(curve, [each.mean[column] for each in history]), canvas.styles[name])
         axes.set(xlabel=label, ylabel=metric.label)
     canvas.legend(figure, names)
     return figure
 
 
-def losses(canvas: Canvas, curves: Mapping[str, pd.DataFrame]) -> Figure | None:
-    """Each variant's training loss. Objectives and tokenizers get a panel each, since their losses differ."""
-    groups: dict[tuple[str, str], dict[str, pd.DataFrame]] = {}
-    for name, curve in curves.items():
-        settings = canvas.findings.variants[name].settings
-        groups.setdefault((settings["formulation.name"], settings["data.tokenizer"]), {})[name] = curve
+def _draw_validation(axes: Axes, canvas: Canvas, losses: Mapping[str, pd.DataFrame]) -> None:
+    for name, own in losses.items():
+        draw_spread(axes, spread(own), canvas.styles[name])
+    axes.set(xlabel="Training step", ylabel=_VALIDATION_LOSS)
+
+
+def _draw_one_step(axes: Axes, canvas: Canvas, losses: Mapping[str, pd.DataFrame]) -> None:
+    """One step makes no curve, so each variant gets a row."""
+    for place, (name, own) in enumerate(losses.items()):
+        means = spread(own)["mean"]
+        axes.plot(means, [place] * len(means), "o", color=canvas.styles[name]["color"], markersize=7)
+        axes.scatter(own, [place] * len(own), s=9, color="0.2", alpha=0.6, linewidths=0, zorder=3)
+    (step,) = next(iter(losses.values()))
+    axes.set_yticks(range(len(losses)), [short(canvas.findings.label(name), _LABEL_CHARACTERS) for name in losses])
+    axes.set(xlabel=f"{_VALIDATION_LOSS} at step {step:,}", ylim=(len(losses) - 0.5, -0.5))
+
+
+def validation(canvas: Canvas) -> Figure | None:
+    """Each variant's validation curve. Those at other levels or on other rows get a panel of their own."""
+    groups = canvas.findings.validation
     if not groups:
         return None
-    tokenizers_differ = len({tokenizer for _, tokenizer in groups}) > 1
-    figure, panels = panels_of(len(groups))
-    for axes, ((formulation, tokenizer), members) in zip(panels, groups.items(), strict=True):
-        for name, curve in members.items():
-            style = canvas.styles[name]
-            axes.plot(curve.index, curve["mean"], **style, linewidth=1.2, markevery=[-1])
-            axes.fill_between(curve.index, curve["lowest"], curve["highest"], color=style["color"], alpha=0.12, lw=0)
-        # The first losses are so high that they would flatten the rest.
-        later = pd.concat([curve["raw_mean"].iloc[int(_START_SHARE * len(curve)) :] for curve in members.values()])
-        span = later.max() - later.min()
-        if 0 < span < math.inf:
-            axes.set_ylim(later.min() - span / 10, later.max() + span / 2)
-        title = f"{formulation}, {tokenizer[-30:]}" if tokenizers_differ else formulation
-        axes.set(xlabel="Training step", ylabel="Training loss", title=title)
-    canvas.legend(figure, [name for members in groups.values() for name in members])
+    has_one_step = [len({step for own in group.losses.values() for step in own}) == 1 for group in groups]
+    most = max(len(group.losses) for group in groups)
+    figure, panels = panels_of(len(groups), height=1.2 + 0.22 * most if all(has_one_step) else 3.8, columns=2)
+    for axes, group, is_single in zip(panels, groups, has_one_step, strict=True):
+        draw = _draw_one_step if is_single else _draw_validation
+        draw(axes, canvas, group.losses)
+        if len(groups) > 1:
+            axes.set_title(canvas.names(list(group.losses)), fontsize=9)
+    if not all(has_one_step):
+        canvas.legend(figure, list(dict.fromkeys(name for group in groups for name in group.losses)))
     return figure
 
 

@@ -1,4 +1,4 @@
-"""The contrasts, trends and seeds as unrounded DataFrames, and as CSV."""
+"""The contrasts, curves, trends and seeds as unrounded DataFrames, and as CSV."""
 
 import math
 import re
@@ -22,6 +22,10 @@ _CONTRAST_COLUMNS = [
     *("interval", "margin", "p_negligible_holm", "needs", "seeds_lower", "median", "unusual_runs", "replaces"),
 ]
 _SEED_COLUMNS = ["variant", "seed", "metric", "value", "unusual", "sweep", "step"]
+_CURVE_COLUMNS = [
+    *("variant", "baseline", "probe", "series", "x", "n", "estimate", "ci_low", "ci_high"),
+    *("axis", "sweep", "family", "grid", "step", "baseline_step"),
+]
 
 
 def _unusual_runs(findings: Findings, contrast: Contrast) -> str:
@@ -86,6 +90,21 @@ def contrasts_frame(sweep: str, findings: Findings) -> pd.DataFrame:
     """A row for each comparison, evaluation and metric. A metric on a log scale is in ln units."""
     rows = [_contrast_row(findings, each) | {"sweep": sweep} for each in findings.contrasts]
     return pd.DataFrame(rows, columns=_CONTRAST_COLUMNS)
+
+
+def curves_frame(sweep: str, findings: Findings) -> pd.DataFrame:
+    """A row for each comparison, series of a probe and x, with the paired interval."""
+    rows = []
+    for result, contrasts in findings.curve_contrasts.items():
+        named = {column: getattr(result.comparison, column) for column in ("family", "variant", "baseline", "grid")}
+        for series, contrast in contrasts.items():
+            step, *_, baseline_step = result.steps.values()
+            keys = series._asdict() | named | {"sweep": sweep, "step": step, "baseline_step": baseline_step}
+            rows += [
+                keys | {"x": x, "n": each.n, "estimate": each.mean, "ci_low": each.low, "ci_high": each.high}
+                for x, each in contrast.points.items()
+            ]
+    return pd.DataFrame(rows, columns=_CURVE_COLUMNS)
 
 
 def seeds_frame(sweep: str, findings: Findings) -> pd.DataFrame:
