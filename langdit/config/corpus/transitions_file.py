@@ -49,7 +49,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _split(lines: list[str], delimiter: str) -> list[_Row]:
-    """The table's rows, without titles above it and blank rows and columns around it."""
+    """The table's rows, without titles above it, blank rows and blank columns."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows: list[_Row] = []
     for fields in reader:
@@ -58,9 +58,8 @@ def _split(lines: list[str], delimiter: str) -> list[_Row]:
             cells.pop()
         if cells and (rows or sum(map(bool, cells)) > 1):
             rows.append(_Row(reader.line_num, cells))
-    while rows and not any(row.cells[0] for row in rows):
-        rows = [_Row(row.line, row.cells[1:]) for row in rows]
-    return rows
+    filled = {column for row in rows for column, cell in enumerate(row.cells) if cell}
+    return [_Row(line, [cell for column, cell in enumerate(cells) if column in filled]) for line, cells in rows]
 
 
 def _states(header: _Row, rows: list[_Row], path: Path) -> tuple[list[str], bool]:

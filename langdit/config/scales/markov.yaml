@@ -1,5 +1,8 @@
-# Rows of a Markov chain, on which every figure has an exact answer. It needs no download.
+# About 25 s a run on one core, on rows of a Markov chain. Every figure has an exact answer, and nothing is downloaded.
 base: laptop
 data: {source: markov, length: 16}
-eval: {samples: 2048, nelbo_rows: 2048, scorer: truth}
+# A step this small costs mostly overhead, so fewer and larger ones learn more in the time.
+train: {steps: 800, batch: 64, lr: 1e-2, warmup: 160}
+eval: {samples: 1024, nelbo_rows: 2048, scorer: truth}
+resources: {checkpoint_every: 200}
 report: {metric: transition_kl}
