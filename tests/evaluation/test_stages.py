@@ -12,6 +12,7 @@ from tests.support import (
     MASKED,
     PLAID,
     ROOT,
+    evaluation_keys,
     langdit_here,
     logged,
     make_scorer,
@@ -84,7 +85,9 @@ def test_samples_that_are_added_give_the_evaluation_of_all_at_once(tmp_path, sco
     for location in (workspace, tmp_path / "at once"):
         run_here(sweep, "--workspace", location)
     added = logged(run_folder(workspace, "R1"))[1]
-    ((eval_key, (metrics, samples)),) = logged(run_folder(tmp_path / "at once", "R1"))[1].items()
+    at_once = run_folder(tmp_path / "at once", "R1")
+    (eval_key,) = evaluation_keys(at_once)
+    metrics, samples = logged(at_once)[1][eval_key]
     assert added[eval_key][0] == pytest.approx(metrics, rel=1e-5)
     assert [sample["token_ids"] for sample in added.pop(eval_key)[1]] == [sample["token_ids"] for sample in samples]
     assert added == few
