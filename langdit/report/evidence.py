@@ -31,9 +31,11 @@ def _figures(evidence: Evidence) -> str:
 
 def _movement(findings: Findings, contrast: Contrast, evidence: Evidence) -> str:
     margin = f"±{formatting.amount(evidence.metric or LIKELIHOOD, findings.margin)}"
+    # The context gain is a difference of two losses, so a fall in it need not be for the worse.
+    verdict = f", for the {'worse' if contrast.finding == contrast.metric.better else 'better'}"
     phrases = {
         "with": "moved with it",
-        "against": f"moved against it, for the {'worse' if contrast.finding == contrast.metric.better else 'better'}",
+        "against": "moved against it" + (verdict if evidence.metric else ""),
         "within": f"stayed within {margin}" + ("" if evidence.metric else " at every level"),
         "unresolved": "is not resolved",
     }
@@ -65,7 +67,7 @@ def tallies(findings: Findings, contrasts: Sequence[Contrast]) -> Iterator[str]:
             movements.setdefault(_name(each), Counter())[each.movement] += 1
     for name, counts in movements.items():
         parts = [f"{words} {counts[movement]}" for movement, words in _TALLIES.items() if counts[movement]]
-        yield f"The {name} {listed(parts)} of them."
+        yield f"Of those, the {name} {listed(parts)}."
 
 
 def evidence_table(findings: Findings, contrasts: Sequence[Contrast]) -> Table:
@@ -80,8 +82,8 @@ def evidence_table(findings: Findings, contrasts: Sequence[Contrast]) -> Table:
             row[name[0].upper() + name[1:]] = f"{each.movement} {_figures(each)}{seeds}"
         rows.append(row)
     note = (
-        "With means better where the finding is better, or worse where it is worse, and within means inside the "
-        "margin. These go by intervals that are not corrected, so they are no findings."
+        "A measure moves with a finding if it is better where that is better, or worse where it is worse. More context "
+        "gain counts as better. Within means inside the margin. The intervals are uncorrected, so this is no finding."
     )
     return Table("evidence", "What moved with the other settled findings", rows, [note])
 

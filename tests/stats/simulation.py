@@ -131,7 +131,7 @@ def main(trials=10_000):
     show("names a run, noisy middle", names_a_run("noisy middle", trials))
     for case in ((7, 1), (2, 1), (7, 3)):
         show(f"a probe sets a run apart, {case}", *(sets_apart(trials // 20, *case, each) for each in (0, 0.9)))
-    show("a probe finds a shift of ten", sets_apart(trials // 20, shift=10))
+    show("a probe finds a shift of 10, 15", *(sets_apart(trials // 20, shift=each) for each in (10, 15)))
     for target in (3, 2, 1.5, 1.2, 0.8):
         show(f"adding seeds until ±{target}: false finding, coverage", *adding_seeds("equal", trials // 4, target))
     show("stopping at the first finding", stopping_at_a_finding(trials // 4))

@@ -20,11 +20,12 @@ _CAPTIONS = {
     "noise": (
         "Paired differences on held-out rows, with pointwise 95% bands over seeds. The bands are uncorrected, so they "
         "are never findings. Lower cross-entropy is better. The context gain is how far the network brings it below "
-        "that of a position without context, so higher is better. Each panel has its own scale."
+        "that of a position without context. Each panel has its own scale. A comparison has none if a side lacks the "
+        "probe, or has other levels or held-out rows."
     ),
     "validation": (
         "The held-out cross-entropy, as a mean over fixed noise levels, or over positions for an autoregressive model. "
-        "It is a mean over the seeds so far; bands or small dots show their spread. Panels cannot be compared."
+        "Bands or small dots show the seeds. Only variants in one panel have the same levels and rows."
     ),
     "steps": f"Against training steps. {_SPREAD}",
     "flops": f"Against training FLOPs. {_SPREAD}",

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from langdit.registry.metrics import EXCESS_NELBO
 from langdit.stats.findings import Findings
 from langdit.text import listed
 
@@ -71,9 +72,9 @@ class Canvas:
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
-        self.metrics = list(
-            dict.fromkeys([findings.metric, findings.gen_ppl, findings.likelihood, *findings.further_metrics])
-        )
+        # The excess would only repeat the NELBO's panel.
+        further = [metric for metric in findings.further_metrics if metric != EXCESS_NELBO]
+        self.metrics = list(dict.fromkeys([findings.metric, findings.gen_ppl, findings.likelihood, *further]))
         self.evaluated = {
             name: findings.measurements[name] for name in findings.shown if findings.measurements[name].seeds
         }
