@@ -19,6 +19,7 @@ from langdit.sweep.schedules import planned_schedule_warnings
 from langdit.text import listed
 from langdit.workspace.cleanup.removals import set_aside
 from langdit.workspace.locks import STARTING
+from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.studies.record import Request, Study
 from langdit.workspace.workspace import Workspace
 
@@ -181,4 +182,6 @@ class SweepRunner:
 
                 self._shown_early.add(plan.name)
                 with suppress(OSError, InputError):  # The runs matter more. The final summary will name the cause.
-                    print_provisional(self._summary(plan))
+                    # Runs that lack only probes will change no figure.
+                    if any(run_status(run, self._workspace.find_run(run)).status != "done" for run in plan.runs):
+                        print_provisional(self._summary(plan))

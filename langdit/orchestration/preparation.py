@@ -55,8 +55,8 @@ def make_run_folders(workspace: Workspace, runs: Sequence[Run], plugins: Sequenc
         folder = workspace.make_run(run)
         folder.repair_state()
         folder.protect(run.kept_steps)
-        results = (*run.required_evals.values(), *run.wanted_probes.values())
-        used = set(run.plugin_ids).union(*map(run.plugins_for, results))
+        results = run.required_evals | run.wanted_probes
+        used = set(run.plugin_ids).union(*map(run.plugins_for, results.values()))
         if not used:
             continue
         stored = {f"plugins/{name}" for name in folder.store.files(f"{folder.path}/plugins")}

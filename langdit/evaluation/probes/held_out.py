@@ -36,7 +36,8 @@ def starting_levels(untrained: LanguageModel) -> tuple[float, ...]:
     """γ at t = (i + ½)/16 on a model's schedule. They are rounded, so that every machine has the very same."""
     t = (torch.arange(_LEVELS, dtype=torch.float64) + 0.5) / _LEVELS
     if isinstance(untrained, Plaid):  # Its shape starts at random.
-        levels = torch.lerp(*untrained.noise_level(t.new_tensor([0, 1]))[0], t)
+        lowest, highest = untrained.noise_level(t.new_tensor([0, 1]))[0]
+        levels = lowest + (highest - lowest) * t
     elif isinstance(untrained, Formulation):
         levels = untrained.noise_level(t)[0]
     elif isinstance(untrained, Masked):
