@@ -87,5 +87,5 @@ def test_everything_stays_on_the_device(on_device, part, task):
 @EVERY_TASK
 def test_a_tensor_on_the_host_is_caught(on_device, task, monkeypatch):
     monkeypatch.setattr(formulation, "alpha_sigma", lambda gamma: torch.ones(2, 1, 1, 1))
-    with pytest.raises(RuntimeError, match="two different devices|same device"):
+    with pytest.raises(RuntimeError, match=r"two different devices|same device"):
         task(on_device(registry.find("formulation", "langflow")))
