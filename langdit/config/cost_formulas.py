@@ -162,12 +162,11 @@ def fed_tokens(spec: RunSpec) -> int:
 def autoregressive(spec: RunSpec, body: Cost | None = None) -> ModelCost:
     """The cost of an autoregressive model, by default with the built-in body.
 
-    With the cache, each token passes once, and attends to (L + 1)/2 keys on average.
+    With the cache, each token passes once. Masked keys are counted, in sampling as in training.
     """
     body = body or _body(spec, Cost(fed_tokens(spec) * spec.model.width))
     call = body.flops + _head_flops(spec)
-    unseen_keys = 4 * spec.model.depth * spec.model.width * (spec.data.length - 1) / 2
-    return ModelCost(body.parameters, 3 * call, 0, call - unseen_keys)
+    return ModelCost(body.parameters, 3 * call, 0, call)
 
 
 _LAYER_FORMULAS: dict[tuple[str, str], Callable[[RunSpec], Cost]] = {
