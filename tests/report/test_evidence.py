@@ -90,7 +90,8 @@ def test_findings_that_are_only_counted_get_a_row_each(tmp_path, capsys):
     rows = table_of(summary, "evidence").rows
     print_summary(summary)
     assert (
-        summary.sentences[5] == "Of the 6 rungs, 2 more are lower. Of those, the NELBO moved with 1 and moved against 1."
+        summary.sentences[5]
+        == "Of the 6 rungs, 2 more are lower. Of those, the NELBO moved with 1 and moved against 1."
     )
     assert {row["Comparison"]: row["NELBO"].split()[0] for row in rows} == {"R3 vs R2": "with", "R2 vs R1": "against"}
     assert rows[1]["NELBO"] in capsys.readouterr().out

@@ -53,6 +53,8 @@ def by_noise(findings: Findings) -> Figure | None:
         axes.axhline(0, color="black", linewidth=0.8)
         title = wording.detailed_title(findings, result.comparison, result.steps)
         lines = textwrap.wrap(short(title, 3 * _TITLE_CHARACTERS), _TITLE_CHARACTERS, break_on_hyphens=False)
+        if all(each.n == 1 for contrast in own.values() for each in contrast.points.values()):
+            lines.append("one seed, so no band")
         axes.set_title("\n".join(lines), fontsize=8.5)
     handles = [Line2D([], [], **style) for style in _DRAWN.values()]
     figure.legend(handles=handles, loc="outside upper center", ncols=2, frameon=False)
