@@ -1,5 +1,6 @@
 # Question: does the ladder hold when every rung gets the same search over learning rates?
-# The grid spans the default rates of all four scales. A rung's best is picked by held-out NELBO.
+# The grid spans the default rate of every scale but markov, whose 1e-2 lies above it.
+# A rung's best is picked by held-out NELBO.
 name: tuning
 description: Does the ladder hold when every rung gets the same search over learning rates?
 ladder: ladder.yaml

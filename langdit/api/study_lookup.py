@@ -15,11 +15,13 @@ from langdit.errors import InputError, suggest
 from langdit.files import user_path
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides, plan_sweeps, select_variants, until_with
+from langdit.sweep.run import Run
 from langdit.text import listed
 from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.studies.equivalence import (
     changes_between,
     earlier_names,
+    edited_probes,
     experiment_id,
     has_same_results,
     with_rounds_of,
@@ -28,7 +30,6 @@ from langdit.workspace.studies.record import Request, Study
 from langdit.workspace.workspace import Workspace
 
 _MOST_CHANGES = 4
-_MEASURED = ("evaluations", "probes", "earlier_probes")
 
 
 class NoStudyError(InputError):
@@ -96,16 +97,21 @@ def plans_of(request: Request, studies: Sequence[Study]) -> list[SweepPlan]:
 def _as_asked(stored: SweepPlan, asked: SweepPlan, has_within: bool) -> SweepPlan:
     """A study's runs, evaluations, probes and rounds, under the names and report settings of its file now."""
     names = earlier_names(stored, asked)
-    planned = tuple(
-        run.model_copy(update={key: getattr(stored.variants[names[run.variant]], key) for key in _MEASURED})
-        for run in asked.planned
-    )
+    edited = edited_probes(stored, asked)
+    for name in edited:
+        say(f"Warning: The probe {name} has changed, so its curves are left out until `sweep run`.", "yellow")
+
+    def as_stored(run: Run) -> Run:
+        earlier = stored.variants[names[run.variant]]
+        probes = tuple(probe for probe in earlier.shown_probes if probe.name not in edited)
+        return run.model_copy(update={"evaluations": earlier.evaluations, "probes": probes, "earlier_probes": ()})
+
     until = asked.until or stored.until
     if stored.until and not has_within:
         until = until_with(until, stored.until.within)
     return replace(
         with_rounds_of(stored, asked),
-        planned=planned,
+        planned=tuple(map(as_stored, asked.planned)),
         until=until,
         generations=stored.generations,
         seeds_left_out=stored.seeds_left_out,

@@ -72,6 +72,7 @@ def _entry(workspace: Workspace, run: Run) -> Entry:
         "step": min(step, run.last_step),
         "last_step": run.last_step,
         "evaluations": f"{len(now.eval_keys.intersection(required))}/{len(required)}",
+        "missing_probes": len(now.missing_probes),
         "activity": activity(progress) if is_running else "",
         "cause": now.cause,
         "log": folder.log_url if folder else None,
@@ -153,6 +154,8 @@ def print_plan(plans: Sequence[SweepPlan], entries: list[Entry]) -> None:
         f"Training left: {duration(3600 * sum(entry['hours_left'] for entry in distinct))} of one {worker}. "
         f"Checkpoints: {file_size(sum(entry['disk_bytes'] for entry in distinct))}."
     )
+    if unprobed := {entry["run_id"] for entry in entries if entry["status"] == "done" and entry["missing_probes"]}:
+        print_line(f"Probes left: those of {len(unprobed)} finished run(s), which read checkpoints and train nothing.")
     for most in (_at_its_caps(plan, plan.until) for plan in plans if plan.until):
         print_line(
             f"{most['sweep']} goes on until its intervals are within {most['within']}. At its caps of "

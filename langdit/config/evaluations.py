@@ -133,5 +133,5 @@ def further_metrics(spec: RunSpec) -> tuple[Metric, ...]:
     return spec.chain_metrics + tuple(
         part.metric.model_copy(update={"options": spec.options_of(part).model_dump_json()})
         for part in spec.chosen("metric")
-        if part.metric and part.name not in METRICS
+        if part.metric and part.name not in METRICS and part.metric not in spec.chain_metrics
     )

@@ -7,7 +7,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from langdit.config.content_hashes import model_files
+from langdit.config.content_hashes import is_local, model_files
+from langdit.config.corpus.files import matches
 from langdit.config.settings import DataSettings, RunSpec
 from langdit.data.checks import check_summary, check_tokenizer
 from langdit.data.markov import prepare_draws
@@ -43,8 +44,12 @@ def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any])
 
 def check_preparable(workspace: Workspace, data_key: str, data: DataSettings) -> None:
     """Raises InputError for what can be found wrong with a corpus and its tokenizer in seconds."""
-    if not workspace.store.files(data_path(data_key)):
-        check_source(data, fetch_tokenizer(data.tokenizer))
+    if workspace.store.files(data_path(data_key)):
+        return
+    for key, location in {"data.source": data.source, "data.transitions": data.transitions or ""}.items():
+        if is_local(location) and not Path(location).exists() and not matches(Path(location)):
+            raise InputError(f"{key}: {location} is gone, and so are its token files. Restore it.")
+    check_source(data, fetch_tokenizer(data.tokenizer))
 
 
 def _match_their_checksums(folder: Path, manifest: Mapping[str, Any]) -> bool:

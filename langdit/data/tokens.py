@@ -65,8 +65,8 @@ class Corpus:
 
     def token_counts(self, size: int) -> NDArray[np.int64]:
         """Counts each of `size` ids in the training rows. Of a large corpus it takes 16M tokens, evenly spaced."""
-        rows = self._rows["train"]
-        rows = rows[:: math.ceil(rows.size / _COUNTED_TOKENS)]
+        stride = math.ceil(self._rows["train"].size / _COUNTED_TOKENS)
+        rows = self._rows["train"][::stride]
         counts = np.bincount(rows.ravel(), minlength=size)
         if self.settings.framing:
             np.add.at(counts, [self.tokenizer.bos, self.tokenizer.eos], len(rows))

@@ -25,6 +25,8 @@ from langdit.registry.traits import Traits
 Role = Literal["matrix", "embedding", "gain", "schedule"]
 _COUNTED_ROWS = 4
 _TIMED_NFE = 4
+_TRAINING_METHODS = ("loss", "training_batch", "training_features", "predictions")
+_INFERENCE_METHODS = ("nelbo_terms", "draw_samples", "sample", "sample_by", "first_state", "predictions")
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,15 @@ class LanguageModel(nn.Module, ABC):
     def diagnostic_curves(self, tokens: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, list[float]]:
         """Returns named series from a few held-out rows, which are stored with each evaluation."""
         return {}
+
+    def has_built_in_noise(self) -> bool:
+        """Returns whether it corrupts tokens as its built-in parent does, so that what is known of that noise holds.
+
+        A subclass that changes how it trains, and also how it samples or is bounded, may not. Override this if it does.
+        """
+        plugins = [each for each in type(self).__mro__ if not each.__module__.startswith(("langdit.", "torch."))]
+        own = {name for each in plugins for name in vars(each)}
+        return own.isdisjoint(_TRAINING_METHODS) or own.isdisjoint(_INFERENCE_METHODS)
 
     @property
     def device(self) -> torch.device:

@@ -88,8 +88,10 @@ def _autoregressive(exact: ForwardBackward) -> Callable[..., Tensor]:
 def with_perfect_denoiser(model: LanguageModel, chain: Chain) -> LanguageModel | None:
     """A copy of the model that has its sampler, schedule and codebook, and the chain's posterior for its network.
 
-    It is None for a model of no known family, whose noise is unknown.
+    It is None for a model whose noise is unknown.
     """
+    if not model.has_built_in_noise():
+        return None
     exact = ForwardBackward(chain, model.device)
     perfect = copy.copy(model)
     if isinstance(perfect, Formulation):

@@ -39,6 +39,15 @@ def repair_parents(workspace: Workspace, runs: Sequence[Run], observer: Observer
                 observer.warn(parent.state().warnings[-1])
 
 
+def find_restored_checkpoints(workspace: Workspace, runs: Sequence[Run]) -> None:
+    """Has a checkpoint probed after all, if a probe found it damaged and it is whole now."""
+    for folder in filter(None, map(workspace.find_run, runs)):
+        for step in folder.state().unprobed:
+            with suppress(DamagedFileError, Timeout), workspace.lock(folder.label.run_id).acquire(timeout=0):
+                Checkpoint.of(folder, step).tensors("ema")
+                folder.allow_probes(step)
+
+
 def check_checkpoints(workspace: Workspace, run: Run, now: RunStatus) -> None:
     """Refuses a run that needs a checkpoint which was pruned or deleted, its own or its parent's."""
     folder = workspace.find_run(run)

@@ -16,10 +16,12 @@ from langdit.orchestration.ray.launcher import SchedulerProcess
 from langdit.orchestration.signals import LeaseLost
 from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.sweep.run import Run
+from langdit.text import listed
 from langdit.tracking.background import BackgroundMirror
 from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.workspace import Workspace
 
+_MOST_NAMED = 4
 LeaseCheck = Callable[[], bool]
 """Says whether the lease on a workspace on S3 has been lost."""
 
@@ -63,13 +65,11 @@ class Session:
         observer = self._observer
         preflight.warn_of_idle_plugins(self._plugins, observer)
         preflight.repair_parents(workspace, self._runs, observer)
-        pending = self._pending_runs()
-        if self._placement.address is None:
-            preflight.check_machine(pending, one_worker=self._placement.in_process)
-        # A run that is done lacks only probes, which need no scorer.
-        scorers = preflight.fetch_scorers(
-            [run for run in pending if run_status(run, workspace.find_run(run)).status != "done"]
-        )
+        preflight.find_restored_checkpoints(workspace, self._runs)
+        unfinished, unprobed = self._pending_runs()
+        self._check_machine(unfinished)
+        scorers = preflight.fetch_scorers(unfinished)
+        pending = unfinished + self._probed_here(unprobed)
         self._lease_is_lost = lock_workspace()
         preflight.check_stored_corpora(workspace, self._runs)
 
@@ -106,17 +106,35 @@ class Session:
             failures.append(Failure(f"{left} run(s)", "stopped", cause, scheduler.log_url))
         return failures
 
-    def _pending_runs(self) -> list[Run]:
-        """The runs with work left. One that diverged is a result, and is never tried again."""
-        pending = []
+    def _pending_runs(self) -> tuple[list[Run], list[Run]]:
+        """The unfinished runs, and those that lack only probes. One that diverged is a result, and is never retried."""
+        unfinished = []
+        unprobed = []
         for run in self._runs:
             now = run_status(run, self._workspace.find_run(run))
             if now.status == "diverged":
                 self._outcomes[run.run_id] = Outcome(status="diverged", cause=now.cause)
-            elif not now.needs_nothing:
+            elif now.status != "done":
                 preflight.check_checkpoints(self._workspace, run, now)
-                pending.append(run)
-        return pending
+                unfinished.append(run)
+            elif now.missing_probes:
+                unprobed.append(run)
+        return unfinished, unprobed
+
+    def _check_machine(self, runs: Sequence[Run]) -> None:
+        if self._placement.address is None:
+            preflight.check_machine(runs, one_worker=self._placement.in_process)
+
+    def _probed_here(self, finished: list[Run]) -> list[Run]:
+        """The runs, unless their device or corpus is not at hand. Their results need neither, and are still shown."""
+        try:
+            self._check_machine(finished)
+            preflight.check_corpora(self._workspace, finished)
+        except InputError as error:
+            labels = [run.label for run in finished]
+            self._observer.warn(f"Probes are left out of {listed(labels, _MOST_NAMED)}: {error}")
+            return []
+        return finished
 
     def _start_scheduler(self, pending: Sequence[Run], stack: ExitStack) -> Scheduler:
         demands = list(dict.fromkeys(run.resources for run in pending))

@@ -1,6 +1,6 @@
 """The declarations of the built-in parts. Their code lives with the model, and binds itself with `implements`."""
 
-from langdit.registry.metrics import DISTANCES, METRICS
+from langdit.registry.metrics import CHAIN_METRICS, DISTANCES, METRICS
 from langdit.registry.probes import DEFAULT_PROBE
 from langdit.registry.table import Part
 from langdit.registry.traits import AUTOREGRESSIVE, LANGFLOW, MASKED, PLAID
@@ -45,5 +45,5 @@ BUILT_IN_PARTS = (
     Part("probe", "attention", axis="layer", families=_FAMILIES),
     Part("probe", "codebook_gradient", families=(LANGFLOW.family,)),
     Part("probe", "confidence", families=(LANGFLOW.family,)),
-    *(Part("metric", metric.name, metric=metric) for metric in (*METRICS.values(), *DISTANCES)),
+    *(Part("metric", metric.name, metric=metric) for metric in (*METRICS.values(), *DISTANCES, *CHAIN_METRICS)),
 )

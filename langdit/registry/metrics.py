@@ -92,6 +92,8 @@ TRUE_NLL = "true_nll"
 """The column of the chain's own −ln p a token, on the NELBO's rows."""
 PERFECT = "perfect"
 """The reference of a chain's perfect denoiser. It starts the names of columns, as `REFERENCES` do."""
+CHAIN_COLUMNS = (TRANSITION_KL.name, EXCESS_NELBO.name, TRUE_NLL, f"{PERFECT}_")
+"""How the columns start that only a chain's results have."""
 FEWEST_COMPARED = 8
 """The fewest texts a side for which a distance is computed."""
 FEW_FOR_MAUVE = 2000

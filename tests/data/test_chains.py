@@ -128,6 +128,7 @@ def test_a_chain_takes_the_place_of_any_scales_text(scale):
         ("laptop", "eval.scorer=truth", "other corpora have none"),
         ("laptop", "data.transitions=table.csv", "Set data.source to markov"),
         ("laptop", "report.metric=transition_kl", "needs data.source: markov"),
+        ("laptop", "eval.metrics=[excess_nelbo]", "needs data.source: markov"),
     ],
 )
 def test_a_setting_that_does_not_fit_the_source_is_refused(scale, assignment, message):

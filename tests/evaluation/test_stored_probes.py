@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 
 import langdit
 from langdit.analysis import load_probes
-from langdit.evaluation.probes.held_out import starting_levels
+from langdit.evaluation.probes.held_out import HeldOut, starting_levels
 from langdit.formulations.building import build
 from langdit.tracking.mirror import Mirror
 from langdit.tracking.sync_state import mirrored_runs
@@ -154,14 +154,81 @@ def test_a_deleted_checkpoint_is_said_once_and_trains_nothing(gone, tmp_path, sc
     assert set(load_probes(workspace)["step"]) == {4, 12} - set(gone)
 
 
-def test_a_damaged_checkpoint_is_not_trained_again_for_a_probe(tmp_path, scorer, workspace, monkeypatch):
+@pytest.mark.parametrize("mend", ["restored", "trained again"])
+@pytest.mark.parametrize("step", [4, 12])
+def test_a_damaged_checkpoint_is_probed_only_once_it_is_mended(mend, step, tmp_path, scorer, workspace, monkeypatch):
     sweep = write_sweep(tmp_path, scorer, TWO_STEPS)
     run_here(sweep, "--set", "eval.probes=[]")
-    (workspace / run_folder(workspace, "R1").checkpoint_path(12) / "ema.safetensors").write_bytes(b"half")
-    forbid_training(monkeypatch)
-    assert "Its probes are left out" in run_here(sweep)[1]
-    assert "Nothing to train: 1 run(s) done" in run_here(sweep)[1]
-    assert steps_by_probe(workspace) == {"loss_by_noise": [4]}
+    weights = workspace / run_folder(workspace, "R1").checkpoint_path(step) / "ema.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(b"half")
+    with monkeypatch.context() as meanwhile:
+        forbid_training(meanwhile)
+        assert "Its probes are left out" in run_here(sweep)[1]
+        assert "Nothing to train: 1 run(s) done" in run_here(sweep)[1]
+    assert steps_by_probe(workspace) == {"loss_by_noise": [16 - step]}
+    if mend == "restored":
+        weights.write_bytes(whole)
+        run_here(sweep)
+    else:
+        run_here(sweep, "--set", "eval.nfe=2")
+    assert steps_by_probe(workspace) == {"loss_by_noise": [4, 12]}
+
+
+def test_a_plan_counts_the_probes_that_finished_runs_lack(tmp_path, scorer, workspace):
+    sweep = write_sweep(tmp_path, scorer, TWO_STEPS)
+    assert "probe" not in langdit_here("sweep", "plan", sweep)[1].lower()
+    run_here(sweep, "--set", "eval.probes=[]")
+    assert "Probes left: those of 1 finished run(s)" in langdit_here("sweep", "plan", sweep)[1]
+    run_here(sweep)
+    assert "Probes left" not in langdit_here("sweep", "plan", sweep)[1]
+
+
+@pytest.mark.parametrize("lack", ["corpus", "device"])
+def test_a_finished_study_is_shown_where_its_probes_cannot_be_made(lack, tmp_path, scorer, workspace, monkeypatch):
+    sweep = write_sweep(tmp_path, scorer)
+    run_here(sweep, "--set", "eval.probes=[]", "--name", "old")
+    given = ["old", "--set", "eval.probes=[loss_by_noise]"]
+    if lack == "corpus":
+        (tmp_path / "corpus.txt").unlink()
+        shutil.rmtree(workspace / "data")
+    else:
+        given += ["--set", "resources.workers=8", "--set", "resources.threads=4096"]
+    output, errors = run_here(*given)
+    assert "Probes are left out of R1 seed 1" in errors
+    assert "GenPPL" in output
+    assert load_probes(workspace).empty
+
+
+def test_a_built_in_probe_that_fails_on_a_plugins_formulation_loses_nothing(tmp_path, scorer, workspace, monkeypatch):
+    monkeypatch.setattr(HeldOut, "by_level", lambda *_: 1 / 0)
+    source = "plugins.formulation('mine')(type('Mine', (plugins.LangFlow,), {}))"
+    sweep = with_plugins(tmp_path, scorer, TWO_STEPS | {"formulation.name": "mine"}, mine=source)
+    assert "ZeroDivisionError" in run_here(sweep, expect=1)[1]
+    assert langdit.analysis.load(workspace).runs["status"].tolist() == ["done"]
+
+
+def test_a_file_whose_probe_was_edited_does_not_show_its_old_curves(tmp_path, scorer, workspace):
+    source = "plugins.probe('mine')(lambda model, held_out: {'a': {0: 1}})"
+    settings = {"eval.probes": ["loss_by_noise", "mine"]}
+    run_here(with_plugins(tmp_path, scorer, settings, probe=source))
+    sweep = with_plugins(tmp_path, scorer, settings, probe=source.replace("1", "2"))
+    code, _, errors = langdit_here("export", sweep, "--out", tmp_path / "out")
+    assert code == 0
+    assert "The probe mine has changed" in errors
+    assert steps_by_probe(tmp_path / "out") == {"loss_by_noise": [12]}
+
+
+def test_a_continued_run_and_an_alias_have_their_own_steps(tmp_path, scorer, workspace):
+    variants = {
+        "alias": {"from": "R1", "set": {"eval.steps": [8, 12], "eval.seed": 1}},
+        "later": {"from": "R1", "set": {"train.continue_from": {"variant": "R1", "step": 8}, "train.lr": 1e-3}},
+    }
+    errors = run_here(write_sweep(tmp_path, scorer, TWO_STEPS, variants=variants))[1]
+    assert "left out" not in errors
+    probes = load_probes(workspace).groupby("variant")
+    assert probes["step"].agg(set).to_dict() == {"R1": {4, 12}, "alias": {8, 12}, "later": {12}}
+    assert (probes["probe_id"].nunique() == 1).all()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from langdit.data import markov
 from langdit.evaluation.distances import distance
 from langdit.evaluation.truth import transition_features, transition_kl
 from langdit.registry.metrics import MAUVE, MMD
-from tests.support import ROOT, TINY, langdit_here, run_here, write_sweep
+from tests.support import ROOT, TINY, langdit_here, listed_studies, run_here, write_sweep
 
 STATES = ["sun", "rain", "snow"]
 T = np.array([[0.05, 0.8, 0.15], [0.3, 0.1, 0.6], [0.5, 0.05, 0.45]])
@@ -31,6 +31,54 @@ class Bypass(plugins.Masked):
     def draw_samples(self, draws, vocabulary, sampling):
         tokens = super().draw_samples(draws, vocabulary, sampling)
         return self.output_layer()(self.network(self.embedding[tokens])[0]).argmax(-1)
+"""
+OTHER_NOISE = """
+import torch
+from langdit import plugins
+
+@plugins.formulation("backwards")
+class Backwards(plugins.Autoregressive):
+    def predictions(self, tokens, vocabulary):
+        return plugins.Features.of(super().predictions(tokens.flip(1), vocabulary).hidden.flip(1))
+
+    def draw_samples(self, draws, vocabulary, sampling):
+        return super().draw_samples(draws, vocabulary, sampling).flip(1)
+
+    def check_wiring(self):
+        return []
+
+@plugins.formulation("replacing")
+class Replacing(plugins.Masked):
+    def predicted(self, tokens, share, draws, vocabulary):
+        other = (draws.uniform("other", tokens.shape[1]) * self.mask).long()
+        noisy = torch.where(draws.uniform("which", tokens.shape[1]) < share, other, tokens)
+        return plugins.Features.of(self.hidden(noisy, vocabulary))
+
+    def loss(self, batch, vocabulary):
+        features = self.predicted(batch.tokens, 0.5, batch.draws, vocabulary)
+        weight = torch.full((len(batch.tokens),), 1 / batch.size)
+        return plugins.Loss(vocabulary.loss(features, batch.tokens, weight).total, {})
+
+    def draw_samples(self, draws, vocabulary, sampling):
+        tokens = torch.zeros(len(draws.rows), self.spec.data.length, dtype=torch.int64)
+        for call, share in enumerate([1, 0.5, 0]):
+            tokens = vocabulary.argmax(self.predicted(tokens, share, draws.at(call), vocabulary))
+        return tokens
+
+@plugins.formulation("doubled")
+class Doubled(plugins.Masked):
+    def loss(self, batch, vocabulary):
+        return plugins.Loss(2 * super().loss(batch, vocabulary).value, {})
+
+@plugins.formulation("hasty")
+class Hasty(plugins.Masked):
+    def draw_samples(self, draws, vocabulary, sampling):
+        return super().draw_samples(draws, vocabulary, plugins.Sampling(1))
+
+@plugins.formulation("both")
+class Both(Doubled, Hasty):
+    def has_built_in_noise(self):
+        return True
 """
 
 
@@ -125,6 +173,42 @@ def test_every_formulation_is_measured_and_known_families_have_a_perfect_row(swe
     assert "(perfect denoiser, as bigram)" not in output
 
 
+def test_a_subclass_with_noise_of_its_own_is_not_measured_under_its_parents(sweep, workspace, tmp_path):
+    (tmp_path / "noise.py").write_text(OTHER_NOISE)
+    names = ["backwards", "replacing", "doubled", "hasty", "both"]
+    variants = {name: {"from": "R1", "set": {"formulation.name": name}} for name in names}
+    settings = {"eval.steps": ["100%"], "eval.probes": ["loss_by_noise"]}
+    run_here(sweep(settings, plugins=["noise.py"], variants=variants))
+    rows = analysis.load(workspace).evaluations
+    assert rows["transition_kl"].notna().all()
+    assert set(rows.dropna(subset="perfect_transition_kl")["variant"]) == {"R1", "doubled", "hasty", "both"}
+    assert set(analysis.load_probes(workspace)["variant"]) == {"R1", "doubled", "hasty", "both"}
+
+
+def test_listing_a_chains_metrics_changes_nothing(sweep, workspace):
+    path = sweep({"eval.steps": ["100%"]})
+    run_here(path)
+    assert "Nothing to train" in run_here(path, "--set", "eval.metrics=[transition_kl,excess_nelbo]")[1]
+    assert len(listed_studies()) == 1
+
+
+@pytest.mark.parametrize("name", ["transition_kl", "true_nll", "perfect_entropy"])
+def test_a_plugins_metric_may_not_take_a_chains_column(sweep, workspace, tmp_path, name):
+    (tmp_path / "mine.py").write_text(f"from langdit import plugins\nplugins.metric('{name}', better='lower')(len)")
+    errors = run_here(sweep({"eval.metrics": [name]}, plugins=["mine.py"]), expect=2)[1]
+    assert f"a chain's results have a column such as '{name}' already" in " ".join(errors.split())
+
+
+def test_more_samples_move_the_floor_and_the_perfect_row_as_in_a_new_study(sweep, workspace, tmp_path):
+    path = sweep({"eval.steps": ["100%"], "eval.temperature": [1, 0.7]})
+    run_here(path)
+    for place in (workspace, tmp_path / "fresh"):
+        run_here(path, "--set", "eval.samples=96", "--name", "more", "--workspace", place)
+    grown, fresh = (analysis.load(place, "more").evaluations for place in (workspace, tmp_path / "fresh"))
+    pd.testing.assert_frame_equal(*(each.filter(regex="transition_kl|perfect_") for each in (grown, fresh)))
+    assert grown["perfect_transition_kl"].nunique() == 2
+
+
 def test_contrasts_of_the_kl_have_a_sampling_error_and_stay_within_one_chain(sweep, workspace, tmp_path):
     pd.DataFrame(np.sqrt(T), STATES, STATES).to_csv(tmp_path / "other.csv")
     changes = {"masked": {"formulation.name": "masked"}, "other": {"data.transitions": "other.csv"}}
@@ -148,6 +232,14 @@ def test_a_study_and_its_models_need_the_table_no_more(sweep, workspace, tmp_pat
     words = model.decode(model.sample(1, prompt="snow sun")[0]).split()
     assert words[:2] == ["snow", "sun"]
     assert set(words) <= set(STATES)
+
+
+def test_an_edited_table_is_named_as_what_has_changed(sweep, workspace, tmp_path):
+    path = sweep({"eval.steps": ["100%"]})
+    run_here(path)
+    pd.DataFrame(np.sqrt(T), STATES, STATES).to_csv(tmp_path / "table.csv")
+    errors = " ".join(langdit_here("show", path)[2].split())
+    assert ", the contents of data.transitions have changed. To read" in errors
 
 
 def test_a_language_model_may_score_a_chain(sweep, workspace, scorer, monkeypatch):

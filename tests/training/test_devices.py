@@ -8,9 +8,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from langdit import registry
+from langdit.config.corpus.chain import Chain
 from langdit.formulations.building import build
 from langdit.formulations.gaussian import formulation
 from langdit.formulations.language_model import Given, Sampling
+from langdit.formulations.perfect import with_perfect_denoiser
 from langdit.model.layers import rotary_tables
 from langdit.model.randomness import Draws
 from tests.support import RUNGS, tiny_spec
@@ -82,6 +84,15 @@ EVERY_TASK = pytest.mark.parametrize("task", [train, sample, continue_prompts, n
 @pytest.mark.parametrize("part", FORMULATIONS, ids=lambda part: part.name)
 def test_everything_stays_on_the_device(on_device, part, task):
     assert task(on_device(part)).device == DEVICE
+
+
+@pytest.mark.parametrize("task", [sample, continue_prompts, nelbo])
+@pytest.mark.parametrize("part", FORMULATIONS, ids=lambda part: part.name)
+def test_the_perfect_denoiser_stays_on_the_device(on_device, part, task):
+    model = on_device(part)
+    states = model.spec.model.vocab_rows
+    chain = Chain.of(list(map(str, range(states))), np.ones((states, states)))
+    assert task(with_perfect_denoiser(model, chain)).device == DEVICE
 
 
 @EVERY_TASK

@@ -21,7 +21,7 @@ from langdit.config.settings.groups import (
 from langdit.config.settings.parts import chosen_formulation
 from langdit.errors import suggest
 from langdit.registry.kinds import KINDS
-from langdit.registry.metrics import AT_MATCHED_ENTROPY, CHAIN_METRICS, METRICS, Metric
+from langdit.registry.metrics import AT_MATCHED_ENTROPY, CHAIN_COLUMNS, CHAIN_METRICS, METRICS, Metric
 from langdit.registry.table import Part
 from langdit.registry.traits import FormulationSettings, Traits
 from langdit.values import SettingError, Settings, ambiguous_ratio
@@ -181,6 +181,17 @@ class RunSpec(Settings):
                 "eval.scorer",
                 "data.source",
             )
+        return self
+
+    @model_validator(mode="after")
+    def _metrics_fit_the_source(self) -> Self:
+        for part in self.chosen("metric"):
+            if part.metric in CHAIN_METRICS and not self.data.is_markov:
+                problem = f"eval.metrics: {part.name} needs data.source: {MARKOV}. Remove it, or use another scale."
+                raise SettingError(problem, "eval.metrics", "data.source")
+            if part.plugin and self.data.is_markov and part.name.startswith(CHAIN_COLUMNS):
+                problem = f"a chain's results have a column such as '{part.name}' already."
+                raise SettingError(f"eval.metrics: {problem} Give your metric another name.", "eval.metrics")
         return self
 
     @property

@@ -51,14 +51,22 @@ class Prober:
         """Makes each missing probe of the step that a process with these plugins may make."""
         for pending in self.distributed.on_rank_zero(lambda: self._due(step)):
             if self.run.plugins_for(pending) == plugin_ids:
-                self._probe(step, pending.probe)
+                started = time.perf_counter()
+                model = self._load(step)
+                if model is None:
+                    return
+                series = self._measure(model, step, pending.probe)
+                if self.distributed.is_rank_zero:
+                    self._store(step, pending.probe, series, time.perf_counter() - started)
 
     def _due(self, step: int) -> list[PendingProbe]:
-        """A plugin's probe waits until the run is done, so that its failure can hold up no other result."""
+        """A plugin's probes and those of its formulation wait until the run is done, so a failure holds nothing up."""
         status = run_status(self.run, self.folder)
         missing = [pending for pending in status.missing_probes if pending.step == step]
         built_in = [pending for pending in missing if not pending.probe.plugin_id]
-        return sorted(missing, key=lambda pending: pending not in built_in) if status.status == "done" else built_in
+        if status.status == "done":
+            return built_in + [pending for pending in missing if pending.probe.plugin_id]
+        return [] if self.run.spec().parts["formulation"].plugin else built_in
 
     @cached_property
     def _levels(self) -> tuple[float, ...]:
@@ -71,32 +79,27 @@ class Prober:
         try:
             model.load_state_dict(Checkpoint.of(self.folder, step).tensors("ema"))
         except DamagedFileError as error:
-            damage = f"{error} Its probes are left out."
+            damage = f"{error} Its probes are left out until it is whole."
         if damage := max(self.distributed.gather(damage)):
-            if self.distributed.is_rank_zero and damage not in self.folder.state().warnings:
+            if self.distributed.is_rank_zero:
+                self.folder.update_state(unprobed=sorted({*self.folder.state().unprobed, step}))
                 self.folder.warn(damage)
             return None
         check_wiring(model.to(self.distributed.device))
         return model.eval().requires_grad_(False)
 
-    def _measure(self, step: int, probe: Probe) -> Series:
-        levels = self._levels
-        model = self._load(step)
-        if model is None:
-            return {}
+    def _measure(self, model: LanguageModel, step: int, probe: Probe) -> Series:
         part = registry.recorded("probe", probe.name, probe.plugin_id)
+        if not part.plugin and not model.has_built_in_noise():
+            return {}
         sharder = Sharder(self.distributed, self.should_stop)
-        held_out = HeldOut(model, self.corpus, probe.seed, levels, self.micro_batch, sharder, self.should_stop)
+        held_out = HeldOut(model, self.corpus, probe.seed, self._levels, self.micro_batch, sharder, self.should_stop)
         # Hooks do not fire in compiled code.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), seeded(model.device, "probe", probe.seed):
             curves = part.call(model, held_out, options=part.options.model_validate_json(probe.options))
         return _checked(curves, part, step)
 
-    def _probe(self, step: int, probe: Probe) -> None:
-        started = time.perf_counter()
-        series = self._measure(step, probe)
-        if not self.distributed.is_rank_zero:
-            return
+    def _store(self, step: int, probe: Probe, series: Series, seconds: float) -> None:
         validation = series.get(VALIDATION_SERIES) if probe.name == DEFAULT_PROBE else None
         record = {
             "step": step,
@@ -107,7 +110,7 @@ class Prober:
             "family": self.run.spec().traits.family,
             "series": series,
             "metrics": {VALIDATION_KEY: fmean(value for _, value in validation)} if validation else {},
-            "seconds": time.perf_counter() - started,
+            "seconds": seconds,
             "provenance": device_provenance(self.distributed.device),
             "time": time.time(),
         }

@@ -77,6 +77,8 @@ class RunState(Settings):
     warnings: tuple[str, ...] = ()
     redo: tuple[int, ...] = ()
     """The steps whose checkpoints are damaged and needed."""
+    unprobed: tuple[int, ...] = ()
+    """The steps whose checkpoints a probe found damaged. A probe trains nothing, so they are left out."""
 
 
 class _EvaluationEntry(NamedTuple):
@@ -198,6 +200,13 @@ class RunFolder:
                         self.store.move(f"{self.path}/{kind}/{name}", f"{target}/{kind}-{name.partition('-')[2]}")
         if self.store.files(self.checkpoint_path(step)):  # An attempt that was killed may have moved it.
             self.store.move(self.checkpoint_path(step), f"{target}/checkpoint")
+        self.allow_probes(step)
+
+    def allow_probes(self, step: int) -> None:
+        """Forgets that a probe found the step's checkpoint damaged."""
+        unprobed = self.state().unprobed
+        if step in unprobed:
+            self.update_state(unprobed=[each for each in unprobed if each != step])
 
     def _result_path(self, kind: str, step: int, name: str) -> str:
         return f"{self.path}/{kind}/{step:09d}-{name}.json"

@@ -69,7 +69,7 @@ def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
     elif state.attempts or step:
         status = "partial"
     lacking = [each for eval_key, each in run.wanted_probes.items() if eval_key not in times and each.step <= step]
-    missing = tuple(each for each in lacking if each.step in checkpoints)
+    missing = tuple(each for each in lacking if each.step in checkpoints and each.step not in state.unprobed)
     lost = tuple(each for each in lacking if each.step not in (*checkpoints, *state.redo))
     return RunStatus(status, step, times, state, missing, lost)
 

@@ -89,14 +89,21 @@ def with_rounds_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
     return replace(asked, rounds=tuple(added for added in rounds if added.seeds or added.samples))
 
 
+def edited_probes(stored: SweepPlan, asked: SweepPlan) -> list[str]:
+    """The names of the stored plan's probes that are asked for with another plugin or other options."""
+    latest = {probe.name: (probe.plugin_id, probe.options) for run in asked.planned for probe in run.probes}
+    shown = {probe.name: (probe.plugin_id, probe.options) for run in stored.planned for probe in run.shown_probes}
+    return [name for name, made_by in shown.items() if latest.get(name, made_by) != made_by]
+
+
 def with_probes_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
     """The asked plan, still showing the stored one's probes. One that is asked for again replaces its namesake."""
     names = earlier_names(stored, asked)
-    latest = {probe.name: probe.id for run in asked.planned for probe in run.probes}
+    edited = edited_probes(stored, asked)
 
     def carried(run: Run) -> Run:
         earlier = stored.variants[names[run.variant]].shown_probes if run.variant in names else []
-        kept = [probe for probe in earlier if probe not in run.probes and latest.get(probe.name, probe.id) == probe.id]
+        kept = [probe for probe in earlier if probe not in run.probes and probe.name not in edited]
         return run.model_copy(update={"earlier_probes": tuple(kept)})
 
     return replace(asked, planned=tuple(map(carried, asked.planned)))
@@ -108,7 +115,8 @@ def _changed_settings(stored: Run, asked: Run) -> list[str]:
         was = stored.settings.get(key, value)
         if key in asked.content_hashes:
             if stored.content_hashes[key] != asked.content_hashes[key]:
-                changes.append(f"the contents of {key} have changed" if was == value else f"{key} is now {value}")
+                file = "data.transitions" if key.startswith("data.") and asked.settings["data.transitions"] else key
+                changes.append(f"the contents of {file} have changed" if was == value else f"{key} is now {value}")
         elif was != value and not key.startswith(NOT_OF_A_STUDY):
             changes.append(f"{key} was {show(was)} and is {show(value)}")
     if stored.plugin_ids != asked.plugin_ids:
