@@ -41,13 +41,13 @@ def test_a_guide_shows_the_plan_that_its_command_prints(guide, tmp_path, monkeyp
 
 @needs_latex
 @pytest.mark.slow
-def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, scorer, monkeypatch):
+def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_sweep(tmp_path, scorer)
+    (tmp_path / "mini.yaml").write_text("base: markov\ntrain.steps: 12\neval: {steps: 100%, nfe: 2, nelbo_rows: 64}\n")
     (tmp_path / "brief.yaml").write_text("base: mini.yaml\ntrain.steps: 4\n")
     page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
     smaller = {
-        "scale: laptop": "scale: mini.yaml",
+        "scale: markov": "scale: mini.yaml",
         "--scale smoke": "--scale brief.yaml",
         "--within 5%": "--within 50%",
     }
@@ -71,9 +71,10 @@ def test_the_tutorial_ends_in_a_table_in_a_paper(tmp_path, scorer, monkeypatch):
     runs = langdit.analysis.load("runs", "relu").runs
     assert runs["variant"].nunique() == 3
     assert runs["parameters"].nunique() == 1
+    assert set(langdit.analysis.load_probes("runs", "relu")["probe"]) == {"loss_by_noise", "attention"}
     assert "Overfull" not in output_of["pdflatex -interaction=nonstopmode paper.tex"]
-    paper = subprocess.run(["pdftotext", "-layout", "paper.pdf", "-"], capture_output=True, text=True, check=True)
-    assert re.search(r"Squared ReLU.*GELU.*\d\.\d", paper.stdout)
+    paper = subprocess.run(["pdftotext", "-raw", "paper.pdf", "-"], capture_output=True, text=True, check=True)
+    assert re.search(r"Squared ReLU vs GELU 3 \S?\d\.\d{3} \[", " ".join(paper.stdout.split()))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import yaml
 
 import langdit
 from langdit import bench
@@ -104,3 +105,23 @@ def test_the_gpu_scale_fits_in_six_gigabytes_of_a_card():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert rows >= 16
     assert all(map(math.isfinite, losses))
+
+
+@EVERY
+def test_probes_and_the_perfect_denoiser_on_a_gpu(change, tmp_path, workspace):
+    table = tmp_path / "chain.csv"
+    table.write_text("a,b,c\n8,1,1\n1,8,1\n2,1,7\n")
+    settings = change | {"data.transitions": str(table), "train.steps": 30, "train.warmup": 5, "eval.steps": "100%"}
+    settings |= {"train.precision": "bf16", "resources.compile": True, "resources.device": "cuda"}
+    sweep = tmp_path / "chain.yaml"
+    sweep.write_text(yaml.safe_dump({"scale": "markov", "seeds": [1], "ladder": {"R1": settings}}))
+    probes = ["loss_by_noise", "attention"]
+    if change not in (MASKED, AUTOREGRESSIVE):
+        probes += ["codebook_gradient", "confidence"]
+    run_here(sweep, "--set", f"eval.probes={','.join(probes)}")
+    (found,) = langdit.analysis.load(workspace).evaluations.itertuples()
+    assert abs(found.perfect_excess_nelbo) < 4 * found.nelbo_se + 0.02
+    assert found.perfect_transition_kl < found.shuffled_transition_kl / 10
+    curves = langdit.analysis.load_probes(workspace)
+    assert set(curves["probe"]) == set(probes)
+    assert curves[curves["series"] != "rank_correlation"]["value"].map(math.isfinite).all()
