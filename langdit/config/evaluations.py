@@ -81,7 +81,7 @@ def inapplicable(spec: RunSpec) -> dict[tuple[str, str], str]:
 
 
 def _probe_applies(part: Part, spec: RunSpec) -> bool:
-    return not part.families or spec.traits.family in part.families
+    return not part.families or spec.traits.family.lower() in map(str.lower, part.families)
 
 
 def probes_of(spec: RunSpec) -> tuple[Probe, ...]:

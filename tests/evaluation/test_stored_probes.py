@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +12,8 @@ from mlflow import MlflowClient
 
 import langdit
 from langdit.analysis import load_probes
-from langdit.evaluation.probes.held_out import HeldOut, starting_levels
+from langdit.evaluation.probes.held_out import HeldOut, Rows, starting_levels
+from langdit.evaluation.probes.prober import Prober
 from langdit.formulations.building import build
 from langdit.tracking.mirror import Mirror
 from langdit.tracking.sync_state import mirrored_runs
@@ -239,6 +241,8 @@ def test_a_continued_run_and_an_alias_have_their_own_steps(tmp_path, scorer, wor
         ("{'a': {0: torch.ones(2)}}", "must give {series: {x: value}}"),
         ("{'a': 1.0}", "Its series 'a' is not so"),
         ("None", "not a NoneType"),
+        ("{'a': {torch.ones(()): 1, torch.ones(()): 2}}", "gave 'a' twice at x = 1"),
+        ("held_out.by_level(lambda gamma: 1.0)", "must give {series: value}, not a float"),
     ],
 )
 def test_a_failing_probe_is_named_and_loses_nothing(body, said, tmp_path, scorer, workspace):
@@ -279,6 +283,48 @@ def test_a_probe_that_changes_its_model_affects_no_other(tmp_path, scorer, works
     assert values["done"] == [1]
     assert values["gradients"] == [0]
     assert values["loss"] == pytest.approx([values["cross_entropy"][3]])
+
+
+GRADIENT = """
+@plugins.probe("gradient", x="layer", family="Gaussian")
+def gradient(model, held_out):
+    model.requires_grad_()
+    with torch.enable_grad():
+        for rows in held_out:
+            rows.vocabulary.loss(rows.features(0.0), rows.tokens, torch.ones(len(rows.tokens))).total.backward()
+    return {"norm": {0: model.embedding.grad.norm()}}
+"""
+
+
+def test_a_probes_gradient_is_the_same_however_many_rows_come_at_once(tmp_path, scorer, workspace):
+    sweep = with_plugins(tmp_path, scorer, {"eval.probes": []}, probe=GRADIENT)
+    run_here(sweep)
+    shutil.copytree(workspace, tmp_path / "fewer")
+    run_here(sweep, "--set", "eval.probes=gradient")
+    run_here(
+        sweep, "--set", "eval.probes=gradient", "--set", "resources.micro_batch=3", "--workspace", tmp_path / "fewer"
+    )
+    one, other = (load_probes(place)["value"].item() for place in (workspace, tmp_path / "fewer"))
+    assert one > 0
+    assert one == pytest.approx(other, rel=1e-4)
+
+
+def test_a_probe_that_was_interrupted_stores_nothing_and_is_made_again(tmp_path, scorer, workspace, monkeypatch):
+    sweep = write_sweep(tmp_path, scorer)
+    run_here(sweep, "--set", "eval.probes=[]")
+    levels = []
+    level = Rows.level
+    with monkeypatch.context() as meanwhile:
+        meanwhile.setattr(Rows, "level", lambda rows, gamma: levels.append(gamma) or level(rows, gamma))
+        prober = Prober.probe_step
+        meanwhile.setattr(
+            Prober, "probe_step", lambda self, *given: prober(replace(self, should_stop=lambda: bool(levels)), *given)
+        )
+        run_here(sweep, expect=1)
+    assert len(set(levels)) == 1
+    assert load_probes(workspace).empty
+    run_here(sweep)
+    assert len(load_probes(workspace)) == 4 * 16
 
 
 def test_a_probes_plugin_has_an_attempt_of_its_own_and_an_edit_replaces_its_curves(tmp_path, scorer, workspace):

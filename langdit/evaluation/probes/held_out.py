@@ -60,7 +60,11 @@ class Rows:
     tokens: Tensor
     """[B, L]"""
     draws: Draws
-    vocabulary: Vocabulary
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The operations over the head. These rows have their own, since a backward pass frees its codebook's graph."""
+        return self.model.vocabulary()
 
     def level(self, gamma: float) -> Tensor:
         """Returns γ as the tensor [B] that a Gaussian model's methods take."""
@@ -117,11 +121,10 @@ class HeldOut:
 
     def __iter__(self) -> Iterator[Rows]:
         size = rows_at_once(self.model, self.micro_batch, gradients=torch.is_grad_enabled())
-        vocabulary = self.model.vocabulary()
         for index, tokens in enumerate(self.tokens.split(size)):
             self.heartbeat()
             ids = range(index * size, index * size + len(tokens))
-            yield Rows(self.model, tokens, Draws(self.seed, 0, ids, tokens.device), vocabulary)
+            yield Rows(self.model, tokens, Draws(self.seed, 0, ids, tokens.device))
 
     def map(self, measure: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Returns `measure(item)` for each item. The run's workers share the items, and all get every result."""
@@ -129,9 +132,15 @@ class HeldOut:
 
     def by_level(self, measure: Callable[[float], Mapping[str, SupportsFloat]]) -> Curves:
         """Makes curves from `measure(gamma)`, which gives a number for each series at one level."""
-        found = self.map(lambda gamma: {name: float(value) for name, value in measure(gamma).items()}, self.levels)
+        found = self.map(lambda gamma: _numbers(measure(gamma)), self.levels)
         curves: Curves = {}
         for gamma, values in zip(self.levels, found, strict=True):
             for name, value in values.items():
                 curves.setdefault(name, {})[gamma] = value
         return curves
+
+
+def _numbers(measured: Mapping[str, SupportsFloat]) -> dict[str, float]:
+    if not isinstance(measured, Mapping):
+        raise TypeError(f"the function of by_level must give {{series: value}}, not a {type(measured).__name__}.")
+    return {name: float(value) for name, value in measured.items()}

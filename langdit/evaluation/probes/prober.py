@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -131,6 +132,9 @@ def _checked(curves: Any, part: Part, step: int) -> Series:
             raise InputError(f"{shape}. Its series {name!r} is not so.") from None
         if not isinstance(name, str):
             raise InputError(f"{shape}. {name!r} is no name.")
+        for (x, _), (following, _) in pairwise(series[name]):
+            if x == following:
+                raise InputError(f"{definitions([part])} gave {name!r} twice at x = {x:g}. Use plain numbers as x.")
         for x, value in series[name]:
             if part.origin and not (math.isfinite(x) and math.isfinite(value)):
                 raise InputError(
