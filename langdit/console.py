@@ -68,7 +68,8 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
                 Text(printable(columns[index])), justify="left" if columns[index] in left else "right", overflow="fold"
             )
         for row in cells:
-            table.add_row(*(Text(row[index]) for index in group))
+            if not place or any(row[index] for index in group[1:]):
+                table.add_row(*(Text(row[index]) for index in group))
         if place:
             console.print()
         console.print(table)

@@ -17,6 +17,7 @@ _TALLIES: dict[Movement, str] = {
     "with": "moved with",
     "against": "moved against",
     "within": "stayed within the margin for",
+    "not with": "moved by under the margin with",
     "unresolved": "is not resolved for",
 }
 
@@ -30,13 +31,14 @@ def _figures(evidence: Evidence) -> str:
 
 
 def _movement(findings: Findings, contrast: Contrast, evidence: Evidence) -> str:
-    margin = f"±{formatting.amount(evidence.metric or LIKELIHOOD, findings.margin)}"
+    margin = formatting.amount(evidence.metric or LIKELIHOOD, findings.margin)
     # The context gain is a difference of two losses, so a fall in it need not be for the worse.
     verdict = f", for the {'worse' if contrast.finding == contrast.metric.better else 'better'}"
     phrases = {
         "with": "moved with it",
         "against": "moved against it" + (verdict if evidence.metric else ""),
-        "within": f"stayed within {margin}" + ("" if evidence.metric else " at every level"),
+        "within": f"stayed within ±{margin}" + ("" if evidence.metric else " at every level"),
+        "not with": f"moved with it by under {margin}{'' if evidence.metric else ' on average'}, if at all",
         "unresolved": "is not resolved",
     }
     return phrases[evidence.movement]
@@ -46,16 +48,15 @@ def sentence(findings: Findings, contrast: Contrast) -> str:
     """Says how the other measures moved with a settled finding. It is empty if none was compared."""
     measured = findings.evidence[contrast]
     if not measured:
-        return ""
+        return "Only the sampling differs: the sides are the same runs." if contrast.is_of_one_model else ""
     text = ", and ".join(
         f"the {_name(each)} {_movement(findings, contrast, each)} ({_figures(each)})"
         + wording.own_seeds(each.change.n, contrast.estimate.n)
         for each in measured
     )
     is_of_samples = contrast.metric.of_text or contrast.metric.stage == "temperatures"
-    if is_of_samples and all(each.movement in ("within", "unresolved") for each in measured):
-        so_far = " so far" if any(each.movement == "unresolved" for each in measured) else ""
-        return f"Only the samples show it{so_far}: {text}."
+    if is_of_samples and all(each.movement in ("within", "not with") for each in measured):
+        return f"Only the samples show it: {text}."
     return f"{text[0].upper()}{text[1:]}."
 
 
@@ -83,7 +84,8 @@ def evidence_table(findings: Findings, contrasts: Sequence[Contrast]) -> Table:
         rows.append(row)
     note = (
         "A measure moves with a finding if it is better where that is better, or worse where it is worse. More context "
-        "gain counts as better. Within means inside the margin. The intervals are uncorrected, so this is no finding."
+        "gain counts as better. Within means inside the margin, and not with means at most that far the finding's way. "
+        "The intervals are uncorrected, so this is no finding."
     )
     return Table("evidence", "What moved with the other settled findings", rows, [note])
 

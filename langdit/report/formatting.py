@@ -30,7 +30,7 @@ def number(metric: Metric, value: float) -> str:
     if metric.scale == "share":
         return f"{value:.1%}"
     if not metric.logarithmic:
-        return f"{value:.3f}"
+        return f"{value:z.3f}"
     if value < 1000:
         return f"{value:.2f}"
     return f"{value:,.0f}" if value < 1e7 else f"{value:.2g}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import compress
 from typing import Literal, NamedTuple
 
 from matplotlib.font_manager import FontProperties
@@ -68,6 +69,11 @@ def _fits(columns: Sequence[Column]) -> bool:
     return sum(column.width + _PADDING for column in columns) <= _PAGE_WIDTH
 
 
+def _without_empty_rows(block: Sequence[Column], keys: int) -> list[Column]:
+    is_filled = list(map(any, zip(*(column.cells for column in block[keys:]), strict=True)))
+    return [column._replace(cells=list(compress(column.cells, is_filled))) for column in block]
+
+
 def _blocks(table: Table) -> list[list[Column]]:
     """The whole table if it fits. Otherwise each block repeats the leading columns that tell the rows apart."""
     parts = list(zip(table.columns, zip(*table.cells, strict=True), table.numeric, strict=True))
@@ -84,7 +90,7 @@ def _blocks(table: Table) -> list[list[Column]]:
         if not _fits([*blocks[-1], column]):
             blocks.append(list(keys))
         blocks[-1].append(column)
-    return blocks
+    return [blocks[0], *(_without_empty_rows(block, count) for block in blocks[1:])]
 
 
 def page_tables(tables: Iterable[Table]) -> list[PageTable]:

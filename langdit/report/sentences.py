@@ -1,8 +1,9 @@
 """A sweep's findings, in plain sentences."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from langdit.registry.metrics import REFERENCES, TRANSITION_KL
 from langdit.report import evidence, formatting, wording
 from langdit.stats.contrasts import ComparisonResult, Contrast
 from langdit.stats.findings import Findings
@@ -134,11 +135,10 @@ def _family_sentences(findings: Findings, members: Sequence[ComparisonResult]) -
 def _other_metrics(findings: Findings, result: ComparisonResult) -> str:
     headline = result.headlines.get(findings.metric.name)
     told = {each.metric for each in findings.evidence.get(headline, ())} if headline else set()
-    if told & {result.likelihood} or findings.metric.stage == result.likelihood.stage:
-        # The excess NELBO differs by just what the NELBO does.
-        told |= {each for each in (result.likelihood, *findings.further_metrics) if each.stage == "likelihood"}
+    if headline and headline.is_of_one_model:
+        told.add(result.likelihood)
     said = []
-    for metric in dict.fromkeys([result.likelihood, *findings.further_metrics]):
+    for metric in findings.without_repeats([result.likelihood, *findings.further_metrics]):
         contrast = result.headlines.get(metric.name)
         if contrast and contrast.estimate.n > 1 and metric not in {findings.metric, *told}:
             said.append(f"{metric.label} is {contrast.finding} ({formatting.signed(metric, contrast.estimate.mean)})")
@@ -195,6 +195,47 @@ def _trend_sentences(findings: Findings) -> Iterator[str]:
         yield f"No interval for {lacking} of the {planned} trend(s) with size: that needs two seeds with every size."
 
 
+def _distance_from_truth(findings: Findings) -> Iterator[str]:
+    """On a chain, how far the models are from it, and how far they would be without the network's error."""
+    metric = TRANSITION_KL
+
+    def span(values: Iterable[float]) -> str:
+        ordered = sorted(values)
+        return " to ".join(dict.fromkeys(formatting.number(metric, end) for end in (ordered[0], ordered[-1])))
+
+    measured = [findings.measurements[name] for name in findings.shown]
+    measured = [each for each in measured if metric.name in each.estimates and each.estimates[metric.name].n]
+    references = {tuple(each.settings[f"{kind}_{metric.name}"] for kind in REFERENCES) for each in measured}
+    if len(references) != 1:
+        return  # There is no chain, or the variants' floors differ.
+    real, shuffled = (formatting.number(metric, value) for value in references.pop())
+    text = (
+        f"The variants' {metric.label} is {span(each.estimates[metric.name].mean for each in measured)}, where real "
+        f"text has {real} and shuffled text {shuffled}."
+    )
+    if perfect := [level.mean for each in measured if (level := each.perfect(metric)).n]:
+        some = "" if len(perfect) == len(measured) else f" for the {len(perfect)} that can have one"
+        text += f" With a perfect denoiser in the place of the network, it is {span(perfect)}{some}."
+    yield text
+
+
+def terms(findings: Findings) -> str:
+    """Explains the words that the findings' sentences use."""
+    notes = ["Ranges are 95% intervals over seeds. Open means that the seeds do not settle it."]
+    if findings.metric.rewards_repetition:
+        notes.append("GenPPL is the perplexity of a model's samples under another model.")
+    if TRANSITION_KL in findings.further_metrics:
+        notes.append(f"{TRANSITION_KL.label} is how far the samples are from the true Markov chain, in nats a token.")
+    measured = [each.metric for own in findings.evidence.values() for each in own]
+    if findings.likelihood in measured:
+        notes.append("The NELBO is a bound on the held-out loss.")
+    if None in measured:
+        notes.append("The context gain is what a network gets from the other positions, as a mean over its curve.")
+    if measured:
+        notes.append("What moved with a finding goes by intervals that are not corrected.")
+    return " ".join(notes)
+
+
 def finding_sentences(findings: Findings) -> list[str]:
     """The findings under the headline metric, family by family, then unusual runs, trends and what is missing."""
     sentences = []
@@ -204,6 +245,7 @@ def finding_sentences(findings: Findings) -> list[str]:
     sentences += _unusual_sentences(findings)
     sentences += evidence.on_unusual_runs(findings)
     sentences += _trend_sentences(findings)
+    sentences += _distance_from_truth(findings)
     lacking = [each for each in findings.comparisons if findings.metric.name in each.obstacles]
     for why, count in Counter(wording.obstacle(each, findings.metric) for each in lacking).items():
         sentences.append(f"No result for {count} of the {len(findings.comparisons)} comparisons: {why}.")

@@ -6,8 +6,9 @@ from functools import cached_property
 
 import pandas as pd
 
+from langdit.registry.metrics import CHAIN_METRICS
 from langdit.report import evidence, rounds
-from langdit.report.sentences import finding_sentences, untold
+from langdit.report.sentences import finding_sentences, terms, untold
 from langdit.report.tables import appendix, comparisons, frames, published, variants
 from langdit.report.tables.ladder import table_4
 from langdit.report.tables.table import Table
@@ -40,6 +41,11 @@ class Summary:
         if self.progress:
             sentences.append(rounds.outcome(self.plan, self.findings, self.progress))
         return sentences
+
+    @cached_property
+    def terms(self) -> str:
+        """Explains the words that the sentences use."""
+        return terms(self.findings)
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -85,6 +91,10 @@ class Summary:
             tables.append(rounds.rounds_table(self.plan, findings, self.progress.rule))
         tables.append(appendix.missing_table(findings))
         return [table for table in tables if table.rows]
+
+    def is_background(self, table: Table) -> bool:
+        """Whether few readers need it. The table of measures is an answer only if the sweep asked for more."""
+        return table.name == "measures" and set(self.findings.further_metrics) <= set(CHAIN_METRICS)
 
     @cached_property
     def contrasts(self) -> pd.DataFrame:

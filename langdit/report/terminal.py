@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 
 from rich import box
 from rich.console import Console
@@ -10,21 +11,21 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from langdit.console import UNWRAPPED, messages, print_line, print_table, results_console
-from langdit.registry.metrics import ENTROPY
+from langdit.registry.metrics import ENTROPY, TRANSITION_KL
 from langdit.report import formatting, wording
 from langdit.report.summary import Summary
 from langdit.report.tables import published
 from langdit.report.tables.comparisons import FAMILY_TABLES
 from langdit.report.tables.table import Table
-from langdit.report.tables.variants import ERRORS_NOTE
+from langdit.report.tables.variants import ERRORS_NOTE, UNITS_NOTE
 from langdit.stats.findings import Findings
 from langdit.text import printable
 
 _WIDTH = 80
 _PLOT_WIDTH = 38
 _IN_THE_MAIN_TABLE = ("table4", *(name for name, _ in FAMILY_TABLES.values()))
-_WRAPPED = ("Comparison", "Step", "Finding", "Variant", "Best value", "Measure")
-_NEVER_SPLIT = ("best", "trends")
+_WRAPPED = ("Comparison", "Step", "Finding", "Variant", "Against", "Best value", "Measure")
+_NEVER_SPLIT = ("best", "trends", "measures")
 """Their first column alone does not tell their rows apart."""
 
 
@@ -76,17 +77,20 @@ def print_provisional(summary: Summary) -> None:
 
 def _each_variant(findings: Findings, quality: Table) -> Table:
     """The headline with its interval, and the means of the few others that say whether to trust it."""
-    others = [each.label for each in (findings.likelihood, ENTROPY, *findings.further_metrics)]
+    # Repetition cannot win the KL, so that needs no entropy beside it, and the excess says more than the NELBO.
+    usual = () if findings.metric == TRANSITION_KL else (findings.likelihood, ENTROPY)
+    others = [each.label for each in (*usual, *findings.further_metrics)]
+    left_out = [ERRORS_NOTE] if usual else [ERRORS_NOTE, UNITS_NOTE]
     columns = dict.fromkeys(["Variant", "Step", "Seeds", findings.metric.label, *others, "Calls", "Sampling FLOPs"])
     rows = [{column: row.get(column, "") for column in columns} for row in quality.rows]
     for row in rows:
         row |= {column: re.sub(r" \[.*\]", "", row[column]) for column in others if column != findings.metric.label}
-    return Table(quality.name, "Each variant", rows, [note for note in quality.notes if note != ERRORS_NOTE])
+    return Table(quality.name, "Each variant", rows, [note for note in quality.notes if note not in left_out])
 
 
 def _further_tables(summary: Summary) -> Iterator[Table]:
     """What the main table has not said. The report has them all, whole."""
-    for table in summary.tables:
+    for table in filterfalse(summary.is_background, summary.tables):
         if table.name == "quality":
             yield _each_variant(summary.findings, table)
         elif published.COLUMN in table.columns or not table.name.startswith(_IN_THE_MAIN_TABLE):
@@ -106,6 +110,8 @@ def print_summary(summary: Summary) -> None:
     said = set(summary.overview.notes)
     print_line(summary.plan.heading, "bold")
     _print_sentences(console, summary.sentences)
+    if summary.findings.headlines:
+        print_line(summary.terms, "dim")
     for warning in summary.warnings:
         print_line(f"Warning: {warning}", "yellow")
     if summary.findings.headlines:

@@ -12,7 +12,6 @@ import matplotlib
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from langdit.registry.metrics import CHAIN_METRICS
 from langdit.report.figures import PROBE_PREFIX, draw_figures
 from langdit.report.figures.canvas import STYLE
 from langdit.report.folder import write_files
@@ -120,9 +119,7 @@ class _Report:
         if findings.headlines:
             stem = self._stem("tables", plan.name, "compact")
             self.files[f"{stem}.tex"] = compact_latex(findings, summary.warnings).encode()
-        # The table of measures is a sweep's answer only where the sweep asked for further ones.
-        asked_for = set(findings.further_metrics).difference(CHAIN_METRICS)
-        folded = [table for table in results if table.name == "measures" and not asked_for]
+        folded = list(filter(summary.is_background, results))
         section: dict[str, Any] = {"heading": heading, "summary": summary}
         section["results"] = page_tables(table for table in results if table not in folded)
         section["background"] = page_tables([*folded, *background])

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from langdit.registry.metrics import TRANSITION_KL, Metric
+from langdit.registry.metrics import LIKELIHOOD, TRANSITION_KL, Metric
 from langdit.stats.alignment import (
     Obstacle,
     Sides,
@@ -54,6 +54,11 @@ class Difference:
         return all(side.is_headline for side in self.sides.values())
 
     @property
+    def is_of_one_model(self) -> bool:
+        """Whether all sides are the same runs at the same step, and so differ only in how they are evaluated."""
+        return len({(side.variant.first_run_id, side.step) for side in self.sides.values()}) == 1
+
+    @property
     def steps(self) -> dict[str, int]:
         """The step at which each side is read."""
         return {name: side.step for name, side in self.sides.items()}
@@ -90,6 +95,20 @@ class Contrast(Difference):
     """What would narrow the interval more: 'samples' or 'seeds', or '' if that is unknown."""
     diversity_losses: tuple["Contrast", ...] = ()
     """GenPPL rewards repetition, so a gain in it comes with the contrasts of any diversity that it gave up."""
+
+    @property
+    def may_be_estimator_noise(self) -> bool:
+        """Whether it is a NELBO's that excludes zero, but by less than noise that no seed shows.
+
+        Every seed gets the same draws. Their error cancels between like sides, and not between formulations.
+        """
+        formulations = {side.variant.settings["formulation.name"] for side in self.sides.values()}
+        if self.metric != LIKELIHOOD or len(formulations) == 1 or not self.estimate.p < ALPHA:
+            return False
+        errors = (
+            self.comparison.weights[name] * side.mean[f"{LIKELIHOOD.name}_se"] for name, side in self.sides.items()
+        )
+        return abs(self.estimate.mean) < _NORMAL_QUANTILE * math.hypot(*errors)
 
 
 @dataclass(frozen=True, eq=False)

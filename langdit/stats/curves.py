@@ -25,12 +25,12 @@ class Validation:
 
 @dataclass(frozen=True)
 class Interaction:
-    """Two factors of a crossing, with GenPPL's mean over the other factors and the seeds."""
+    """Two factors of a crossing, with a metric's mean over the other factors and the seeds."""
 
     first: Comparison
     second: Comparison
     means: dict[tuple[bool, bool], float]
-    """By whether each of the two is on."""
+    """By whether each of the two is on. They are logarithms, if the metric has a log scale."""
 
 
 def compute_interactions(results: Results, comparisons: Sequence[Comparison], metric: Metric) -> list[Interaction]:
@@ -47,7 +47,7 @@ def compute_interactions(results: Results, comparisons: Sequence[Comparison], me
         for first_on, second_on in product((False, True), repeat=2):
             cells = [name for name, weight in first.weights.items() if (weight > 0) == first_on]
             cells = [name for name in cells if (second.weights[name] > 0) == second_on]
-            means[first_on, second_on] = np.exp(values[cells].to_numpy().mean())
+            means[first_on, second_on] = values[cells].to_numpy().mean()
         found.append(Interaction(first, second, means))
     return found
 

@@ -10,8 +10,9 @@ from langdit.stats.probes import CONTEXT_GAIN, CurveContrast, Curves, ProbeCurve
 from langdit.stats.results import Measurement
 from langdit.stats.unusual import Apart, Floats, Peers, set_apart
 
-Movement = Literal["with", "against", "within", "unresolved"]
-"""`with` is better where the finding is better, or worse where it is worse. `within` is inside the margin."""
+Movement = Literal["with", "against", "within", "not with", "unresolved"]
+"""`with` is better where the finding is better, or worse where it is worse. `within` is inside the margin, and
+`not with` is at most that far the finding's way."""
 
 
 class Evidence(NamedTuple):
@@ -24,16 +25,20 @@ class Evidence(NamedTuple):
 
 
 def _movement(change: Estimate, should_rise: bool, bounded: Sequence[Estimate], margin: float) -> Movement:
-    """An interval that includes zero shows that little moved only if all of `bounded` lie inside the margin."""
+    """As in a finding, too small to matter outranks the sign. For that, all of `bounded` must lie inside the margin."""
+    if all(-margin < each.low and each.high < margin for each in bounded):
+        return "within"
     if change.low > 0 or change.high < 0:
         return "with" if (change.mean > 0) == should_rise else "against"
-    return "within" if all(-margin < each.low and each.high < margin for each in bounded) else "unresolved"
+    return "not with" if (change.high if should_rise else -change.low) < margin else "unresolved"
 
 
 def evidence_for(
     result: ComparisonResult, headline: Metric, gen_ppl: Metric, curves: Mapping[Series, CurveContrast], margin: str
 ) -> list[Evidence]:
     """How the likelihood and the context gain moved. If the likelihood is the headline, GenPPL takes its place."""
+    if result.headlines[headline.name].is_of_one_model:
+        return []
     improved = result.headlines[headline.name].finding == headline.better
     other = gen_ppl if headline.stage == LIKELIHOOD.stage else result.likelihood
     found = []

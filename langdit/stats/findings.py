@@ -1,11 +1,19 @@
 """From contrasts to findings: every number that a report shows, as plain data."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
-from langdit.registry.metrics import AT_MATCHED_ENTROPY, GEN_PPL, METRICS, Metric
+from langdit.registry.metrics import (
+    AT_MATCHED_ENTROPY,
+    EXCESS_NELBO,
+    GEN_PPL,
+    LIKELIHOOD,
+    METRICS,
+    TRANSITION_KL,
+    Metric,
+)
 from langdit.stats.alignment import Obstacle, likelihood_for, weighted_sum, why_incomparable
 from langdit.stats.comparisons import GridChoice
 from langdit.stats.contrasts import ComparisonResult, Contrast, Contrasts
@@ -25,6 +33,8 @@ class Listing:
 
     measurements: list[Measurement]
     obstacles: dict[Metric, Obstacle]
+    perfect: list[Measurement]
+    """Those that have a perfect denoiser, less each that samples as an earlier one does and has much the same KL."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +45,8 @@ class Findings:
     """The headline metric."""
     gen_ppl: Metric
     """Per token or per byte, as the headline is."""
+    sampler_metric: Metric
+    """What samplers and a crossing's cells are shown by: the KL where that is the headline, and otherwise `gen_ppl`."""
     further_metrics: list[Metric]
     """Those of `eval.metrics`, and `gen_ppl` at matched entropy."""
     interval: str
@@ -79,7 +91,7 @@ class Findings:
     extended: Listing
     """The variants that continue another or are continued."""
     sampler_differences: dict[Measurement, Estimate]
-    """Differences in `gen_ppl` from the variant's first sampler, at equal calls and temperature."""
+    """Differences in `sampler_metric` from the variant's first sampler, at equal calls and temperature."""
     frontiers: dict[str, pd.DataFrame]
     interactions: list[Interaction]
     curve_contrasts: dict[ComparisonResult, dict[Series, CurveContrast]]
@@ -91,6 +103,11 @@ class Findings:
     def shown_runs(self) -> pd.DataFrame:
         """The rows of `runs` whose variants are shown."""
         return self.runs[self.runs["variant"].isin(self.shown)]
+
+    def without_repeats(self, metrics: Iterable[Metric]) -> list[Metric]:
+        """The metrics whose differences are worth showing. The excess NELBO's are the NELBO's, so one of them goes."""
+        repeat = LIKELIHOOD if self.metric == EXCESS_NELBO else EXCESS_NELBO
+        return [metric for metric in dict.fromkeys(metrics) if metric != repeat]
 
     def label(self, name: str) -> str:
         """What tables and figures call a variant or a factorial term."""
@@ -120,14 +137,27 @@ class Findings:
         ]
 
 
-def _listing(measurements: list[Measurement], further_metrics: Sequence[Metric]) -> Listing:
+def _distinct_perfect(measurements: Sequence[Measurement], margin: float) -> Iterator[Measurement]:
+    listed: dict[tuple[object, ...], list[float]] = {}
+    for each in measurements:
+        if (kl := each.perfect(TRANSITION_KL)).n:
+            sampling = each.variant.settings["formulation.name"], each.settings["sampler"], *each.calls_and_temperature
+            alike = listed.setdefault((*sampling, each.settings[f"real_{TRANSITION_KL.name}"]), [])
+            if all(abs(kl.mean - other) > margin for other in alike):
+                alike.append(kl.mean)
+                yield each
+
+
+def _listing(results: Results, measurements: list[Measurement], further_metrics: Sequence[Metric]) -> Listing:
     obstacles = {}
     for metric in (*METRICS.values(), *further_metrics):
         if obstacle := why_incomparable(
             [each.variant for each in measurements if each.estimates[metric.name].n], metric
         ):
             obstacles[metric] = obstacle
-    return Listing(measurements, obstacles)
+    at_own_steps = [each for each in measurements if each is results.measurement(each.variant.name)]
+    perfect = _distinct_perfect(at_own_steps, in_contrast_units(TRANSITION_KL, results.margin))
+    return Listing(measurements, obstacles, list(perfect))
 
 
 def _where_read(results: Results, name: str, comparisons: Sequence[ComparisonResult]) -> list[Measurement]:
@@ -180,6 +210,7 @@ def compute_findings(
     """The findings of a sweep. `only` names the variants to show, if not all, and `probes` is the table of curves."""
     metric = results.metric
     gen_ppl = metric if metric.rewards_repetition else AT_MATCHED_ENTROPY.get(metric, GEN_PPL)
+    sampler_metric = metric if metric == TRANSITION_KL else gen_ppl
     further = [each for each in results.further_metrics.values() if AT_MATCHED_ENTROPY.get(each, gen_ppl) == gen_ppl]
     measurements = {name: results.measurement(name) for name in results.variants}
     by_evaluation = {name: results.measurements(name, each.step) for name, each in measurements.items()}
@@ -196,6 +227,7 @@ def compute_findings(
     return Findings(
         metric=metric,
         gen_ppl=gen_ppl,
+        sampler_metric=sampler_metric,
         further_metrics=further,
         interval=results.interval,
         margin=results.margin,
@@ -224,17 +256,19 @@ def compute_findings(
         ladders=compute_ladders(results, comparisons, shown),
         size_series=shown_series,
         trends=[trend for trend in trends if trend.series in shown_series],
-        quality=_listing([each for name in compared for each in _where_read(results, name, comparisons)], further),
-        extended=_listing([measurements[name] for name in results.extended if name in shown], further),
+        quality=_listing(
+            results, [each for name in compared for each in _where_read(results, name, comparisons)], further
+        ),
+        extended=_listing(results, [measurements[name] for name in results.extended if name in shown], further),
         sampler_differences=dict(
-            each for name in compared for each in _sampler_differences(by_evaluation[name], gen_ppl)
+            each for name in compared for each in _sampler_differences(by_evaluation[name], sampler_metric)
         ),
         frontiers={
             name: compute_frontier(measurements[name], by_evaluation[name], gen_ppl)
             for name in shown
             if measurements[name].seeds
         },
-        interactions=compute_interactions(results, [each.comparison for each in comparisons], gen_ppl),
+        interactions=compute_interactions(results, [each.comparison for each in comparisons], sampler_metric),
         curve_contrasts=curve_contrasts,
         evidence={
             each.headlines[metric.name]: evidence_for(each, metric, gen_ppl, contrasted, results.margin)

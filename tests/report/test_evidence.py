@@ -8,6 +8,7 @@ import pytest
 
 from langdit.api.summary import summarise
 from langdit.report.figures import draw_figures
+from langdit.report.tables.table import latex_text
 from langdit.report.terminal import print_summary
 from langdit.report.writer import write_report
 from tests.planted_probes import plant_probes
@@ -48,11 +49,21 @@ def planted_pair(tmp_path, y, nelbo, gain=None, more=""):
             "which is worse. The NELBO moved with it (+0.041 [+0.016, +0.066]), "
             "and the context gain moved with it (-0.050 [-0.075, -0.025]).",
         ),
+        (-0.1, (-0.08, 0.04), None, "which is better. The NELBO is not resolved (-0.080 [-0.179, +0.019])."),
         (
             -0.1,
-            (0.001, 0.01),
+            (0.011, 0.01),
             None,
-            "which is better. Only the samples show it so far: the NELBO is not resolved (+0.001 [-0.024, +0.026]).",
+            "Only the samples show it: the NELBO moved with it by under 0.02 nats a token, if at all "
+            "(+0.011 [-0.014, +0.036]).",
+        ),
+        (0.1, (0.011, 0.01), None, "which is worse. The NELBO is not resolved (+0.011 [-0.014, +0.036])."),
+        (
+            -0.1,
+            (0.004, 0.001),
+            None,
+            "which is better. Only the samples show it: the NELBO stayed within ±0.02 nats a token "
+            "(+0.004 [+0.002, +0.006]).",
         ),
         (
             -0.1,
@@ -65,7 +76,7 @@ def planted_pair(tmp_path, y, nelbo, gain=None, more=""):
             -0.1,
             (-0.041, 0.01),
             lambda x: ({-2.7: 0.116, -2.4: -0.1}.get(x, 0), 0.002),
-            "and the context gain is not resolved (+0.001 [-0.004, +0.006]).",
+            "context gain moved with it by under 0.02 nats a token on average, if at all (+0.001 [-0.004, +0.006]).",
         ),
     ],
 )
@@ -79,6 +90,21 @@ def test_where_the_nelbo_is_the_headline_the_samples_take_its_place(tmp_path):
     (sentence,) = summary.sentences
     assert "). The GenPPL/token moved against it, for the worse (+10.5% [" in sentence
     assert sentence.endswith("and the context gain moved with it (+0.050 [+0.025, +0.075]).")
+
+
+def test_two_samplers_of_one_run_have_nothing_else_to_compare(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(
+        "ladder: {base: {}}\nseeds: [1, 2, 3]\nvariants: {heun: {from: base, set: {eval.sampler: heun}}}"
+    )
+
+    def truth(run, seed, step, evaluation):
+        return 3 - 0.1 * (evaluation.sampler == "heun") + noise(seed, evaluation.sampler)
+
+    planted = plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth, scale="smoke")
+    plant_probes(*planted, lambda run, *_: {"context_gain": {0.0: run.seed}})
+    summary = summarise(*planted)
+    assert summary.sentences[0].endswith("which is better. Only the sampling differs: the sides are the same runs.")
+    assert "noise" not in draw_figures(summary.findings)
 
 
 def test_findings_that_are_only_counted_get_a_row_each(tmp_path, capsys):
@@ -118,7 +144,9 @@ def ladder_with_probes(folder, special, assignments=()):
 
 def test_the_probe_that_sets_an_unusual_run_apart_is_named(tmp_path):
     special = {("R1", 42, -2.7): 0.32, ("R1", 43, -2.7): 0.21, ("R1", 44, -2.7): 0.31}
-    assert summarise(*ladder_with_probes(tmp_path, special)).sentences[-1] == (
+    sentence = summarise(*ladder_with_probes(tmp_path, special)).sentences[-1]
+    assert r"context\_gain at $\gamma$ = -2.7" in latex_text(sentence)
+    assert sentence == (
         "The probe loss_by_noise sets R1 seed 43 apart: its context_gain at γ = -2.7 is 0.21, "
         "where the variant's other seeds have 0.31 and 0.32."
     )

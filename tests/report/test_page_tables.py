@@ -22,3 +22,9 @@ def test_a_wider_table_is_cut_into_blocks_that_each_tell_the_rows_apart():
     blocks = blocks_of(18)
     assert [list(block)[:2] for block in blocks] == [["Variant", "Step"]] * 3
     assert [heading for block in blocks for heading in list(block)[2:]] == [f"M{index}" for index in range(18)]
+
+
+def test_a_block_leaves_out_the_rows_that_have_nothing_in_it():
+    rows = [{"Variant": "R1"} | {f"M{index}": "1.0 [-10.000, +10.000]" for index in range(12)}]
+    (laid_out,) = page_tables([Table("name", "title", [*rows, {"Variant": "(real text)", "M0": "1.0"}])])
+    assert [block[0].cells for block in laid_out.blocks] == [["R1", "(real text)"], ["R1"]]

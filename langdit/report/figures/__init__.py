@@ -20,12 +20,13 @@ _CAPTIONS = {
     "noise": (
         "Paired differences on held-out rows, with pointwise 95% bands over seeds. The bands are uncorrected, so they "
         "are never findings. Lower cross-entropy is better. The context gain is how far the network brings it below "
-        "that of a position without context. Each panel has its own scale. A comparison has none if a side lacks the "
-        "probe, or has other levels or held-out rows."
+        "that of a position without context. Each panel has its own scale. A comparison has none if its sides are the "
+        "same runs, or one lacks the probe, or has other levels or held-out rows."
     ),
     "validation": (
         "The held-out cross-entropy, as a mean over fixed noise levels, or over positions for an autoregressive model. "
-        "Bands or small dots show the seeds. Only variants in one panel have the same levels and rows."
+        "A noisy position still shows something of its token, so this can be far below the NELBO. Bands or small dots "
+        "show the seeds. Only variants in one panel have the same levels and rows."
     ),
     "steps": f"Against training steps. {_SPREAD}",
     "flops": f"Against training FLOPs. {_SPREAD}",

@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
-from langdit.registry.metrics import EXCESS_NELBO
 from langdit.stats.findings import Findings
 from langdit.text import listed
 
@@ -40,7 +40,7 @@ def panels_of(
     """A new figure with so many panels. The height is that of one row."""
     columns = min(count, columns)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(width, height * rows), layout="constrained")
+    figure = Figure(figsize=(width, height * rows), layout=ConstrainedLayoutEngine(hspace=0.08))
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
@@ -72,9 +72,8 @@ class Canvas:
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
-        # The excess would only repeat the NELBO's panel.
-        further = [metric for metric in findings.further_metrics if metric != EXCESS_NELBO]
-        self.metrics = list(dict.fromkeys([findings.metric, findings.gen_ppl, findings.likelihood, *further]))
+        metrics = [findings.metric, findings.gen_ppl, findings.likelihood, *findings.further_metrics]
+        self.metrics = findings.without_repeats(metrics)
         self.evaluated = {
             name: findings.measurements[name] for name in findings.shown if findings.measurements[name].seeds
         }

@@ -30,9 +30,9 @@ def _points(contrast: Contrast) -> list[float]:
     return [formatting.difference(contrast.metric, value) for value in (result.mean, result.low, result.high)]
 
 
-def _axis_label(metric: Metric) -> str:
+def _axis_label(metric: Metric, before_unit: str = " ") -> str:
     unit = "%" if metric.logarithmic else metric.unit
-    return f"Difference in {metric.label}" + (f" ({unit})" if unit else "")
+    return f"Difference in {metric.label}" + (f"{before_unit}({unit})" if unit else "")
 
 
 def _draw_seeds(axes: Axes, findings: Findings, contrast: Contrast, height: float) -> None:
@@ -56,7 +56,7 @@ def _draw_forest(axes: Axes, findings: Findings, metric: Metric, contrasts: Sequ
         band = (formatting.difference(metric, end) for end in (-margin, margin))
         axes.axvspan(*band, color="tab:green", alpha=0.1, linewidth=0)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set(xlabel=_axis_label(metric), ylim=(len(contrasts) - 0.5, -0.7), yticks=[])
+    axes.set(xlabel=_axis_label(metric, "\n"), ylim=(len(contrasts) - 0.5, -0.7), yticks=[])
 
 
 def headline_forest(findings: Findings) -> Figure | None:
@@ -97,12 +97,11 @@ def against_size(canvas: Canvas) -> Figure | None:
     findings = canvas.findings
     if not findings.size_series or not findings.contrasts:
         return None
-    metrics = list(dict.fromkeys([findings.metric, *canvas.metrics[1:]]))
-    figure, panels = panels_of(len(metrics), width=8, height=3.4)
+    figure, panels = panels_of(len(canvas.metrics), width=8, height=3.4)
     styles = list(map(style_of, range(len(findings.size_series))))
     counts = sorted({count for series in findings.size_series for count in series.parameters})
     ticks = counts[:: math.ceil(len(counts) / 4)]
-    for axes, metric in zip(panels, metrics, strict=True):
+    for axes, metric in zip(panels, canvas.metrics, strict=True):
         for series, style in zip(findings.size_series, styles, strict=True):
             contrasts = [member.headlines.get(metric.name) for member in series.members]
             points = [(count, *_points(each)) for count, each in zip(series.parameters, contrasts, strict=True) if each]
@@ -122,9 +121,10 @@ def interactions(findings: Findings) -> Figure | None:
         return None
     figure, panels = panels_of(len(findings.interactions), height=2.7)
     for axes, each in zip(panels, findings.interactions, strict=True):
-        lines = axes.plot(["off", "on"], [each.means[False, False], each.means[True, False]], "s--")
-        lines += axes.plot(["off", "on"], [each.means[False, True], each.means[True, True]], "o-")
+        means = {cell: formatting.natural(findings.sampler_metric, mean) for cell, mean in each.means.items()}
+        lines = axes.plot(["off", "on"], [means[False, False], means[True, False]], "s--")
+        lines += axes.plot(["off", "on"], [means[False, True], means[True, True]], "o-")
         (factor,) = each.second.factors
         axes.legend(lines, [f"{factor} off", f"{factor} on"], frameon=False, fontsize=8)
-        axes.set(xlabel=each.first.variant, ylabel=findings.gen_ppl.label, xlim=(-0.2, 1.2))
+        axes.set(xlabel=each.first.variant, ylabel=findings.sampler_metric.label, xlim=(-0.2, 1.2))
     return figure

@@ -37,7 +37,8 @@ def by_noise(findings: Findings) -> Figure | None:
     """Each comparison's paired differences in `loss_by_noise`, in a panel of its own."""
     drawn = {}
     for result, contrasts in findings.curve_contrasts.items():
-        if own := {series: each for series, each in contrasts.items() if any(map(series.is_default, _DRAWN))}:
+        own = {series: each for series, each in contrasts.items() if any(map(series.is_default, _DRAWN))}
+        if own and not any(each.is_of_one_model for each in result.contrasts):
             drawn[result] = own
     if not drawn:
         return None

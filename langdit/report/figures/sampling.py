@@ -49,7 +49,7 @@ def against_entropy(canvas: Canvas) -> Figure | None:
 
 
 def samplers(canvas: Canvas) -> Figure | None:
-    """GenPPL and entropy against calls, at the headline's temperature, for the variants that have several samplers."""
+    """Quality and entropy against calls, at the headline's temperature, for the variants that have several samplers."""
     lines: dict[tuple[str, str], list[Measurement]] = {}
     for name, headline in canvas.evaluated.items():
         alike = [
@@ -65,7 +65,7 @@ def samplers(canvas: Canvas) -> Figure | None:
     looks = dict(zip(dict.fromkeys(sampler for _, sampler in lines), cycle(_SAMPLER_LOOKS)))
     ticks = sorted({each.mean["denoiser_calls"] for line in lines.values() for each in line})
     figure, panels = panels_of(2)
-    for axes, metric in zip(panels, (canvas.findings.gen_ppl, ENTROPY), strict=True):
+    for axes, metric in zip(panels, (canvas.findings.sampler_metric, ENTROPY), strict=True):
         for (name, sampler), line in lines.items():
             means = [formatting.natural(metric, each.estimates[metric.name].mean) for each in line]
             axes.plot([each.mean["denoiser_calls"] for each in line], means, **canvas.styles[name] | looks[sampler])

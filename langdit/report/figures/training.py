@@ -31,6 +31,9 @@ def over(canvas: Canvas, column: str, label: str) -> Figure | None:
             }
             draw_spread(axes, pd.DataFrame(curve, [each.mean[column] for each in history]), canvas.styles[name])
         axes.set(xlabel=label, ylabel=metric.label)
+    for axes in panels[1:]:
+        axes.sharex(panels[0])  # Some metrics have no value at early steps.
+    panels[0].autoscale_view()
     canvas.legend(figure, names)
     return figure
 

@@ -62,7 +62,7 @@ def _family_row(findings: Findings, result: ComparisonResult) -> dict[str, str]:
     row["p (Holm)"] = formatting.p_value(contrast.p_holm) if contrast else MISSING
     row["Finding"] = wording.bounded_finding(contrast) if contrast else wording.obstacle(result, metric)
     row["Needs"] = wording.needs(contrast)
-    for other in (findings.likelihood, *findings.further_metrics):
+    for other in findings.without_repeats([findings.likelihood, *findings.further_metrics]):
         row[other.label] = wording.effect(result.headlines.get(other.name))
         row[other.label] += wording.own_seeds(_seed_count(result, other), _seed_count(result, metric))
     if contrast and findings.samples_in_several_ways and not comparison.factors:

@@ -5,7 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from langdit.config.evaluations import own_sampler_name
 from langdit.config.settings import TRUTH
-from langdit.registry.metrics import AT_MATCHED_ENTROPY, FEW_FOR_MAUVE, MAUVE, TRANSITION_KL, TRUE_NLL
+from langdit.registry.metrics import (
+    AT_MATCHED_ENTROPY,
+    EXCESS_NELBO,
+    FEW_FOR_MAUVE,
+    LIKELIHOOD,
+    MAUVE,
+    TRANSITION_KL,
+    TRUE_NLL,
+)
 from langdit.report import formatting, wording
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
@@ -96,20 +104,17 @@ def on_findings(findings: Findings, contrasts: Sequence[Contrast | None]) -> Ite
 def on_further_metrics(findings: Findings, measurements: Sequence[Measurement]) -> Iterator[str]:
     """Explains the metrics that not every evaluation has."""
     targets = [f"{each.mean[TARGET_ENTROPY]:.3f}" for each in measurements if not math.isnan(each.mean[TARGET_ENTROPY])]
+    labels: dict[str, list[str]] = {}
     for metric in findings.further_metrics:
         if metric not in AT_MATCHED_ENTROPY:
-            unit = f", in {metric.unit}" if metric.unit else ""
             margin = formatting.amount(metric, findings.margin)
-            yield f"{metric.label}{unit}: {metric.better} is better, and within ±{margin} is negligible."
+            labels.setdefault(f"{metric.better} is better, and within ±{margin} is negligible.", []).append(
+                metric.label
+            )
         elif targets:
             entropies = " or ".join(dict.fromkeys(targets))
             yield f"{metric.label} is interpolated between temperatures, at an entropy of {entropies}."
-    if truths := [f"{each.mean[TRUE_NLL]:.3f}" for each in measurements if not math.isnan(each.mean[TRUE_NLL])]:
-        yield (
-            f"The excess is over the chain's own −ln p, {' or '.join(dict.fromkeys(truths))} nats a token. The floor "
-            f"of the {TRANSITION_KL.label} is real text's. What the perfect denoiser has above that is the error of "
-            "the variant's sampler, schedule and codebook, with no network."
-        )
+    yield from (f"{listed(own)}: {reading}" for reading, own in labels.items())
     if any(metric.stage == "features" for metric in findings.further_metrics):
         yield (
             "MMD and MAUVE compare the samples with as many held-out rows. The real text's figure is the floor: that "
@@ -118,3 +123,20 @@ def on_further_metrics(findings: Findings, measurements: Sequence[Measurement]) 
     fewest = min((each.settings["samples"] for each in measurements if each.seeds), default=FEW_FOR_MAUVE)
     if MAUVE in findings.further_metrics and fewest < FEW_FOR_MAUVE:
         yield f"{MAUVE.label} wants thousands of samples, and has {fewest:,}. Compare it only at equal numbers."
+
+
+def on_chain(measurements: Sequence[Measurement]) -> Iterator[str]:
+    """Explains a chain's figures and reference rows, if the corpus is one."""
+    known = [each for each in measurements if not math.isnan(each.mean[TRUE_NLL])]
+    if not known:
+        return
+    truths = " or ".join(dict.fromkeys(f"{each.mean[TRUE_NLL]:.3f}" for each in known))
+    error = max(each.mean[f"{LIKELIHOOD.name}_se"] for each in known)
+    yield (
+        f"{EXCESS_NELBO.label} is the held-out bound less the chain's own loss of {truths}. A perfect denoiser's is "
+        f"zero but for the NELBO's noise, whose standard error is up to {error:.3f}."
+    )
+    yield (
+        f"Real text's {TRANSITION_KL.label} is the floor for this many samples. A perfect denoiser takes the network's "
+        "place, so what it has above that floor is the error of the variant's sampler, schedule and codebook."
+    )

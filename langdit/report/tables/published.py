@@ -10,6 +10,7 @@ import pandas as pd
 from langdit.config.dotted import flatten
 from langdit.config.evaluations import own_sampler_name
 from langdit.config.identity import is_training_setting
+from langdit.config.settings import MARKOV
 from langdit.registry.kinds import KINDS
 from langdit.registry.metrics import GEN_PPL
 from langdit.report.tables.table import Table
@@ -120,7 +121,7 @@ def scale_note(findings: Findings) -> str:
     """Says that the models are not the paper's. Empty if one is."""
     if any(_is_paper_scale(findings.variants[name], extended=True) for name in findings.shown):
         return ""
-    return (
-        f"These models have up to {int(findings.shown_runs['parameters'].max()):,} parameters and differ from the "
-        "paper's setting. They say little about its 334M model."
-    )
+    size = f"These models have up to {int(findings.shown_runs['parameters'].max()):,} parameters"
+    if (findings.shown_runs["data.source"] == MARKOV).all():
+        return f"{size} and learn a Markov chain, not language. They say little about the paper's 334M model."
+    return f"{size} and differ from the paper's setting. They say little about its 334M model."

@@ -27,6 +27,8 @@ _LATEX = {
     "×": r"$\times$",
     "±": r"$\pm$",
     "–": "--",
+    "−": "$-$",
+    "γ": r"$\gamma$",
 }
 _LATEX_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 

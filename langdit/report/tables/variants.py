@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from langdit.registry.metrics import AT_MATCHED_ENTROPY, ENTROPY, LIKELIHOOD, METRICS, REFERENCES, TRANSITION_KL, Metric
+from langdit.registry.metrics import ENTROPY, LIKELIHOOD, METRICS, REFERENCES, TRANSITION_KL, Metric
 from langdit.report import formatting, wording
 from langdit.report.tables import notes, published
 from langdit.report.tables.table import Table
@@ -13,6 +13,7 @@ from langdit.stats.findings import Findings, Listing
 from langdit.stats.results import Measurement
 from langdit.text import MISSING, listed
 
+UNITS_NOTE = "Entropy and NELBO are in nats a token."
 ERRORS_NOTE = "The errors are the standard errors of one evaluation, and are not added to the intervals over seeds."
 
 
@@ -72,9 +73,10 @@ def _metric_cells(findings: Findings, measurement: Measurement, metrics: Sequenc
 
 
 def _metric_notes(findings: Findings, listing: Listing) -> Iterator[str]:
-    yield "Entropy and NELBO are in nats a token."
+    yield UNITS_NOTE
     yield ERRORS_NOTE
     yield from notes.on_further_metrics(findings, listing.measurements)
+    yield from notes.on_chain(listing.measurements)
     exact = [each.variant.label for each in listing.measurements if not math.isnan(each.mean["nelbo_exact"])]
     if exact:
         yield f"For {', '.join(exact)}, {LIKELIHOOD.label} is the exact likelihood. For diffusion it is a bound."
@@ -97,10 +99,14 @@ def quality_table(findings: Findings) -> Table:
         }
         for measurement in listing.measurements
     ]
-    own_steps = [each for each in listing.measurements if each is findings.measurements[each.variant.name]]
-    rows += filter(None, (_perfect_row(each, metrics) for each in own_steps))
+    rows += [_perfect_row(each, metrics) for each in listing.perfect]
     rows += _reference_rows(findings, listing, metrics)
     remarks = [*notes.on_evaluations(listing.measurements), *_metric_notes(findings, listing)]
+    if len(listing.perfect) < sum(each.perfect(TRANSITION_KL).n > 0 for each in listing.measurements):
+        margin = formatting.amount(TRANSITION_KL, findings.margin)
+        remarks.append(
+            f"A perfect denoiser's row also stands for those that sample alike and are within ±{margin} of its KL."
+        )
     remarks += notes.on_sampling_cost(findings)
     return Table("quality", "Every metric, with real and shuffled text for reference", rows, remarks)
 
@@ -170,12 +176,14 @@ def best_table(findings: Findings) -> Table:
 
 
 def _sampling_row(findings: Findings, measurement: Measurement, first_sampler: str) -> dict[str, str]:
-    metric = findings.gen_ppl
+    metric = findings.sampler_metric
     level = measurement.estimates[metric.name]
     against_first = "" if measurement.settings["sampler"] == first_sampler else "none at equal calls"
     if difference := findings.sampler_differences.get(measurement):
         against_first = formatting.change(metric, difference) + wording.own_seeds(difference.n, level.n)
-    others = [ENTROPY, *(each for each in findings.further_metrics if each not in AT_MATCHED_ENTROPY)]
+    others = [
+        each for each in (findings.gen_ppl, ENTROPY, *findings.further_metrics) if each.of_text and each != metric
+    ]
     perfect = measurement.perfect(TRANSITION_KL)
     return {
         "Variant": measurement.variant.label,
