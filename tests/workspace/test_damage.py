@@ -120,7 +120,7 @@ def test_what_cannot_be_made_again_is_left_out_with_a_warning(sweep, workspace, 
     code, _, errors = langdit_here("report", sweep, "--out", tmp_path / "report")
     assert code == 0
     assert "samples are left out" in errors
-    assert "curves lack" in errors
+    assert "curves lack" in langdit_here("export", sweep, "--out", tmp_path / "export")[2]
     assert (
         langdit_here("show", sweep)[1].split("\n")[:4]
         == langdit_here("show", sweep, "--workspace", finished.workspace)[1].split("\n")[:4]
