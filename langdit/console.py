@@ -6,6 +6,7 @@ Users' text is never read as markup.
 import os
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate
 
 from rich import box
 from rich.cells import cell_len
@@ -45,12 +46,26 @@ def print_unbroken(text: str, style: str = "") -> None:
     results_console().print(Text(printable(text), style), soft_wrap=True)
 
 
-def _column_groups(widths: Sequence[int], room: int) -> list[list[int]]:
-    """On a narrow terminal a table continues below, with its first column again, so that no number is broken."""
+def _key_columns(cells: Sequence[Sequence[str]], before: int) -> list[int]:
+    """The first column, and each further one before `before` that tells more rows apart."""
+
+    def distinct(columns: Sequence[int]) -> int:
+        return len({tuple(row[index] for index in columns) for row in cells})
+
+    keys = [0]
+    for index in range(1, before):
+        if distinct([*keys, index]) > distinct(keys):
+            keys.append(index)
+    return keys
+
+
+def _column_groups(cells: Sequence[Sequence[str]], widths: Sequence[int], room: int) -> list[list[int]]:
+    """On a narrow terminal a table continues below, with its rows' names again, so that no number is broken."""
+    leading = sum(end <= 2 * room / 3 for end in accumulate(width + 2 for width in widths))
     groups = [[0]]
     for index in range(1, len(widths)):
         if len(groups[-1]) > 1 and sum(widths[column] + 2 for column in (*groups[-1], index)) - 2 > room:
-            groups.append([0])
+            groups.append(_key_columns(cells, leading))
         groups[-1].append(index)
     return groups
 
@@ -61,14 +76,15 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
     cells = [list(map(printable, row)) for row in rows]
     print_line(title, "bold")
     widths = [max(map(cell_len, column)) for column in zip(columns, *cells, strict=True)]
-    for place, group in enumerate(_column_groups(widths, console.width)):
+    groups = _column_groups(cells, widths, console.width)
+    for place, group in enumerate(groups):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         for index in group:
             table.add_column(
                 Text(printable(columns[index])), justify="left" if columns[index] in left else "right", overflow="fold"
             )
         for row in cells:
-            if not place or any(row[index] for index in group[1:]):
+            if not place or any(row[index] for index in group if index not in groups[0]):
                 table.add_row(*(Text(row[index]) for index in group))
         if place:
             console.print()

@@ -18,6 +18,7 @@ OBSTACLES: dict[Obstacle, str] = {
     "held_out_text": "the held-out rows differ",
     "no_common_step": "no common step",
     "no_final_step": "a final step is not evaluated",
+    "early_step": "not measured at a step with fewer samples",
     "no_common_evaluation": "no common evaluation or seed",
     "no_runs": "runs missing",
 }

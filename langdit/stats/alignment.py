@@ -14,7 +14,9 @@ from langdit.stats.results import Measurement, Results, VariantInfo, comparable
 
 Sides = Mapping[str, Measurement]
 """The measurements that a contrast is made from, by variant. The baseline is the last."""
-Obstacle = Literal["tokenizers", "held_out_text", "no_common_step", "no_final_step", "no_common_evaluation", "no_runs"]
+Obstacle = Literal[
+    "tokenizers", "held_out_text", "no_common_step", "no_final_step", "early_step", "no_common_evaluation", "no_runs"
+]
 """Why variants cannot be compared under a metric."""
 
 _SHARED_SETTINGS = ("protocol", "scorer", "samples", "eval_seed", "prompt_tokens")

@@ -234,6 +234,8 @@ def _obstacle(results: Results, steps: dict[str, int], metric: Metric) -> Obstac
         return "no_final_step"
     if obstacle := why_incomparable([results.variants[name] for name in steps], metric):
         return obstacle
+    if metric.depends_on_count and any(results.variants[name].has_fewer_samples(step) for name, step in steps.items()):
+        return "early_step"
     evaluated = all(step in results.evaluated_steps[name] for name, step in steps.items())
     return "no_common_evaluation" if evaluated else "no_runs"
 

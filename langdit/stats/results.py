@@ -42,6 +42,11 @@ class VariantInfo:
     runs: Mapping[int, Mapping[Any, Any]]
     """The row of each seed, for what may differ between them."""
 
+    def has_fewer_samples(self, step: int) -> bool:
+        """Whether the step only draws curves, and gets fewer samples for it."""
+        differs = self.settings["evaluation_ids_early"][0] != self.settings["evaluation_ids"][0]
+        return differs and step not in self.settings["compared_steps"]
+
     def comparable_value(self, column: str) -> str:
         """A column's value, as `comparable` gives it."""
         return comparable(self.settings.get(column))

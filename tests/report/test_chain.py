@@ -1,5 +1,7 @@
 """How the figures of a chain, whose truth is known, show in the terminal, the tables and the figures."""
 
+import math
+
 import pytest
 import yaml
 
@@ -12,7 +14,7 @@ RUNGS = {"A": {}, "B": {"model.norm": "rms"}, "C": {"model.qk_norm": True}}
 KL = {"A": 0.8, "B": 1.2, "C": 0.9}
 
 
-def summary_of(folder, changes=lambda *_: {}, **keys):
+def summary_of(folder, changes=lambda *_: {}, step=None, **keys):
     def truth(run, seed, step, evaluation):
         nelbo = 3 + noise(run.variant, seed, scale=0.1)
         figures = {"y": 3, "nelbo": nelbo, "nelbo_se": 0.03, "excess_nelbo": nelbo - 2.4, "true_nll": 2.4}
@@ -24,7 +26,7 @@ def summary_of(folder, changes=lambda *_: {}, **keys):
     sweep = {"scale": "markov", "seeds": [1, 2, 3], "ladder": RUNGS} | keys
     sweep["set"] = {"eval.samples": 8} | keys.get("set", {})
     (folder / "sweep.yaml").write_text(yaml.safe_dump(sweep, sort_keys=False))
-    return summarise(*plant(folder / "runs", folder / "sweep.yaml", truth))
+    return summarise(*plant(folder / "runs", folder / "sweep.yaml", truth), step)
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +83,21 @@ def test_a_table_that_continues_below_leaves_its_empty_rows_behind(tmp_path, cap
     output = capsys.readouterr().out
     assert output.index("Excess NELBO") < output.index("(real text)") < output.index("Sampling FLOPs")
     assert output.count("(real text)") == 1
+
+
+def test_and_repeats_the_columns_that_tell_its_rows_apart(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    print_summary(summary_of(tmp_path, set={"eval.sampler": "euler,heun"}))
+    (heading,) = [line for line in capsys.readouterr().out.splitlines() if "Perfect denoiser's KL" in line]
+    assert heading.split()[:2] == ["Variant", "Sampler"]
+
+
+def test_an_early_step_says_why_it_has_no_kl(tmp_path):
+    def lacking(run, evaluation):
+        return {"transition_kl": math.nan} if evaluation.samples == 4 else {}
+
+    summary = summary_of(tmp_path, lacking, step=400, set={"eval.early_samples": 4})
+    assert summary.sentences == ["No result for 3 of the 3 comparisons: not measured at a step with fewer samples."]
 
 
 def test_a_perfect_denoiser_that_differs_keeps_its_row(tmp_path):
