@@ -38,7 +38,7 @@ def _movement(findings: Findings, contrast: Contrast, evidence: Evidence) -> str
         "with": "moved with it",
         "against": "moved against it" + (verdict if evidence.metric else ""),
         "within": f"stayed within ±{margin}" + ("" if evidence.metric else " at every level"),
-        "not with": f"moved with it by under {margin}{'' if evidence.metric else ' on average'}, if at all",
+        "not with": f"did not move with it by more than {margin}{'' if evidence.metric else ' on average'}",
         "unresolved": "is not resolved",
     }
     return phrases[evidence.movement]

@@ -54,7 +54,7 @@ def planted_pair(tmp_path, y, nelbo, gain=None, more=""):
             -0.1,
             (0.011, 0.01),
             None,
-            "Only the samples show it: the NELBO moved with it by under 0.02 nats a token, if at all "
+            "Only the samples show it: the NELBO did not move with it by more than 0.02 nats a token "
             "(+0.011 [-0.014, +0.036]).",
         ),
         (0.1, (0.011, 0.01), None, "which is worse. The NELBO is not resolved (+0.011 [-0.014, +0.036])."),
@@ -76,7 +76,7 @@ def planted_pair(tmp_path, y, nelbo, gain=None, more=""):
             -0.1,
             (-0.041, 0.01),
             lambda x: ({-2.7: 0.116, -2.4: -0.1}.get(x, 0), 0.002),
-            "context gain moved with it by under 0.02 nats a token on average, if at all (+0.001 [-0.004, +0.006]).",
+            "context gain did not move with it by more than 0.02 nats a token on average (+0.001 [-0.004, +0.006]).",
         ),
     ],
 )
