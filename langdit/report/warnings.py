@@ -110,15 +110,6 @@ def _unlike_conditions(findings: Findings) -> Iterator[str]:
         )
 
 
-def _estimator_noise(findings: Findings) -> Iterator[str]:
-    noisy = [each for each in findings.all_comparisons if any(own.may_be_estimator_noise for own in each.contrasts)]
-    if names := [wording.title(findings, each.comparison) for each in noisy]:
-        yield (
-            f"For {listed(names, _MOST_NAMED)}, the difference in NELBO may be its estimator's noise alone. That "
-            "differs between formulations but not between seeds, so no interval allows for it. Raise eval.nelbo_rows."
-        )
-
-
 def _metrics_without_value(findings: Findings) -> Iterator[str]:
     rows = [row for own in findings.by_evaluation.values() for each in own for row in each.rows.to_dict("records")]
     for way, side in (("higher", "below"), ("lower", "above")):
@@ -164,6 +155,6 @@ def warnings_for(findings: Findings) -> list[str]:
         found += [
             "Nothing has been evaluated under these settings. Give the --scale and --set that the sweep ran with."
         ]
-    for check in (_outside_the_references, _other_code, _unlike_conditions, _estimator_noise, _metrics_without_value):
+    for check in (_outside_the_references, _other_code, _unlike_conditions, _metrics_without_value):
         found += check(findings)
     return found

@@ -156,11 +156,17 @@ def are_comparable(sides: Sides, metric: Metric) -> bool:
     return not why_incomparable([side.variant for side in sides.values()], metric)
 
 
-def error_from_other_rows(weights: Mapping[str, float], sides: Sides, metric: Metric) -> float:
-    """The standard error that a NELBO a byte owes to sides that cut the text differently, and so score other rows."""
-    if metric != _PER_BYTE or not _differ([side.variant for side in sides.values()], _CUTTING):
+def error_common_to_seeds(weights: Mapping[str, float], sides: Sides, metric: Metric) -> float:
+    """The standard error of a difference in NELBO that no spread over seeds shows.
+
+    Every seed gets the same rows and draws. Their error cancels between like sides, but not between those that cut the
+    text differently, or whose formulations have other estimators.
+    """
+    variants = [side.variant for side in sides.values()]
+    if metric.stage != "likelihood" or not _differ(variants, (*_CUTTING, "formulation.name")):
         return 0
-    errors = [weights[name] * side.mean.get(f"{metric.name}_se", math.nan) for name, side in sides.items()]
+    column = f"{(metric if metric == _PER_BYTE else LIKELIHOOD).name}_se"
+    errors = [weights[name] * side.mean.get(column, math.nan) for name, side in sides.items()]
     return math.hypot(*(error for error in errors if not math.isnan(error)))
 
 

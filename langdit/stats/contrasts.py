@@ -7,13 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from langdit.registry.metrics import LIKELIHOOD, TRANSITION_KL, Metric
+from langdit.registry.metrics import TRANSITION_KL, Metric
 from langdit.stats.alignment import (
     Obstacle,
     Sides,
     align,
     are_comparable,
-    error_from_other_rows,
+    error_common_to_seeds,
     likelihood_for,
     weighted_sum,
     why_incomparable,
@@ -96,20 +96,6 @@ class Contrast(Difference):
     diversity_losses: tuple["Contrast", ...] = ()
     """GenPPL rewards repetition, so a gain in it comes with the contrasts of any diversity that it gave up."""
 
-    @property
-    def may_be_estimator_noise(self) -> bool:
-        """Whether it is a NELBO's that excludes zero, but by less than noise that no seed shows.
-
-        Every seed gets the same draws. Their error cancels between like sides, and not between formulations.
-        """
-        formulations = {side.variant.settings["formulation.name"] for side in self.sides.values()}
-        if self.metric != LIKELIHOOD or len(formulations) == 1 or not self.estimate.p < ALPHA:
-            return False
-        errors = (
-            self.comparison.weights[name] * side.mean[f"{LIKELIHOOD.name}_se"] for name, side in self.sides.items()
-        )
-        return abs(self.estimate.mean) < _NORMAL_QUANTILE * math.hypot(*errors)
-
 
 @dataclass(frozen=True, eq=False)
 class ComparisonResult:
@@ -187,7 +173,7 @@ def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Cont
     sampling_errors = [_sampling_error(results, each) if _allows_for_sampling(metric) else math.nan for each in group]
     pooled_estimates = pooled(paired_estimates, weights, sampling_errors)
     for index, each in enumerate(group):
-        error = error_from_other_rows(each.comparison.weights, each.sides, metric)
+        error = error_common_to_seeds(each.comparison.weights, each.sides, metric)
         paired_estimates[index] = with_fixed_error(paired_estimates[index], error)
         pooled_estimates[index] = with_fixed_error(pooled_estimates[index], error)
     paired_p_holm = holm([each.p for each in paired_estimates])

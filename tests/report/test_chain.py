@@ -132,13 +132,16 @@ def test_a_crossing_is_drawn_in_the_kl(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "difference", "is_warned"),
-    [({"formulation.name": "masked"}, 0.08, True), ({"formulation.name": "masked"}, 0.09, False), ({}, 0.08, False)],
+    ("change", "error", "finding"), [({"formulation.name": "masked"}, math.hypot(0.03, 0.03), "open"), ({}, 0, "lower")]
 )
-def test_a_nelbo_across_formulations_may_differ_by_its_noise_alone(tmp_path, change, difference, is_warned):
+@pytest.mark.parametrize("metric", ["nelbo", "excess_nelbo"])
+def test_a_nelbo_across_formulations_allows_for_its_estimators_noise(tmp_path, change, error, finding, metric):
     def nelbo(run, _):
-        return {"nelbo": 3 - difference * (run.variant == "D") + noise(run.variant, run.seed, scale=1e-4)}
+        value = 3 - 0.08 * (run.variant == "D") + noise(run.variant, run.seed, scale=1e-4)
+        return {"nelbo": value, "excess_nelbo": value - 2.4}
 
-    summary = summary_of(tmp_path, nelbo, variants={"D": {"from": "A", "set": {"model.depth": 3} | change}})
-    # 1.96·√(0.03² + 0.03²) = 0.083
-    assert any("D vs A" in warning and "eval.nelbo_rows" in warning for warning in summary.warnings) == is_warned
+    variants = {"D": {"from": "A", "set": {"model.depth": 3} | change}}
+    summary = summary_of(tmp_path, nelbo, variants=variants, set={"report.metric": metric})
+    (contrast,) = (each for each in summary.findings.headlines if "D" in each.sides)
+    assert contrast.paired.std / math.sqrt(3) == pytest.approx(error, abs=1e-3)
+    assert contrast.finding == finding
