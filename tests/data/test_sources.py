@@ -119,7 +119,7 @@ def test_what_a_document_is(tmp_path):
         ("a.json", b'{"text": "a"}\n["b"]', "one object a line"),
         ("a.csv", b"id,text\n1,unquoted, comma\n", "a.csv:2: cannot read this row"),
         ("a.csv", b'id,text\n1,"never closed\n2,b\n', "cannot read this row"),
-        ("a.txt.gz", gzip.compress(b"some text " * 99)[:-9], "a.txt.gz: the file is damaged"),
+        ("a.txt.gz", gzip.compress(b"some text " * 99, mtime=0)[:-9], "a.txt.gz: the file is damaged"),
         ("a.txt", b"\x00\x00\x01\x00\x00\x00", "a.txt:1: the file is not valid"),
         ("a.csv", b"id,body\n1,hello\n2,text\n3,more\n", "no text column"),
         ("a.csv", b"text,\nhello, world\n", "cannot read this row"),
