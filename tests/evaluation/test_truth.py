@@ -1,6 +1,7 @@
 """Evaluation on a chain: the figures against plain formulas, and whole sweeps at the `markov` scale."""
 
 import math
+import runpy
 from collections import Counter
 from itertools import pairwise
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from scipy.stats import spearmanr
 
 import langdit
 from langdit import analysis
@@ -149,6 +151,17 @@ def test_stored_figures_follow_from_the_samples(sweep, workspace, prompt):
     assert early["excess_nelbo"] == early["nelbo"] - last["true_nll"]
     assert math.isnan(early["transition_kl"])
     assert math.isnan(early["perfect_transition_kl"])
+
+
+def test_the_script_ranks_the_measures_against_the_truth(sweep, workspace, monkeypatch, capsys):
+    run_here(sweep(seeds=[1, 2, 3, 4]))
+    monkeypatch.setattr("sys.argv", ["against_truth.py", str(workspace)])
+    runpy.run_path(str(ROOT / "analysis" / "against_truth.py"))
+    row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("euler"))
+    last = analysis.load(workspace).evaluations.query("step == 12")
+    measures = ["gen_ppl", "gen_ppl_byte", "entropy", "nelbo"]
+    expected = [spearmanr(last[name], last["transition_kl"]).statistic for name in measures]
+    assert list(map(float, row.split()[-4:])) == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_floor_has_as_many_rows_as_there_are_samples(sweep, workspace):
