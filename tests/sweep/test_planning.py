@@ -219,6 +219,7 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
         "model.ff",
         "model.attention",
         "model.block",
+        "data.transitions",  # It needs a chain, whose tests show that its table is in the identity.
     }
     unused |= {
         f"data.{name}" for name in ("config", "split", "revision", "text_column", "document", "format", "encoding")
