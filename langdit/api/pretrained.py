@@ -74,6 +74,8 @@ class Model:
         """
         model = self._gaussian("z")
         z = self._state(z, "z").float()
+        if self_cond is not None and not self.spec.traits.has_shortcut:
+            raise InputError(f"{self.spec.formulation.name} has no self-conditioning, so it takes no self_cond.")
         levels = torch.as_tensor(gamma, dtype=z.dtype, device=z.device).flatten()
         if len(levels) not in (1, len(z)):
             raise InputError(f"gamma must be one number, or one for each of the {len(z)} rows.")
@@ -122,8 +124,8 @@ class Model:
         self_cond = (self_cond or defaults.self_cond).lower()
         if self_cond not in ("plain", "weighted"):
             raise InputError(f"self_cond must be plain or weighted, not '{self_cond}'.")
-        weighted = self_cond == "weighted" and self.spec.traits.gaussian
-        size = chunk_rows(self.spec.data.length, model.device) if batch is None else batch
+        weighted = self_cond == "weighted" and self.spec.traits.has_shortcut
+        size = chunk_rows(self.spec, model.device) if batch is None else batch
         for name, value in {"count": count, "nfe": nfe, "temperature": temperature, "batch": size}.items():
             if not value > 0:
                 raise InputError(f"{name} must be above 0, not {value}.")

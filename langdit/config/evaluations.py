@@ -75,12 +75,15 @@ def inapplicable(spec: RunSpec) -> dict[tuple[str, str], str]:
             found["eval.sampler", part.name] = f"eval.sampler: {reason} Remove it."
     for part in spec.chosen("probe"):
         if not _probe_applies(part, spec) and part.name != DEFAULT_PROBE:
-            reason = f"the probe '{part.name}' is for {' or '.join(part.families)} models, and {name} is not one."
+            models = f"{' or '.join(part.families)} models{' with a codebook' if part.needs_shortcut else ''}"
+            reason = f"the probe '{part.name}' is for {models}, and {name} is not one."
             found["eval.probes", part.name] = f"eval.probes: {reason} Remove it."
     return found
 
 
 def _probe_applies(part: Part, spec: RunSpec) -> bool:
+    if part.needs_shortcut and not spec.traits.has_shortcut:
+        return False
     return not part.families or spec.traits.family.lower() in map(str.lower, part.families)
 
 
@@ -116,7 +119,7 @@ def evaluations_of(spec: RunSpec, content_hashes: Mapping[str, str]) -> tuple[Ev
     shared["nelbo_estimator"] = NELBO_ESTIMATOR
     if asked.ode_rows and traits.further_bounds:
         shared |= {"ode_rows": asked.ode_rows, "ode_steps": asked.ode_steps}
-    if traits.gaussian:
+    if traits.has_shortcut:
         shared["self_cond"] = asked.self_cond
     samplers = [_sampler_settings(spec, part) for part in spec.chosen("sampler") if part.traits.family == traits.family]
     budgets = asked.nfe if traits.uses_nfe else [spec.data.length]

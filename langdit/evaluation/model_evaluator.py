@@ -12,12 +12,14 @@ from torch import Tensor
 
 from langdit import registry
 from langdit.config.evaluations import OWN_SAMPLER, Evaluation
+from langdit.config.settings import RunSpec
 from langdit.data.tokenizer import chain_of
 from langdit.data.tokens import Corpus
 from langdit.formulations.language_model import Given, LanguageModel, Sampling
 from langdit.formulations.perfect import with_perfect_denoiser
 from langdit.formulations.sampling import draw
 from langdit.model.counting import count_flops
+from langdit.model.head.blocked import block_bytes
 from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
 from langdit.registry.metrics import LIKELIHOOD
@@ -26,15 +28,20 @@ from langdit.training.distributed import DistributedContext
 T = TypeVar("T")
 _CHUNK_TOKENS = {"cpu": 8192, "cuda": 65536}
 _CURVE_TOKENS = 1024
+_ONE_HOT_BYTES = 64
+"""For each value of a one-hot state: a sampler holds several copies of it, most of them in float64."""
 
 
 class StoppedError(Exception):
     """The run was told to stop. Every worker raises it at the same point."""
 
 
-def chunk_rows(length: int, device: torch.device) -> int:
-    """The most rows of this length that are sampled or measured at once on the device."""
-    return max(_CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"] // length, 1)
+def chunk_rows(spec: RunSpec, device: torch.device) -> int:
+    """The most rows that are sampled or measured at once on the device."""
+    tokens = _CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"]
+    if spec.traits.one_hot:  # It gets the memory that is set aside for a block of logits.
+        tokens = min(tokens, block_bytes(device, spec.resources.gpu_share) // (_ONE_HOT_BYTES * spec.model.vocab_rows))
+    return max(tokens // spec.data.length, 1)
 
 
 def rows_at_once(model: LanguageModel, micro_batch: int, *, gradients: bool) -> int:
@@ -44,7 +51,7 @@ def rows_at_once(model: LanguageModel, micro_batch: int, *, gradients: bool) -> 
         fitting = max(micro_batch // 4, 1) if gradients else 4 * micro_batch
     else:
         fitting = micro_batch if gradients else 8 * micro_batch
-    return min(chunk_rows(model.spec.data.length, model.device), fitting)
+    return min(chunk_rows(model.spec, model.device), fitting)
 
 
 class Sharder:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import ClassVar, Literal, NamedTuple, cast
 
 import torch
@@ -14,10 +15,11 @@ from torch import Tensor, nn
 
 from langdit.config.cost_formulas import ModelCost
 from langdit.config.settings import RunSpec
+from langdit.errors import InputError
 from langdit.model.causality import refuse_leaks
 from langdit.model.counting import count_flops, count_parameters
 from langdit.model.head.blocked import BlockedVocabulary, block_tokens
-from langdit.model.head.vocabulary import Precision, Vocabulary
+from langdit.model.head.vocabulary import Features, Precision, Vocabulary
 from langdit.model.network import Network
 from langdit.model.randomness import Draws
 from langdit.registry.traits import Traits
@@ -191,12 +193,35 @@ class LanguageModel(nn.Module, ABC):
         """Returns named series from a few held-out rows, which are stored with each evaluation."""
         return {}
 
+    def probe_levels(self, t: Tensor) -> Tensor:
+        """Returns the levels γ at which probes measure it, for even times t. Without a noise level there are none."""
+        return t[:0]
+
+    def noisy_state(self, tokens: Tensor, gamma: Tensor, draws: Draws, vocabulary: Vocabulary) -> Tensor:
+        """Returns the tokens [B, L] as corrupted at the levels γ [B], which are in float64."""
+        raise InputError(
+            f"{self.spec.formulation.name} has no noisy state. Give the probe a family=, which leaves other "
+            "models out, or call the model's own methods on rows.tokens."
+        )
+
+    def noisy_features(self, state: Tensor, gamma: Tensor, vocabulary: Vocabulary) -> Features:
+        """Returns the model's prediction from a noisy state at the levels γ [B]."""
+        raise InputError(f"{self.spec.formulation.name} has a noisy_state, so give it a noisy_features too.")
+
+    def exact_logits(self, state: Tensor, gamma: Tensor, context: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns the best logits [B, L, V] for `noisy_features` on a known chain, which give it a perfect denoiser.
+
+        `context` maps each position's ln Pr(state | token) to ln Pr(token | the state at every other position).
+        """
+        raise NotImplementedError
+
     def has_built_in_noise(self) -> bool:
-        """Returns whether it corrupts tokens as its built-in parent does, so that what is known of that noise holds.
+        """Returns whether it corrupts tokens as its `noisy_state` does, so that what is known of that noise holds.
 
         A subclass that changes how it trains, and also how it samples or is bounded, may not. Override this if it does.
         """
-        plugins = [each for each in type(self).__mro__ if not each.__module__.startswith(("langdit.", "torch."))]
+        later = takewhile(lambda each: "noisy_state" not in vars(each), type(self).__mro__)
+        plugins = [each for each in later if not each.__module__.startswith(("langdit.", "torch."))]
         own = {name for each in plugins for name in vars(each)}
         return own.isdisjoint(_TRAINING_METHODS) or own.isdisjoint(_INFERENCE_METHODS)
 

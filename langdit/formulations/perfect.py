@@ -14,9 +14,8 @@ from langdit.config.corpus.chain import Chain
 from langdit.formulations.autoregressive import Autoregressive
 from langdit.formulations.discrete.masked import Masked
 from langdit.formulations.gaussian.formulation import Formulation
-from langdit.formulations.gaussian.noise import alpha_sigma
 from langdit.formulations.language_model import LanguageModel
-from langdit.model.head.vocabulary import Features, Precision, Vocabulary
+from langdit.model.head.vocabulary import Features, Vocabulary
 
 _RULED_OUT = -1e4
 """The logarithm of no chance. It is finite, so that an entropy has no 0·∞."""
@@ -51,23 +50,13 @@ def _scaled(weights: Tensor) -> Tensor:
     return weights / weights.sum(-1, keepdim=True)
 
 
-class _NoHead(Vocabulary):
-    """A vocabulary whose features are the logits already."""
-
-    def logits(self, features: Features) -> Tensor:
-        return features.hidden
-
-
 def _gaussian(model: Formulation, exact: ForwardBackward) -> Callable[..., tuple[Features, Tensor]]:
     def features(
         z: Tensor, gamma: Tensor, self_cond: Tensor | None, vocabulary: Vocabulary, ramp: float = 1.0
     ) -> tuple[Features, Tensor]:
-        """The evidence for token j is exp((α/σ²)·(z·C_j − α‖C_j‖²/2))."""
         z = model.with_given(z, gamma, self_cond)[0]
-        alpha, sigma = alpha_sigma(gamma.double())
-        codebook = vocabulary.codebook.double()
-        log_evidence = alpha / sigma**2 * (z.double() @ codebook.T - alpha * codebook.square().sum(-1) / 2)
-        return Features(exact.log_posterior(log_evidence).to(z.dtype), torch.zeros_like(z)), z.new_ones(len(z))
+        logits = exact.log_posterior(model.log_evidence(z, gamma, vocabulary))
+        return Features(logits.to(z.dtype), torch.zeros_like(z)), z.new_ones(len(z))
 
     return features
 
@@ -85,6 +74,10 @@ def _autoregressive(exact: ForwardBackward) -> Callable[..., Tensor]:
     return lambda tokens, *_, **__: log_next[tokens]
 
 
+def _declared(model: LanguageModel, exact: ForwardBackward) -> Callable[..., Features]:
+    return lambda state, gamma, vocabulary: Features.of(model.exact_logits(state, gamma, exact.log_context).float())
+
+
 def with_perfect_denoiser(model: LanguageModel, chain: Chain) -> LanguageModel | None:
     """A copy of the model that has its sampler, schedule and codebook, and the chain's posterior for its network.
 
@@ -100,8 +93,11 @@ def with_perfect_denoiser(model: LanguageModel, chain: Chain) -> LanguageModel |
         vars(perfect)["hidden"] = _masked(perfect, exact)
     elif isinstance(perfect, Autoregressive):
         vars(perfect)["hidden"] = _autoregressive(exact)
+    elif type(perfect).exact_logits is not LanguageModel.exact_logits:
+        vars(perfect)["noisy_features"] = _declared(perfect, exact)
     else:
         return None
-    vocabulary = _NoHead(model.output_layer(), model.vocabulary(plain=True).codebook, True, Precision())
+    vocabulary = model.vocabulary(plain=True)
+    vars(vocabulary)["logits"] = lambda features: features.hidden  # There is no head.
     vars(perfect)["vocabulary"] = lambda *_, **__: vocabulary
     return perfect

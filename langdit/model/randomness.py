@@ -114,6 +114,8 @@ class Draws:
         return self._on_host(purpose, shape, np.float64, normal=False)
 
     def _draw(self, purpose: str, shape: tuple[int, ...], *, normal: bool) -> Tensor:
+        if self.device.type == "meta":  # Counting needs no values, and a one-hot state's would take gigabytes.
+            return torch.empty((len(self.rows), *shape), device=self.device)
         if self.device.type != "cuda":
             return to_device(self._on_host(purpose, shape, np.float32, normal=normal), self.device)
         values = torch.empty((len(self.rows), *shape), device=self.device)

@@ -52,6 +52,8 @@ class Part:
     """What a probe's x is."""
     families: tuple[str, ...] = ()
     """The families of formulations that a probe is for, unless it is for all."""
+    needs_shortcut: bool = False
+    """Whether a probe reads the codebook, the shortcut or self-conditioning."""
     origin: Origin | None = None
     """None for a built-in part."""
 

@@ -69,6 +69,8 @@ class Traits:
     """The class of `spec.formulation`."""
     own_shortcut: bool = False
     """Whether its shortcut follows Plaid's rules, which R5 and R6 would break."""
+    one_hot: bool = False
+    """Whether its state is a noisy one-hot vector, and so takes as much memory as all the logits."""
     check: Callable[[Any], None] = lambda spec: None
     """Raises ValueError for a spec that the model cannot serve."""
 
@@ -78,10 +80,15 @@ class Traits:
         return self.family == "gaussian"
 
     @property
+    def has_shortcut(self) -> bool:
+        """Whether the model has a codebook, and with it the shortcut and self-conditioning."""
+        return self.gaussian and not self.one_hot
+
+    @property
     def refused(self) -> dict[str, str]:
         """The settings that must stay at their defaults, and why."""
         reasons = {} if self.conditioned else {"model.cond_factor": "has no noise conditioning"}
-        if not self.gaussian:
+        if not self.has_shortcut:
             reasons |= dict.fromkeys(_SHORTCUT_CHANGES, "has no shortcut")
             reasons["self_cond.gate"] = "has no self-conditioning"
         if self.own_shortcut:
@@ -100,5 +107,7 @@ def _check_plaid(spec: Any) -> None:
 GAUSSIAN = Traits("gaussian", conditioned=True, further_bounds=True)
 LANGFLOW = replace(GAUSSIAN, options=LangFlowSettings)
 PLAID = replace(GAUSSIAN, further_bounds=False, options=PlaidSettings, own_shortcut=True, check=_check_plaid)
+ONE_HOT = replace(GAUSSIAN, further_bounds=False, one_hot=True)
 MASKED = Traits("masked")
+UNIFORM = Traits("uniform", conditioned=True)
 AUTOREGRESSIVE = Traits("autoregressive", causal=True, uses_nfe=False)

@@ -6,10 +6,11 @@ They are warned of and not refused, since a short trial of a long recipe is an o
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from langdit import registry
 from langdit.sweep.plan import SweepPlan
 from langdit.text import listed
 
-_WITHOUT_SHORTCUT = ("masked", "autoregressive")
+_WITHOUT_SHORTCUT = {part.name for part in registry.parts_of(None) if not part.traits.has_shortcut}
 _MOST_NAMED = 6
 
 

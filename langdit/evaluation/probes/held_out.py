@@ -1,6 +1,5 @@
 """What a probe is given beside the model: the held-out rows, the noise levels, and a noisy state at a level."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,18 +8,13 @@ from typing import SupportsFloat, TypeVar
 import torch
 from torch import Tensor
 
-from langdit.config.cost_formulas import EARLIEST_TIME
 from langdit.data.tokens import Corpus
-from langdit.errors import InputError
 from langdit.evaluation.model_evaluator import Sharder, rows_at_once
 from langdit.formulations.autoregressive import Autoregressive
-from langdit.formulations.discrete.masked import Masked
-from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.noise import add_noise
-from langdit.formulations.gaussian.plaid import Plaid
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.head.vocabulary import Features, Vocabulary
-from langdit.model.randomness import Draws, to_device
+from langdit.model.randomness import Draws
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,16 +29,7 @@ _DECIMALS = 3
 def starting_levels(untrained: LanguageModel) -> tuple[float, ...]:
     """γ at t = (i + ½)/16 on a model's schedule. They are rounded, so that every machine has the very same."""
     t = (torch.arange(_LEVELS, dtype=torch.float64) + 0.5) / _LEVELS
-    if isinstance(untrained, Plaid):  # Its shape starts at random.
-        lowest, highest = untrained.noise_level(t.new_tensor([0, 1]))[0]
-        levels = lowest + (highest - lowest) * t
-    elif isinstance(untrained, Formulation):
-        levels = untrained.noise_level(t)[0]
-    elif isinstance(untrained, Masked):
-        levels = torch.logit((1 - EARLIEST_TIME) * t)
-    else:
-        return ()
-    return tuple(round(level, _DECIMALS) for level in levels.tolist())
+    return tuple(round(level, _DECIMALS) for level in untrained.probe_levels(t).tolist())
 
 
 @dataclass(frozen=True)
@@ -67,7 +52,7 @@ class Rows:
         return self.model.vocabulary()
 
     def level(self, gamma: float) -> Tensor:
-        """Returns γ as the tensor [B] that a Gaussian model's methods take."""
+        """Returns γ as the tensor [B] that a model's methods take."""
         return torch.full((len(self.tokens),), gamma, dtype=torch.float64, device=self.tokens.device)
 
     def noisy(self, x: Tensor, gamma: float) -> Tensor:
@@ -75,26 +60,14 @@ class Rows:
         return add_noise(x, self.level(gamma), self.draws.normal("probe", *x.shape[1:]))
 
     def state(self, gamma: float) -> Tensor:
-        """Returns the noisy state at a level: z [B, L, e], or for a masked model the ids [B, L] with their masks."""
-        if isinstance(self.model, Formulation):
-            return self.noisy(self.vocabulary.rows(self.tokens), gamma)
-        if isinstance(self.model, Masked):
-            is_masked = self.draws.precise_uniform("probe", self.tokens.shape[1]) < 1 / (1 + math.exp(-gamma))
-            return self.tokens.masked_fill(to_device(is_masked, self.tokens.device), self.model.mask)
-        raise InputError(
-            f"{self.model.spec.formulation.name} has no noisy state. Give the probe a family=, which leaves other "
-            "models out, or call the model's own methods on rows.tokens."
-        )
+        """Returns the noisy state at a level: z [B, L, e], or for a discrete model the corrupted ids [B, L]."""
+        return self.model.noisy_state(self.tokens, self.level(gamma), self.draws, self.vocabulary)
 
     def features(self, gamma: float = 0.0) -> Features:
-        """Runs the model at a level. A Gaussian one makes two passes, and an autoregressive one has no level."""
+        """Runs the model at a level. With self-conditioning that is two passes. An autoregressive one has no level."""
         if isinstance(self.model, Autoregressive):
             return self.model.predictions(self.tokens, self.vocabulary)
-        state = self.state(gamma)
-        if isinstance(self.model, Formulation):
-            return self.model.second_pass(state, self.level(gamma), self.vocabulary)
-        assert isinstance(self.model, Masked)
-        return Features.of(self.model.hidden(state, self.vocabulary))
+        return self.model.noisy_features(self.state(gamma), self.level(gamma), self.vocabulary)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from langdit.evaluation.probes.held_out import Curves, HeldOut
 from langdit.formulations.autoregressive import Autoregressive
-from langdit.formulations.discrete.masked import Masked
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.head.blocked import BlockedVocabulary, block_tokens
@@ -25,15 +24,15 @@ def loss_by_noise(model: LanguageModel, held_out: HeldOut) -> Curves:
     """Gives no curves for a model of which it cannot know how it corrupts and predicts tokens."""
     counts = torch.from_numpy(held_out.corpus.token_counts(model.spec.model.vocab_rows)).double()
     log_frequencies = (counts.clamp_min(_UNSEEN_COUNT) / counts.sum()).log().to(model.output_layer().weight)
+    if isinstance(model, Formulation) and model.traits.one_hot:
+        return held_out.by_level(partial(_one_hot, model, held_out, log_frequencies))
     if isinstance(model, Formulation):
         return held_out.by_level(partial(_gaussian, model, held_out, _without_context(model, log_frequencies)))
-    if isinstance(model, Masked):
-        return held_out.by_level(partial(_masked, model, held_out, log_frequencies))
     if isinstance(model, Autoregressive):
         losses = [rows.vocabulary.cross_entropy(rows.features(), rows.tokens) for rows in held_out]
         series = _series(torch.cat(losses).double().mean(0), -log_frequencies[held_out.tokens].double().mean(0))
         return {name: dict(enumerate(values.tolist())) for name, values in series.items()}
-    return {}
+    return held_out.by_level(partial(_discrete, held_out, log_frequencies))
 
 
 def _series(cross_entropy: Tensor, alone: Tensor) -> dict[str, Tensor]:
@@ -71,13 +70,24 @@ def _gaussian(model: Formulation, held_out: HeldOut, without_context: Vocabulary
     return _series(_mean(second), _mean(alone)) | {"self_conditioning_gain": _mean(first) - _mean(second)}
 
 
-def _masked(model: Masked, held_out: HeldOut, log_frequencies: Tensor, gamma: float) -> dict[str, Tensor]:
+def _one_hot(model: Formulation, held_out: HeldOut, log_frequencies: Tensor, gamma: float) -> dict[str, Tensor]:
     losses, alone = [], []
     for rows in held_out:
-        is_masked = rows.state(gamma) == model.mask
-        if is_masked.any():
-            tokens = rows.tokens[is_masked][:, None]
-            features = Features.of(rows.features(gamma).hidden[is_masked][:, None])
+        z = rows.state(gamma)
+        features = model.noisy_features(z, rows.level(gamma), rows.vocabulary)
+        losses.append(rows.vocabulary.cross_entropy(features, rows.tokens))
+        logits = log_frequencies + model.log_evidence(z, rows.level(gamma), rows.vocabulary)
+        alone.append(-logits.log_softmax(-1).gather(-1, rows.tokens[..., None]))
+    return _series(_mean(losses), _mean(alone))
+
+
+def _discrete(held_out: HeldOut, log_frequencies: Tensor, gamma: float) -> dict[str, Tensor]:
+    losses, alone = [], []
+    for rows in held_out:
+        is_corrupted = rows.state(gamma) != rows.tokens
+        if is_corrupted.any():
+            tokens = rows.tokens[is_corrupted][:, None]
+            features = Features.of(rows.features(gamma).hidden[is_corrupted][:, None])
             losses.append(rows.vocabulary.cross_entropy(features, tokens))
             alone.append(-log_frequencies[tokens])
     return _series(_mean(losses), _mean(alone)) if losses else {}

@@ -89,6 +89,16 @@ class Masked(Discrete):
         by_token = weight.new_zeros(tokens.numel()).index_copy(0, positions, weight * losses.cross_entropy[:, 0])
         return {"masked": by_token.view_as(tokens).mean(-1)}
 
+    def probe_levels(self, t: Tensor) -> Tensor:
+        return torch.logit((1 - EARLIEST_TIME) * t)
+
+    def noisy_state(self, tokens: Tensor, gamma: Tensor, draws: Draws, vocabulary: Vocabulary) -> Tensor:
+        uniform = to_device(draws.precise_uniform("probe", tokens.shape[1]), self.device)
+        return tokens.masked_fill(uniform < torch.sigmoid(gamma)[:, None], self.mask)
+
+    def noisy_features(self, state: Tensor, gamma: Tensor, vocabulary: Vocabulary) -> Features:
+        return Features.of(self.hidden(state, vocabulary))
+
     def denoiser_calls(self, nfe: int) -> int:
         return nfe + 1
 

@@ -162,6 +162,22 @@ class Formulation(LanguageModel):
         first, _ = self.features(z, gamma, None, vocabulary)
         return self.features(z, gamma, vocabulary.posterior_mean(first), vocabulary)[0]
 
+    def probe_levels(self, t: Tensor) -> Tensor:
+        return self.noise_level(t)[0]
+
+    def noisy_state(self, tokens: Tensor, gamma: Tensor, draws: Draws, vocabulary: Vocabulary) -> Tensor:
+        x = vocabulary.rows(tokens)
+        return add_noise(x, gamma, draws.normal("probe", *x.shape[1:]))
+
+    def noisy_features(self, state: Tensor, gamma: Tensor, vocabulary: Vocabulary) -> Features:
+        return self.second_pass(state, gamma, vocabulary)
+
+    def log_evidence(self, z: Tensor, gamma: Tensor, vocabulary: Vocabulary) -> Tensor:
+        """Returns ln p(z | token j) up to a constant, [B, L, V]: (α/σ²)·(z·C_j − α‖C_j‖²/2)."""
+        alpha, sigma = alpha_sigma(gamma.double())
+        codebook = vocabulary.codebook.double()
+        return alpha / sigma**2 * (z.double() @ codebook.T - alpha * codebook.square().sum(-1) / 2)
+
     def held_out_times(self, t: Tensor) -> tuple[Tensor, Tensor]:
         """Maps a uniform t to the times at which the NELBO's integral is sampled, and their derivative by t."""
         return t, torch.ones_like(t)
@@ -287,12 +303,15 @@ class Formulation(LanguageModel):
         """Returns the FLOPs a token of the products in `embed` whose input needs no gradient."""
         return 0
 
-    def counted_cost(self) -> formulas.ModelCost:
-        """Counts one pass of `features`. The loss is taken to make one, and one more on self-conditioned rows."""
+    def counted_body(self) -> formulas.Cost:
+        """Counts the parameters, and the FLOPs a token of one pass of `features`."""
         z = torch.ones(1, self.spec.data.length, self.state_width, device=self.device)
         vocabulary = self.vocabulary(plain=True)
         flops = count_flops(lambda: self.features(z, z.new_zeros(1), z, vocabulary))
-        body = formulas.Cost(count_parameters(self), flops / self.spec.data.length)
+        return formulas.Cost(count_parameters(self), flops / self.spec.data.length)
+
+    def counted_cost(self) -> formulas.ModelCost:
+        """The loss is taken to make one pass, and one more on self-conditioned rows."""
         return formulas.gaussian(
-            self.spec, body, self.state_width, self.trains_posterior_mean, self.detached_input_flops()
+            self.spec, self.counted_body(), self.state_width, self.trains_posterior_mean, self.detached_input_flops()
         )

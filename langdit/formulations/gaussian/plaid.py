@@ -107,6 +107,11 @@ class Plaid(Formulation):
 
     _built_in_level = noise_level
 
+    def probe_levels(self, t: Tensor) -> Tensor:
+        """Even steps between the end points, since the schedule's shape starts at random."""
+        lowest, highest = self.noise_level(t.new_tensor([0, 1]))[0]
+        return lowest + (highest - lowest) * t
+
     def _highest_level(self) -> Tensor:
         if self.noise_level == self._built_in_level:
             return self.gamma_1.double()  # By way of the shape it would round.
