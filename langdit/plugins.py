@@ -25,6 +25,7 @@ from langdit.formulations.gaussian.langflow import LangFlow
 from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
 from langdit.formulations.gaussian.plaid import Plaid
 from langdit.formulations.language_model import Batch, Given, LanguageModel, Loss, RateGroup, Sampling
+from langdit.model.arrangement import Blocks
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
 from langdit.model.head.vocabulary import Features, Regression, Vocabulary
@@ -42,6 +43,7 @@ __all__ = [
     "Attention",
     "Autoregressive",
     "Batch",
+    "Blocks",
     "Draws",
     "Features",
     "Formulation",
@@ -72,11 +74,13 @@ __all__ = [
     "block",
     "build_part",
     "calibration",
+    "decay",
     "feed_forward",
     "formulation",
     "gate",
     "metric",
     "named",
+    "network",
     "norm",
     "optimizer",
     "probe",
@@ -209,6 +213,30 @@ def block(name: str, options: type[Settings] | None = None) -> Decorator:
     return _decorator("block", name, options)
 
 
+def network(name: str, options: type[Settings] | None = None) -> Decorator:
+    """Registers a module as the arrangement of the network's blocks: their skips, sharing and loops.
+
+    It is built as `Part(spec)`, and `forward(h, conditioning, blocks)` gives [B, L, d]. It may call each of the
+    `model.depth` blocks any number of times, as `block(h, conditioning)`, but in the same order in every pass.
+
+    Args:
+        name: The name by which `model.network` chooses it.
+        options: A subclass of `Settings`, set under `model.network_options` and given as a last argument.
+
+    Example:
+        @plugins.network("twice")
+        class Twice(nn.Module):
+            def __init__(self, spec):
+                super().__init__()
+
+            def forward(self, h, conditioning, blocks):
+                for block in [*blocks, *blocks]:
+                    h = block(h, conditioning)
+                return h
+    """
+    return _decorator("network", name, options)
+
+
 def calibration(name: str, options: type[Settings] | None = None) -> Decorator:
     """Registers a module as a calibration of the shortcut.
 
@@ -266,6 +294,21 @@ def optimizer(name: str, options: type[Settings] | None = None) -> Decorator:
             return torch.optim.SGD(groups, momentum=0.9)
     """
     return _decorator("optimizer", name, options)
+
+
+def decay(name: str, options: type[Settings] | None = None) -> Decorator:
+    """Registers a function from the share of the decay that is done, 0 to 1, to a factor of the learning rate.
+
+    Args:
+        name: The name by which `train.decay` chooses it.
+        options: A subclass of `Settings`, set under `train.decay_options` and given as a last argument.
+
+    Example:
+        @plugins.decay("quadratic")
+        def quadratic(done):
+            return (1 - done) ** 2
+    """
+    return _decorator("decay", name, options)
 
 
 def sampler(name: str, options: type[Settings] | None = None, *, family: str = "gaussian") -> Decorator:

@@ -42,6 +42,8 @@ class ModelCost:
     """What its loss uses that earlier releases ignored. They are part of its runs' identity."""
     corrected_calls: Mapping[int, int] = field(default_factory=dict)
     """Its own sampler's calls, for each `eval.nfe` at which earlier releases made another number."""
+    extra_layers: int = 0
+    """How many more times than `model.depth` a pass of its network runs a block. It may be negative."""
 
 
 def layer_cost(spec: RunSpec, kind: str) -> Cost:

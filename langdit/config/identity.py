@@ -26,7 +26,7 @@ def _without_effect(spec: RunSpec, content_hashes: Mapping[str, str]) -> set[str
         "shortcut.value": not spec.parts["calibration"].uses_value,
         "shortcut.float32": train.precision == "fp32",
         "self_cond.value": not spec.parts["gate"].uses_value,
-        "train.decay_from": train.decay == "none" or train.decay_from == train.warmup_from + train.warmup,
+        "train.decay_from": not spec.has_decay or train.decay_from == train.warmup_from + train.warmup,
         "data.transitions": True,  # Its table is in the source's content hash.
         "data.config": not hub,
         "data.split": not hub and HAS_SPLITS not in content_hashes["data.source"],

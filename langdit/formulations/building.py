@@ -54,7 +54,12 @@ def _counted_on(device: str, spec: RunSpec) -> tuple[ModelCost, set[str]]:
             model = build(spec, 0)
         _refuse_idle_override(model)
         shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
-        return replace(model.counted_cost(), shapes=shapes), built
+        networks = model.shared_networks()
+        built.discard("network")  # It counts only if it runs, since a formulation may call the blocks itself.
+        for network in networks:
+            network.arrangement.register_forward_pre_hook(lambda *_: built.add("network"))
+        extra_layers = max((len(network.blocks) - spec.model.depth for network in networks), default=0)
+        return replace(model.counted_cost(), shapes=shapes, extra_layers=extra_layers), built
 
 
 def _counted(spec: RunSpec) -> tuple[ModelCost, set[str]]:
@@ -106,6 +111,11 @@ def counted_cost(spec: RunSpec) -> ModelCost:
         kind = KINDS[name]
         # The run would pass for a test of a change that it does not have.
         if kind.chosen_by.startswith("model.") and name not in built and part.name != kind.default:
+            if name == "network":
+                raise InputError(
+                    f"{definitions([spec.parts['formulation']])} runs no plugins.Network, so model.network would "
+                    "have no effect. Remove it, or set self.network = plugins.Network(spec) and call that."
+                )
             builders = definitions([spec.parts["formulation"], spec.parts["block"]])
             raise InputError(
                 f"{builders} builds no {kind.label}, so {kind.chosen_by} would have no effect. "

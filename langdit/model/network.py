@@ -1,13 +1,14 @@
 """The Transformer that every formulation shares."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
 
 from langdit.config.settings import RunSpec
 from langdit.model import calibration, gates, layers
+from langdit.model.arrangement import Stack, block_order, build_layers, changed_order
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache, takes_cache
 from langdit.model.layers import NoiseEmbedding, ZeroLinear, modulate, rotary_tables
@@ -34,6 +35,9 @@ def _compiled_call() -> Callable[..., Tensor]:
 class Network(nn.Module):
     """The blocks and the head. It has layers for a noise level, and for a shortcut, only if the formulation has those.
 
+    `blocks` has a module for each layer, in the order in which `model.network` runs them. Layers that run the same
+    block share its parameters.
+
     Args:
         spec: The run's settings.
 
@@ -50,7 +54,10 @@ class Network(nn.Module):
         self._is_compiled = False
         if self._traits.conditioned:
             self.noise_embedding = named("noise_embedding", NoiseEmbedding, model.conditioning)
-        self.blocks = nn.ModuleList(build_part("block", spec, f"blocks.{index}") for index in range(model.depth))
+        self._settings = model
+        self._order = block_order(spec)
+        self.blocks = build_layers(spec, self._order)
+        self.arrangement = build_part("network", spec, "arrangement")
         self.head_norm = build_part("norm", spec, "head_norm")
         if self._traits.conditioned:
             self.head_modulation = ZeroLinear(model.conditioning, 2 * model.width)
@@ -67,16 +74,7 @@ class Network(nn.Module):
         The head itself is applied by a `Vocabulary`. With a cache, h is the one token that comes next.
         """
         conditioning = self.noise_embedding(gamma) if self._traits.conditioned else None
-        length = h.shape[1] if cache is None else cache.length
-        cos, sin = rotary_tables(length, self._head_width, h.device, h.dtype)
-        call = _compiled_call() if self._is_compiled else _call
-        with torch.autocast("cuda" if h.is_cuda else "cpu", torch.bfloat16, enabled=bfloat16):
-            for block in self.blocks:
-                if cache is None:
-                    h = call(block, h, conditioning, cos, sin)
-                else:  # The compiler would start again at every position.
-                    here = slice(cache.position, cache.position + 1)
-                    h = block(h, conditioning, cos[here], sin[here], cache=cache)
+        h = self._run_layers(h, conditioning, bfloat16, cache)
         if cache is not None:
             cache.position += 1
         if conditioning is None:
@@ -86,6 +84,39 @@ class Network(nn.Module):
         gain = self.calibration(conditioning) if self._traits.gaussian else h.new_ones(len(h))
         return hidden, gain
 
+    def _run_layers(
+        self, h: Tensor, conditioning: Tensor | None, bfloat16: bool, cache: KeyValueCache | None
+    ) -> Tensor:
+        """Runs the arrangement, and gives each of its calls of a block to the next layer."""
+        count = self._settings.depth
+        order = self._order
+        if isinstance(self.arrangement, Stack):  # A formulation or a probe may have added or removed blocks.
+            count = len(self.blocks)
+            order = list(range(count))
+        waiting = zip(order, self.blocks, strict=True)
+        call = _compiled_call() if self._is_compiled else _call
+        dtype = h.dtype
+
+        def run(index: int, h: Tensor, conditioning: Tensor | None) -> Tensor:
+            expected, layer = next(waiting, (None, None))
+            if layer is None or index != expected:
+                raise changed_order(self._settings.network, order)
+            length = h.shape[1] if cache is None else cache.length
+            cos, sin = rotary_tables(length, self._head_width, h.device, dtype)
+            # Only around the block, so that the arrangement's own layers keep the residual stream in float32.
+            with torch.autocast("cuda" if h.is_cuda else "cpu", torch.bfloat16, enabled=bfloat16):
+                if cache is None:
+                    return call(layer, h, conditioning, cos, sin)
+                # Not compiled, since the compiler would start again at every position.
+                here = slice(cache.position, cache.position + 1)
+                cached: Tensor = layer(h, conditioning, cos[here], sin[here], cache=cache)
+                return cached
+
+        h = self.arrangement(h, conditioning, [partial(run, index) for index in range(count)])
+        if next(waiting, None) is not None:
+            raise changed_order(self._settings.network, order)
+        return h
+
     @property
     def takes_cache(self) -> bool:
         """Whether every block, and the attention in it, accepts a key-value cache."""
@@ -93,10 +124,10 @@ class Network(nn.Module):
         return all(map(takes_cache, [*self.blocks, *attentions]))
 
     def matrices(self) -> list[Tensor]:
-        """Returns the weights of the blocks' linear layers, apart from those of modulations and norms."""
+        """Returns the weights of the blocks' and the arrangement's linear layers, but not of modulations and norms."""
         return [
             module.weight
-            for name, module in self.blocks.named_modules()
+            for name, module in (*self.blocks.named_modules(), *self.arrangement.named_modules())
             if isinstance(module, nn.Linear) and "modulation" not in name and "norm" not in name
         ]
 

@@ -41,6 +41,13 @@ KINDS = {
             "langflow",
             "The model's state, objective and sampler: `langflow`, `plaid`, `masked`, `autoregressive` or a plugin's.",
         ),
+        Kind(
+            "network",
+            "model.network",
+            "model.network_options",
+            "stack",
+            "How the blocks are arranged: `stack`, which runs each once and in order, or a plugin's.",
+        ),
         Kind("block", "model.block", "model.block_options", "modulated", "The block: `modulated` or a plugin's."),
         Kind(
             "attention",
@@ -71,6 +78,13 @@ KINDS = {
             "train.optimizer_options",
             "adamw",
             "The optimiser: `adamw`, `muon` or a plugin's.",
+        ),
+        Kind(
+            "decay",
+            "train.decay",
+            "train.decay_options",
+            "none",
+            "How the learning rate falls until `train.steps`: `none`, `linear`, `cosine` or a plugin's.",
         ),
         Kind(
             "sampler",

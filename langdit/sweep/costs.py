@@ -17,6 +17,11 @@ def model_cost(spec: RunSpec) -> ModelCost:
     """A model's parameters and FLOPs: by formula, or by building and counting it if the run has a plugin."""
     if not spec.plugin_ids:
         return MODEL_FORMULAS[spec.formulation.name](spec)
+    return counted_cost(spec)
+
+
+def counted_cost(spec: RunSpec) -> ModelCost:
+    """A model's cost by building and counting it, which also gives the shapes of its weights."""
     from langdit.sweep.counting import count_in_subprocess  # Here, so that planning without plugins needs no torch.
 
     settings = {key: value for key, value in flatten(spec).items() if is_training_setting(key)}
@@ -58,6 +63,7 @@ def training_flops_per_step(spec: RunSpec) -> float:
 def activation_bytes_per_row(spec: RunSpec) -> int:
     """A generous estimate of the memory that a training pass keeps for one row."""
     model = spec.model
+    layers = model.depth + model_cost(spec).extra_layers
     per_block = 16 * model.width + 2 * model.ff_width
     element = 3 if spec.train.precision == "bf16" else _FLOAT_BYTES  # Norms stay in float32 under bf16.
-    return spec.data.length * (model.depth * per_block * element + 16 * model.width * _FLOAT_BYTES)
+    return spec.data.length * (layers * per_block * element + 16 * model.width * _FLOAT_BYTES)

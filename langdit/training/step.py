@@ -1,11 +1,10 @@
 """One optimiser step: accumulation, exchange, clipping, the update and the moving average."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from langdit.config.rate_schedule import rate_factor
 from langdit.config.settings import TrainSettings
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.buffers import BufferPool
@@ -16,17 +15,6 @@ from langdit.training.optimizers import build_optimizers
 
 Snapshot = dict[str, dict[str, Tensor]]
 """Tensors by name, for each of `model`, `ema` and `optimizer`."""
-
-
-def rate_factor(train: TrainSettings, step: int) -> float:
-    """Returns the share of the peak learning rate for the update that completes `step`, counted from 1."""
-    warmup = 1.0
-    if train.warmup and step > train.warmup_from:
-        warmup = min((step - train.warmup_from) / train.warmup, 1)
-    # Measured before the update, so that the last step still has a rate above zero.
-    done = max(step - 1 - train.decay_start, 0) / max(train.steps - train.decay_start, 1)
-    decays = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return warmup * decays[train.decay]
 
 
 def ema_decay(train: TrainSettings, step: int) -> float:
@@ -105,8 +93,9 @@ class TrainStep:
         metrics["train/grad_norm"] = norm
         if train.clip is not None:
             torch.nn.utils.clip_grads_with_norm_(self._parameters, train.clip, norm)
+        factor = rate_factor(self._spec, step)
         for group, peak in self._peak_rates:
-            group["lr"] = peak * rate_factor(train, step)
+            group["lr"] = peak * factor
         with seeded(self._distributed.device, self.seed, "update", step):  # A plugin's optimiser may draw noise.
             for optimizer in self._optimizers:
                 optimizer.step()
@@ -120,10 +109,10 @@ class TrainStep:
         """Returns a copy of the weights, their average and the optimisers' state on the CPU, for a checkpoint."""
         weights = self.model.state_dict()
         average = dict(zip(self._parameters, self._average, strict=True))
-        every_name = self.model.named_parameters(remove_duplicate=False)  # A tied weight has several.
+        named = self.model.named_parameters(remove_duplicate=False)  # A tied weight has several names.
         live = {
             "model": weights,
-            "ema": weights | {name: average[value] for name, value in every_name if value in average},
+            "ema": weights | {name: average[value] for name, value in named if value in average and name in weights},
             "optimizer": self._optimizer_state.tensors(),
         }
         return {

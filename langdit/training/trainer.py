@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from langdit.config.rate_schedule import rate_factor
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
 from langdit.formulations.building import build, check_wiring
@@ -20,7 +21,7 @@ from langdit.training.checkpoint_writer import CheckpointWriter
 from langdit.training.distributed import DistributedContext
 from langdit.training.heartbeat import Heartbeat
 from langdit.training.progress_writer import ProgressWriter
-from langdit.training.step import TrainStep, rate_factor
+from langdit.training.step import TrainStep
 from langdit.workspace.run_folders.folder import RunFolder, State
 from langdit.workspace.run_folders.provenance import code_provenance
 from langdit.workspace.run_folders.status import divergence_cause
@@ -223,7 +224,7 @@ class Trainer:
     def _log(self, step: int, metrics: dict[str, Tensor], steps_per_second: float) -> None:
         train = self._spec.train
         values = {name: float(value) for name, value in metrics.items()}
-        values["train/lr"] = train.lr * rate_factor(train, step)
+        values["train/lr"] = train.lr * rate_factor(self._spec, step)
         values["train/flops"] = self._flops(step)
         values["train/tokens_per_s"] = steps_per_second * train.batch * self._spec.data.length
         self._folder.journal.append(step, self._attempt, values)

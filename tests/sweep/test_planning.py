@@ -209,7 +209,7 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
     base = variants("ladder")["R1"]
     words = {"train.decay": "cosine", "train.precision": "bf16", "formulation.name": "plaid", "train.betas": "0.8,0.9"}
     words |= {"data.source": "lab/corpus", "data.tokenizer": "gpt2", "model.heads": 4, "model.width": 64}
-    words |= RUNGS["R7"] | {"train.optimizer": "muon"}
+    words |= RUNGS["R7"] | {"train.optimizer": "muon", "train.decay_floor": 0.1}
     unused = {
         "shortcut.value",
         "self_cond.value",
@@ -219,6 +219,7 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
         "model.ff",
         "model.attention",
         "model.block",
+        "model.network",
         "data.transitions",  # It needs a chain, whose tests show that its table is in the identity.
     }
     unused |= {

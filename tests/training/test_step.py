@@ -12,10 +12,11 @@ import torch
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
+from langdit.config.rate_schedule import rate_factor
 from langdit.formulations.building import build
 from langdit.model.randomness import Draws
 from langdit.training.distributed import DistributedContext
-from langdit.training.step import TrainStep, rate_factor
+from langdit.training.step import TrainStep
 from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, RUNGS, batch_for, busy_model, tiny_spec
 
 EVERY = pytest.mark.parametrize(
@@ -103,9 +104,7 @@ def test_plaids_own_rates_do_not_follow_the_networks():
 
 def test_rate_schedules():
     def factors(settings, *steps):
-        return [
-            rate_factor(tiny_spec({"train.steps": 100, "train.warmup": 10} | settings).train, step) for step in steps
-        ]
+        return [rate_factor(tiny_spec({"train.steps": 100, "train.warmup": 10} | settings), step) for step in steps]
 
     assert factors({}, 1, 10, 100) == [0.1, 1, 1]
     assert factors({"train.decay": "linear", "train.decay_from": 50}, 51, 76, 100) == pytest.approx([1, 0.5, 0.02])

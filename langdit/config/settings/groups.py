@@ -40,7 +40,7 @@ class ModelSettings(Settings):
     width: Count = 768
     """The number of channels of the residual stream."""
     depth: Count = 12
-    """The number of Transformer blocks."""
+    """The number of Transformer blocks. A plugin's `model.network` may run some several times, or leave some out."""
     heads: Count = 12
     """The number of attention heads. It must divide `model.width` into heads of even width."""
     ff_width: Count = derived(lambda given: 4 * given["width"])
@@ -203,10 +203,10 @@ class TrainSettings(Settings):
     """The number of steps of linear warm-up."""
     warmup_from: Whole = 0
     """The step at which warm-up starts, for a run that continues from another."""
-    decay: Word[Literal["none", "linear", "cosine"]] = "none"
-    """How the learning rate falls to zero at `train.steps`: `none`, `linear` or `cosine`."""
     decay_from: Maybe[Whole] = None
     """The step at which decay starts. By default the end of warm-up."""
+    decay_floor: BelowOne = 0.0
+    """The share of the peak learning rate at which the decay ends."""
     ema: BelowOne = 0.9999
     """The largest decay of the weights' moving average."""
     precision: Word[Literal["fp32", "bf16"]] = "fp32"

@@ -92,6 +92,12 @@ class RunSpec(Settings):
         return self.chosen("formulation")[0].traits
 
     @property
+    def has_decay(self) -> bool:
+        """Whether the learning rate decays. A plugin may have replaced the decay `none`."""
+        (part,) = self.chosen("decay")
+        return part.name != "none" or part.origin is not None
+
+    @property
     def evaluated_steps(self) -> tuple[int, ...]:
         """The steps to evaluate. Those past `stop_at` wait, and those before a continued run are its parent's."""
         steps = set(self.eval.steps or [self.train.steps])
@@ -134,6 +140,12 @@ class RunSpec(Settings):
             raise SettingError("a fixed calibration needs shortcut.value, such as 0.5.", "shortcut.calibration")
         if parts["gate"].uses_value and self.self_cond.value is None:
             raise SettingError("a fixed gate needs self_cond.value, such as 0.5.", "self_cond.gate")
+        if self.train.decay_floor and not self.has_decay:
+            raise SettingError(
+                "train.decay_floor would have no effect, since train.decay is none. Choose a decay, or set it to 0.",
+                "train.decay_floor",
+                "train.decay",
+            )
         if self.resources.workers > self.train.batch:
             raise SettingError(
                 f"resources.workers ({self.resources.workers}) exceeds the rows in train.batch ({self.train.batch}).",

@@ -46,7 +46,8 @@ _EXTENDED_RECIPE = (
 
 def _paper_rung(settings: Mapping[str, Any]) -> int | None:
     """Which of the paper's rungs a variant is, by its settings and not by its name."""
-    others = [kind for kind in KINDS.values() if kind.in_run_identity and kind.chosen_by not in _CHANGES]
+    free = (*_CHANGES, "train.decay")  # A scale has its own schedule.
+    others = [kind for kind in KINDS.values() if kind.in_run_identity and kind.chosen_by not in free]
     if any(settings[kind.chosen_by] != kind.default for kind in others):
         return None
     for rung in range(1, len(_CHANGES) + 2):

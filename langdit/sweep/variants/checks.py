@@ -3,17 +3,28 @@
 from collections.abc import Sequence
 
 from langdit.config.evaluations import inapplicable, probes_of
+from langdit.config.rate_schedule import check_decay
 from langdit.errors import InputError
 from langdit.registry.metrics import AT_MATCHED_ENTROPY, Metric
 from langdit.sweep.variants.variant import Variant
 
+_DECAY_SETTINGS = {"steps", "warmup", "warmup_from", "decay", "decay_options", "decay_from", "decay_floor"}
+
 
 def check_variants(variants: Sequence[Variant]) -> None:
-    """Raises InputError if the variants' evaluation settings do not make sense together."""
+    """Raises InputError if a decay cannot be used, or the variants' evaluation settings do not make sense together."""
+    _refuse_bad_decays(variants)
     _refuse_unused(variants)
     _refuse_two_meanings(variants)
     _refuse_two_probes_of_one_name(variants)
     _refuse_one_temperature(variants)
+
+
+def _refuse_bad_decays(variants: Sequence[Variant]) -> None:
+    """Each schedule is checked once, since that calls its decay for every step."""
+    schedules = {variant.spec.train.model_dump_json(include=_DECAY_SETTINGS): variant for variant in variants}
+    for variant in schedules.values():
+        check_decay(variant.spec)
 
 
 def _refuse_unused(variants: Sequence[Variant]) -> None:

@@ -18,20 +18,29 @@ def _has_weights(spec: RunSpec, kind: str) -> bool:
     return layer_cost(spec, kind).parameters > 0
 
 
+def _model_plugins(spec: RunSpec) -> set[str]:
+    """The plugins that a checkpoint depends on. A decay has no state, so each branch of a run may have its own."""
+    return {part.plugin for part in spec.parts.values() if part.plugin and part.kind != "decay"}
+
+
 def why_not_continued(child: Variant, parent: Variant) -> str | None:
     """Says why a variant cannot start from its parent's checkpoint, or gives None if it can."""
     ours = training_identity(child.spec, child.content_hashes)
     theirs = parent.identity
     specs = child.spec, parent.spec
     differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)} - {"model.dropout"}
+    if _model_plugins(child.spec) == _model_plugins(parent.spec):
+        differing.discard("plugins")
     if "train.optimizer" in differing:
         return f"train.optimizer differs from {parent.base_name}'s, so its optimiser's state does not fit."
     weighted = [KINDS[kind].chosen_by for kind in _EXCHANGEABLE if any(_has_weights(spec, kind) for spec in specs)]
     for key in sorted(differing):
         if key.startswith((*_SHAPES_WEIGHTS, *weighted)):
             return f"{key} differs from {parent.base_name}'s, so its weights do not fit."
-    shapes = costs.model_cost(child.spec).shapes
-    inherited = costs.model_cost(parent.spec).shapes
+    if not any(spec.plugin_ids for spec in specs):
+        return None
+    shapes = costs.counted_cost(child.spec).shapes
+    inherited = costs.counted_cost(parent.spec).shapes
     for name in sorted(shapes.keys() | inherited.keys()):
         if shapes.get(name) != inherited.get(name):
             return f"the shape of {name} differs from {parent.base_name}'s, so its weights do not fit."

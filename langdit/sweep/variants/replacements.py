@@ -78,6 +78,7 @@ def changes_with_replacements(variants: Iterable[Run]) -> dict[str, str]:
     for rungs in ladders.values():
         # A part that `set` chose for every rung is the first rung's too.
         set_by = {kind.chosen_by: rungs[0] for kind in KINDS.values() if kind.chosen_by in rungs[0].identity}
+        set_by.pop("train.decay", None)  # It comes with the scale, as the learning rate does.
         for before, rung in zip([rungs[0], *rungs], rungs, strict=False):
             replaced = [
                 f"{earlier.base_variant}'s {key}: {show(earlier.settings[key])}"

@@ -26,11 +26,13 @@ Identities = Mapping[str, dict[str, Any]]
 LATER_SETTINGS = {
     "model.block": "modulated",
     "model.attention": "rotary",
+    "model.network": "stack",
     "train.optimizer": "adamw",
+    "train.decay_floor": 0.0,
     "report.interval": "pooled",
     "report.margin": "2%",
 }
-"""Settings that format 1 did not have, and that reports read."""
+"""Settings that earlier formats did not have, and that reports read."""
 _LATER_FIELDS = {
     **dict.fromkeys(("metrics", "plugin_ids", "continued_at", "compared_steps"), ()),
     **dict.fromkeys(("call_flops", "ladder_length"), None),
