@@ -1,12 +1,13 @@
 """Finding the study that a command's words mean: a study's name, or sweep files with options."""
 
+import json
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from langdit.config.content_hashes import LOCATED_SETTINGS, ContentHasher
+from langdit.config.content_hashes import ContentHasher
 from langdit.config.resolve import parse_overrides
 from langdit.config.source_files import SourceFiles
 from langdit.config.sweep_file import find_sweep
@@ -65,10 +66,11 @@ def named_study(workspace: Workspace, references: Sequence[str]) -> Study | None
 def _with_absolute_paths(overrides: Overrides) -> Overrides:
     """A study's own paths start from the folder of its first command. Those that are given now start from here."""
     given = parse_overrides(overrides.assignments)
+    values = {key: ContentHasher().locate_value(key, setting.value, Path()) for key, setting in given.items()}
     located = [
-        f"{key}={ContentHasher().locate(key, given[key].value, Path())}"
-        for key in LOCATED_SETTINGS
-        if key in given and isinstance(given[key].value, str)
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in values.items()
+        if value != given[key].value
     ]
     scale = str(user_path(overrides.scale)) if overrides.scale and Path(overrides.scale).is_file() else overrides.scale
     return replace(overrides, scale=scale, assignments=(*overrides.assignments, *located))

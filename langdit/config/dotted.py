@@ -16,6 +16,8 @@ def flatten(settings: Settings, *, skip_defaults: bool = False) -> dict[str, Any
         if isinstance(value, Settings):
             inner = flatten(value, skip_defaults=skip_defaults)
             flat.update({f"{name}.{key}": item for key, item in inner.items()})
+        elif name not in dumped:  # It is inherited.
+            continue
         elif not skip_defaults or value != field.get_default(call_default_factory=True, validated_data=given):
             flat[name] = dumped[name]
     return flat
@@ -41,6 +43,9 @@ def show(value: Any) -> str:
         return "null"
     if isinstance(value, bool):
         return "true" if value else "false"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return show(value[0]) if len(value) == 1 else f"[{', '.join(map(show, value))}]"
+        is_lone = len(value) == 1 and not isinstance(value[0], dict)
+        return show(value[0]) if is_lone else f"[{', '.join(map(show, value))}]"
     return str(value)

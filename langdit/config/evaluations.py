@@ -7,6 +7,7 @@ from typing import Any
 from langdit import registry
 from langdit.config.dotted import flatten
 from langdit.config.settings import Protocol, RunSpec
+from langdit.config.sources import held_out_key
 from langdit.registry.metrics import METRICS, Metric
 from langdit.registry.probes import DEFAULT_PROBE, Probe
 from langdit.registry.table import Part
@@ -40,6 +41,8 @@ class Evaluation(Settings):
     nelbo_estimator: int = 1
     """A label, which keeps the results of different estimators from being contrasted. No setting chooses it."""
     prompt_tokens: int = 0
+    held_out: str = ""
+    """The key of the token files of `data.held_out`, if there is one."""
 
     @property
     def id(self) -> str:
@@ -87,7 +90,7 @@ def _probe_applies(part: Part, spec: RunSpec) -> bool:
     return not part.families or spec.traits.family.lower() in map(str.lower, part.families)
 
 
-def probes_of(spec: RunSpec) -> tuple[Probe, ...]:
+def probes_of(spec: RunSpec, content_hashes: Mapping[str, str]) -> tuple[Probe, ...]:
     """The probes of `eval.probes` that apply to the spec's formulation, with their options."""
     is_by_position = spec.traits.family == AUTOREGRESSIVE.family
     return tuple(
@@ -96,6 +99,7 @@ def probes_of(spec: RunSpec) -> tuple[Probe, ...]:
             axis="position" if is_by_position and part.name == DEFAULT_PROBE and not part.origin else part.axis,
             options=spec.options_of(part).model_dump_json(),
             seed=spec.eval.seed,
+            held_out=held_out_key(spec.data, content_hashes),
             plugin_id=part.origin.plugin_id if part.origin else None,
         )
         for part in spec.chosen("probe")
@@ -116,6 +120,7 @@ def evaluations_of(spec: RunSpec, content_hashes: Mapping[str, str]) -> tuple[Ev
     traits = spec.traits
     shared = asked.model_dump(include={"samples", "seed", "protocol", "nelbo_rows", "prompt_tokens"})
     shared["scorer"] = content_hashes["eval.scorer"]
+    shared["held_out"] = held_out_key(spec.data, content_hashes)
     shared["nelbo_estimator"] = NELBO_ESTIMATOR
     if asked.ode_rows and traits.further_bounds:
         shared |= {"ode_rows": asked.ode_rows, "ode_steps": asked.ode_steps}

@@ -13,9 +13,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from langdit import registry
-from langdit.config.content_hashes import HASHED_SETTINGS, LOCATED_SETTINGS, ContentHasher
+from langdit.config.content_hashes import ContentHasher
 from langdit.config.dotted import flatten, nest, show
-from langdit.config.settings import MARKOV, TEXT_SETTINGS, ContinueFrom, RunSpec
+from langdit.config.overlaps import refuse_leaks, refuse_repeated_sources
+from langdit.config.settings import MARKOV, TEXT_SETTINGS, ContinueFrom, MixEntry, ReadingSettings, RunSpec
+from langdit.config.sources import all_sources, held_out_pin, training_sources
 from langdit.config.yaml_file import parse_yaml, where_of
 from langdit.credentials import has_credentials
 from langdit.errors import InputError, suggest
@@ -45,6 +47,8 @@ SWITCHED_SETTINGS = (
     "data.separator",
     "data.max_documents",
     "data.held_out_last",
+    "data.mix",
+    "data.held_out",
     "train.stop_at",
     "train.clip",
     "train.continue_from",
@@ -93,6 +97,8 @@ Layer = dict[str, Setting]
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
     return str(value) if isinstance(value, str) else value
 
 
@@ -175,13 +181,31 @@ def _refuse_grouped_digits(key: str, setting: Setting, last_step: Any) -> None:
                 )
 
 
+def _is_within(key: str, settings: Iterable[str]) -> bool:
+    """Whether a key is one of these settings, or lies inside one."""
+    return f"{key}.".startswith(tuple(f"{setting}." for setting in settings))
+
+
+def _refuse_source_beside_mix(layer: Layer) -> None:
+    """Between layers, the later of the two counts."""
+    if "data.mix" in layer and _read_word("data.mix", layer["data.mix"]) is not None:
+        raise InputError(
+            f"{layer['data.mix'].where}: data.mix takes the place of data.source, which is set beside it at "
+            f"{layer['data.source'].where}. Remove one, or make that source an entry."
+        )
+
+
 def _merge(layers: Iterable[Layer]) -> Layer:
     """Merges layers, of which later ones win. The result is in the order of writing."""
     merged: Layer = {}
     for layer in layers:
         if "data.source" in layer and fold_case(layer["data.source"].value) == MARKOV:
             # What earlier layers say of their text and its vocabulary goes with it, so a chain runs at any scale.
-            merged = {key: each for key, each in merged.items() if key not in (*TEXT_SETTINGS, "model.vocab_rows")}
+            dropped = (*TEXT_SETTINGS, "model.vocab_rows")
+            merged = {key: each for key, each in merged.items() if not _is_within(key, dropped)}
+        if "data.source" in layer:
+            _refuse_source_beside_mix(layer)
+            merged.pop("data.mix", None)
         for key, setting in layer.items():
             earlier = merged.pop(key, None)
             if key in RELATIVE_SETTINGS:
@@ -230,9 +254,9 @@ def _blaming(key: str, merged: Layer) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if key not in merged:
+        if not any(_is_within(written, [key]) for written in merged):
             raise
-        raise InputError(f"{merged[key].where}: {error}") from None
+        raise InputError(f"{_last_written([key], merged)}: {error}") from None
 
 
 def _validated(values: Mapping[str, Any], merged: Layer, context: str) -> RunSpec:
@@ -250,6 +274,26 @@ def _validated(values: Mapping[str, Any], merged: Layer, context: str) -> RunSpe
     return spec
 
 
+def _content_hashes(spec: RunSpec, hasher: ContentHasher, merged: Layer) -> dict[str, str]:
+    """What identifies each corpus, the tokenizer and the scorer. Corpora that must not meet are refused."""
+    data = spec.data
+    hashes = {}
+    for source in all_sources(data):
+        with _blaming(source.group, merged), source.blamed():
+            hashes[source.setting] = hasher.content_hash("data.source", source.data.source, source.data)
+    hashes["data.source"] = ",".join(sorted(hashes[source.setting] for source in training_sources(data)))
+    for key, location in {"data.tokenizer": data.tokenizer, "eval.scorer": spec.eval.scorer}.items():
+        with _blaming(key, merged):
+            hashes[key] = hasher.content_hash(key, location, data)
+    if pin := held_out_pin(data, hashes):
+        hashes["held_out_text"] = pin
+    with _blaming("data.mix", merged):
+        refuse_repeated_sources(data, hashes)
+    with _blaming("data.held_out" if data.held_out else "data.mix", merged):
+        refuse_leaks(data, hashes, hasher)
+    return hashes
+
+
 def resolve(layers: Iterable[Layer], hasher: ContentHasher, context: str = "") -> tuple[RunSpec, dict[str, str]]:
     """Merges layers into a validated spec, and gives it with the content hashes of its corpus, tokenizer and scorer.
 
@@ -257,10 +301,8 @@ def resolve(layers: Iterable[Layer], hasher: ContentHasher, context: str = "") -
     """
     merged = _merge(layers)
     values = _values(merged)
-    for key in LOCATED_SETTINGS:
-        if isinstance(values.get(key), str) and values[key]:
-            values[key] = hasher.locate(key, values[key], merged[key].folder)
-    if values.get("data.source") == MARKOV:
+    values = {key: hasher.locate_value(key, value, merged[key].folder) for key, value in values.items()}
+    if values.get("data.source") == MARKOV and not values.get("data.mix"):
         values.setdefault("data.framing", False)
     # Validated before anything is hashed or fetched, so that a misspelling is reported at once.
     spec = _validated(values, merged, context)
@@ -272,10 +314,7 @@ def resolve(layers: Iterable[Layer], hasher: ContentHasher, context: str = "") -
             raise InputError(f"{merged['model.vocab_rows'].where}: {context}{problem}")
         values["model.vocab_rows"] = states
         spec = _validated(values, merged, context)
-    content_hashes = {}
-    for key in HASHED_SETTINGS:
-        with _blaming(key, merged):
-            content_hashes[key] = hasher.content_hash(key, values.get(key, _DEFAULTS[key]), spec.data)
+    content_hashes = _content_hashes(spec, hasher, merged)
     if "model.vocab_rows" not in values:
         with _blaming("data.tokenizer", merged):
             values["model.vocab_rows"] = hasher.tokenizer_size(spec.data.tokenizer)
@@ -286,6 +325,7 @@ def resolve(layers: Iterable[Layer], hasher: ContentHasher, context: str = "") -
 def _known_settings(merged: Layer) -> list[str]:
     known = [key for key in _DEFAULTS if not key.startswith("formulation.")]
     known += [f"train.continue_from.{field}" for field in ContinueFrom.model_fields]
+    known += [f"data.held_out.{field}" for field in ReadingSettings.model_fields]
     for kind in KINDS.values():
         written = merged[kind.chosen_by].value if kind.chosen_by in merged else _DEFAULTS[kind.chosen_by]
         names = [name for name in map(fold_case, as_list(written)) if name in registry.names(kind.name)]
@@ -300,6 +340,8 @@ def _nearest_setting(key: str, known: list[str]) -> str:
     if ending.removesuffix("s") == "seed" or key in _OPTIONS:
         return f"Use {_OPTIONS[ending.removesuffix('s')]}."
     same_ending = [name for name in known if name.rpartition(".")[2] == ending]
+    if "held" not in key:  # The held-out corpus repeats the names of other settings.
+        same_ending = [name for name in same_ending if not _is_within(name, ["data.held_out"])]
     if len(same_ending) == 1:
         return f"Did you mean '{same_ending[0]}'?"
     groups = get_close_matches(key, RunSpec.model_fields, n=1)
@@ -323,13 +365,31 @@ def describe_fault(fault: ErrorDetails) -> str:
 
 def _last_written(keys: Collection[str], merged: Layer) -> str:
     """The file and line of whichever of these settings was written last."""
-    return next((merged[key].where for key in reversed(merged) if key in keys), "the scale")
+    return next((merged[key].where for key in reversed(merged) if _is_within(key, keys)), "the scale")
+
+
+def _explain_entry(fault: ErrorDetails) -> str:
+    """Says what is wrong with an entry of `data.mix`."""
+    _, _, index, *names = fault["loc"]
+    name = str(names[0]) if names else "source"
+    if fault["type"] == "extra_forbidden":
+        is_common = f"data.{name}" in _DEFAULTS
+        fix = f"All entries share data.{name}." if is_common else suggest(name, MixEntry.model_fields)
+        problem = f"unknown key '{name}'. {fix}"
+    elif fault["type"] == "missing":
+        problem = f"it needs a {name}."
+    else:
+        written = f"{name}: '{show(fault['input'])}': " if names else ""
+        problem = written + describe_fault(fault)
+    return f"data.mix, entry {int(index) + 1}: {problem}"
 
 
 def _explain(fault: ErrorDetails, merged: Layer, context: str) -> str:
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, SettingError):
         return f"{_last_written(cause.keys, merged)}: {context}{cause}"
+    if fault["loc"][:2] == ("data", "mix"):
+        return f"{_last_written(['data.mix'], merged)}: {context}{_explain_entry(fault)}"
     path = ".".join(part for part in fault["loc"] if isinstance(part, str))
     key = next((key for key in reversed(merged) if key == path or key.startswith(f"{path}.")), None)
     if key is None:

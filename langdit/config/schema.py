@@ -52,11 +52,11 @@ def _settings() -> dict[str, Any]:
     nested = {
         group: _closed(
             {key.partition(".")[2]: value for key, value in dotted.items() if key.startswith(f"{group}.")},
-            "." if group == "formulation" else r"options\.",
+            "." if group == "formulation" else r"options\.|^held_out\.",
         )
         for group in RunSpec.model_fields
     }
-    return _closed(dotted | nested, r"^formulation\.|options\.")
+    return _closed(dotted | nested, r"^formulation\.|options\.|^data\.held_out\.")
 
 
 def _keys(model: type[BaseModel], shapes: dict[str, Any]) -> dict[str, Any]:

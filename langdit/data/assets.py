@@ -1,5 +1,6 @@
 """Folders that every worker needs, such as token files: stored once in the workspace, and cached on each node."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from filelock import FileLock
 from langdit.config.content_hashes import is_local, model_files
 from langdit.config.corpus.files import matches
 from langdit.config.settings import DataSettings, RunSpec
+from langdit.config.sources import Source, all_sources, held_out_sources, training_sources
 from langdit.data.checks import check_summary, check_tokenizer
 from langdit.data.markov import prepare_draws
 from langdit.data.overview import stored_documents, summarise
@@ -17,7 +19,7 @@ from langdit.data.prepare import OnProgress, prepare_tokens
 from langdit.data.revisions import commit_to_read, warn_if_moved
 from langdit.data.sources import check_source
 from langdit.data.tokenizer import fetch_tokenizer
-from langdit.data.tokens import row_count, stored_tokenizer
+from langdit.data.tokens import held_out_quotas, row_count, stored_tokenizer
 from langdit.errors import InputError
 from langdit.files import cache_folder, file_digest
 from langdit.registry.metrics import Metric, why_no_distance
@@ -34,6 +36,13 @@ _MANY_EPOCHS = 4
 def data_path(data_key: str) -> str:
     """Where in a workspace the token files with this key are."""
     return f"data/{data_key}"
+
+
+def readable_folder(workspace: Workspace, data_key: str, on_cluster: bool = False) -> Path:
+    """The folder on this machine's disk that holds the token files with this key."""
+    if isinstance(workspace.store, LocalStore) and not on_cluster:
+        return workspace.local_folder / data_path(data_key)
+    return cached_on_node(workspace.store, data_path(data_key))
 
 
 def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any]) -> None:
@@ -131,31 +140,74 @@ def ensure_tokens(
     return manifest
 
 
-def check_corpus(manifest: Mapping[str, Any], run: Run) -> list[str]:
-    """Refuses a corpus that cannot serve the run, and gives warnings about one that barely can."""
-    spec = run.spec()
-    data = spec.data
+def epochs_of(source: Source, manifest: Mapping[str, Any], spec: RunSpec) -> float:
+    """How often a run goes through one of its sources by its last step."""
+    return source.share * spec.train.last_step * spec.train.batch / row_count(manifest, "train", source.data)
+
+
+def _check_size(manifest: Mapping[str, Any], data: DataSettings, training: int, held_out: int) -> None:
+    """Refuses a corpus with fewer than so many training and held-out rows."""
     documents = manifest["documents"]
-    training = row_count(manifest, "train", data)
-    held_out = row_count(manifest, "held_out", data)
+    found = {split: row_count(manifest, split, data) for split in ("train", "held_out")}
     if documents == 0:
         raise InputError(f"data.source: the corpus '{data.source}' is empty: it holds no text.")
-    if training < spec.train.batch or held_out < 2:
+    if found["train"] < training or found["held_out"] < held_out:
         rule = "data.held_out_every" if data.held_out_last is None else "data.held_out_last"
         raise InputError(
-            f"data.source: the corpus '{data.source}' is too small. Its {documents:,} document(s) give {training:,} "
-            f"training and {held_out:,} held-out rows of {data.length} tokens, where {spec.train.batch} (train.batch) "
-            f"and 2 are needed. Add text, or lower data.length or {rule}."
+            f"data.source: the corpus '{data.source}' is too small. Its {documents:,} document(s) give "
+            f"{found['train']:,} training and {found['held_out']:,} held-out rows of {data.length} tokens, where "
+            f"{training}{' (train.batch)' if training else ''} and {held_out} are needed. Add text, or lower "
+            f"data.length{f' or {rule}' if training else ''}."
         )
-    if manifest["tokenizer_size"] > spec.model.vocab_rows:
-        raise InputError(
-            f"model.vocab_rows is {spec.model.vocab_rows:,}, but the tokenizer '{data.tokenizer}' has "
-            f"{manifest['tokenizer_size']:,} ids. Raise it, or set it to null."
-        )
+
+
+def _vocabulary(workspace: Workspace, data_key: str, manifest: Mapping[str, Any]) -> list[Any]:
+    tokenizer = stored_tokenizer(readable_folder(workspace, data_key), manifest)
+    return [tokenizer.bos, tokenizer.eos, *(tokenizer.decode([each], True) for each in range(tokenizer.size))]
+
+
+def _check_one_tokenizer(workspace: Workspace, manifests: Mapping[str, Mapping[str, Any]], name: str) -> None:
+    """A tokenizer on the hub is known by its name, and may have changed between the preparation of two corpora."""
+    by_files = {
+        fingerprint({file: digest for file, digest in manifest["files"].items() if file.startswith("tokenizer")}): key
+        for key, manifest in manifests.items()
+    }
+    first, *others = by_files.values()
+    for other in others:  # Another release of the library may save one vocabulary in other bytes.
+        if _vocabulary(workspace, first, manifests[first]) != _vocabulary(workspace, other, manifests[other]):
+            folders = " and ".join(workspace.store.url(data_path(key)) for key in (first, other))
+            raise InputError(
+                f"data.tokenizer: '{name}' changed under its name between the token files in {folders}. Give a folder "
+                "that holds the version you want."
+            )
+
+
+def check_run_data(workspace: Workspace, manifests: Mapping[str, Mapping[str, Any]], run: Run) -> list[str]:
+    """Refuses corpora that cannot serve the run, and gives warnings about those that barely can."""
+    spec = run.spec()
+    data = spec.data
+    keys = {source.setting: source.key(run.content_hashes) for source in all_sources(data)}
+    trained = training_sources(data)
+    evaluated = held_out_sources(data)
+    for source in all_sources(data):
+        manifest = manifests[keys[source.setting]]
+        training = math.ceil(source.share * spec.train.batch) if source in trained else 0
+        with source.blamed():
+            _check_size(manifest, source.data, training, 2 if source in evaluated else 0)
+        if manifest["tokenizer_size"] > spec.model.vocab_rows:
+            raise InputError(
+                f"model.vocab_rows is {spec.model.vocab_rows:,}, but the tokenizer '{data.tokenizer}' has "
+                f"{manifest['tokenizer_size']:,} ids. Raise it, or set it to null."
+            )
+    _check_one_tokenizer(workspace, {key: manifests[key] for key in keys.values()}, data.tokenizer)
     warnings = []
-    epochs = spec.train.last_step * spec.train.batch / training
-    if epochs > _MANY_EPOCHS:
-        warnings.append(f"This budget repeats the corpus {epochs:,.0f} times, so models may memorise it.")
+    for source in trained:
+        epochs = epochs_of(source, manifests[keys[source.setting]], spec)
+        if epochs > _MANY_EPOCHS:
+            name = source.data.source if data.mix else "the corpus"
+            warnings.append(f"This budget repeats {name} {epochs:,.0f} times, so models may memorise it.")
+    counts = [row_count(manifests[keys[source.setting]], "held_out", data) for source in evaluated]
+    held_out = sum(held_out_quotas(counts, [source.share for source in evaluated]))
     return warnings + _too_few_to_evaluate(held_out, spec, run.metrics)
 
 

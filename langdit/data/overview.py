@@ -18,12 +18,12 @@ from langdit.data.tokenizer import Tokenizer
 from langdit.data.tokens import SPLITS
 from langdit.text import listed
 
-_COMPARED = 10_000
+COMPARED = 10_000
 """The held-out documents that are looked for in training, and the training documents that are counted."""
 _BLOCK_BYTES = 2**22
 _SHOWN_TOKENS = 400
 _SHOWN_CHARACTERS = 100
-_MANY_SHARED = 0.1
+MANY_SHARED = 0.1
 _ONE_TOO_COMMON = 0.05
 _SHORT_TOKENS = 40
 _MANY_UNKNOWN = 0.01
@@ -42,7 +42,8 @@ def stored_documents(file: Path, dtype: str, end: int) -> Iterator[Ids]:
     return (ids.astype(dtype, copy=False) for ids in split_by_end_token(_blocks(file, dtype), end) if len(ids))
 
 
-def _content_key(ids: Ids) -> tuple[int, int]:
+def content_key(ids: Ids) -> tuple[int, int]:
+    """A document's length and hash, by which it is recognised within one process."""
     return len(ids), hash(ids.tobytes())
 
 
@@ -79,7 +80,7 @@ def summarise(folder: Path, dtype: str, tokenizer: Tokenizer) -> dict[str, Any]:
     def read(split: str) -> Iterator[Ids]:
         return stored_documents(folder / f"{split}.bin", dtype, tokenizer.eos)
 
-    held_out = Counter(map(_content_key, islice(read("held_out"), _COMPARED)))
+    held_out = Counter(map(content_key, islice(read("held_out"), COMPARED)))
     held_out_lengths = {length for length, _ in held_out}
     first = next(chain(read("train"), read("held_out")), np.empty(0, dtype))
     longest = first
@@ -87,9 +88,9 @@ def summarise(folder: Path, dtype: str, tokenizer: Tokenizer) -> dict[str, Any]:
     short_documents: Counter[bytes] = Counter()
     counted = 0
     for ids in read("train"):
-        if len(ids) in held_out_lengths and _content_key(ids) in held_out:  # The length spares most of the hashing.
-            shared.add(_content_key(ids))
-        if counted < _COMPARED:
+        if len(ids) in held_out_lengths and content_key(ids) in held_out:  # The length spares most of the hashing.
+            shared.add(content_key(ids))
+        if counted < COMPARED:
             counted += 1
             if len(ids) <= _SHORT_TOKENS:
                 short_documents[ids.tobytes()] += 1
@@ -160,8 +161,8 @@ def _missed_separator(summary: Mapping[str, Any], data: DataSettings) -> str | N
     return None
 
 
-def corpus_warnings(manifest: Mapping[str, Any], data: DataSettings) -> list[str]:
-    """Gives warnings about signs that the corpus was misread."""
+def corpus_warnings(manifest: Mapping[str, Any], data: DataSettings, is_evaluated: bool) -> list[str]:
+    """Gives warnings about signs that the corpus was misread. `is_evaluated` says if its held-out part is used."""
     if data.is_markov:
         return []
     summary = manifest["read"]
@@ -177,7 +178,7 @@ def corpus_warnings(manifest: Mapping[str, Any], data: DataSettings) -> list[str
     separator_warning = _missed_separator(summary, data)
     shared = summary["held_out_in_training"]
     compared = summary["held_out_compared"]
-    if shared and shared >= _MANY_SHARED * compared:
+    if is_evaluated and shared and shared >= MANY_SHARED * compared:
         cause = separator_warning or (
             "The corpus may hold a file twice or repeat its lines, or data.text_column may name a label. "
             "If a document spans lines, set data.document or data.separator."

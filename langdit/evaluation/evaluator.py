@@ -43,7 +43,7 @@ from langdit.training.trainer import device_provenance
 from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.run_folders.stages import held_out_stages, stage_name
 from langdit.workspace.stores.documents import DamagedFileError
-from langdit.workspace.token_files import describe_token_files
+from langdit.workspace.token_files import token_columns
 from langdit.workspace.workspace import Workspace
 
 
@@ -78,10 +78,12 @@ class Evaluator:
         if self.distributed.is_rank_zero:
             self.folder.set_aside_evaluations_without_samples()
         finished = self.distributed.broadcast(self.folder.eval_keys())
-        checkpoint = _CheckpointEvaluator(self, step)
+        checkpoint = _CheckpointEvaluator(self, step, self.run.evaluations[0].held_out)
         for eval_key, pending in self.run.required_evals.items():
             if pending.step != step or eval_key in finished:
                 continue
+            if pending.evaluation.held_out != checkpoint.held_out_key:
+                checkpoint = _CheckpointEvaluator(self, step, pending.evaluation.held_out)
             if self.run.plugins_for(pending) != self.plugin_ids:
                 if pending.metric is None and self.plugin_ids == self.run.plugin_ids:
                     checkpoint.held_out(pending.evaluation)  # These stages need no sampler's plugin.
@@ -103,13 +105,14 @@ def _merge_provenance(stages: Sequence[StageRecord]) -> dict[str, str]:
 
 
 class _CheckpointEvaluator:
-    """Finds or computes the stages of one checkpoint. Rank zero alone reads and writes them."""
+    """Finds or computes the stages of one checkpoint on one held-out corpus. Rank zero alone reads and writes them."""
 
-    def __init__(self, evaluator: Evaluator, step: int) -> None:
+    def __init__(self, evaluator: Evaluator, step: int, held_out_key: str) -> None:
+        self.held_out_key = held_out_key
         self._step = step
         self._run = evaluator.run
         self._folder = evaluator.folder
-        self._corpus = evaluator.corpus
+        self._corpus = evaluator.corpus.evaluated_on(held_out_key)
         self._micro_batch = evaluator.micro_batch
         self._distributed = evaluator.distributed
         self._checkpoint = Checkpoint.of(self._folder, step)
@@ -139,6 +142,7 @@ class _CheckpointEvaluator:
                 metrics |= stage["values"]
         metrics |= self._references.values(evaluation, list(METRICS.values()))
         calls = mean(row["calls"] for row in drawn)
+        tokenizer = self._corpus.tokenizer
         record = {
             "settings": evaluation.model_dump(),
             "stages": names,
@@ -150,7 +154,7 @@ class _CheckpointEvaluator:
                 "train_seconds": samples["train_seconds"],
                 "eval_seconds": time.perf_counter() - started,
             },
-            "token_files": describe_token_files(self._folder.store, self._run.data_key, self._corpus.checksum),
+            "token_files": token_columns(self._corpus.held_out_checksum, tokenizer.size, tokenizer.pad),
             "curves": held_out["curves"]["values"],
             "provenance": _merge_provenance([samples, scores, *held_out.values()]) | {"scorer_revision": revision},
         }

@@ -54,7 +54,7 @@ class References:
         """
         data = self._corpus.settings
         identity = evaluation.model_dump(include={"samples", "seed", "scorer", "protocol", "prompt_tokens"})
-        identity |= {"tokens": self._corpus.checksum, "length": data.length, "framing": data.framing}
+        identity |= {"tokens": self._corpus.reference_checksum, "length": data.length, "framing": data.framing}
         # Two tokenizers can give the same ids, and decode them to different texts.
         identity["tokenizer"] = hashlib.sha256(b"".join(self._corpus.tokenizer.files().values())).hexdigest()
         return identity | {"bos": True, "plugins": self._plugin_ids} | device_provenance(self._distributed.device)

@@ -12,6 +12,7 @@ from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.stages import StoredStages
 from langdit.orchestration.capacity import check_this_device, check_this_machine
 from langdit.orchestration.observer import Observer
+from langdit.orchestration.preparation import corpora_of
 from langdit.registry.plugin import Plugin
 from langdit.sweep.run import Run
 from langdit.training.checkpoint import Checkpoint, require_checkpoint
@@ -87,16 +88,16 @@ def check_machine(runs: Sequence[Run], one_worker: bool) -> None:
 
 def check_corpora(workspace: Workspace, runs: Sequence[Run]) -> None:
     """Refuses a corpus or tokenizer with a fault that can be found in seconds."""
-    for key, run in {run.data_key: run for run in runs}.items():
-        with run.blamed("data.source"):
-            check_preparable(workspace, key, run.spec().data)
+    for key, (run, source) in corpora_of(runs).items():
+        with run.blamed("data.source"), source.blamed():
+            check_preparable(workspace, key, source.data)
 
 
 def check_stored_corpora(workspace: Workspace, runs: Sequence[Run]) -> None:
     """Refuses a corpus whose stored token files were misread, even if its runs have finished."""
-    for key, run in {run.data_key: run for run in runs}.items():
-        with run.blamed("data.source"):
-            check_stored_tokens(workspace, key, run.spec().data)
+    for key, (run, source) in corpora_of(runs).items():
+        with run.blamed("data.source"), source.blamed():
+            check_stored_tokens(workspace, key, source.data)
 
 
 def fetch_scorers(runs: Sequence[Run]) -> dict[str, str]:

@@ -7,7 +7,9 @@ from typing import Any
 
 from filelock import Timeout
 
-from langdit.data.assets import check_corpus, ensure_tokens
+from langdit.config.sources import Source, held_out_sources, training_sources
+from langdit.data.assets import check_run_data, ensure_tokens, epochs_of
+from langdit.data.leaks import Manifests, leak_warnings
 from langdit.data.overview import corpus_warnings, describe_corpus
 from langdit.data.subprocess_preparation import ensure_tokens_in_subprocess
 from langdit.orchestration.observer import Observer
@@ -22,6 +24,35 @@ from langdit.workspace.workspace import Workspace
 _MOST_NAMED = 4
 
 
+def _requests(runs: Sequence[Run]) -> list[Run]:
+    """One run of each variant. Those that share their training may still differ in `data.held_out`."""
+    return list({(each.sweep, each.variant): each for run in runs for each in (run, *run.others)}.values())
+
+
+def corpora_of(runs: Sequence[Run]) -> dict[str, tuple[Run, Source]]:
+    """Each corpus that the runs need, with one of those runs, by the name of its token files."""
+    found: dict[str, tuple[Run, Source]] = {}
+    for run in _requests(runs):
+        for key, source in run.sources.items():
+            found.setdefault(key, (run, source))
+    return found
+
+
+def _describe_mixtures(runs: Sequence[Run], manifests: Manifests) -> list[str]:
+    """Says for each mixture which variants train on it, and each source's share and epochs."""
+    variants: dict[str, list[str]] = {}
+    for run in runs:
+        spec = run.spec()
+        if spec.data.mix:
+            lines = ""
+            for source in training_sources(spec.data):
+                epochs = epochs_of(source, manifests[source.key(run.content_hashes)], spec)
+                count = f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
+                lines += f"\n  {100 * source.share:.3g}% of the rows, {count} epochs: {source.data.source}"
+            variants.setdefault(lines, []).append(run.variant)
+    return [f"The mixture of {listed(names, _MOST_NAMED)}:{lines}" for lines, names in variants.items()]
+
+
 def prepare_data(
     workspace: Workspace, runs: Sequence[Run], observer: Observer, already_shown: Collection[str] = ()
 ) -> dict[str, dict[str, Any]]:
@@ -33,17 +64,23 @@ def prepare_data(
     warnings = []
     # What a plugin has patched in this process must not reach token files that every run shares.
     ensure = ensure_tokens_in_subprocess if active_digests() else ensure_tokens
-    for run in {(run.sweep, run.variant): run for run in runs}.values():
-        key = run.data_key
+    requests = _requests(runs)
+    corpora = corpora_of(runs)
+    evaluated = {source.key(run.content_hashes) for run in requests for source in held_out_sources(run.spec().data)}
+    for key, (run, source) in corpora.items():
+        data = source.data
+        with run.blamed("data.source"), source.blamed():
+            manifests[key] = ensure(workspace, key, data, partial(observer.preparing, data.source), observer.warn)
+        if key not in already_shown:
+            observer.note(describe_corpus(manifests[key], data))
+        for warning in corpus_warnings(manifests[key], data, key in evaluated):
+            observer.warn(f"{data.source}: {warning}" if len(corpora) > 1 else warning)
+    for run in requests:
         with run.blamed("data.source"):
-            if key not in manifests:
-                data = run.spec().data
-                manifests[key] = ensure(workspace, key, data, partial(observer.preparing, data.source), observer.warn)
-                if key not in already_shown:
-                    observer.note(describe_corpus(manifests[key], data))
-                for warning in corpus_warnings(manifests[key], data):
-                    observer.warn(warning)
-            warnings += check_corpus(manifests[key], run)
+            warnings += check_run_data(workspace, manifests, run)
+        warnings += leak_warnings(workspace, manifests, run)
+    for description in _describe_mixtures(requests, manifests):
+        observer.note(description)
     for warning in dict.fromkeys(warnings):
         observer.warn(warning)
     return manifests

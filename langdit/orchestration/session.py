@@ -82,7 +82,7 @@ class Session:
                 scheduler = self._start_scheduler(pending, scheduling)
                 self._await_cluster(scheduler)
                 scorers = {key: publish_scorer(workspace, folder) for key, folder in scorers.items()}
-            already_shown = {run.data_key for run in self._runs if workspace.find_run(run)}
+            already_shown = {key for run in self._runs if workspace.find_run(run) for key in run.data_shares}
             prepare_data(workspace, pending, observer, already_shown)
             self._check_lease()
             record_study()

@@ -20,6 +20,8 @@ class Probe(Settings):
     seed: int = 0
     """`eval.seed`, which chooses the rows and their noise."""
     plugin_id: str | None = None
+    held_out: str = ""
+    """The key of the token files of `data.held_out`, if there is one."""
 
     @property
     def id(self) -> str:

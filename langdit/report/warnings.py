@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from langdit.config.settings import MARKOV
 from langdit.registry.metrics import FEWEST_COMPARED, REFERENCES
 from langdit.report import formatting, wording
+from langdit.stats.alignment import texts_differ
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import MISSING_TEMPERATURE
 from langdit.stats.results import with_impossible_bound
@@ -110,6 +112,16 @@ def _unlike_conditions(findings: Findings) -> Iterator[str]:
         )
 
 
+def _other_held_out_text(findings: Findings) -> Iterator[str]:
+    variants = [variant for variant in findings.variants.values() if variant.settings["data.source"] != MARKOV]
+    if apart := [variant.label for variant in variants[1:] if texts_differ([variants[0], variant])]:
+        yield (
+            f"The held-out text of {listed(apart, _MOST_NAMED)} is not that of {variants[0].label}, so the NELBO and "
+            "all else that rests on held-out rows is not contrasted between them. Give every variant one "
+            "data.held_out, which retrains nothing."
+        )
+
+
 def _metrics_without_value(findings: Findings) -> Iterator[str]:
     rows = [row for own in findings.by_evaluation.values() for each in own for row in each.rows.to_dict("records")]
     for way, side in (("higher", "below"), ("lower", "above")):
@@ -155,6 +167,12 @@ def warnings_for(findings: Findings) -> list[str]:
         found += [
             "Nothing has been evaluated under these settings. Give the --scale and --set that the sweep ran with."
         ]
-    for check in (_outside_the_references, _other_code, _unlike_conditions, _metrics_without_value):
+    for check in (
+        _outside_the_references,
+        _other_code,
+        _unlike_conditions,
+        _other_held_out_text,
+        _metrics_without_value,
+    ):
         found += check(findings)
     return found

@@ -32,6 +32,7 @@ _CUTTING = ("tokenizer_pin", "data.length")
 """What cuts one text into other rows, across which a figure a byte still holds."""
 _CHECKSUMS = ("held_out_checksum", "data_checksum")
 """Of a run's held-out tokens, and of all its tokens. The first that two runs both have decides."""
+_PIN = "held_out_pin"
 _PER_BYTE = METRICS["nelbo_byte"]
 _HEADLINE = None
 
@@ -108,16 +109,23 @@ def _same_text(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
     def agree(columns: Iterable[str]) -> bool:
         return all(comparable(one.get(column)) == comparable(other.get(column)) for column in columns)
 
+    # The held-out text of a mixture or of `data.held_out` does not follow from the training tokens.
+    is_pinned = pd.notna(one.get(_PIN)) or pd.notna(other.get(_PIN))
     if agree(_TOKENS):
-        for checksum in _CHECKSUMS:
+        for checksum in _CHECKSUMS[:1] if is_pinned else _CHECKSUMS:
             if pd.notna(one.get(checksum)) and pd.notna(other.get(checksum)):
                 return agree([checksum])
+    if is_pinned:
+        return agree([_PIN])
     reading = {column for column in one if column.startswith("data.")} - {"data.source", "data.tokenizer", *_CUTTING}
     return agree(["data_pin", *reading])
 
 
-def _texts_differ(variants: Collection[VariantInfo]) -> bool:
-    """Seeds are taken singly, as a contrast takes them: a corpus may change under its name between two."""
+def texts_differ(variants: Collection[VariantInfo]) -> bool:
+    """Whether any two variants hold out different text.
+
+    Seeds are taken singly, as a contrast takes them: a corpus may change under its name between two.
+    """
     for one, other in combinations(variants, 2):
         pairs = [(one.runs[seed], other.runs[seed]) for seed in one.seeds & other.seeds]
         evaluated = [pair for pair in pairs if all(pd.notna(run.get(_CHECKSUMS[0])) for run in pair)]
@@ -142,7 +150,7 @@ def why_incomparable(variants: Collection[VariantInfo], metric: Metric) -> Obsta
     if any(_rests_on_held_out_rows(variant, metric) for variant in variants):
         # Rows are the held-out tokens, cut to a length and framed.
         layout = ("data.framing", *(() if metric == _PER_BYTE else _CUTTING))
-        if _differ(variants, layout) or _texts_differ(variants):
+        if _differ(variants, layout) or texts_differ(variants):
             return "held_out_text"
     return None
 

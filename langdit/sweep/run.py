@@ -12,8 +12,9 @@ from pydantic import Field
 from langdit import registry
 from langdit.config.dotted import nest
 from langdit.config.evaluations import Evaluation
-from langdit.config.identity import data_key
-from langdit.config.settings import ResourceSettings, RunSpec
+from langdit.config.identity import data_shares
+from langdit.config.settings import DataSettings, ResourceSettings, RunSpec
+from langdit.config.sources import Source, all_sources
 from langdit.errors import InputError
 from langdit.registry.kinds import KINDS
 from langdit.registry.metrics import METRICS, Metric
@@ -162,9 +163,25 @@ class Run(Settings):
         return 4 * 4 * self.parameters
 
     @property
-    def data_key(self) -> str:
-        """The name of its token files."""
-        return data_key(self.identity)
+    def data_shares(self) -> dict[str, float]:
+        """The names of the token files that it trains on, each with its share of the rows."""
+        return data_shares(self.identity)
+
+    @property
+    def held_out_keys(self) -> set[str]:
+        """The names of the token files of `data.held_out`, for this request and for `others`."""
+        return {each.held_out for run in (self, *self.others) for each in run.evaluations if each.held_out}
+
+    @property
+    def data_keys(self) -> set[str]:
+        """The names of all the token files that it needs."""
+        return self.data_shares.keys() | self.held_out_keys
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The corpora that this request trains or is evaluated on, by the names of their token files."""
+        data = DataSettings.model_validate(nest(self.settings)["data"])
+        return {source.key(self.content_hashes): source for source in all_sources(data)}
 
     @property
     def resources(self) -> ResourceSettings:
@@ -209,7 +226,8 @@ class Run(Settings):
     def shown_probes(self) -> list[Probe]:
         """The probes that its results have. Of several with one name, that is the last to be asked for."""
         runs = (*self.others, self)
-        return list({probe.name: probe for run in runs for probe in (*run.earlier_probes, *run.probes)}.values())
+        probes = [probe for run in runs for probe in (*run.earlier_probes, *run.probes)]
+        return list({probe.name: probe for probe in probes if probe.held_out == self.evaluations[0].held_out}.values())
 
     @property
     def required_steps(self) -> list[int]:
@@ -259,5 +277,6 @@ class Run(Settings):
             named = re.match(r"[a-z_]+\.[a-z_]+\b", str(error))
             if named is None:
                 raise
-            places = [self.written_at[key] for key in (named[0], *keys) if key in self.written_at]
+            blamed = [named[0], *(key for key in self.written_at if key.startswith(f"{named[0]}.")), *keys]
+            places = [self.written_at[key] for key in blamed if key in self.written_at]
             raise InputError(f"{places[0]}: {error}" if places else str(error)) from None

@@ -69,6 +69,7 @@ def _identity_params(run: Run) -> dict[str, Any]:
     """The run's params. MLflow never lets them change, so they hold just what its identity rests on."""
     params = {key: value for key, value in run.settings.items() if is_training_setting(key)}
     params |= {key: digest for key, digest in run.content_hashes.items() if key in params}
+    params["data.mix"] = run.identity.get("data.mix")
     return params | {"seed": run.seed} | ({"parent_run_id": run.parent_run_id} if run.parent_run_id else {})
 
 
@@ -199,7 +200,8 @@ class Mirror:
             end = mlflow_run.info.start_time + round(self._seconds_worked(stored) * 1000)
             self._client.set_terminated(mlflow_id, wanted.status, end)
         described = {key: value for key, value in stored.row.items() if key == "seed" or key not in params}
-        described |= {"data.location": run.settings["data.source"], CURRENT_TAG: wanted.is_current} | ERROR_UNITS
+        location = stored.row["data.mix"] or run.settings["data.source"]
+        described |= {"data.location": location, CURRENT_TAG: wanted.is_current} | ERROR_UNITS
         new_tags = [RunTag(key, show(value)[:_TAG_LENGTH]) for key, value in described.items()]
         self._client.log_batch(mlflow_id, tags=new_tags)
         self._client.set_tag(mlflow_id, _DIGEST_TAG, wanted.digest)

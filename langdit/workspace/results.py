@@ -127,10 +127,13 @@ def _token_files(
     run: Run, folder: RunFolder | None, eval_keys: list[EvalKey], data_checksum: str | None
 ) -> dict[str, Any]:
     """What the run's first evaluation recorded of its token files, or else what those say now."""
-    if folder is None or not eval_keys:
+    required = run.required_evals
+    # Another request for the run may have another held-out corpus.
+    own = [key for key in eval_keys if required[key].evaluation.held_out == run.evaluations[0].held_out]
+    if folder is None or not own:
         return {}
-    recorded: dict[str, Any] = folder.evaluation(eval_keys[0]).get("token_files", {})
-    return recorded or describe_token_files(folder.store, run.data_key, data_checksum)
+    recorded: dict[str, Any] = folder.evaluation(own[0]).get("token_files", {})
+    return recorded or describe_token_files(folder.store, min(run.data_shares), data_checksum)
 
 
 @dataclass(frozen=True)
@@ -172,8 +175,10 @@ class StoredRun:
             "step": min(now.step, run.furthest_step),
             "cause": now.cause,
             **run.settings,
+            "data.mix": json.dumps(mix, ensure_ascii=False) if (mix := run.settings.get("data.mix")) else None,
             "plugin_ids": ",".join(run.plugin_ids),
             "data_pin": run.content_hashes["data.source"],
+            "held_out_pin": run.content_hashes.get("held_out_text"),
             "tokenizer_pin": run.content_hashes["data.tokenizer"],
             "folder": folder.path if folder else None,
             "attempts": len(attempts),

@@ -105,7 +105,7 @@ def test_a_run_is_identified_by_its_table_and_not_by_its_file(tmp_path):
     table(tmp_path, CLEAN.replace("7", "8"))
     edited, _ = first_run(f"data.transitions={path}", remembered=plan.file_hashes)
     assert edited.run_id != run.run_id
-    assert edited.data_key != run.data_key
+    assert edited.data_keys != run.data_keys
 
 
 @pytest.mark.parametrize("scale", ["smoke", "laptop", "gpu", "paper"])

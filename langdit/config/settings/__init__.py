@@ -3,13 +3,11 @@
 Defaults are frozen: a fingerprint holds only what differs from them, so that a new setting moves no identity.
 """
 
+from langdit.config.settings.data import MARKOV, TEXT_SETTINGS, DataSettings, MixEntry, ReadingSettings
 from langdit.config.settings.groups import (
     BYTE_VOCABULARY,
-    MARKOV,
-    TEXT_SETTINGS,
     TRUTH,
     ContinueFrom,
-    DataSettings,
     EvalSettings,
     ModelSettings,
     Protocol,
@@ -27,8 +25,10 @@ __all__ = [
     "ContinueFrom",
     "DataSettings",
     "EvalSettings",
+    "MixEntry",
     "ModelSettings",
     "Protocol",
+    "ReadingSettings",
     "ReportSettings",
     "ResourceSettings",
     "RunSpec",

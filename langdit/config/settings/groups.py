@@ -1,9 +1,8 @@
 """The groups of settings. A field's docstring is what users read in the settings' reference and in their editor."""
 
-import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from langdit.config.settings.parts import with_parts
 from langdit.registry.metrics import GEN_PPL
@@ -11,7 +10,6 @@ from langdit.values import (
     Amount,
     BelowOne,
     Count,
-    Encoding,
     Fraction,
     Maybe,
     Positive,
@@ -25,11 +23,8 @@ from langdit.values import (
 )
 
 BYTE_VOCABULARY = 257
-MARKOV = "markov"
-"""The `data.source` whose rows come from a known chain."""
 TRUTH = "truth"
-"""The `eval.scorer` that is that chain."""
-_CHAIN_SETTINGS = ("source", "transitions", "encoding", "length")
+"""The `eval.scorer` that is the chain of `data.source: markov`."""
 Protocol = Literal["paper", "langflow", "mdlm"]
 
 
@@ -98,75 +93,6 @@ class SelfCondSettings(Settings):
     """The share of training rows that are self-conditioned."""
     value: Maybe[Fraction] = None
     """The feedback's weight, when `self_cond.gate` is `fixed`."""
-
-
-def _unescaped(separator: str) -> str:
-    """Reads the escapes of a line break and a tab, as they are typed in a shell. A LaTeX command stays as it is."""
-    return re.sub(r"\\t(?![a-z])", "\t", re.sub(r"(\\r)?\\n(?![a-z])", "\n", separator))
-
-
-class DataSettings(Settings):
-    """The `data` settings: which corpus is read, and how it becomes rows of tokens."""
-
-    source: str = "sotu"
-    """The corpus: `sotu` (State of the Union addresses), `markov` (rows of a known chain), a hub data set, or a local
-    file, folder or glob."""
-    transitions: Annotated[str, Field(min_length=1)] | None = None
-    """For `markov`, a square CSV table of counts or probabilities, with the states' names as its header.
-    By default the chain is fitted to the 64 commonest words of `sotu`."""
-    config: str | None = None
-    """The configuration of a hub data set, or of a folder that was downloaded from the hub."""
-    split: str = "train"
-    """The split of a hub data set, or of a folder or archive that holds several."""
-    revision: str | None = None
-    """The branch, tag or commit of a hub data set."""
-    format: Word[Maybe[Literal["text", "jsonl", "csv", "parquet", "arrow", "uint16", "uint32"]]] = None
-    """The format of local files: `text`, `jsonl`, `csv`, `parquet`, `arrow`, or `uint16` or `uint32` for token ids
-    without a header. By default each file's suffix or header decides."""
-    encoding: Maybe[Encoding] = None
-    """The encoding of local text, such as `cp1252` or `utf-16-le`. By default UTF-8, or what a byte-order mark says."""
-    text_column: str = "text"
-    """The column or field that holds the text."""
-    document: Word[Literal["line", "paragraph", "file"]] = "line"
-    """What counts as one document in a plain text file: `line`, `paragraph` or `file`."""
-    separator: Annotated[str, Field(min_length=1), AfterValidator(_unescaped)] | None = None
-    """Text or a token that stands between documents, such as `<|endoftext|>` or `\\n\\n`.
-    It takes the place of `data.document`."""
-    max_documents: Maybe[Count] = None
-    """Read only the first so many documents."""
-    held_out_every: Annotated[Count, Field(ge=2)] = 20
-    """Hold out every n-th document from training, for evaluation."""
-    held_out_last: Maybe[Count] = None
-    """Hold out the last n documents, in place of `data.held_out_every`."""
-    tokenizer: str = "bytes"
-    """The tokenizer: `bytes`, a hub id, a folder or a lone `tokenizer.json`."""
-    length: Annotated[Count, Field(ge=4)] = 1024
-    """The number of tokens in a row, which is the sequence length."""
-    framing: bool = True
-    """Start each row with BOS and end it with EOS. The rows of `markov` have neither."""
-
-    @property
-    def is_markov(self) -> bool:
-        """Whether the rows come from a known chain."""
-        return self.source == MARKOV
-
-    @model_validator(mode="after")
-    def _fits_the_source(self) -> Self:
-        if not self.is_markov:
-            if self.transitions:
-                message = f"data.transitions is the table of a chain. Set data.source to {MARKOV}, or remove it."
-                raise SettingError(message, "data.transitions", "data.source")
-            return self
-        unset = DataSettings(framing=False)
-        for name in type(self).model_fields:
-            if name not in _CHAIN_SETTINGS and getattr(self, name) != getattr(unset, name):
-                message = f"data.{name} does not apply to data.source: {MARKOV}, which draws bare states. Remove it."
-                raise SettingError(message, f"data.{name}")
-        return self
-
-
-TEXT_SETTINGS = tuple(f"data.{name}" for name in DataSettings.model_fields if name not in _CHAIN_SETTINGS)
-"""The settings that say how text becomes tokens, and mean nothing for a chain."""
 
 
 class ContinueFrom(Settings):

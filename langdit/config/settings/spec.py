@@ -6,10 +6,9 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from langdit import registry
+from langdit.config.settings.data import MARKOV, DataSettings
 from langdit.config.settings.groups import (
-    MARKOV,
     TRUTH,
-    DataSettings,
     EvalSettings,
     ModelSettings,
     ReportSettings,

@@ -94,7 +94,8 @@ class Prober:
         if not part.plugin and not model.has_built_in_noise():
             return {}
         sharder = Sharder(self.distributed, self.should_stop)
-        held_out = HeldOut(model, self.corpus, probe.seed, self._levels, self.micro_batch, sharder, self.should_stop)
+        corpus = self.corpus.evaluated_on(probe.held_out)
+        held_out = HeldOut(model, corpus, probe.seed, self._levels, self.micro_batch, sharder, self.should_stop)
         # Hooks do not fire in compiled code.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), seeded(model.device, "probe", probe.seed):
             curves = part.call(model, held_out, options=part.options.model_validate_json(probe.options))

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from filelock import Timeout
 
-from langdit.data.assets import cached_on_node, data_path
+from langdit.data.assets import cached_on_node, readable_folder
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
 from langdit.evaluation.evaluator import Evaluator, LostSamplesError
@@ -27,7 +27,6 @@ from langdit.training.memory import fitting_micro_batch, memory_warning
 from langdit.training.trainer import Trainer, refuse_other_tokens
 from langdit.workspace.run_folders.folder import RunFolder, State
 from langdit.workspace.run_folders.status import run_status
-from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
 
 _LOCK_SECONDS = 3.0
@@ -118,10 +117,9 @@ def _device(run: Run) -> torch.device:
 
 
 def _open_corpus(workspace: Workspace, run: Run, on_cluster: bool) -> Corpus:
-    path = data_path(run.data_key)
-    if isinstance(workspace.store, LocalStore) and not on_cluster:
-        return Corpus(workspace.local_folder / path, run.spec().data)
-    return Corpus(cached_on_node(workspace.store, path), run.spec().data)
+    folders = {key: readable_folder(workspace, key, on_cluster) for key in sorted(run.data_keys)}
+    sources = [(folders[key], share) for key, share in run.data_shares.items()]
+    return Corpus(sources, run.spec().data, {key: folders[key] for key in run.held_out_keys})
 
 
 def _scorer_folders(workspace: Workspace, job: Job, on_cluster: bool) -> dict[str, Path]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from langdit.config.identity import is_training_setting
+from langdit.config.identity import is_held_out_setting, is_training_setting
 from langdit.report import formatting, wording
 from langdit.report.tables.table import Table
 from langdit.stats.findings import Findings
@@ -57,9 +57,8 @@ def samples_table(findings: Findings, seed: int, samples: Mapping[str, Sequence[
 
 def _settings(findings: Findings) -> dict[str, list[str]]:
     """Each setting of training and evaluation, with its value for each variant."""
-    keys = [
-        key for key in map(str, findings.runs) if "." in key and (is_training_setting(key) or key.startswith("eval."))
-    ]
+    settings = [key for key in map(str, findings.runs) if "." in key]
+    keys = [key for key in settings if is_training_setting(key) or is_held_out_setting(key) or key.startswith("eval.")]
     return {key: [formatting.setting(findings.variants[name].settings[key]) for name in findings.shown] for key in keys}
 
 

@@ -15,7 +15,7 @@ from langdit.sweep.variants.design import Design, Draft
 from langdit.sweep.variants.grid import Point
 from langdit.sweep.variants.matching import solve
 from langdit.sweep.variants.replacements import without_replaced_options
-from langdit.sweep.variants.variant import SIZE, Match, Quantity, Variant, grid_label
+from langdit.sweep.variants.variant import SIZE, Match, Quantity, Variant, grid_label, mix_label
 
 
 def _budget(variant: Variant, quantity: Quantity) -> float:
@@ -75,6 +75,8 @@ class VariantBuilder:
         flat = flatten(spec)
         size = {SIZE: self._point.size} if self._point.size else {}
         grid = size | {key: flat.get(key) for key in self._point.grid}
+        if grid.get("data.mix"):
+            grid["data.mix"] = mix_label(self._point.grid["data.mix"].value)
         suffix = f",{grid_label(grid)}" if grid else ""
         label = self._design.labels[name] + suffix if name in self._design.labels else ""
         written_at = {key: setting.where for layer in (*self._common, *layers) for key, setting in layer.items()}

@@ -58,7 +58,7 @@ def _refuse_two_probes_of_one_name(variants: Sequence[Variant]) -> None:
     """Variants' curves are compared by the probe's name."""
     options: dict[str, str] = {}
     for variant in variants:
-        for probe in probes_of(variant.spec):
+        for probe in probes_of(variant.spec, variant.content_hashes):
             if options.setdefault(probe.name, probe.options) != probe.options:
                 raise InputError(
                     f"eval.probe_options: in {variant.name}, the probe {probe.name} has other options, so one curve "

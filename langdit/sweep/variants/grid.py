@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import combinations, permutations, product
 from math import prod
 from typing import Any
 
@@ -44,6 +44,11 @@ def points_of(design: Design, runs_per_point: int) -> list[Point]:
     for key, axis in axes.items():
         if not isinstance(axis.value, list) or not axis.value:
             raise InputError(f"{axis.where}: grid: {key} needs a list of values, such as [1e-3, 3e-3].")
+        if key == "data.mix" and any(isinstance(value, dict) for value in axis.value):
+            raise InputError(
+                f"{axis.where}: grid: data.mix needs a list of mixtures, each of which is a list of entries. Put a "
+                "single mixture under 'set:'."
+            )
         if any(isinstance(value, dict) for value in axis.value):
             raise InputError(
                 f"{axis.where}: grid: {key} lists groups of settings, but a grid varies each setting alone. To vary "
@@ -63,6 +68,17 @@ def _replaced(earlier: Layer, later: Layer) -> list[str]:
     return [key for key in shared if key not in RELATIVE_SETTINGS or parse_share(later[key].value) is None]
 
 
+def _refuse_source_against_mix(layers: Sequence[Layer]) -> None:
+    """`data.source` and `data.mix` replace each other, so they clash as two values of one key do."""
+    for earlier, later in combinations(layers, 2):
+        for one, other in permutations(("data.source", "data.mix")):
+            if one in earlier and other in later:
+                raise InputError(
+                    f"{earlier[one].where}: {one} would be replaced by {other}, at {later[other].where}. Remove one, "
+                    f"or put {one} under 'set:'."
+                )
+
+
 def refuse_clashes(design: Design, point: Point, overrides: Layer) -> None:
     """Raises InputError if two of `--set`, the size, the grid and a variant set one key.
 
@@ -70,6 +86,7 @@ def refuse_clashes(design: Design, point: Point, overrides: Layer) -> None:
     """
     grid = point.grid
     size = point.size_layer
+    _refuse_source_against_mix([overrides, size, grid])
     for key in overrides.keys() & grid.keys():
         raise InputError(f"--set {key}: the grid also sets it, at {grid[key].where}. Edit the file instead.")
     for key in _replaced(overrides, size):
@@ -80,6 +97,7 @@ def refuse_clashes(design: Design, point: Point, overrides: Layer) -> None:
         raise InputError(f"{grid[key].where}: grid: the size {point.size} also sets {key}, at {size[key].where}.")
     for name, draft in design.drafts.items():
         for layer in draft.layers:
+            _refuse_source_against_mix([overrides, size, grid, layer])
             for key in layer.keys() & overrides.keys():
                 raise InputError(f"--set {key}: {name} also sets it, at {layer[key].where}. Edit the file instead.")
             for key in layer.keys() & grid.keys():

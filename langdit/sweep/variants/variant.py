@@ -116,6 +116,16 @@ def grid_label(grid: Mapping[str, Any]) -> str:
     return ",".join(f"{name}={show(value)}" for name, value in zip(names, grid.values(), strict=True))
 
 
+def mix_label(entries: Sequence[Mapping[str, Any]]) -> str:
+    """A mixture as it was written, short enough for a variant's name: `a.txt:3+b/(split=test)`."""
+    labels = []
+    for entry in entries:
+        own = "".join(f"({key}={show(value)})" for key, value in entry.items() if key not in ("source", "weight"))
+        weight = f":{entry['weight']}" if "weight" in entry else ""
+        labels.append(f"{entry['source']}{own}{weight}")
+    return "+".join(labels)
+
+
 def planned_runs(
     name: str,
     scale: str,
@@ -175,7 +185,7 @@ def _described(variant: Variant) -> dict[str, Any]:
         "evaluations": variant.evaluations,
         "written_at": dict(variant.written_at),
         "metrics": variant.metrics,
-        "probes": probes_of(spec),
+        "probes": probes_of(spec, variant.content_hashes),
         "identity": variant.identity,
         "plugin_ids": spec.plugin_ids,
         "uses_nfe": spec.traits.uses_nfe,

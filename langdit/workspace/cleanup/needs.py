@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from langdit.config.identity import data_key
+from langdit.config.identity import data_shares
 from langdit.errors import InputError
 from langdit.sweep.run import Run, RunKey
 from langdit.workspace.locks import STARTING
@@ -77,7 +77,8 @@ class Needs:
 
     def token_files(self, going: Collection[RunKey] = ()) -> set[str]:
         """The keys of the token files that a study or a run's folder uses, once the runs `going` are gone."""
-        identities = [folder.label.identity for key, folder in self.folders.items() if key not in going]
+        staying = [folder for key, folder in self.folders.items() if key not in going]
+        keys = {key for folder in staying for key in data_shares(folder.label.identity)}
         for user in self._users_of("data"):
-            identities += [run.identity for run, _ in self._runs_in(user)]
-        return set(map(data_key, identities))
+            keys.update(*(run.data_keys for run, _ in self._runs_in(user)))
+        return keys

@@ -105,7 +105,8 @@ def to_remove(workspace: Workspace, study: Study) -> list[Removal]:
             paths = [path for path in paths if RUN_FILE not in store.children(path)]
         for path in paths:
             removals += _removal(store, "runs", path, OWN_FILE)
-    removals += _token_removals(store, {run.data_key for run in study.needed_runs} - needs.token_files(going))
+    data_keys = {key for run in study.needed_runs for key in run.data_keys}
+    removals += _token_removals(store, data_keys - needs.token_files(going))
     removals += _plugin_file_removals(store, needs)
     for path in workspace.studies.paths_of(study):
         folder, _, name = path.partition("/")

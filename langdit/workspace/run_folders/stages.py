@@ -1,7 +1,7 @@
 """The names of an evaluation's stages. Each is a fingerprint of just what that stage depends on.
 
 checkpoint ─ sampler, nfe, temperature, seed, prompt ─▶ samples ─ scorer, protocol ─▶ scores ─▶ metrics
-checkpoint ─ rows, seed, estimator ─▶ likelihood, bounds, curves
+checkpoint ─ held-out corpus, rows, seed, estimator ─▶ likelihood, bounds, curves
 
 On a chain, the perfect denoiser has samples and a likelihood too, from the checkpoint's schedule and codebook.
 
@@ -16,9 +16,9 @@ _SAMPLING = ("sampler", "sampler_options", "sampler_plugin", "nfe", "temperature
 DEPENDS_ON = {
     "samples": _SAMPLING,
     "scores": (*_SAMPLING, "scorer", "protocol"),
-    "likelihood": ("seed", "nelbo_rows", "nelbo_estimator"),
-    "bounds": ("seed", "ode_rows", "ode_steps"),
-    "curves": ("seed",),
+    "likelihood": ("held_out", "seed", "nelbo_rows", "nelbo_estimator"),
+    "bounds": ("held_out", "seed", "ode_rows", "ode_steps"),
+    "curves": ("held_out", "seed"),
     "perfect_samples": _SAMPLING,
     # It is made beside the samples, and so with their sampler's plugin loaded.
     "perfect_likelihood": ("seed", "nelbo_rows", "nelbo_estimator", "sampler_plugin"),
@@ -30,6 +30,8 @@ def stage_name(stage: str, evaluation: Evaluation, scorer_revision: str = "") ->
     """The name under which a stage is stored. Defaults are left out, so that a new setting moves no name."""
     changed = flatten(evaluation, skip_defaults=True)
     settings = {key: value for key, value in changed.items() if key in DEPENDS_ON[stage]}
+    if "prompt_tokens" in settings and evaluation.held_out:  # The prompts are its rows.
+        settings["held_out"] = evaluation.held_out
     if stage == "scores":
         settings["revision"] = scorer_revision
     return f"{stage}-{fingerprint(settings)}"

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from langdit.config.adaptive import Round
-from langdit.config.dotted import show
+from langdit.config.dotted import nest, show
+from langdit.config.identity import is_held_out_setting
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import Run
 from langdit.text import listed
@@ -109,9 +110,27 @@ def with_probes_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
     return replace(asked, planned=tuple(map(carried, asked.planned)))
 
 
-def _changed_settings(stored: Run, asked: Run) -> list[str]:
+def _changed_corpora(stored: Run, asked: Run) -> list[str]:
+    """The changes to `data.mix` and `data.held_out`, which name files among other things."""
     changes = []
+    for group in ("data.mix", "data.held_out"):
+        was, now = (nest(run.settings)["data"].get(group.removeprefix("data.")) for run in (stored, asked))
+        if was != now:
+            changes.append(f"{group} was {show(was)} and is {show(now)}")
+            continue
+        for source in asked.sources.values():
+            has_changed = stored.content_hashes.get(source.setting) != asked.content_hashes[source.setting]
+            if has_changed and source.group == group:
+                changes.append(f"the contents of {source.data.source} in {group} have changed")
+    return changes
+
+
+def _changed_settings(stored: Run, asked: Run) -> list[str]:
+    changes = _changed_corpora(stored, asked)
+    said = ("data.mix", "data.source") if asked.settings["data.mix"] else ("data.mix",)
     for key, value in asked.settings.items():
+        if key in said or is_held_out_setting(key):
+            continue
         was = stored.settings.get(key, value)
         if key in asked.content_hashes:
             if stored.content_hashes[key] != asked.content_hashes[key]:
