@@ -59,7 +59,12 @@ def _counted_on(device: str, spec: RunSpec) -> tuple[ModelCost, set[str]]:
         for network in networks:
             network.arrangement.register_forward_pre_hook(lambda *_: built.add("network"))
         extra_layers = max((len(network.blocks) - spec.model.depth for network in networks), default=0)
-        return replace(model.counted_cost(), shapes=shapes, extra_layers=extra_layers), built
+        cost = model.counted_cost()
+        by_formula = type(model).counted_cost is not LanguageModel.counted_cost  # That one runs the loss.
+        if by_formula and spec.parts["network"].origin and "network" in built:
+            skipped = sum(network.skipped_backward_flops(spec.data.length) for network in networks)
+            cost = replace(cost, training_flops=cost.training_flops - skipped)
+        return replace(cost, shapes=shapes, extra_layers=extra_layers), built
 
 
 def _counted(spec: RunSpec) -> tuple[ModelCost, set[str]]:

@@ -42,5 +42,9 @@ def refuse_leaks(outputs: Callable[[Tensor], Tensor], one: Tensor, other: Tensor
 def cache_agrees(outputs: Callable[[Tensor, KeyValueCache | None], Tensor], tokens: Tensor) -> bool:
     """Whether feeding `tokens` [B, L] one at a time through the cache gives the outputs of the whole rows."""
     cache = KeyValueCache(tokens.shape[1])
-    stepwise = torch.cat([outputs(token, cache) for token in tokens.split(1, dim=1)], dim=1)
-    return not _differ(stepwise, outputs(tokens, None), _TOLERANCE)
+    whole = outputs(tokens, None)
+    try:
+        stepwise = torch.cat([outputs(token, cache) for token in tokens.split(1, dim=1)], dim=1)
+    except Exception:  # An arrangement is given no cache, so its author need not expect a row of one token.
+        return False
+    return stepwise.shape == whole.shape and not _differ(stepwise, whole, _TOLERANCE)

@@ -11,6 +11,7 @@ from langdit.model import calibration, gates, layers
 from langdit.model.arrangement import Stack, block_order, build_layers, changed_order
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache, takes_cache
+from langdit.model.counting import count_flops
 from langdit.model.layers import NoiseEmbedding, ZeroLinear, modulate, rotary_tables
 from langdit.model.randomness import named
 
@@ -116,6 +117,17 @@ class Network(nn.Module):
         if next(waiting, None) is not None:
             raise changed_order(self._settings.network, order)
         return h
+
+    def skipped_backward_flops(self, length: int) -> float:
+        """Counts the FLOPs a token by which the layers' backward pass is less than twice their forward pass.
+
+        An arrangement saves them where it runs a block without a gradient.
+        """
+        weight = self.head.weight
+        h = weight.new_ones(1, length, self._settings.width, requires_grad=True)
+        conditioning = weight.new_ones(1, self._settings.conditioning, requires_grad=True)
+        run = partial(self._run_layers, h, conditioning if self._traits.conditioned else None, False, None)
+        return (3 * count_flops(run) - count_flops(lambda: run().sum().backward())) / length
 
     @property
     def takes_cache(self) -> bool:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from langdit import registry
 from langdit.data.tokens import Corpus
 from langdit.evaluation.model_evaluator import Sharder
 from langdit.evaluation.probes import attention, confidence
@@ -18,12 +19,15 @@ from langdit.evaluation.probes.loss_by_noise import loss_by_noise
 from langdit.formulations.building import build
 from langdit.model.layers import Attention
 from langdit.model.randomness import Draws
+from langdit.registry.plugin_code import activate
+from langdit.registry.plugin_search import grouped, read_plugin
 from langdit.training.distributed import DistributedContext
 from tests.support import (
     AUTOREGRESSIVE,
     CPU,
     MASKED,
     PLAID,
+    ROOT,
     RUNGS,
     busy_model,
     langdit_here,
@@ -184,6 +188,17 @@ def test_attention_is_that_of_plain_maps(change, options, scale, bias, probed, m
         entropy = torch.distributions.Categorical(logits=logits + bias).entropy()
         assert curves["max_logit"][layer] == pytest.approx(float(logits[..., bias.isfinite()].abs().max()))
         assert curves["entropy"][layer] == pytest.approx(float(entropy.mean()))
+
+
+@pytest.mark.parametrize("probe", ["attention", "residual"])
+def test_a_shared_block_has_a_point_at_each_of_its_layers(probe, probed):
+    examples = ROOT / "sweeps" / "examples"
+    activate(grouped([read_plugin(name, examples) for name in ("shared_blocks.py", "probe.py")]))
+    shared, shared_rows = probed({"model.network": "shared"})
+    plain, plain_rows = probed()
+    plain.network.blocks[1].load_state_dict(plain.network.blocks[0].state_dict())
+    part = registry.find("probe", probe)
+    assert part.call(shared, shared_rows, options=None) == part.call(plain, plain_rows, options=None)
 
 
 @pytest.mark.parametrize("rung", ["R1", "R7"])
