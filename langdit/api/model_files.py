@@ -14,7 +14,7 @@ from langdit.data.hub import WEIGHT_FILES, fetch_folder
 from langdit.data.tokenizer import Tokenizer, restore_tokenizer
 from langdit.errors import InputError
 from langdit.formulations.building import build, check_wiring
-from langdit.formulations.gaussian.released import read_release
+from langdit.formulations.gaussian.released import RELEASED_ROWS, read_release
 from langdit.formulations.language_model import LanguageModel
 from langdit.registry.plugin import Plugin
 from langdit.registry.plugin_code import activate, active_digests
@@ -26,7 +26,6 @@ from langdit.workspace.run_folders.plugin_copies import stored_plugin
 from langdit.workspace.stores.locations import open_store
 
 _LANGFLOW_TOKENIZER = "openai-community/gpt2"
-_LANGFLOW_ROWS = 50257
 
 
 def _with_weights(
@@ -110,7 +109,7 @@ def _from_checkpoint(checkpoint: Checkpoint, given: Sequence[Plugin], trusted: b
 def _from_release(folder: Path, given: Sequence[Plugin]) -> OpenedModel:
     spec, weights = read_release(folder)
     model = _with_weights(spec, weights, folder)
-    tokenizer = _LANGFLOW_TOKENIZER if spec.model.vocab_rows == _LANGFLOW_ROWS else None
+    tokenizer = _LANGFLOW_TOKENIZER if spec.model.vocab_rows == RELEASED_ROWS else None
     if (folder / "tokenizer.json").exists():
         tokenizer = str(folder)
     return OpenedModel(model, tokenizer, _activate_given(given), {})

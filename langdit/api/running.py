@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from langdit.api.study_lookup import named_study, plans_of, request_of
+from langdit.api.study_lookup import named_study, plans_of, remember_weights, request_of
 from langdit.api.sweep_runner import SweepRunner
 from langdit.config.source_files import DICTIONARY
 from langdit.config.sweep_file import check_name
@@ -79,6 +79,7 @@ def runner_for(
     request = request_of(resumed, references, overrides)
     if document is not None:
         request.sources.hold_sweep(document)
+    remember_weights(request, workspace.studies.all() if workspace.exists else [])
     plans = plans_of(request, [resumed] if resumed else [])
     if resumed:
         for path in request.sources.edited():

@@ -87,8 +87,16 @@ def request_of(study: Study | None, references: Sequence[str], overrides: Overri
     return study.request.model_copy(update={"overrides": study.request.overrides.merged_with(overrides)}, deep=True)
 
 
+def remember_weights(request: Request, studies: Sequence[Study]) -> None:
+    """Lets the studies' starting weights stand in for files that are gone. The study that ran last decides."""
+    for study in sorted(studies, key=lambda study: study.last_run):
+        if study.request:
+            request.sources.remember_weights_of(study.request.sources)
+
+
 def plans_of(request: Request, studies: Sequence[Study]) -> list[SweepPlan]:
     """Plans a request, without its `--only`. The studies' content hashes stand in for local files that are gone."""
+    remember_weights(request, studies)
     by_last_run = sorted(studies, key=lambda study: study.last_run)
     remembered = {
         key: value for study in by_last_run for plan in study.plans for key, value in plan.file_hashes.items()

@@ -15,7 +15,7 @@ from langdit.orchestration.session import Failure, LeaseCheck, Placement, Sessio
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import select_variants
 from langdit.sweep.run import Run
-from langdit.sweep.schedules import planned_schedule_warnings
+from langdit.sweep.warnings import planned_warnings
 from langdit.text import listed
 from langdit.workspace.cleanup.removals import set_aside
 from langdit.workspace.locks import STARTING
@@ -100,7 +100,7 @@ class SweepRunner:
             say(f"Its files have changed, so what it gave before is now the study {self._displaced.name}.")
         if self._placement.in_process and any(run.resources.workers > 1 for run in self._study.runs):
             say("--debug trains with one worker, so rounding and dropout masks may differ from a normal run.", "yellow")
-        for warning in planned_schedule_warnings(self._plans):
+        for warning in planned_warnings(self._plans):
             say(f"Warning: {warning}", "yellow")
 
     def _start_new_generations(self) -> None:

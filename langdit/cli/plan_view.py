@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from langdit.cli.weights_view import print_starts, start_entry
 from langdit.config.adaptive import Round, Until
 from langdit.console import print_line, print_table, print_unbroken
 from langdit.sweep.plan import SweepPlan, distinct_runs
@@ -67,6 +68,7 @@ def _entry(workspace: Workspace, run: Run) -> Entry:
         "parameters": run.parameters,
         "status": now.status,
         "change": run.change,
+        "start": start_entry(run.start),
         **_cost(run),
         "hours_left": _hours(run, max(run.last_step - max(now.step, run.first_step), 0)),
         "step": min(step, run.last_step),
@@ -107,11 +109,13 @@ def _at_its_caps(plan: SweepPlan, rule: Until) -> dict[str, Any]:
     }
 
 
-def print_json(entries: list[Entry], plans: Sequence[SweepPlan] = ()) -> None:
-    """Prints the entries, and for each of the plans that has an `until` the most that it can add."""
+def print_json(entries: list[Entry], plans: Sequence[SweepPlan] = (), weights: Sequence[Entry] = ()) -> None:
+    """Prints the entries and any weights, and for each of the plans that has an `until` the most that it can add."""
     document: dict[str, Any] = {"runs": entries}
     if caps := [_at_its_caps(plan, plan.until) for plan in plans if plan.until]:
         document["until"] = caps
+    if weights:
+        document["weights"] = weights
     print(json.dumps(document, indent=1))
 
 
@@ -139,6 +143,7 @@ def _print_variants(plans: Sequence[SweepPlan], entries: list[Entry]) -> None:
         columns = ["Variant", "Change", "Parameters", "FLOPs", "Disk", "Hours", "Status"]
         print_table(f"{plan.heading}; figures are for one run", columns, rows, ["Variant", "Change", "Status"])
         print_line()
+        print_starts(plan)
 
 
 def print_plan(plans: Sequence[SweepPlan], entries: list[Entry]) -> None:

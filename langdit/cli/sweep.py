@@ -23,7 +23,7 @@ from langdit.console import print_line, print_unbroken, say
 from langdit.orchestration.signals import interrupt_on_stop_signals
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides, select_variants
-from langdit.sweep.schedules import planned_schedule_warnings
+from langdit.sweep.warnings import planned_warnings
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
@@ -73,20 +73,26 @@ def plan(
     overrides: SetOption = None,
     within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="List each variant's weights, with their names and shapes.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show each variant's change, size, cost and status. It starts nothing."""
     from langdit.cli.plan_view import print_json, print_plan, run_entries
+    from langdit.cli.weights_view import print_weights, weight_entries
     from langdit.workspace.workspace import Workspace
 
     opened = Workspace(workspace)
     plans = _plans_to_run(opened, files, Overrides(scale, seeds, only, overrides or (), within))
     entries = run_entries(opened, plans)
     if as_json:
-        print_json(entries, plans)
+        print_json(entries, plans, weight_entries(plans) if weights else ())
+    elif weights:
+        print_weights(plans)
     else:
         print_plan(plans, entries)
-    for warning in planned_schedule_warnings(plans):
+    for warning in planned_warnings(plans):
         say(f"Warning: {warning}", "yellow")
 
 

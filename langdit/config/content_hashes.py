@@ -11,19 +11,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from langdit.config.corpus import misreadings
-from langdit.config.corpus.chain import DEFAULT_STATES
+from langdit.config.corpus.chain import DEFAULT_STATES, default_chain
 from langdit.config.corpus.files import ARCHIVES, CorpusFile, format_of, matches
 from langdit.config.corpus.selection import Selection, select_source
 from langdit.config.corpus.token_file import TOKEN_TYPES
 from langdit.config.corpus.transitions_file import read_chain
 from langdit.config.hash_cache import open_hash_cache
 from langdit.config.settings import BYTE_VOCABULARY, MARKOV, TRUTH, DataSettings
+from langdit.config.stored_weights import BYTES_VOCABULARY_ID, GPT2_VOCABULARY_ID, states_id, vocabulary_id
 from langdit.errors import InputError, first_line
 from langdit.files import file_digest, user_path
 
 HASHED_SETTINGS = ("data.source", "data.tokenizer", "eval.scorer")
 """The settings that have a content hash. A chain's table is both its corpus and its tokenizer."""
-LOCATED_SETTINGS = (*HASHED_SETTINGS, "data.transitions")
+LOCATED_SETTINGS = (*HASHED_SETTINGS, "data.transitions", "train.init_from.path")
 """The settings that name a local path or a hub id."""
 _BUILT_IN = {"data.source": ("sotu", MARKOV), "data.tokenizer": ("bytes",), "eval.scorer": (TRUTH,)}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -273,6 +274,11 @@ class ContentHasher:
                 end = self._once(f"eos:{data.tokenizer}", partial(_end_token, data.tokenizer))
                 yield _mark_if(data.separator != end)
 
+    def vocabulary(self, data: DataSettings) -> str:
+        """What identifies the token that each id stands for, as in `StoredWeights.vocabulary`."""
+        identity = self.content_hash("data.tokenizer", data.tokenizer, data)
+        return self._once(f"vocabulary:{identity}", partial(_read_vocabulary, data))
+
     def tokenizer_size(self, location: str) -> int:
         """The number of rows that a located tokenizer's ids need."""
         if location not in self._sizes:
@@ -283,13 +289,33 @@ class ContentHasher:
         return self._sizes[location]
 
 
-def _read_tokenizer_size(location: str) -> int:
+def _tokenizer_file(location: str) -> Path:
     from huggingface_hub import hf_hub_download
+
+    file = Path(location if is_local(location) else hf_hub_download(location, "tokenizer.json"))
+    return file if file.is_file() else file / "tokenizer.json"
+
+
+def _read_vocabulary(data: DataSettings) -> str:
+    if data.is_markov:
+        chain = read_chain(Path(data.transitions), data.encoding) if data.transitions else default_chain()
+        return states_id(chain.states)
+    if data.tokenizer in _TOKENIZER_SIZES:
+        return BYTES_VOCABULARY_ID if data.tokenizer == "bytes" else GPT2_VOCABULARY_ID
+    try:
+        return vocabulary_id(_tokenizer_file(data.tokenizer).read_bytes())
+    except Exception as error:  # The hub's client raises many kinds.
+        raise InputError(
+            f"data.tokenizer: cannot get tokenizer.json of '{data.tokenizer}' ({first_line(error)}), to compare its "
+            "tokens with those of train.init_from. To do without that check, give the safetensors file itself there."
+        ) from None
+
+
+def _read_tokenizer_size(location: str) -> int:
     from tokenizers import Tokenizer
 
     try:
-        file = Path(location if is_local(location) else hf_hub_download(location, "tokenizer.json"))
-        file = file if file.is_file() else file / "tokenizer.json"
+        file = _tokenizer_file(location)
         return int(max(Tokenizer.from_file(str(file)).get_vocab().values())) + 1  # Its ids may have gaps.
     except Exception as error:  # Both libraries raise many kinds, down to a bare Exception.
         raise InputError(

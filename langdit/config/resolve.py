@@ -52,6 +52,8 @@ SWITCHED_SETTINGS = (
     "train.stop_at",
     "train.clip",
     "train.continue_from",
+    "train.init_from.path",
+    "train.freeze",
     "eval.every",
 )
 """Without a value these are off, and nothing chooses one for them."""
@@ -68,6 +70,8 @@ AUTOMATIC_SETTINGS = (
     "resources.stop_grace",
 )
 """Without a value these follow from the others, and they are never off."""
+_SHORT_FOR = {"train.init_from": "train.init_from.path"}
+"""Groups that may be given a bare value, and the setting which that is."""
 _OFF = ("none", "null", "off", "false")
 _DEFAULTS = flatten(RunSpec())
 _OPTIONS = {
@@ -120,7 +124,8 @@ def _leaves(written: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 def make_layer(written: Mapping[str, Any] | None, folder: Path) -> Layer:
     """Makes a layer of dotted or nested settings, from a file in `folder`."""
     layer: Layer = {}
-    for key, value, where in _leaves(written or {}):
+    for written_key, value, where in _leaves(written or {}):
+        key = _SHORT_FOR.get(written_key, written_key)
         if key in layer:
             raise InputError(f"{where}: duplicate setting '{key}', first at {layer[key].where}. Remove one.")
         if has_credentials(str(value)):
@@ -142,7 +147,7 @@ def parse_overrides(assignments: Iterable[str], folder: Path | None = None) -> L
         # Only lists, mappings and quotes go through YAML, so that a glob or a '#' in a path stays text.
         structured = text in ("", "null", "~") or text[0] in "[{'\""
         # Nothing after the sign is often a shell's unset variable, and must not turn anything off.
-        is_blank = not text and key in SWITCHED_SETTINGS
+        is_blank = not text and _SHORT_FOR.get(key, key) in SWITCHED_SETTINGS
         value = parse_yaml(text, lambda _: "--set") if structured and not is_blank else text
         layer |= make_layer({key: value}, folder or Path.cwd())
     return layer
@@ -206,6 +211,8 @@ def _merge(layers: Iterable[Layer]) -> Layer:
         if "data.source" in layer:
             _refuse_source_beside_mix(layer)
             merged.pop("data.mix", None)
+        if "train.init_from.path" in layer and fold_case(layer["train.init_from.path"].value) in (None, *_OFF):
+            merged.pop("train.init_from.only", None)
         for key, setting in layer.items():
             earlier = merged.pop(key, None)
             if key in RELATIVE_SETTINGS:
@@ -257,6 +264,15 @@ def _blaming(key: str, merged: Layer) -> Iterator[None]:
         if not any(_is_within(written, [key]) for written in merged):
             raise
         raise InputError(f"{_last_written([key], merged)}: {error}") from None
+
+
+@contextmanager
+def pointing_at(layers: Iterable[Layer], context: str = "") -> Iterator[None]:
+    """Turns a SettingError into an input error, with the file and line of its setting among the layers."""
+    try:
+        yield
+    except SettingError as error:
+        raise InputError(f"{_last_written(error.keys, _merge(layers))}: {context}{error}") from None
 
 
 def _validated(values: Mapping[str, Any], merged: Layer, context: str) -> RunSpec:

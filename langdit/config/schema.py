@@ -7,7 +7,7 @@ from pydantic.fields import FieldInfo
 
 from langdit import registry
 from langdit.config.adaptive import Until
-from langdit.config.settings import ContinueFrom, RunSpec
+from langdit.config.settings import ContinueFrom, InitFrom, RunSpec
 from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, VariantEntry
 from langdit.registry.kinds import KINDS
 
@@ -22,6 +22,7 @@ def documented_settings() -> dict[str, FieldInfo]:
     for name, field in RunSpec.model_fields.items():
         groups.append((name, field.annotation))
     groups.append(("train.continue_from", ContinueFrom))
+    groups.append(("train.init_from", InitFrom))
     for part in registry.parts_of(None):
         if KINDS[part.kind].in_run_identity:
             groups.append((KINDS[part.kind].options_at, part.options))

@@ -8,9 +8,10 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, Field, PrivateAttr
 
+from langdit.config.stored_weights import StoredWeights
 from langdit.config.yaml_file import parse_document, read_source
 from langdit.errors import InputError
-from langdit.files import user_path
+from langdit.files import file_digest, user_path
 from langdit.registry.plugin import Fetch, Plugin
 from langdit.registry.plugin_search import read_plugin
 
@@ -32,7 +33,10 @@ class SourceFiles(BaseModel):
     """The reference and folder from which each plugin was read."""
     declared: dict[str, tuple[str, ...]] = {}
     """The files and folders that were declared for each plugin that has any, as they were written."""
+    weights: dict[Path, StoredWeights] = {}
+    """What each path of `train.init_from` held."""
     _fetch: Fetch | None = PrivateAttr(None)
+    _earlier_weights: dict[Path, StoredWeights] = PrivateAttr(default_factory=dict)
 
     @property
     def fetch(self) -> Fetch | None:
@@ -76,7 +80,27 @@ class SourceFiles(BaseModel):
             with suppress(InputError, OSError):
                 now = read_plugin(*self.plugin_places[key], self.declared.get(key, ())).data
                 found += [file.path for name, file in now.items() if plugin.data.get(name) != file]
+        for stored in self.weights.values():
+            with suppress(OSError):
+                if file_digest(Path(stored.file.path)) != stored.file.sha256:
+                    found.append(stored.file.path)
         return list(dict.fromkeys(found))
+
+    def remember_weights_of(self, earlier: "SourceFiles") -> None:
+        """Lets another study's starting weights stand in for files that are gone. The workspace has their copies."""
+        self._earlier_weights |= earlier.weights
+
+    @property
+    def known_weights(self) -> list[Path]:
+        """The paths at which weights are known, whether or not they are still there."""
+        return [*self.weights, *self._earlier_weights]
+
+    def stored_weights(self, path: Path, read: Callable[[Path], StoredWeights]) -> StoredWeights:
+        """The weights that a path of `train.init_from` means. `read` describes them the first time."""
+        if path not in self.weights:
+            is_gone = path in self._earlier_weights and not path.exists()
+            self.weights[path] = self._earlier_weights[path] if is_gone else read(path)
+        return self.weights[path]
 
     def document(self, path: Path) -> dict[str, Any]:
         """The parsed YAML of a sweep or scale file."""

@@ -1,8 +1,9 @@
-"""What is written before any run starts: token files, and the runs' folders."""
+"""What is written before any run starts: starting weights, token files, and the runs' folders."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
@@ -12,11 +13,13 @@ from langdit.data.assets import check_run_data, ensure_tokens, epochs_of
 from langdit.data.leaks import Manifests, leak_warnings
 from langdit.data.overview import corpus_warnings, describe_corpus
 from langdit.data.subprocess_preparation import ensure_tokens_in_subprocess
+from langdit.errors import InputError
 from langdit.orchestration.observer import Observer
 from langdit.registry.plugin import Plugin
 from langdit.registry.plugin_code import active_digests
 from langdit.sweep.run import Run
 from langdit.text import listed
+from langdit.training.starting_weights import store_weights
 from langdit.workspace.run_folders.plugin_copies import plugin_files
 from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.workspace import Workspace
@@ -51,6 +54,21 @@ def _describe_mixtures(runs: Sequence[Run], manifests: Manifests) -> list[str]:
                 lines += f"\n  {100 * source.share:.3g}% of the rows, {count} epochs: {source.data.source}"
             variants.setdefault(lines, []).append(run.variant)
     return [f"The mixture of {listed(names, _MOST_NAMED)}:{lines}" for lines, names in variants.items()]
+
+
+def store_starting_weights(workspace: Workspace, runs: Sequence[Run], observer: Observer) -> None:
+    """Copies the files that the runs start from into the workspace, where every worker reads them."""
+    unstarted = [run for run in runs if run.start.file and not run_status(run, workspace.find_run(run)).step]
+    needed = {run.start.file for run in unstarted}
+    for file, run in {run.start.file: run for run in runs if run.start.file}.items():
+        try:
+            with run.blamed("train.init_from.path"):
+                store_weights(workspace.store, file)
+        except InputError:
+            if file in needed:  # The other runs go on from their checkpoints.
+                raise
+        if file in needed and not Path(file.path).exists():
+            observer.note(f"{file.path} is gone, so runs start from the workspace's copy of it.")
 
 
 def prepare_data(

@@ -11,7 +11,7 @@ from langdit.orchestration.in_process import InProcessScheduler
 from langdit.orchestration.messages import Job, Outcome, Scheduler
 from langdit.orchestration.monitor import POLL_SECONDS, RunMonitor
 from langdit.orchestration.observer import Observer
-from langdit.orchestration.preparation import make_run_folders, note_lost_probes, prepare_data
+from langdit.orchestration.preparation import make_run_folders, note_lost_probes, prepare_data, store_starting_weights
 from langdit.orchestration.ray.launcher import SchedulerProcess
 from langdit.orchestration.signals import LeaseLost
 from langdit.sweep.plan import SweepPlan, distinct_runs
@@ -72,6 +72,7 @@ class Session:
         pending = unfinished + self._probed_here(unprobed)
         self._lease_is_lost = lock_workspace()
         preflight.check_stored_corpora(workspace, self._runs)
+        store_starting_weights(workspace, unfinished, observer)
 
         # The mirror is closed last, so that its final update sees the runs as they ended.
         with ExitStack() as mirroring, ExitStack() as scheduling:

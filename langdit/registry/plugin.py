@@ -15,13 +15,13 @@ from langdit.files import cache_folder, file_digest, user_path
 from langdit.values import Settings, fingerprint
 
 STORED_FILES = "plugins/files"
-"""The folder in which a workspace or a checkpoint holds the files that plugins declare."""
+"""The folder in which a workspace or a checkpoint holds the files that plugins declare, and starting weights."""
 Fetch = Callable[[str, Path], None]
 """Copies a file of a workspace or a checkpoint to a local path."""
 
 
 class DeclaredFile(Settings):
-    """A file that a plugin reads. Its bytes are stored under their checksum, and never travel in a message."""
+    """A file that a plugin reads or a run starts from. It is stored under its checksum, and never sent in a message."""
 
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     path: str

@@ -9,7 +9,7 @@ from langdit.stats.alignment import texts_differ
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import MISSING_TEMPERATURE
 from langdit.stats.results import with_impossible_bound
-from langdit.sweep.schedules import schedule_warnings
+from langdit.sweep.schedules import about_variants, schedule_warnings
 from langdit.text import listed
 from langdit.version import __version__
 
@@ -153,6 +153,28 @@ def _unfinished_schedules(findings: Findings) -> Iterator[str]:
     yield from schedule_warnings(readings)
 
 
+def _stored_and_frozen_weights(findings: Findings) -> Iterator[str]:
+    remarks = []
+    for variant in findings.variants.values():
+        row = variant.settings
+        total = f"{int(row['parameters']):,}"
+        own = []
+        if variant.comparable_value("init_pin"):
+            own.append(
+                f"{int(row['loaded_parameters']):,} of {total} parameters are pretrained, from {row['init_origin']} "
+                f"(checksum {row['init_pin'][7:15]}). Steps and FLOPs leave out that training. Every seed starts from "
+                "those same weights, so no interval allows for the luck of the run that made them."
+            )
+            own += row["init_warnings"]
+        if row.get("frozen_parameters", 0) > 0:
+            own.append(
+                f"{int(row['frozen_parameters']):,} of {total} parameters are frozen. They count as parameters, and "
+                "FLOPs leave out the gradients that are not computed."
+            )
+        remarks += [(variant.label, remark) for remark in own]
+    yield from about_variants(remarks)
+
+
 def warnings_for(findings: Findings) -> list[str]:
     """The reasons to read a sweep's findings with care."""
     found = [
@@ -163,6 +185,7 @@ def warnings_for(findings: Findings) -> list[str]:
     found += _unusual_runs(findings)
     found += _unexpected_steps(findings)
     found += _unfinished_schedules(findings)
+    found += _stored_and_frozen_weights(findings)
     if findings.evaluations.empty:
         found += [
             "Nothing has been evaluated under these settings. Give the --scale and --set that the sweep ran with."

@@ -1,6 +1,9 @@
 """What a spec costs: parameters, FLOPs and memory."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from langdit.config.cost_formulas import MODEL_FORMULAS, ModelCost
 from langdit.config.dotted import flatten
@@ -9,8 +12,22 @@ from langdit.config.identity import is_training_setting
 from langdit.config.settings import RunSpec
 from langdit.values import fingerprint
 
+if TYPE_CHECKING:
+    from langdit.formulations.weights.freezing import ModelWeights
+
+T = TypeVar("T")
 _FLOAT_BYTES = 4
-_COUNTED: dict[str, ModelCost] = {}
+_COUNTED: dict[tuple[object, str], object] = {}
+
+
+def _counted(count: Callable[[RunSpec], T], spec: RunSpec) -> T:
+    from langdit.sweep.counting import count_in_subprocess
+
+    settings = {key: value for key, value in flatten(spec).items() if is_training_setting(key)}
+    key = count, fingerprint(settings | {"plugins": spec.plugin_ids, "nfe": spec.eval.nfe})
+    if key not in _COUNTED:
+        _COUNTED[key] = count_in_subprocess(count, spec)
+    return cast(T, _COUNTED[key])
 
 
 def model_cost(spec: RunSpec) -> ModelCost:
@@ -22,13 +39,16 @@ def model_cost(spec: RunSpec) -> ModelCost:
 
 def counted_cost(spec: RunSpec) -> ModelCost:
     """A model's cost by building and counting it, which also gives the shapes of its weights."""
-    from langdit.sweep.counting import count_in_subprocess  # Here, so that planning without plugins needs no torch.
+    from langdit.formulations import building  # Here, so that planning without plugins needs no torch.
 
-    settings = {key: value for key, value in flatten(spec).items() if is_training_setting(key)}
-    key = fingerprint(settings | {"plugins": spec.plugin_ids, "nfe": spec.eval.nfe})
-    if key not in _COUNTED:
-        _COUNTED[key] = count_in_subprocess(spec)
-    return _COUNTED[key]
+    return _counted(building.counted_cost, spec)
+
+
+def model_weights(spec: RunSpec) -> ModelWeights:
+    """A model's weights by name, and what freezing some of them saves. It builds the model."""
+    from langdit.formulations.weights.freezing import counted_weights
+
+    return _counted(counted_weights, spec)
 
 
 def corrections(spec: RunSpec) -> dict[str, Any]:
@@ -51,8 +71,9 @@ def parameters(spec: RunSpec) -> int:
 
 
 def training_flops_per_token(spec: RunSpec) -> float:
-    """The FLOPs of the forward and backward passes, for one token."""
-    return model_cost(spec).training_flops
+    """The FLOPs of the forward and backward passes, for one token. Those that freezing saves are left out."""
+    saved = model_weights(spec).saved_flops if spec.train.freeze else 0
+    return model_cost(spec).training_flops - saved
 
 
 def training_flops_per_step(spec: RunSpec) -> float:

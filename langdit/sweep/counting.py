@@ -8,15 +8,15 @@ import atexit
 import multiprocessing
 import os
 import sys
+from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from pydantic_core import from_json, to_json
 
-from langdit.config.cost_formulas import ModelCost
 from langdit.config.dotted import flatten
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
@@ -26,8 +26,11 @@ from langdit.registry.plugin import Plugin
 from langdit.registry.plugin_code import activate, active_plugins, definitions
 from langdit.sweep.run import spec_from
 
+T = TypeVar("T")
+
 
 class _Request(NamedTuple):
+    count: Callable[[RunSpec], object]
     plugins: list[Plugin]
     settings_json: bytes
     environment: dict[str, str]
@@ -35,14 +38,14 @@ class _Request(NamedTuple):
     working_folder: Path
 
 
-def count_in_subprocess(spec: RunSpec) -> ModelCost:
-    """Builds the spec's model in a clean process, and counts its parameters and FLOPs."""
+def count_in_subprocess(count: Callable[[RunSpec], T], spec: RunSpec) -> T:
+    """Gives `count(spec)` from a clean process, in which that builds the spec's model."""
     settings_json = to_json(flatten(spec), inf_nan_mode="constants")
-    request = _Request(active_plugins(spec.plugin_ids), settings_json, dict(os.environ), sys.path, Path.cwd())
+    request = _Request(count, active_plugins(spec.plugin_ids), settings_json, dict(os.environ), sys.path, Path.cwd())
     server = _server()
     try:
         server.send(request)
-        answer: ModelCost | InputError | None = server.receive()
+        answer: T | InputError | None = server.receive()
     except BaseException:  # A late answer must not be taken for the next request's.
         server.close()
         _server.cache_clear()
@@ -68,7 +71,7 @@ def _serve(parent: Parent) -> None:
         parent.send(_count_in_fork(parent.receive()))
 
 
-def _count_in_fork(request: _Request) -> ModelCost | InputError | None:
+def _count_in_fork(request: _Request) -> object:
     """Gives None if a plugin ends the forked process."""
     fork = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(1, fork) as pool:
@@ -80,11 +83,11 @@ def _count_in_fork(request: _Request) -> ModelCost | InputError | None:
             return None
 
 
-def _count(request: _Request) -> ModelCost:
+def _count(request: _Request) -> object:
     os.environ.clear()
     os.environ.update(request.environment)
     os.chdir(request.working_folder)
     sys.path[:] = request.import_path
     activate(request.plugins)
     digests = [plugin.digest for plugin in request.plugins]
-    return counted_cost(spec_from(from_json(request.settings_json), digests))
+    return request.count(spec_from(from_json(request.settings_json), digests))

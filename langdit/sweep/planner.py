@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from langdit import registry
 from langdit.config.adaptive import Until
 from langdit.config.content_hashes import ContentHasher
-from langdit.config.resolve import describe_fault, parse_overrides, resolve
+from langdit.config.resolve import describe_fault, parse_overrides, pointing_at, resolve
 from langdit.config.settings import RunSpec
 from langdit.config.source_files import SourceFiles
 from langdit.config.sweep_file import SCALES, check_name, load_scale, load_sweep_files, parse_seeds
@@ -55,7 +55,14 @@ def scale_spec(scale: str, overrides: Sequence[str] = ()) -> RunSpec:
     """The spec of a scale with `key=value` overrides, outside any sweep."""
     sources = SourceFiles(folder=SCALES)  # A bundled scale is read even where the current folder is gone.
     _, layers = load_scale(scale, Path(), sources)
-    spec, _ = resolve([*layers, parse_overrides(overrides)], ContentHasher())
+    layers = [*layers, parse_overrides(overrides)]
+    hasher = ContentHasher()
+    spec, _ = resolve(layers, hasher)
+    if spec.train.init_from.path or spec.train.freeze:
+        from langdit.sweep.variants.starting_weights import plan_start
+
+        with pointing_at(layers):
+            plan_start(spec, hasher, sources)  # So that what a sweep refuses is refused here too.
     return spec
 
 
@@ -75,7 +82,8 @@ def plan_sweeps(
     """
     overrides = overrides or Overrides()
     sources = sources or SourceFiles()
-    hasher = ContentHasher(remembered, sources.folder)
+    weights = {f"train.init_from.path:{path}": "" for path in sources.known_weights}
+    hasher = ContentHasher({**(remembered or {}), **weights}, sources.folder)
     designs = {}
     for reference in references:
         design = Design(load_sweep_files(reference, Path(), sources))
@@ -196,7 +204,7 @@ def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: 
     plugins = _activate_plugins(design, sources)
     common = [*scale_layers, design.common, set_layer]
     with registry.preferring(plugin.digest for plugin in plugins):
-        built = [(point, VariantBuilder(design, common, point, hasher).build()) for point in points]
+        built = [(point, VariantBuilder(design, common, point, hasher, sources).build()) for point in points]
     refuse_twin_points(built)
     variants = [variant for _, at_point in built for variant in at_point.values()]
     comparisons = [_at_point(each, at_point) for _, at_point in built for each in design.comparisons]

@@ -19,6 +19,7 @@ from langdit.errors import InputError
 from langdit.registry.kinds import KINDS
 from langdit.registry.metrics import METRICS, Metric
 from langdit.registry.probes import Probe
+from langdit.sweep.start import Start
 from langdit.values import Settings
 
 FIRST_GENERATION = ""
@@ -107,6 +108,8 @@ class Run(Settings):
     parent_generation: str | None = FIRST_GENERATION
     continued_at: tuple[int, ...]
     """The steps that other variants continue from."""
+    start: Start = Start()
+    """Which weights are loaded and frozen. A run with a parent has what that loaded, and reads no file itself."""
 
     last_step: int
     """Where it stops: at `train.stop_at`, or else at `train.steps`."""

@@ -48,10 +48,14 @@ def _problems(settings: Mapping[str, Any], step: int) -> Iterator[str]:
 
 def schedule_warnings(readings: Iterable[tuple[str, Mapping[str, Any], int]]) -> list[str]:
     """The warnings for variants, each given as its name, its settings and a step at which it is read."""
+    return about_variants((name, problem) for name, settings, step in readings for problem in _problems(settings, step))
+
+
+def about_variants(problems: Iterable[tuple[str, str]]) -> list[str]:
+    """From pairs of a variant and a problem, one warning for each problem that names all who have it."""
     affected: dict[str, dict[str, None]] = {}
-    for name, settings, step in readings:
-        for problem in _problems(settings, step):
-            affected.setdefault(problem, {})[name] = None
+    for name, problem in problems:
+        affected.setdefault(problem, {})[name] = None
     return [f"In {listed(list(names), _MOST_NAMED)}, {problem}" for problem, names in affected.items()]
 
 

@@ -70,6 +70,7 @@ def _identity_params(run: Run) -> dict[str, Any]:
     params = {key: value for key, value in run.settings.items() if is_training_setting(key)}
     params |= {key: digest for key, digest in run.content_hashes.items() if key in params}
     params["data.mix"] = run.identity.get("data.mix")
+    params |= run.start.identity
     return params | {"seed": run.seed} | ({"parent_run_id": run.parent_run_id} if run.parent_run_id else {})
 
 

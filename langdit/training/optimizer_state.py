@@ -97,16 +97,16 @@ class OptimizerState:
         return tensors
 
     def restore(self, stored: Mapping[str, Tensor], device: torch.device) -> None:
-        """Loads what `tensors` returned into the optimisers."""
+        """Loads what `tensors` returned into the optimisers. A parent's state of what is now frozen is left out."""
         tensors = {entry: value.to(device, copy=True) for entry, value in stored.items()}
         for entry, value in tensors.items():
-            if not entry.startswith(_JSON_ENTRY):
-                name, _, kind = entry.rpartition("/")
+            name, _, kind = entry.rpartition("/")
+            if name in self._owned:
                 self._of(name)[kind] = value
         if _JSON_ENTRY in stored:
             states, groups, *attributes = _unpacked(json.loads(bytes(stored[_JSON_ENTRY].tolist())), tensors)
-            for name, others in states.items():
-                self._of(name).update(others)
+            for name in states.keys() & self._owned.keys():
+                self._of(name).update(states[name])
             for group, changed in zip(self._groups, groups, strict=True):
                 group.update(changed)
             for (optimizer, _), assigned in zip(self._optimizers, attributes, strict=False):

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations.language_model import LanguageModel
+from langdit.formulations.weights.freezing import frozen_parameters
 from langdit.registry.built_in import MuonSettings
 from langdit.registry.plugin_code import definitions
 from langdit.registry.table import implements
@@ -17,17 +18,23 @@ Groups = list[dict[str, Any]]
 
 
 def parameter_groups(model: LanguageModel) -> Groups:
-    """Groups the model's trained parameters by role, each group with its peak rate and weight decay."""
+    """Groups the model's trained parameters by role, each group with its peak rate and weight decay.
+
+    A group that `train.freeze` empties stays, so that an optimiser gets the roles that it expects.
+    """
     train = model.spec.train
     roles = model.parameter_roles()
+    frozen = set(frozen_parameters(model))
+    learning = [parameter for parameter in roles if parameter.requires_grad or parameter in frozen]
     groups: Groups = []
     for role, decay in (("matrix", train.weight_decay), ("embedding", train.weight_decay), ("gain", 0.0)):
-        members = [parameter for parameter in roles if parameter.requires_grad and roles[parameter] == role]
+        members = [parameter for parameter in learning if roles[parameter] == role]
         groups.append({"role": role, "params": members, "lr": train.lr, "weight_decay": decay})
     for group in model.rate_groups():
         rate = train.schedule_lr or group.default_rate or train.lr
         groups.append({"role": "schedule", "params": group.parameters, "lr": rate, "weight_decay": group.weight_decay})
-    return [group for group in groups if group["params"]]
+    present = [group for group in groups if group["params"]]
+    return [group | {"params": [each for each in group["params"] if each not in frozen]} for group in present]
 
 
 def build_optimizers(model: LanguageModel) -> list[Optimizer]:

@@ -7,6 +7,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from langdit.config.rate_schedule import rate_factor
 from langdit.config.settings import TrainSettings
 from langdit.formulations.language_model import LanguageModel
+from langdit.formulations.weights.freezing import freeze
 from langdit.model.buffers import BufferPool
 from langdit.model.randomness import Draws, seeded
 from langdit.training.distributed import DistributedContext
@@ -37,6 +38,7 @@ class TrainStep:
         self._micro_batch = micro_batch
         self._plain = plain
         self._spec = model.spec
+        self._frozen = {parameter: parameter.detach().clone() for parameter in freeze(model)}
         self._named = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._parameters: list[Tensor] = list(self._named.values())
         self._average = [parameter.detach().clone() for parameter in self._parameters]
@@ -66,7 +68,9 @@ class TrainStep:
                 batch = model.training_batch(tokens[place], Draws(self.seed, step, self.rows[place], device))
                 with seeded(device, self.seed, "dropout", step, self.rows[start]):
                     loss = model.loss(batch, vocabulary)
-                loss.value.backward()
+                # With weights frozen, a micro-batch may use none of those that learn.
+                if loss.value.requires_grad or not self._frozen:
+                    loss.value.backward()
                 share = len(batch.tokens) / batch.size
                 for name, value in {"train/loss": loss.value, **loss.metrics}.items():
                     value = torch.as_tensor(value, dtype=torch.float64, device=device).detach()
@@ -102,6 +106,8 @@ class TrainStep:
                 optimizer.zero_grad()
         with torch.no_grad():
             metrics |= self.model.finish_step(metrics)
+            for parameter, value in self._frozen.items():  # `finish_step` may have clamped or rescaled it.
+                parameter.copy_(value)
             get_ema_multi_avg_fn(ema_decay(train, step))(self._average, self._parameters, step)
         return metrics
 
@@ -123,6 +129,8 @@ class TrainStep:
     def restore(self, state: Snapshot) -> None:
         """Loads what `state` returned."""
         self.model.load_state_dict(state["model"])
+        for parameter, value in self._frozen.items():
+            value.copy_(parameter)
         for name, average in zip(self._named, self._average, strict=True):
             average.copy_(state["ema"][name])
         self._optimizer_state.restore(state["optimizer"], self._distributed.device)

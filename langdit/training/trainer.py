@@ -21,6 +21,7 @@ from langdit.training.checkpoint_writer import CheckpointWriter
 from langdit.training.distributed import DistributedContext
 from langdit.training.heartbeat import Heartbeat
 from langdit.training.progress_writer import ProgressWriter
+from langdit.training.starting_weights import load_weights
 from langdit.training.step import TrainStep
 from langdit.workspace.run_folders.folder import RunFolder, State
 from langdit.workspace.run_folders.provenance import code_provenance
@@ -112,8 +113,10 @@ class Trainer:
         return resumed, folder.protected_steps(), damaged_steps
 
     def _load(self, resumed: int | None) -> TrainStep:
-        """Builds the model and optimiser: from this run's checkpoint, or else its parent's, or else afresh."""
+        """Builds the model and optimiser: from this run's checkpoint, or else its parent's, or else its start."""
         model = build(self._spec, self._run.seed, self._corpus.tokenizer.eos).to(self._distributed.device)
+        if resumed is None and self._parent is None:
+            load_weights(model, self._run.start, self._folder.store)
         check_wiring(model)
         train_step = TrainStep(model, self._run.seed, self._distributed, self._micro_batch)
         if resumed is not None:

@@ -104,6 +104,23 @@ class ContinueFrom(Settings):
     """The step of that variant's checkpoint."""
 
 
+class InitFrom(Settings):
+    """The stored weights from which a run starts."""
+
+    path: Maybe[Annotated[str, Field(min_length=1)]] = None
+    """A run's folder, a checkpoint, a released LangFlow folder or a safetensors file. Its contents are part of the
+    run's identity, and its path is not."""
+    only: Several[str] = ()
+    """Patterns of the weights to load, such as `embedding` or `network.blocks.*`. By default all that are stored."""
+
+    @model_validator(mode="after")
+    def _has_a_path(self) -> Self:
+        if self.only and self.path is None:
+            message = "train.init_from.only chooses among stored weights. Give train.init_from.path too."
+            raise SettingError(message, "train.init_from.only")
+        return self
+
+
 @with_parts("train")
 class TrainSettings(Settings):
     """The `train` settings: length, optimiser and schedule."""
@@ -139,6 +156,10 @@ class TrainSettings(Settings):
     """The precision: `fp32`, or `bf16` for bfloat16 matrix products with float32 weights."""
     continue_from: Maybe[ContinueFrom] = None
     """Start from another variant's checkpoint, as in `{variant: base, step: 45%}`."""
+    init_from: InitFrom = InitFrom()
+    """Start from stored weights, at step 0 and with a new optimiser: a path, or `{path: …, only: [embedding]}`."""
+    freeze: Several[str] = ()
+    """Patterns of the weights that are not trained, such as `embedding` or `network.blocks.*`."""
 
     @property
     def last_step(self) -> int:

@@ -89,9 +89,9 @@ class Formulation(LanguageModel):
     def vocabulary_for_step(self, *, bfloat16: bool, plain: bool) -> Iterator[Vocabulary]:
         # The codebook is normalised once. Micro-batches add up their gradients in this leaf.
         codebook = self.codebook()
-        leaf = codebook.detach().requires_grad_()
+        leaf = codebook.detach().requires_grad_(codebook.requires_grad)
         yield self.vocabulary(leaf, bfloat16=bfloat16, plain=plain)
-        if codebook.requires_grad and leaf.grad is not None:
+        if leaf.grad is not None:
             codebook.backward(leaf.grad)
 
     def training_batch(self, tokens: Tensor, draws: Draws) -> Batch:

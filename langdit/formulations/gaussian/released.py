@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,6 +14,8 @@ from torch import Tensor
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError, first_line
 
+RELEASED_ROWS = 50257
+"""A release with this many rows and no tokenizer of its own has GPT-2's."""
 _REQUIRED = {
     "model_type": "LangFlow",
     "use_normalized_embedding": True,
@@ -47,9 +51,24 @@ def _our_name(name: str) -> str:
     return name
 
 
-def read_release(folder: Path) -> tuple[RunSpec, dict[str, Tensor]]:
-    """Reads a released LangFlow folder as a spec and its weights. It runs none of the folder's code."""
+def our_names(names: Iterable[str]) -> dict[str, str]:
+    """A release's names of its weights, by ours."""
+    return {_our_name(name): name for name in names if not name.endswith("rotary_emb.inv_freq")}
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
+        yield
+    except (OSError, KeyError, AttributeError, ValueError, ValidationError, SafetensorError) as error:
+        raise InputError(
+            f"{folder} is not a readable LangFlow release: {type(error).__name__}: {first_line(error)}"
+        ) from None
+
+
+def release_spec(folder: Path) -> RunSpec:
+    """Reads the configuration of a released LangFlow folder as a spec."""
+    with _reading(folder):
         config = json.loads((folder / "config.json").read_bytes())
         for key, value in _REQUIRED.items():
             if config.get(key, None if key == "model_type" else value) != value:
@@ -61,16 +80,18 @@ def read_release(folder: Path) -> tuple[RunSpec, dict[str, Tensor]]:
             "cond_width": "cond_dim",
             "vocab_rows": "vocab_size",
         }
-        spec = RunSpec.model_validate(
+        return RunSpec.model_validate(
             {
                 "formulation": {"codebook_scale": 1.0},
                 "model": {ours: config[theirs] for ours, theirs in sizes.items()},
                 "data": {"length": config["model_length"]},
             }
         )
+
+
+def read_release(folder: Path) -> tuple[RunSpec, dict[str, Tensor]]:
+    """Reads a released LangFlow folder as a spec and its weights. It runs none of the folder's code."""
+    spec = release_spec(folder)
+    with _reading(folder):
         weights = load_file(folder / "model.safetensors")
-    except (OSError, KeyError, AttributeError, ValueError, ValidationError, SafetensorError) as error:
-        raise InputError(
-            f"{folder} is not a readable LangFlow release: {type(error).__name__}: {first_line(error)}"
-        ) from None
-    return spec, {_our_name(name): value for name, value in weights.items() if not name.endswith("rotary_emb.inv_freq")}
+    return spec, {ours: weights[theirs] for ours, theirs in our_names(weights).items()}

@@ -10,7 +10,7 @@ import pandas as pd
 from langdit.config.dotted import flatten
 from langdit.config.evaluations import own_sampler_name
 from langdit.config.identity import is_training_setting
-from langdit.config.settings import MARKOV
+from langdit.config.settings import MARKOV, RunSpec
 from langdit.registry.kinds import KINDS
 from langdit.registry.metrics import GEN_PPL
 from langdit.report.tables.table import Table
@@ -72,7 +72,8 @@ def _is_paper_scale(variant: VariantInfo, *, extended: bool) -> bool:
 
     free = (*_CHANGES, "data.revision", *(_EXTENDED_RECIPE if extended else ()))
     fixed = {key: value for key, value in _paper_settings().items() if not key.startswith(free)}
-    return all(same(variant.settings.get(key), value) for key, value in fixed.items())
+    defaults = flatten(RunSpec())  # A stored study lacks the settings that came later.
+    return all(same(variant.settings.get(key, defaults.get(key)), value) for key, value in fixed.items())
 
 
 def _figures_for(variant: VariantInfo) -> dict[tuple[int, int], float]:

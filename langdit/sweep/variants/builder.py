@@ -7,10 +7,12 @@ from typing import Any
 from langdit.config.content_hashes import ContentHasher
 from langdit.config.dotted import flatten, show
 from langdit.config.evaluations import inapplicable
-from langdit.config.resolve import Layer, Setting, resolve
+from langdit.config.resolve import Layer, Setting, pointing_at, resolve
+from langdit.config.source_files import SourceFiles
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError, suggest
-from langdit.sweep.variants.continuation import why_not_continued
+from langdit.sweep.start import Start
+from langdit.sweep.variants.continuation import continued_start, why_not_continued
 from langdit.sweep.variants.design import Design, Draft
 from langdit.sweep.variants.grid import Point
 from langdit.sweep.variants.matching import solve
@@ -25,11 +27,14 @@ def _budget(variant: Variant, quantity: Quantity) -> float:
 class VariantBuilder:
     """Resolves a design's drafts at one point. `common` are the layers of the scale, `set` and `--set`."""
 
-    def __init__(self, design: Design, common: list[Layer], point: Point, hasher: ContentHasher) -> None:
+    def __init__(
+        self, design: Design, common: list[Layer], point: Point, hasher: ContentHasher, sources: SourceFiles
+    ) -> None:
         self._design = design
         self._common = [*common, point.size_layer, point.grid]
         self._point = point
         self._hasher = hasher
+        self._sources = sources
         self._built: dict[str, Variant] = {}
         self._layers: dict[str, list[Layer]] = {}
 
@@ -62,7 +67,7 @@ class VariantBuilder:
             match = self._match(variant, draft, layers, chain)
             layers.append({match.by: Setting(match.value, draft.where, Path())})
             variant = self._resolve(name, layers, chain)
-        variant = replace(variant, role=draft.role, rung=draft.rung, match=match)
+        variant = replace(variant, role=draft.role, rung=draft.rung, match=match, start=self._start(variant, layers))
         self._layers[name] = layers
         variant = replace(variant, change=self._describe(variant, draft))
         self._built[name] = variant
@@ -84,6 +89,16 @@ class VariantBuilder:
             f"{name}{suffix}", spec, content_hashes, base_name=str(name), label=label, grid=grid, written_at=written_at
         )
         return replace(variant, parent=self._parent(variant, chain)) if spec.train.continue_from else variant
+
+    def _start(self, variant: Variant, layers: list[Layer]) -> Start:
+        train = variant.spec.train
+        if not (train.init_from.path or train.freeze or (variant.parent and variant.parent.start.file)):
+            return Start()
+        from langdit.sweep.variants.starting_weights import plan_start  # Here, so that other plans need no torch.
+
+        with pointing_at([*self._common, *layers], f"in {variant.base_name}, "):
+            start = plan_start(variant.spec, self._hasher, self._sources)
+            return continued_start(start, variant.parent) if variant.parent else start
 
     def _parent(self, child: Variant, chain: tuple[str, ...]) -> Variant:
         drafts = self._design.drafts

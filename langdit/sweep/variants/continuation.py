@@ -5,7 +5,9 @@ from langdit.config.identity import training_identity
 from langdit.config.settings import RunSpec
 from langdit.registry.kinds import KINDS
 from langdit.sweep import costs
+from langdit.sweep.start import Start
 from langdit.sweep.variants.variant import Variant
+from langdit.values import SettingError
 
 _SHAPES_WEIGHTS = ("model.", "formulation.name", "formulation.state_width", "data.tokenizer", "plugins")
 _EXCHANGEABLE = ("calibration", "gate")
@@ -21,6 +23,19 @@ def _has_weights(spec: RunSpec, kind: str) -> bool:
 def _model_plugins(spec: RunSpec) -> set[str]:
     """The plugins that a checkpoint depends on. A decay has no state, so each branch of a run may have its own."""
     return {part.plugin for part in spec.parts.values() if part.plugin and part.kind != "decay"}
+
+
+def continued_start(own: Start, parent: Variant) -> Start:
+    """The start of a variant that continues from another: what that one loaded, and what it freezes itself."""
+    inherited = parent.start
+    if own.file and (inherited.file is None or (own.file.sha256, own.keys) != (inherited.file.sha256, inherited.keys)):
+        raise SettingError(
+            f"train.init_from would have no effect, since train.continue_from takes every weight from "
+            f"{parent.base_name}. Remove one of them.",
+            "train.init_from.path",
+            "train.init_from.only",
+        )
+    return inherited.model_copy(update={"frozen": own.frozen}) if inherited.file else own
 
 
 def why_not_continued(child: Variant, parent: Variant) -> str | None:

@@ -14,6 +14,7 @@ from langdit.config.settings import RunSpec
 from langdit.registry.metrics import Metric
 from langdit.sweep import costs
 from langdit.sweep.run import MicroBatchSizing, Run
+from langdit.sweep.start import Start
 from langdit.values import fingerprint
 
 Role = Literal["rung", "removal", "cell", "variant"]
@@ -58,6 +59,8 @@ class Variant:
     match: Match | None = None
     parent: Variant | None = None
     """The variant that it continues from."""
+    start: Start = field(default_factory=Start)
+    """Which weights are loaded and frozen."""
     written_at: Mapping[str, str] = field(default_factory=dict)
     """The file and line of each setting that was given."""
 
@@ -65,6 +68,7 @@ class Variant:
     def identity(self) -> dict[str, Any]:
         """All that decides its weights, apart from the seed."""
         identity = training_identity(self.spec, self.content_hashes) | costs.corrections(self.spec)
+        identity |= self.start.identity
         return identity | {"parent": self.parent.key} if self.parent else identity
 
     @cached_property
@@ -178,6 +182,7 @@ def _described(variant: Variant) -> dict[str, Any]:
         "change": variant.change,
         "parameters": variant.parameters,
         "parent_variant": variant.parent.name if variant.parent else None,
+        "start": variant.start,
         "settings": flatten(spec),
         "content_hashes": dict(variant.content_hashes),
         "last_step": spec.train.last_step,

@@ -70,10 +70,13 @@ class Needs:
                 steps.add(folder.label.identity["train.continue_from.step"])
         return steps
 
-    def plugin_files(self) -> set[str]:
-        """The paths of the files that the studies' plugins declare. A checkpoint has copies of its own."""
+    def input_files(self) -> set[str]:
+        """The paths of the studies' starting weights, and of their plugins' files. No checkpoint needs them."""
         studies = [study for study in self._workspace.studies.all() if study.id != self._without]
-        return {file.stored_at for study in studies for plugin in study.plugins for file in plugin.data.values()}
+        files = [file for study in studies for plugin in study.plugins for file in plugin.data.values()]
+        starts = [run.start for study in studies for plan in study.plans for run in plan.variants.values()]
+        files += [start.file for start in starts if start.file]
+        return {file.stored_at for file in files}
 
     def token_files(self, going: Collection[RunKey] = ()) -> set[str]:
         """The keys of the token files that a study or a run's folder uses, once the runs `going` are gone."""

@@ -29,7 +29,7 @@ Kind = Literal[
     "runs",
     "set-aside runs",
     "token files",
-    "plugin files",
+    "input files",
     "damaged checkpoints",
     "earlier checkpoints",
     "optimiser states",
@@ -76,13 +76,13 @@ def _token_removals(store: Store, keys: set[str]) -> Iterator[Removal]:
             yield from _removal(store, "token files", f"data/{key}", _TOKEN_FILE)
 
 
-def _plugin_file_removals(store: Store, needs: Needs) -> Iterator[Removal]:
-    needed = needs.plugin_files()
+def _input_file_removals(store: Store, needs: Needs) -> Iterator[Removal]:
+    needed = needs.input_files()
     for name, size in store.sizes(STORED_FILES).items():
         path = f"{STORED_FILES}/{name}"
         is_behind_a_link = store.leads_outside(f"./{path}")
         if re.fullmatch(r"[0-9a-f]{64}", name) and path not in needed and not is_behind_a_link:
-            yield Removal("plugin files", path, {path: size})
+            yield Removal("input files", path, {path: size})
 
 
 def _children_first(runs: Sequence[Run]) -> list[Run]:
@@ -107,7 +107,7 @@ def to_remove(workspace: Workspace, study: Study) -> list[Removal]:
             removals += _removal(store, "runs", path, OWN_FILE)
     data_keys = {key for run in study.needed_runs for key in run.data_keys}
     removals += _token_removals(store, data_keys - needs.token_files(going))
-    removals += _plugin_file_removals(store, needs)
+    removals += _input_file_removals(store, needs)
     for path in workspace.studies.paths_of(study):
         folder, _, name = path.partition("/")
         removals.append(Removal("records", path, {path: store.sizes(folder).get(name, 0)}))
@@ -146,7 +146,7 @@ def to_prune(workspace: Workspace, optimizer_state: bool, earlier_checkpoints: b
             removals += _removal(store, "set-aside runs", path, OWN_FILE)
     keys = {name for name in store.children("data") if _DATA_KEY.fullmatch(name)}  # A user's copy has another name.
     removals += _token_removals(store, keys - needs.token_files())
-    removals += _plugin_file_removals(store, needs)
+    removals += _input_file_removals(store, needs)
     for key, folder in needs.folders.items():
         removals += _removal(store, "damaged checkpoints", folder.path, OWN_FILE, "damaged")
         if not (optimizer_state or earlier_checkpoints) or key not in needs.requests or key in needs.running:

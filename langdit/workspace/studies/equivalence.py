@@ -136,6 +136,8 @@ def _changed_settings(stored: Run, asked: Run) -> list[str]:
             if stored.content_hashes[key] != asked.content_hashes[key]:
                 file = "data.transitions" if key.startswith("data.") and asked.settings["data.transitions"] else key
                 changes.append(f"the contents of {file} have changed" if was == value else f"{key} is now {value}")
+        elif key == "train.init_from.path" and was == value and stored.identity.get(key) != asked.identity.get(key):
+            changes.append("the contents of train.init_from have changed")
         elif was != value and not key.startswith(NOT_OF_A_STUDY):
             changes.append(f"{key} was {show(was)} and is {show(value)}")
     if stored.plugin_ids != asked.plugin_ids:
