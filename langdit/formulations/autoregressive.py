@@ -49,8 +49,8 @@ class Autoregressive(Discrete):
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
         features = self.predictions(batch.tokens, vocabulary)
         weight = features.hidden.new_full((len(batch.tokens),), 1 / (batch.size * batch.tokens.shape[1]))
-        total = vocabulary.loss(features, batch.tokens, weight).total
-        return Loss(total, {"train/cross_entropy": batch.mean_of(total)})
+        losses, metrics = self.loss_parts.cross_entropy(vocabulary, features, batch.tokens, weight)
+        return Loss(losses.total, {"train/cross_entropy": losses.cross_entropy.double().mean()} | metrics)
 
     @torch.no_grad()
     def nelbo_terms(self, tokens: Tensor, t: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, Tensor]:

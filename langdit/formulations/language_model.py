@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from langdit.config.cost_formulas import ModelCost
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
+from langdit.formulations.loss_parts import LossParts
 from langdit.model.causality import refuse_leaks
 from langdit.model.counting import count_flops, count_parameters
 from langdit.model.head.blocked import BlockedVocabulary, block_tokens
 from langdit.model.head.vocabulary import Features, Precision, Vocabulary
 from langdit.model.network import Network
-from langdit.model.randomness import Draws
+from langdit.model.randomness import Draws, to_device
 from langdit.registry.traits import Traits
 
 Role = Literal["matrix", "embedding", "gain", "schedule"]
@@ -47,6 +48,10 @@ class Batch:
     """The rows of the whole global batch."""
     ramp: float = 1.0
     """r, the shortcut's warm-up factor."""
+
+    def uniform(self) -> Tensor:
+        """Draws u [B] for `loss_parts.times`, in float64: one stratum of [0, 1) for each row of the global batch."""
+        return to_device(self.draws.stratified("levels", self.size), self.draws.device)
 
     def mean_of(self, share: Tensor) -> Tensor:
         """Turns these rows' share of a mean over the global batch, such as their loss, into their own mean."""
@@ -156,6 +161,8 @@ class LanguageModel(nn.Module, ABC):
         self.spec = spec
         self.end_of_text = spec.model.vocab_rows - 1
         """The tokenizer's id for it, once the model is built."""
+        self.loss_parts = LossParts(spec)
+        """The chosen training times, loss weight and further terms, for `loss` to call."""
 
     @abstractmethod
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:

@@ -13,7 +13,7 @@ from langdit.config.cost_formulas import EARLIEST_TIME
 from langdit.config.settings import RunSpec
 from langdit.formulations.discrete.base import Discrete
 from langdit.formulations.language_model import Batch, Loss, Sampling
-from langdit.model.head.vocabulary import Features, TokenLosses, Vocabulary
+from langdit.model.head.vocabulary import Features, Vocabulary
 from langdit.model.randomness import Draws, to_device
 from langdit.registry.table import implements
 from langdit.registry.traits import MASKED
@@ -66,27 +66,42 @@ class Masked(Discrete):
         self.mask = spec.model.vocab_rows
         """The embedding's last row. The head has none for it, so it is never predicted."""
 
-    def _losses(
-        self, tokens: Tensor, masks: _Masks, vocabulary: Vocabulary, share: float
-    ) -> tuple[TokenLosses, Tensor, Tensor]:
-        """share·Σ over masked tokens of CE/t. Also those tokens' positions and weights."""
-        chosen = np.flatnonzero(masks.where)
-        positions = to_device(chosen, self.device)
+    def _at_masks(self, tokens: Tensor, masks: _Masks, vocabulary: Vocabulary) -> tuple[Features, Tensor, Tensor]:
+        """The features and the tokens at the masked positions, and those positions in the flattened batch."""
+        positions = to_device(np.flatnonzero(masks.where), self.device)
         hidden = self.hidden(tokens.flatten().index_fill(0, positions, self.mask).view_as(tokens), vocabulary)
-        weight = to_device(share / masks.t[chosen // tokens.shape[1]], self.device).to(hidden.dtype)
-        return vocabulary.loss(_at(hidden, positions), tokens.flatten()[positions, None], weight), positions, weight
+        return _at(hidden, positions), tokens.flatten()[positions, None], positions
+
+    def _training_masks(self, batch: Batch) -> tuple[_Masks, Tensor]:
+        """The masks, and their t [B] on the device. Only times that have weights make the host wait for it."""
+        length = batch.tokens.shape[1]
+        u = batch.draws.stratified("levels", batch.size)
+        times = self.loss_parts.times(torch.from_numpy(u)) if self.loss_parts.chosen("times") else None
+        masks = _independent_masks(u if times is None else times.numpy(force=True), batch.draws, length)
+        if times is not None and times.requires_grad:
+            return masks, EARLIEST_TIME + (1 - EARLIEST_TIME) * times
+        return masks, to_device(masks.t, self.device)
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
-        u = batch.draws.stratified("levels", batch.size)
-        share = 1 / (batch.size * batch.tokens.shape[1])
-        masks = _independent_masks(u, batch.draws, batch.tokens.shape[1])
-        return Loss(self._losses(batch.tokens, masks, vocabulary, share)[0].total, {})
+        """The sum over masked tokens of CE/t, for each token of the batch."""
+        length = batch.tokens.shape[1]
+        masks, t = self._training_masks(batch)
+        chance = (1 - EARLIEST_TIME) * t
+        weight = torch.full_like(t, 1 / (batch.size * length)) / t * self.loss_parts.weight(t, chance.logit())
+        if t.requires_grad:
+            weight = weight * self.loss_parts.score_function(chance, to_device(masks.where, self.device))
+        features, tokens, positions = self._at_masks(batch.tokens, masks, vocabulary)
+        weight = weight[positions // length].to(features.hidden.dtype)
+        losses, metrics = self.loss_parts.cross_entropy(vocabulary, features, tokens, weight)
+        return Loss(losses.total, metrics)
 
     @torch.no_grad()
     def nelbo_terms(self, tokens: Tensor, t: Tensor, draws: Draws, vocabulary: Vocabulary) -> dict[str, Tensor]:
         masks = _counted_masks(t.cpu().numpy(), draws, tokens.shape[1])
-        losses, positions, weight = self._losses(tokens, masks, vocabulary, 1)
-        by_token = weight.new_zeros(tokens.numel()).index_copy(0, positions, weight * losses.cross_entropy[:, 0])
+        features, targets, positions = self._at_masks(tokens, masks, vocabulary)
+        weight = to_device(1 / masks.t, self.device)[positions // tokens.shape[1]].to(features.hidden.dtype)
+        losses = weight * vocabulary.cross_entropy(features, targets)[:, 0]
+        by_token = weight.new_zeros(tokens.numel()).index_copy(0, positions, losses)
         return {"masked": by_token.view_as(tokens).mean(-1)}
 
     def probe_levels(self, t: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from langdit.formulations.language_model import Batch, Loss, RateGroup
 from langdit.model.corrections import note
 from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.layers import ZeroLinear
-from langdit.model.randomness import Draws, named, to_device
+from langdit.model.randomness import Draws, named
 from langdit.registry.table import implements
 from langdit.registry.traits import LANGFLOW, LangFlowSettings
 
@@ -107,26 +107,44 @@ class LangFlow(Formulation):
 
     def training_levels(self, batch: Batch) -> Tensor:
         """Draws γ [B], one stratum a row. Strata are dealt out at random, so γ is independent of self-conditioning."""
-        u = to_device(batch.draws.stratified("levels", batch.size), self.device)
+        return self._level_at(self.loss_parts.times(batch.uniform()))
+
+    _built_in_training_levels = training_levels
+
+    def _level_at(self, quantile: Tensor) -> Tensor:
         if self.noise_level == self._built_in_level:
-            return self.schedule.gamma(u)  # From u to t and back would round.
+            return self.schedule.gamma(quantile)  # From the quantile to t and back would round.
         note("noise_level")
-        return self.noise_level(((u - CUTOFF) / (1 - 2 * CUTOFF)).clamp(0, 1))[0]
+        return self.noise_level(((quantile - CUTOFF) / (1 - 2 * CUTOFF)).clamp(0, 1))[0]
+
+    def _weighted_levels(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """γ and the loss weight, [B] each. A subclass that draws its own levels has no t, and so no weight."""
+        if self.training_levels != self._built_in_training_levels:
+            gamma = self.training_levels(batch)
+            return gamma, torch.ones_like(gamma)
+        t = self.loss_parts.times(batch.uniform())
+        gamma = self._level_at(t)
+        return gamma, self.loss_parts.weight(t, gamma)
 
     def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
-        """Mean token CE + the mean over rows of (expected_loss(γ) − sg[the row's CE])²."""
+        """Mean token CE + the mean over rows of (expected_loss(γ) − sg[the row's CE])².
+
+        The schedule is fitted to the plain CE, without the loss weight and the further terms.
+        """
         x = vocabulary.rows(batch.tokens)
-        gamma = self.training_levels(batch).to(x.dtype)
+        gamma, factor = (each.to(x.dtype) for each in self._weighted_levels(batch))
         z = add_noise(x, gamma, batch.draws.normal("noise", *x.shape[1:]))
         features, metrics = self.training_features(z, gamma, batch, vocabulary)
-        weight = torch.full_like(gamma, 1 / (batch.size * batch.tokens.shape[1]))
-        losses = vocabulary.loss(features, batch.tokens, weight)
-        schedule_loss = (self.schedule.expected_loss(gamma) - losses.cross_entropy.mean(-1)).square().sum() / batch.size
+        weight = factor * (1 / (batch.size * batch.tokens.shape[1]))
+        losses, terms = self.loss_parts.cross_entropy(vocabulary, features, batch.tokens, weight)
+        # Times that learn must not move to where the schedule fits best.
+        expected = self.schedule.expected_loss(gamma.detach() if self.loss_parts.chosen("times") else gamma)
+        schedule_loss = (expected - losses.cross_entropy.mean(-1)).square().sum() / batch.size
         parts = {
-            "train/cross_entropy": batch.mean_of(losses.total),
+            "train/cross_entropy": losses.cross_entropy.double().mean(),
             "train/schedule_loss": batch.mean_of(schedule_loss),
         }
-        return Loss(losses.total + schedule_loss, metrics | parts)
+        return Loss(losses.total + schedule_loss, metrics | parts | terms)
 
     def rate_groups(self) -> list[RateGroup]:
         return [RateGroup(list(self.schedule.parameters()))]

@@ -1,9 +1,12 @@
 """The vocabulary operations in blocks of n tokens, in working memory that does not grow with the number of tokens."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from langdit.model.head.blocked_logits import block_logits
 from langdit.model.head.blocked_loss import blocked_loss
 from langdit.model.head.logit_table import LogitTable
 from langdit.model.head.vocabulary import Features, Precision, Regression, TokenLosses, Vocabulary
@@ -13,6 +16,9 @@ _CPU_BLOCK_BYTES = 800 * 2**20
 _MAX_GPU_BLOCK_BYTES = 12 * 2**30
 _BLOCK_SHARE_OF_GPU = 1 / 6
 _MAX_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
+_MAPPED_CPU_LOGITS = 2**24
+_MAPPED_SHARE_OF_GPU_BLOCK = 4
+"""Autograd keeps several copies of the logits that a function is applied to, so it gets smaller blocks."""
 _DRAW_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
 """Logits that are in float64 at once. On a CPU, more would leave the cache and take fresh pages each time."""
 
@@ -44,6 +50,25 @@ class BlockedVocabulary(Vocabulary):
 
     def _operands(self, features: Features) -> tuple[Tensor, ...]:
         return torch.split(torch.cat(features, -1).flatten(0, -2), self.block)
+
+    def _map_flat(self, function: Callable[..., Tensor], features: Features, *arguments: Tensor) -> Tensor:
+        table = self._table
+        size = self.block // _MAPPED_SHARE_OF_GPU_BLOCK
+        if not self.codebook.is_cuda:
+            size = min(self.block, _MAPPED_CPU_LOGITS // table.size)
+
+        def of_block(operand: Tensor, weights: list[Tensor], *block: Tensor) -> tuple[Tensor, list[Tensor]]:
+            logits, *weights = block_logits(table, operand, *weights)
+            return function(logits, *block).clone(), weights  # A view of the logits would keep them in memory.
+
+        bias = table.bias if self.head.bias is None else self.head.bias
+        weights = [self.head.weight, bias, self.codebook.detach() if self.detach else self.codebook]
+        operands = torch.cat(features, -1).flatten(0, 1)
+        values = []
+        for operand, *block in zip(*(each.split(max(size, 1)) for each in (operands, *arguments)), strict=True):
+            value, weights = checkpoint(of_block, operand, weights, *block, use_reentrant=False)
+            values.append(value)
+        return torch.cat(values)
 
     def posterior_mean(self, features: Features, temperature: float | Tensor = 1.0) -> Tensor:
         if torch.is_grad_enabled():  # Each block's logits are dropped, and computed again in the backward pass.

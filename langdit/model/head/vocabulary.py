@@ -5,6 +5,7 @@ A model without a shortcut has e = 0.
 Shapes: B rows, L tokens, d width, e state width, V vocabulary rows.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -103,6 +104,31 @@ class Vocabulary:
         """Returns all logits, [B, L, V]."""
         codebook = self.codebook.detach() if self.detach else self.codebook
         return self._head_logits(features.hidden) + features.query @ codebook.T
+
+    def map_logits(self, function: Callable[..., Tensor], features: Features, *per_position: Tensor) -> Tensor:
+        """Applies a function to the logits, a block of n positions at a time, under ordinary autograd.
+
+        The function is called again in the backward pass, so that no block's logits are kept.
+
+        Args:
+            function: Maps logits [n, V] and a block [n, …] of each further argument to [n, …]. It must treat each
+                position on its own.
+            features: What the logits are made of.
+            per_position: Further arguments, [B, L, …] each. Give one value a row as [B, 1, …].
+
+        Returns:
+            The function's values, [B, L, …].
+
+        Example:
+            log_p = vocabulary.map_logits(lambda logits, y: -F.cross_entropy(logits, y, reduction="none"), features, y)
+        """
+        shape = features.hidden.shape[:2]
+        arguments = (each.expand(*shape, *each.shape[2:]).flatten(0, 1) for each in per_position)
+        values = self._map_flat(function, features, *arguments)
+        return values.reshape(*shape, *values.shape[1:])
+
+    def _map_flat(self, function: Callable[..., Tensor], features: Features, *arguments: Tensor) -> Tensor:
+        return function(self.logits(features).flatten(0, 1), *arguments)
 
     def posterior_mean(self, features: Features, temperature: float | Tensor = 1.0) -> Tensor:
         """Returns x̂ = softmax(logits/temperature)·C, [B, L, e]. It can be differentiated."""
