@@ -5,10 +5,10 @@ import copy
 import torch
 from torch import Tensor
 
-from langdit.errors import InputError
+from langdit.config.settings import RunSpec
 from langdit.formulations.gaussian.plaid import Plaid
 from langdit.formulations.language_model import LanguageModel
-from langdit.formulations.loss_parts import LossParts
+from langdit.formulations.loss_parts import LossPartError, LossParts
 from langdit.registry.kinds import KINDS
 from langdit.registry.plugin_code import definitions
 from langdit.registry.table import Part
@@ -20,13 +20,12 @@ _POSITIONS = 4
 _CALLS = {"times": "times", "loss_weight": "weight", "loss_term": "cross_entropy"}
 
 
-def check_loss_parts(model: LanguageModel) -> None:
-    """Raises InputError for a part that the model's loss, which has just run, did not call, or that is unsound."""
-    spec = model.spec
+def check_loss_parts(spec: RunSpec, model: LanguageModel) -> None:
+    """Refuses a part that is unsound, or that the model's loss, which has just run, did not call."""
     for part in model.loss_parts.chosen():
         if part not in model.loss_parts.called:
             formulation = definitions([spec.parts["formulation"]]) or spec.formulation.name
-            raise InputError(
+            raise LossPartError(
                 f"{formulation} never calls self.loss_parts.{_CALLS[part.kind]} in its loss, so "
                 f"{KINDS[part.kind].chosen_by}: {part.name} would have no effect. Remove the setting, or add the call."
             )
@@ -56,12 +55,12 @@ def _refuse_unsound(parts: LossParts, part: Part, inputs: tuple[Tensor, ...]) ->
     parts.apply_part(part, *inputs)
     culprit = definitions([part])
     if not all(torch.equal(value, before[0][name]) for name, value in layer.state_dict().items()):
-        raise InputError(
+        raise LossPartError(
             f"{culprit} changes its own state when it is called, so workers and micro-batches would change the run. "
             "Keep what it learns in parameters, for the optimiser to update."
         )
     if part.kind == "loss_term" and not torch.equal(inputs[0], before[1][0]):
-        raise InputError(f"{culprit} changes the logits in place, and other terms read them too. Change a copy.")
+        raise LossPartError(f"{culprit} changes the logits in place, and other terms read them too. Change a copy.")
     layer.eval()
 
     def values(rows: slice) -> Tensor:
@@ -69,10 +68,10 @@ def _refuse_unsound(parts: LossParts, part: Part, inputs: tuple[Tensor, ...]) ->
 
     whole = values(slice(None))
     if not whole.isfinite().all():
-        raise InputError(f"{culprit} must return finite values, and returned {whole[~whole.isfinite()][0]}.")
+        raise LossPartError(f"{culprit} must return finite values, and returned {whole[~whole.isfinite()][0]}.")
     halves = torch.cat([values(slice(len(whole) // 2)), values(slice(len(whole) // 2, None))])
     if not torch.allclose(halves, whole, rtol=1e-3, atol=1e-5 * float(whole.abs().max())):
-        raise InputError(
+        raise LossPartError(
             f"{culprit} gives a row a value that depends on other rows or on chance, so workers and micro-batches "
             "would change the run. Compute each value from its own row, and normalise over a fixed grid if you must."
         )

@@ -24,6 +24,10 @@ _LEAST_UNIFORM = 2**-24
 _RANGES = {"times": (1.0, "times from 0 to 1"), "loss_weight": (math.inf, "finite weights of 0 or more")}
 
 
+class LossPartError(InputError):
+    """A refusal of chosen times, a loss weight or a loss term, which names the part."""
+
+
 class LossParts(nn.Module):
     """The parts that `loss.times`, `loss.weight` and `loss.terms` choose. Every model has them as `loss_parts`.
 
@@ -61,7 +65,7 @@ class LossParts(nn.Module):
         value = layer(*inputs)
         if not isinstance(value, Tensor) or value.shape != inputs[0].shape[:1]:
             found = f"the shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-            raise InputError(
+            raise LossPartError(
                 f"{definitions([part])} must return a tensor with one value for each row of its input, "
                 f"[{len(inputs[0])}], and returned {found}."
             )
@@ -172,5 +176,5 @@ def _in_range(part: Part, value: Tensor) -> Tensor:
     if not value.is_cpu:
         return value + torch.where(is_valid, 0, math.nan)
     if not is_valid.all():
-        raise InputError(f"{definitions([part])} must return {wanted}, and returned {value[~is_valid][0].item():.4g}.")
+        raise LossPartError(f"{definitions([part])} must return {wanted}, and returned {value[~is_valid][0].item():.4g}.")
     return value
