@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,41 @@ _RATE = 1e-2
 _END_POINT_DECAY = 0.1
 _MOMENT_DECAY = 0.997
 _MOMENTS = ("train/reconstruction", "train/diffusion", "train/reconstruction_squared", "train/diffusion_squared")
+_LEAST_FACTOR = 2.0**-40
+"""A loss weight of zero is raised to this. The network learns nothing from such a row, and the schedule still does."""
+
+
+class _Split(NamedTuple):
+    """What each row of a micro-batch estimates, [B] each."""
+
+    reconstructs: Tensor
+    reconstruction_share: Tensor
+    diffusion_share: Tensor
+    t: Tensor
+    """Evenly spaced over the diffusion rows, and 0 on the others."""
+    frozen: Tensor
+    """The self-conditioned rows, which train neither schedule nor codebook."""
+
+    def held(self, value: Tensor) -> Tensor:
+        """Returns the value [B, …], detached on the frozen rows."""
+        return torch.where(self.frozen.view(-1, *[1] * (value.ndim - 1)), value.detach(), value)
+
+
+class _Estimate(NamedTuple):
+    """A pass's loss and metrics, and each row's two terms [B], without weight or gradient."""
+
+    value: Tensor
+    metrics: dict[str, Tensor]
+    reconstruction: Tensor
+    diffusion: Tensor
+
+
+def _varying_only_with(t: Tensor, value: Tensor) -> Tensor:
+    """Returns a function's value at t [B], with a gradient into t and none into the function's own weights."""
+    if not (t.requires_grad and value.requires_grad):
+        return value.detach()
+    (derivative,) = torch.autograd.grad(value.sum(), t, retain_graph=True, materialize_grads=True)
+    return value.detach() + derivative * (t - t.detach())
 
 
 class MonotoneShape(nn.Module):
@@ -125,45 +161,90 @@ class Plaid(Formulation):
         share = (deviations[0] / deviations.sum()).nan_to_num(0)  # 0/0 before the first step, which has n = 1.
         return (batch_size * share).round().clamp(1, batch_size - 1)
 
-    def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
-        """The first n rows estimate CE at γ₀, the others ½e^(−γ)·γ′(t)·‖x̂ − x‖², and all of them the prior."""
+    def _split(self, batch: Batch) -> _Split:
         draws = batch.draws
-        length = batch.tokens.shape[1]
         n = self.reconstruction_rows(batch.size)
         index = to_device(np.asarray(draws.rows, dtype=np.float64), self.device)
         reconstructs = index < n
         t = torch.where(reconstructs, 0, (index - n + draws.shared("levels").random()) / (batch.size - n))
         frozen = to_device(self.self_conditioned_rows(batch)[draws.rows], self.device)
+        return _Split(reconstructs, reconstructs / n, ~reconstructs / (batch.size - n), t, frozen)
 
-        def held(value: Tensor) -> Tensor:
-            return torch.where(frozen.view(-1, *[1] * (value.ndim - 1)), value.detach(), value)
+    def loss(self, batch: Batch, vocabulary: Vocabulary) -> Loss:
+        """The first n rows estimate CE at γ₀, the others ½e^(−γ)·γ′(t)·‖x̂ − x‖², and all of them the prior.
 
+        The schedule always learns from the unweighted loss at even times. Otherwise it would undo a loss weight or
+        other times, by moving the loss to where it counts least.
+        """
+        split = self._split(batch)
         of_shape: list[Tensor] = []
         with self.shape.register_forward_hook(lambda module, inputs, outputs: of_shape.extend(outputs)):
-            gamma, slope = map(held, self.noise_level(t))
-        x = held(vocabulary.rows(batch.tokens))
-        z = add_noise(x, gamma, draws.normal("noise", *x.shape[1:]))
-        features, metrics = self.training_features(z, gamma, batch, vocabulary)
-
-        reconstruction_share = reconstructs / n
-        diffusion_share = ~reconstructs / (batch.size - n)
-        error_weight = torch.exp(-gamma) * slope / 2
-        regression = Regression(x, (diffusion_share * error_weight / length).to(x.dtype), frozen)
-        losses = vocabulary.loss(features, batch.tokens, (reconstruction_share / length).to(x.dtype), regression)
-        prior = prior_loss(x, held(self._highest_level().expand(len(x)))).mean(-1).sum() / batch.size
-
-        reconstruction = losses.cross_entropy.double().mean(-1)
-        diffusion = error_weight.detach() * losses.squared_error.mean(-1)
+            gamma, slope = map(split.held, self.noise_level(split.t))
+        estimate = self._at_other_times if self.loss_parts.chosen("times") else self._at_even_times
+        value, metrics, reconstruction, diffusion = estimate(batch, vocabulary, split, gamma, slope)
         # The NELBO does not depend on the shape, so the shape minimises the second moment: ∂(ℓ²) = 2ℓ·∂ℓ.
-        factor = torch.where(reconstructs, 0, 2 * diffusion)
+        factor = torch.where(split.reconstructs, 0, 2 * diffusion)
         for output in of_shape:
             if output.requires_grad and output.shape == factor.shape:
                 output.register_hook(lambda gradient: gradient * factor)
-        terms = ((reconstruction_share, reconstruction), (diffusion_share, diffusion))
+        terms = ((split.reconstruction_share, reconstruction), (split.diffusion_share, diffusion))
         moments = [(share * term**power).sum() for power in (1, 2) for share, term in terms]
         metrics |= dict(zip(_MOMENTS, moments, strict=True))
-        metrics |= {"train/prior": batch.mean_of(prior), "train/reconstruction_rows": reconstructs.sum()}
-        return Loss(losses.total + prior.to(x.dtype), metrics)
+        return Loss(value, metrics | {"train/reconstruction_rows": split.reconstructs.sum()})
+
+    def _at_even_times(
+        self, batch: Batch, vocabulary: Vocabulary, split: _Split, gamma: Tensor, slope: Tensor
+    ) -> _Estimate:
+        """One pass serves network and schedule. Rows do not interact, so the weight divides out of a row's gradient."""
+        if not self.loss_parts.chosen("loss_weight"):
+            return self._estimate(batch, vocabulary, split, gamma, slope, 1.0)
+        factor = self.loss_parts.weight(split.t, gamma).clamp_min(_LEAST_FACTOR)
+        divisor = factor.detach()
+        for level in (gamma, slope):
+            if level.requires_grad:
+                level.register_hook(lambda gradient: gradient / divisor)
+        return self._estimate(batch, vocabulary, split, gamma, slope, factor)
+
+    def _at_other_times(
+        self, batch: Batch, vocabulary: Vocabulary, split: _Split, gamma: Tensor, slope: Tensor
+    ) -> _Estimate:
+        """The schedule gets a pass of its own, since the chosen times need not cover its range."""
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):  # Both get the same dropout.
+            even = self._estimate(batch, vocabulary, split, gamma, slope, 1.0)
+        learned = [level for level in (gamma, slope) if level.requires_grad]
+        gradients = torch.autograd.grad(even.value, learned) if learned else ()
+        t = torch.where(split.reconstructs, 0, self.loss_parts.times(split.t))
+        gamma, slope = (split.held(_varying_only_with(t, level)) for level in self.noise_level(t))
+        own = self._estimate(batch, vocabulary, split, gamma, slope, self.loss_parts.weight(t, gamma))
+        value = own.value
+        for level, gradient in zip(learned, gradients, strict=True):
+            value = value + ((level - level.detach()) * gradient).sum().to(value.dtype)  # Zero, with that gradient.
+        return even._replace(value=value, metrics=own.metrics)
+
+    def _estimate(
+        self, batch: Batch, vocabulary: Vocabulary, split: _Split, gamma: Tensor, slope: Tensor, factor: Tensor | float
+    ) -> _Estimate:
+        """Runs the network at these levels. `factor` weights each row's term, but not its prior."""
+        length = batch.tokens.shape[1]
+        x = split.held(vocabulary.rows(batch.tokens))
+        z = add_noise(x, gamma, batch.draws.normal("noise", *x.shape[1:]))
+        features, metrics = self.training_features(z, gamma, batch, vocabulary)
+        error_weight = torch.exp(-gamma) * slope / 2
+        regression = Regression(x, (factor * split.diffusion_share * error_weight / length).to(x.dtype), split.frozen)
+        weight = (factor * split.reconstruction_share / length).to(x.dtype)
+        losses, terms = self.loss_parts.cross_entropy(vocabulary, features, batch.tokens, weight, regression)
+        prior = prior_loss(x, split.held(self._highest_level().expand(len(x)))).mean(-1).sum() / batch.size
+        return _Estimate(
+            losses.total + prior.to(x.dtype),
+            metrics | terms | {"train/prior": batch.mean_of(prior)},
+            losses.cross_entropy.double().mean(-1),
+            error_weight.detach() * losses.squared_error.mean(-1),
+        )
+
+    def loss_part_flops(self, call_flops: float) -> float:
+        """The schedule's own pass has a first pass on some rows, a forward, and a backward without weights' products."""
+        passes = 2 + self.spec.self_cond.fraction if self.loss_parts.chosen("times") else 0
+        return super().loss_part_flops(call_flops) + passes * call_flops
 
     def rate_groups(self) -> list[RateGroup]:
         return [
