@@ -25,6 +25,7 @@ from langdit.formulations.gaussian.langflow import LangFlow
 from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
 from langdit.formulations.gaussian.plaid import Plaid
 from langdit.formulations.language_model import Batch, Given, LanguageModel, Loss, RateGroup, Sampling
+from langdit.formulations.loss_parts import LossParts
 from langdit.model.arrangement import Blocks
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
@@ -55,6 +56,7 @@ __all__ = [
     "LangFlowSettings",
     "LanguageModel",
     "Loss",
+    "LossParts",
     "Masked",
     "Network",
     "Plaid",
@@ -78,6 +80,8 @@ __all__ = [
     "feed_forward",
     "formulation",
     "gate",
+    "loss_term",
+    "loss_weight",
     "metric",
     "named",
     "network",
@@ -85,6 +89,7 @@ __all__ = [
     "optimizer",
     "probe",
     "sampler",
+    "times",
 ]
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
@@ -123,7 +128,7 @@ def _register(part: Part) -> None:
 
 
 def _require_plain_name(name: str) -> None:
-    """The name of a sampler, metric or probe becomes part of a setting, a column and a key in MLflow."""
+    """The names of some parts become part of a setting, a column, a key in MLflow or the name of a weight."""
     if not re.fullmatch(r"[a-z][a-z0-9_-]*", name.lower()) or name.lower() == OWN_SAMPLER:
         raise InputError(
             f"'{name}' cannot be used. Give a word of letters, digits, '_' and '-', other than '{OWN_SAMPLER}'."
@@ -277,6 +282,74 @@ def gate(name: str, options: type[Settings] | None = None) -> Decorator:
                 return confidence**2
     """
     return _decorator("gate", name, options)
+
+
+def times(name: str, options: type[Settings] | None = None) -> Decorator:
+    """Registers a module as the spread of the training times.
+
+    It is built as `Part(spec)`, and `forward(u)` maps a stratified uniform [B] to times [B] from 0 to 1, where 1 is the
+    most noise.
+
+    Args:
+        name: The name by which `loss.times` chooses it.
+        options: A subclass of `Settings`, set under `loss.times_options` and given as a last argument.
+
+    Example:
+        @plugins.times("noisier")
+        class Noisier(nn.Module):
+            def __init__(self, spec):
+                super().__init__()
+
+            def forward(self, u):
+                return u.sqrt()
+    """
+    _require_plain_name(name)
+    return _decorator("times", name, options)
+
+
+def loss_weight(name: str, options: type[Settings] | None = None) -> Decorator:
+    """Registers a module as a factor on the formulation's own weight of each row.
+
+    It is built as `Part(spec)`, and `forward(t, gamma)` maps the times and noise levels, [B] each, to factors [B].
+
+    Args:
+        name: The name by which `loss.weight` chooses it.
+        options: A subclass of `Settings`, set under `loss.weight_options` and given as a last argument.
+
+    Example:
+        @plugins.loss_weight("sigmoid")
+        class SigmoidWeight(nn.Module):
+            def __init__(self, spec):
+                super().__init__()
+
+            def forward(self, t, gamma):
+                return gamma.sigmoid()
+    """
+    _require_plain_name(name)
+    return _decorator("loss_weight", name, options)
+
+
+def loss_term(name: str, options: type[Settings] | None = None) -> Decorator:
+    """Registers a module as a further term of the loss, which is added to each position's cross-entropy.
+
+    It is built as `Part(spec)`, and `forward(logits, tokens)` maps a block of logits [n, V] and their true tokens [n]
+    to a loss [n].
+
+    Args:
+        name: The name by which `loss.terms` lists it.
+        options: A subclass of `Settings`, set under `loss.term_options.NAME` and given as a last argument.
+
+    Example:
+        @plugins.loss_term("small-logits")
+        class SmallLogits(nn.Module):
+            def __init__(self, spec):
+                super().__init__()
+
+            def forward(self, logits, tokens):
+                return 1e-3 * logits.square().mean(-1)
+    """
+    _require_plain_name(name)
+    return _decorator("loss_term", name, options)
 
 
 def optimizer(name: str, options: type[Settings] | None = None) -> Decorator:

@@ -13,6 +13,8 @@ PLAID_NOISE_FEATURES = 64
 PLAID_SCHEDULE_WIDTH = 1024
 EARLIEST_TIME = 0.001
 """Masked diffusion: t is at least this, and a token is masked with probability (1 − EARLIEST_TIME)·t."""
+MASKED_SHARE = (1 - EARLIEST_TIME) * (1 + EARLIEST_TIME) / 2
+"""The share of a training batch that is masked, on average."""
 
 
 class Cost(NamedTuple):
@@ -152,8 +154,8 @@ def masked(spec: RunSpec, body: Cost | None = None) -> ModelCost:
     Only masked positions need the head: in training their expected share, and in sampling each position once.
     """
     body = body or _body(spec, Cost((spec.model.vocab_rows + 1) * spec.model.width))
-    share = (1 - EARLIEST_TIME) * (1 + EARLIEST_TIME) / 2
-    return ModelCost(body.parameters, 3 * (body.flops + share * _head_flops(spec)), body.flops, _head_flops(spec))
+    training = 3 * (body.flops + MASKED_SHARE * _head_flops(spec))
+    return ModelCost(body.parameters, training, body.flops, _head_flops(spec))
 
 
 def fed_tokens(spec: RunSpec) -> int:

@@ -53,6 +53,8 @@ def training_identity(spec: RunSpec, content_hashes: Mapping[str, str]) -> dict[
     unused = _without_effect(spec) | {key for key in changed if key.startswith("data.") and key not in _ROW_LAYOUT}
     identity = {key: value for key, value in changed.items() if is_training_setting(key) and key not in unused}
     identity |= _data_identity(spec.data, content_hashes)
+    if "loss.terms" in identity:
+        identity["loss.terms"] = sorted(identity["loss.terms"])  # A sum has no order.
     plugins = sorted({part.plugin for part in spec.parts.values() if part.plugin})
     if plugins:
         identity["plugins"] = plugins

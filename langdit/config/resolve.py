@@ -346,7 +346,7 @@ def _known_settings(merged: Layer) -> list[str]:
         written = merged[kind.chosen_by].value if kind.chosen_by in merged else _DEFAULTS[kind.chosen_by]
         names = [name for name in map(fold_case, as_list(written)) if name in registry.names(kind.name)]
         for name in names:
-            prefix = kind.options_at if kind.in_run_identity else f"{kind.options_at}.{name}"
+            prefix = f"{kind.options_at}.{name}" if kind.is_list else kind.options_at
             known += [f"{prefix}.{field}" for field in registry.find(kind.name, name).options.model_fields]
     return known
 

@@ -1,8 +1,10 @@
 """Builds the model that a spec describes, checks it, and counts its cost."""
 
 import io
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -13,12 +15,15 @@ from langdit.formulations import autoregressive
 from langdit.formulations.discrete import masked
 from langdit.formulations.gaussian import langflow, plaid
 from langdit.formulations.language_model import LanguageModel
+from langdit.formulations.loss_checks import check_loss_parts
+from langdit.formulations.loss_parts import LOSS_KINDS, LossPartError
 from langdit.model.assembly import kinds_built
 from langdit.model.corrections import corrections_used
 from langdit.model.randomness import Draws, initial_seed, named, seeded
 from langdit.registry.kinds import KINDS
 from langdit.registry.plugin_code import blame, definitions, explained
 
+T = TypeVar("T")
 BUILT_IN_MODULES = (autoregressive, langflow, masked, plaid)
 """Where the built-in formulations are. Importing a module runs its `@implements`, which binds their code."""
 _GAUSSIAN_METHODS = ("codebook", "embed", "noise_level")
@@ -64,20 +69,24 @@ def _counted_on(device: str, spec: RunSpec) -> tuple[ModelCost, set[str]]:
         if by_formula and spec.parts["network"].origin and "network" in built:
             skipped = sum(network.skipped_backward_flops(spec.data.length) for network in networks)
             cost = replace(cost, training_flops=cost.training_flops - skipped)
+        if by_formula:
+            cost = replace(cost, training_flops=cost.training_flops + model.loss_part_flops(cost.call_flops or 0))
         return replace(cost, shapes=shapes, extra_layers=extra_layers), built
 
 
-def _counted(spec: RunSpec) -> tuple[ModelCost, set[str]]:
-    # The meta device needs no memory, but has no values for code that branches on them.
+def _without_memory(action: Callable[[str, RunSpec], T], spec: RunSpec) -> T:
+    """Runs an action on the meta device, or else on the CPU, which has values for code that branches on them."""
     with suppress(Exception):
-        return _counted_on("meta", spec)
+        return action("meta", spec)
     try:
-        return _counted_on("cpu", spec)
+        return action("cpu", spec)
+    except LossPartError:  # It names its part already.
+        raise
     except Exception as error:  # The plugin's own code can raise anything.
         raise InputError(f"{blame(error, spec.parts.values())} cannot be built and run: {explained(error)}") from None
 
 
-def _try_loss(device: str, spec: RunSpec) -> None:
+def _try_loss(device: str, spec: RunSpec) -> LanguageModel:
     """Computes the loss of two rows at the first and the last step, since a warm-up may hold something back."""
     rows = range(min(spec.train.batch, 2))
     spec = spec.model_copy(update={"train": spec.train.model_copy(update={"batch": len(rows)})})
@@ -86,6 +95,11 @@ def _try_loss(device: str, spec: RunSpec) -> None:
         tokens = torch.zeros(len(rows), spec.data.length, dtype=torch.int64)
         for step in (1, spec.train.steps):
             model.loss(model.training_batch(tokens, Draws(0, step, rows, model.device)), model.vocabulary(plain=True))
+    return model
+
+
+def _check_loss(device: str, spec: RunSpec) -> None:
+    check_loss_parts(spec, _try_loss(device, spec))
 
 
 def _corrections(spec: RunSpec) -> tuple[str, ...]:
@@ -111,9 +125,11 @@ def _refuse_idle_override(model: LanguageModel) -> None:
 
 def counted_cost(spec: RunSpec) -> ModelCost:
     """Counts the spec's parameters and FLOPs by building its model. Refuses a chosen part that is never built."""
-    cost, built = _counted(spec)
+    cost, built = _without_memory(_counted_on, spec)
+    if any(part.origin and part.kind in LOSS_KINDS for part in spec.parts.values()):
+        _without_memory(_check_loss, spec)
     for name, part in spec.parts.items():
-        kind = KINDS[name]
+        kind = KINDS[part.kind]
         # The run would pass for a test of a change that it does not have.
         if kind.chosen_by.startswith("model.") and name not in built and part.name != kind.default:
             if name == "network":

@@ -313,6 +313,10 @@ class LanguageModel(nn.Module, ABC):
         flops = count_flops(lambda: self.loss(batch, self.vocabulary(plain=True)).value.backward())
         return ModelCost(count_parameters(self), flops / tokens.numel())
 
+    def loss_part_flops(self, call_flops: float) -> float:
+        """Counts the training FLOPs a token that the loss parts add to a formula's, in which a call has so many."""
+        return self.loss_parts.counted_flops(self.spec, self.device, 1)
+
     def sampling_step(self, rows: int, vocabulary: Vocabulary) -> SamplingStep:
         """Returns a piece of sampling on so many rows, for the benchmark to time."""
         calls = self.denoiser_calls(_TIMED_NFE)

@@ -13,12 +13,14 @@ from torch.nn import functional
 
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
+from langdit.model.counting import count_flops
 from langdit.model.head.vocabulary import Features, Regression, TokenLosses, Vocabulary
 from langdit.model.randomness import named
 from langdit.registry.plugin_code import definitions
 from langdit.registry.table import Part
 
 LOSS_KINDS = ("times", "loss_weight", "loss_term")
+_COUNTED_ROWS = 2
 _LEAST_UNIFORM = 2**-24
 """u stays this far inside (0, 1), so that it rounds to neither end in float32."""
 _RANGES = {"times": (1.0, "times from 0 to 1"), "loss_weight": (math.inf, "finite weights of 0 or more")}
@@ -45,6 +47,8 @@ class LossParts(nn.Module):
         super().__init__()
         self._parts = {kind: [part for part in spec.chosen(kind) if part.origin] for kind in LOSS_KINDS}
         self._parts["loss_term"].sort(key=lambda part: part.name)  # Their order is no part of a run's identity.
+        self.called: list[Part] = []
+        """The parts that have been called, from which planning learns what a formulation's loss uses."""
         for part in self.chosen():
             self.add_module(_layer_name(part), named(_layer_name(part), part.build, spec))
 
@@ -58,6 +62,8 @@ class LossParts(nn.Module):
 
     def apply_part(self, part: Part, *inputs: Tensor) -> Tensor:
         """Calls a part's layer, and checks that it gives one value for each row of its inputs."""
+        if part not in self.called:
+            self.called.append(part)
         layer = self.layer(part)
         state = [each for each in chain(layer.parameters(), layer.buffers()) if each.is_floating_point()]
         if state and part.kind != "loss_term":
@@ -119,7 +125,7 @@ class LossParts(nn.Module):
         weight: Tensor,
         regression: Regression | None = None,
     ) -> tuple[TokenLosses, dict[str, Tensor]]:
-        """Returns `vocabulary.loss` with the terms added to each position's cross-entropy in `total`, and their metrics.
+        """Returns `vocabulary.loss` with the terms added to each cross-entropy in `total`, and their metrics.
 
         The result's `cross_entropy` stays without weight and terms.
         """
@@ -140,6 +146,20 @@ class LossParts(nn.Module):
         of_terms, metrics = self.sum_of_terms(values[..., 1:], weight)
         total = total + (weight[:, None] * values[..., 0]).sum() + of_terms
         return TokenLosses(total, values[..., 0].detach(), error.detach()), metrics
+
+    def counted_flops(self, spec: RunSpec, device: torch.device, share_with_terms: float) -> float:
+        """Counts the parts' own training FLOPs a token, if that share of the tokens has terms."""
+        u = torch.full((_COUNTED_ROWS,), 0.5, dtype=torch.float64, device=device)
+        logits = torch.zeros(_COUNTED_ROWS, spec.model.vocab_rows, device=device, requires_grad=True).clone()
+        tokens = torch.zeros(_COUNTED_ROWS, dtype=torch.int64, device=device)
+        of_rows = count_flops(lambda: _differentiate(self.times(u) + self.weight(u, u)))
+        of_positions = count_flops(lambda: _differentiate(self.terms(logits, tokens)))
+        return (of_rows / spec.data.length + share_with_terms * of_positions) / _COUNTED_ROWS
+
+
+def _differentiate(value: Tensor) -> None:
+    if value.requires_grad:
+        torch.autograd.backward(value.sum())
 
 
 def _with_squared_error(
@@ -176,5 +196,7 @@ def _in_range(part: Part, value: Tensor) -> Tensor:
     if not value.is_cpu:
         return value + torch.where(is_valid, 0, math.nan)
     if not is_valid.all():
-        raise LossPartError(f"{definitions([part])} must return {wanted}, and returned {value[~is_valid][0].item():.4g}.")
+        raise LossPartError(
+            f"{definitions([part])} must return {wanted}, and returned {value[~is_valid][0].item():.4g}."
+        )
     return value

@@ -37,6 +37,8 @@ BUILT_IN_PARTS = (
     Part("gate", "shuffled"),
     Part("gate", "fixed", uses_value=True),
     Part("gate", "learned"),
+    Part("times", "uniform"),
+    Part("loss_weight", "none"),
     Part("optimizer", "adamw"),
     Part("optimizer", "muon", options=MuonSettings, takes_options=True),
     Part("decay", "none"),

@@ -14,16 +14,21 @@ class Kind(NamedTuple):
     options_at: str
     """The group of settings that holds its options."""
     default: str | None
-    """None for the parts of an evaluation. Any number of those are chosen, each with options under its name."""
+    """None for a kind of which any number are chosen, each with options under its name."""
     description: str
     """The description of the setting `chosen_by`, for users."""
     default_list: tuple[str, ...] = ()
-    """The parts of an evaluation that are chosen by default."""
+    """The parts that are chosen by default, for a kind of which any number are."""
 
     @property
     def in_run_identity(self) -> bool:
         """Whether the part belongs to a run's identity, and not to an evaluation's."""
-        return self.default is not None
+        return not self.chosen_by.startswith("eval.")
+
+    @property
+    def is_list(self) -> bool:
+        """Whether any number of parts are chosen, and not exactly one."""
+        return self.default is None
 
     @property
     def label(self) -> str:
@@ -71,6 +76,27 @@ KINDS = {
             "self_cond.options",
             "none",
             "The feedback's weight: `none`, `confidence` (R7), `shuffled`, `fixed`, `learned` or a plugin's.",
+        ),
+        Kind(
+            "times",
+            "loss.times",
+            "loss.times_options",
+            "uniform",
+            "How the training times are spread: `uniform` or a plugin's.",
+        ),
+        Kind(
+            "loss_weight",
+            "loss.weight",
+            "loss.weight_options",
+            "none",
+            "A factor on each row's loss, by its time and noise level: `none` or a plugin's.",
+        ),
+        Kind(
+            "loss_term",
+            "loss.terms",
+            "loss.term_options",
+            None,
+            "Plugins' further terms of the logits, which are added to each position's loss.",
         ),
         Kind(
             "optimizer",

@@ -91,6 +91,8 @@ class Traits:
         if not self.has_shortcut:
             reasons |= dict.fromkeys(_SHORTCUT_CHANGES, "has no shortcut")
             reasons["self_cond.gate"] = "has no self-conditioning"
+        if self.family == "autoregressive":
+            reasons |= dict.fromkeys(("loss.times", "loss.weight"), "has no noise level")
         if self.own_shortcut:
             reasons |= dict.fromkeys(_SHORTCUT_CHANGES, "keeps Plaid's shortcut and gradient rules")
         return reasons

@@ -61,7 +61,7 @@ class TrainStep:
         device = self._distributed.device
         bfloat16 = self._spec.train.precision == "bf16"
         sums: dict[str, Tensor] = {}  # For each metric, the sum of its weighted values and that of their weights.
-        summed = {"train/loss", *model.summed_metrics}
+        summed = {"train/loss", *model.summed_metrics, *model.loss_parts.metric_names}
         with model.vocabulary_for_step(bfloat16=bfloat16, plain=self._plain) as vocabulary:
             for start in range(0, len(self.rows), self._micro_batch):
                 place = slice(start, start + self._micro_batch)

@@ -1,4 +1,5 @@
 """Training times whose logit is normal, so that most rows have a middling amount of noise."""
+
 import torch
 from torch import Tensor, nn
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -157,3 +158,61 @@ def test_a_learned_temperature_gets_the_formulas_gradient(path, start):
     expected = (logits / temperature).softmax(-1) @ case.codebook
     mean = case.pair()[path].posterior_mean(case.features, temperature)
     assert_close(case.gradients(mean.square().sum()), case.gradients(expected.square().sum()))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("block", [1, 4, 64])
+@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_function_of_the_logits_has_the_gradients_of_whole_logits(device, block, detach, has_bias):
+    case = Case(device=device)
+    if not has_bias:
+        case.head.bias = None
+    scale = case.error_weight.square().sum()  # Not a leaf, and reached only through the closure.
+
+    def function(logits, tokens, target, of_row):
+        picked = logits.gather(-1, tokens[..., None])[..., 0]
+        return torch.stack([(scale * logits).logsumexp(-1) * of_row, picked * target.sum(-1)], -1)
+
+    hidden, query = case.features
+    codebook = case.codebook.detach() if detach else case.codebook
+    arguments = (case.tokens, case.target, case.weight[:, None])
+    expected = function(case.head(hidden) + query @ codebook.T, *arguments)
+
+    def gradients(values):
+        return torch.autograd.grad(values.sin().sum(), case.inputs, retain_graph=True, materialize_grads=True)
+
+    for vocabulary in case.pair(detach, block):
+        values = vocabulary.map_logits(function, case.features, *arguments)
+        assert_close(values, expected)
+        for _ in range(2):
+            assert_close(gradients(values), gradients(expected))
+        with torch.no_grad():
+            assert_close(vocabulary.map_logits(function, case.features, *arguments), expected)
+
+
+@pytest.mark.parametrize("precision", [Precision(True, True), Precision(True, False)], ids=["both", "head"])
+def test_a_function_gets_float32_logits_from_bfloat16_products(precision):
+    case = Case(dtype=torch.float32)
+    blocked, plain = (
+        each.map_logits(lambda logits: logits.logsumexp(-1), case.features) for each in case.pair(precision=precision)
+    )
+    assert_close(blocked, plain, rtol=0.02, atol=0.02)
+    assert_close(case.gradients(blocked.sum()), case.gradients(plain.sum()), rtol=0.05, atol=0.1)
+
+
+def test_a_function_of_the_logits_keeps_none_of_them():
+    case = Case(rows=32, size=1024)
+    most_alive = []
+    for vocabulary in case.pair(block=16):
+        seen = []
+        alive = []
+
+        def function(logits, seen=seen, alive=alive):
+            seen.append((StorageWeakRef(logits.untyped_storage()), len(logits)))
+            alive.append(sum(rows for storage, rows in seen if not storage.expired()))
+            return torch.stack([logits.logsumexp(-1), logits[:, 0]], 1)
+
+        case.gradients(vocabulary.map_logits(function, case.features).sum())
+        most_alive.append(max(alive))
+    assert most_alive == [16, 32 * 5]

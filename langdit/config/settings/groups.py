@@ -95,6 +95,11 @@ class SelfCondSettings(Settings):
     """The feedback's weight, when `self_cond.gate` is `fixed`."""
 
 
+@with_parts("loss")
+class LossSettings(Settings):
+    """The `loss` settings."""
+
+
 class ContinueFrom(Settings):
     """The checkpoint of another variant from which a run starts."""
 

@@ -22,7 +22,7 @@ def _by_name(*options: tuple[str, type[Settings]]) -> type[Settings]:
 
 def _options_model(kind: Kind, chosen: Any) -> type[Settings]:
     """The class of the kind's group of options, given the value of the setting that chooses."""
-    if kind.in_run_identity:
+    if not kind.is_list:
         return registry.find(kind.name, chosen).options
     parts = (registry.find(kind.name, name) for name in chosen)
     return _by_name(*((part.name, part.options) for part in parts if part.takes_options))
@@ -38,11 +38,11 @@ def _fields(kind: Kind) -> dict[str, Any]:
         return _options_model(kind, info.data[chooser]).model_validate(given or {})
 
     name: Any = Annotated[str, AfterValidator(lambda name: registry.find(kind.name, fold_case(name)).name)]
-    where = "" if kind.in_run_identity else ", under its name"
+    where = ", under its name" if kind.is_list else ""
     description = f"The options of the part that `{kind.chosen_by}` chooses{where}."
     return {
         chooser: (
-            name if kind.in_run_identity else Several[name],
+            Several[name] if kind.is_list else name,
             Field(default=kind.default or kind.default_list, description=kind.description),
         ),
         options: (

@@ -10,6 +10,7 @@ from langdit.config.settings.data import MARKOV, DataSettings
 from langdit.config.settings.groups import (
     TRUTH,
     EvalSettings,
+    LossSettings,
     ModelSettings,
     ReportSettings,
     ResourceSettings,
@@ -47,6 +48,8 @@ class RunSpec(Settings):
     """The shortcut of a Gaussian formulation, which adds the state's likeness to each codebook row to the logits."""
     self_cond: SelfCondSettings = Field(default_factory=SelfCondSettings)
     """Self-conditioning, by which a Gaussian formulation feeds its last prediction back to the network."""
+    loss: LossSettings = Field(default_factory=LossSettings)
+    """Plugins' changes to the training loss. The held-out likelihood keeps its definition."""
     data: DataSettings = Field(default_factory=DataSettings)
     """Which corpus is read, and how it becomes rows of tokens."""
     train: TrainSettings = Field(default_factory=TrainSettings)
@@ -61,7 +64,7 @@ class RunSpec(Settings):
     _plugins: frozenset[str] = PrivateAttr(default_factory=registry.preferred.get)
 
     def chosen(self, kind: str) -> list[Part]:
-        """The parts of a kind that the settings choose: one for a part of a run, and any number of the others."""
+        """The parts of a kind that the settings choose: any number for a setting that is a list, and else one."""
         value = attrgetter(KINDS[kind].chosen_by)(self)
         names = [value] if isinstance(value, str) else value
         return [registry.find(kind, name, self._plugins) for name in names]
@@ -70,15 +73,20 @@ class RunSpec(Settings):
         """The options that the settings give a chosen part."""
         kind = KINDS[part.kind]
         options: Settings = attrgetter(kind.options_at)(self)
-        if kind.in_run_identity:
+        if not kind.is_list:
             return options
         own: Settings = dict(options).get(part.name, Settings())
         return own
 
     @property
     def parts(self) -> dict[str, Part]:
-        """The parts that belong to the run's identity, by kind."""
-        return {name: self.chosen(name)[0] for name, kind in KINDS.items() if kind.in_run_identity}
+        """The parts that belong to the run's identity, by kind. Those of a list are under `KIND.NAME`."""
+        kinds = [kind for kind in KINDS.values() if kind.in_run_identity]
+        return {
+            f"{kind.name}.{part.name}" if kind.is_list else kind.name: part
+            for kind in kinds
+            for part in self.chosen(kind.name)
+        }
 
     @property
     def plugin_ids(self) -> tuple[str, ...]:
@@ -158,7 +166,7 @@ class RunSpec(Settings):
 
         It is called for the settings that users write, and is no validator, so that a stored checkpoint always loads.
         """
-        from_plugins = [KINDS[kind].chosen_by for kind, part in self.parts.items() if part.origin]
+        from_plugins = [KINDS[part.kind].chosen_by for part in self.parts.values() if part.origin]
         for key, reason in self.traits.refused.items():
             group, name = key.split(".")
             settings = getattr(self, group)

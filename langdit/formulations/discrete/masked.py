@@ -148,6 +148,9 @@ class Masked(Discrete):
             tokens[positions] = chosen[:, 0]
         return tokens.view(-1, length)
 
+    def loss_part_flops(self, call_flops: float) -> float:
+        return self.loss_parts.counted_flops(self.spec, self.device, formulas.MASKED_SHARE)
+
     def counted_cost(self) -> formulas.ModelCost:
         other_calls = {nfe: self._steps(nfe) + 1 for nfe in self.spec.eval.nfe if self._steps(nfe) != nfe}
         return replace(formulas.masked(self.spec, self.counted_body()), corrected_calls=other_calls)

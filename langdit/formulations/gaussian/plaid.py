@@ -242,7 +242,7 @@ class Plaid(Formulation):
         )
 
     def loss_part_flops(self, call_flops: float) -> float:
-        """The schedule's own pass has a first pass on some rows, a forward, and a backward without weights' products."""
+        """The schedule's own pass is a first pass on some rows, a forward, and a backward to the inputs alone."""
         passes = 2 + self.spec.self_cond.fraction if self.loss_parts.chosen("times") else 0
         return super().loss_part_flops(call_flops) + passes * call_flops
 

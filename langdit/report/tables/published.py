@@ -48,7 +48,7 @@ def _paper_rung(settings: Mapping[str, Any]) -> int | None:
     """Which of the paper's rungs a variant is, by its settings and not by its name."""
     free = (*_CHANGES, "train.decay")  # A scale has its own schedule.
     others = [kind for kind in KINDS.values() if kind.in_run_identity and kind.chosen_by not in free]
-    if any(settings[kind.chosen_by] != kind.default for kind in others):
+    if any((settings.get(kind.chosen_by) or kind.default) != kind.default for kind in others):
         return None
     for rung in range(1, len(_CHANGES) + 2):
         if all(settings[key] == values[index < rung - 1] for index, (key, values) in enumerate(_CHANGES.items())):

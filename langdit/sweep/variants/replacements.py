@@ -21,7 +21,7 @@ def _is_foreign_option(key: str, kind: Kind, chosen: object) -> bool:
         return False
     first = key.removeprefix(f"{kind.options_at}.").partition(".")[0]
     names = [name for name in map(fold_case, as_list(chosen)) if name in registry.names(kind.name)]
-    if not kind.in_run_identity:
+    if kind.is_list:
         return first not in names
     return not any(first in registry.find(kind.name, name).options.model_fields for name in names)
 
