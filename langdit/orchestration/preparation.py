@@ -58,9 +58,9 @@ def _describe_mixtures(runs: Sequence[Run], manifests: Manifests) -> list[str]:
 
 def store_starting_weights(workspace: Workspace, runs: Sequence[Run], observer: Observer) -> None:
     """Copies the files that the runs start from into the workspace, where every worker reads them."""
-    unstarted = [run for run in runs if run.start.file and not run_status(run, workspace.find_run(run)).step]
-    needed = {run.start.file for run in unstarted}
-    for file, run in {run.start.file: run for run in runs if run.start.file}.items():
+    loading = [run for run in runs if run.start.file and not run.parent_run_id]
+    needed = {run.start.file for run in loading if not run_status(run, workspace.find_run(run)).step}
+    for file, run in {run.start.file: run for run in loading if run.start.file}.items():
         try:
             with run.blamed("train.init_from.path"):
                 store_weights(workspace.store, file)

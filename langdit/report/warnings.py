@@ -165,7 +165,7 @@ def _stored_and_frozen_weights(findings: Findings) -> Iterator[str]:
                 f"(checksum {row['init_pin'][7:15]}). Steps and FLOPs leave out that training. Every seed starts from "
                 "those same weights, so no interval allows for the luck of the run that made them."
             )
-            own += row["init_warnings"]
+            own.extend(row["init_warnings"])
         if row.get("frozen_parameters", 0) > 0:
             own.append(
                 f"{int(row['frozen_parameters']):,} of {total} parameters are frozen. They count as parameters, and "

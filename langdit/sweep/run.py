@@ -163,7 +163,7 @@ class Run(Settings):
     @property
     def checkpoint_bytes(self) -> int:
         """The size of a checkpoint: weights, their average and AdamW's two moments, in float32. Muon keeps less."""
-        return 4 * 4 * self.parameters
+        return 4 * (4 * self.parameters - 2 * self.start.frozen.parameters)
 
     @property
     def data_shares(self) -> dict[str, float]:

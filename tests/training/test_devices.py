@@ -13,6 +13,7 @@ from langdit.formulations.building import build
 from langdit.formulations.gaussian import formulation
 from langdit.formulations.language_model import Given, Sampling
 from langdit.formulations.perfect import with_perfect_denoiser
+from langdit.formulations.weights.freezing import freeze
 from langdit.model.layers import rotary_tables
 from langdit.model.randomness import Draws
 from tests.support import RUNGS, tiny_spec
@@ -93,6 +94,14 @@ def test_the_perfect_denoiser_stays_on_the_device(on_device, part, task):
     states = model.spec.model.vocab_rows
     chain = Chain.of(list(map(str, range(states))), np.ones((states, states)))
     assert task(with_perfect_denoiser(model, chain)).device == DEVICE
+
+
+@pytest.mark.parametrize("part", FORMULATIONS, ids=lambda part: part.name)
+def test_training_with_frozen_inputs_stays_on_the_device(on_device, part):
+    model = on_device(part)
+    model.spec = tiny_spec({"formulation.name": part.name, "train.freeze": ["[!n]*"]})
+    assert freeze(model)
+    assert train(model).device == DEVICE
 
 
 @EVERY_TASK

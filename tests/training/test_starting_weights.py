@@ -116,7 +116,7 @@ def test_a_stored_run_gives_the_weights_that_load_does(tmp_path, sweep, fixture,
     source = source / "checkpoints" / step if step else source
     loaded = langdit.load(source)
     sizes = {f"model.{key}": getattr(loaded.spec.model, key) for key in ("width", "depth", "heads", "cond_width")}
-    run = planned(sweep(sizes | {"train.init_from": str(source)}))
+    run = planned(sweep(sizes | {"train.init_from": str(source), "shortcut.warmup": 0}))
     assert_close(starting_weights(run, tmp_path), loaded._model.state_dict(), rtol=0, atol=0)
     assert run.start.fresh.names == ()
     assert run.start.warnings == ()
@@ -127,7 +127,9 @@ def test_a_release_is_loaded_under_our_names_with_a_warning_of_its_codebooks_sca
     (release / "model.py").write_text("raise SystemExit")
     path = sweep({"train.init_from": "release", "model.depth": 2, "model.vocab_rows": 23})
     assert_close(starting_weights(planned(path), tmp_path), read_release(release)[1], rtol=0, atol=0)
-    assert "trained with formulation.codebook_scale: 1.0" in langdit_here("sweep", "plan", path)[2]
+    warned = " ".join(langdit_here("sweep", "plan", path)[2].split())
+    assert "trained with formulation.codebook_scale: 1.0" in warned
+    assert "set shortcut.warmup to 0" in warned
     assert "codebook_scale" not in str(planned(path, "formulation.codebook_scale=1").start.warnings)
 
 
@@ -294,7 +296,7 @@ def test_rows_of_another_tokenizer_of_the_same_size_are_refused(tmp_path, sweep,
     run_here(sweep({"data.tokenizer": str(scorer)}))
     source = workspace / run_folder(workspace, "R1").path
     other = make_scorer(tmp_path / "other")
-    path = sweep({"data.tokenizer": str(other), "train.init_from": str(source)})
+    path = sweep({"data.tokenizer": str(other), "train.init_from": str(source), "shortcut.warmup": 0})
     assert planned(path).start.warnings == ()
     described = json.loads((other / "tokenizer.json").read_text())
     tokens = described["model"]["vocab"]

@@ -5,7 +5,9 @@ import sys
 
 import pandas as pd
 import pytest
+import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 
 from langdit.analysis import load_probes
 from langdit.orchestration.worker.attempt import attempt
@@ -41,6 +43,8 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
     changes = {"masked": MASKED, "autoregressive": AUTOREGRESSIVE, "muon": RUNGS["R7"] | {"train.optimizer": "muon"}}
     # Muon rounds to bfloat16, so a difference in the last bit can grow to a thousandth of its rate.
     changes["muon"] |= {"train.optimizer_options.lr": 1e-3, "eval.sampler": "heun"}
+    save_file({"embedding": torch.arange(257 * 16.0).sin().view(257, 16)}, tmp_path / "table.safetensors")
+    changes["frozen"] = {"train.init_from": "table.safetensors", "train.freeze": ["embedding", "network.head"]}
     probes = {"eval.probes": "loss_by_noise,attention,codebook_gradient,confidence"}
     sweep = write_sweep(
         tmp_path,

@@ -113,8 +113,11 @@ def _other_settings(spec: RunSpec, loaded: Collection[Weight], stored: StoredWei
         for key in (*_UNSEEN_IN_SHAPES, *layers)
         if key in ours and stored.settings.get(key, ours[key]) != ours[key]
     ]
-    if differing and any(name.startswith("network.blocks.") for weight in loaded for name in weight.names):
+    names = [name for weight in loaded for name in weight.names]
+    if differing and matching(["network.blocks"], names):
         yield f"the loaded weights were trained with {listed(differing)}, so here they compute something else."
+    if spec.traits.has_shortcut and spec.shortcut.warmup and matching(["network.head"], names):
+        yield "the shortcut is ramped in from zero again, under a loaded head. To keep it on, set shortcut.warmup to 0."
 
 
 def _frozen(spec: RunSpec, weights: Sequence[Weight]) -> list[Weight]:
