@@ -46,13 +46,21 @@ class CheckpointWriter:
         """Lets a write that is under way finish, and ends the thread."""
         self._thread.shutdown()
 
+    def _plugins_by_part(self) -> dict[str, str]:
+        """Each plugin's digest by its part's name, with the kind where two plugins have parts of one name."""
+        digests: dict[str, str] = {}
+        for part in self._spec.parts.values():
+            if part.plugin and digests.setdefault(part.name, part.plugin) != part.plugin:
+                digests[f"{part.name} ({part.kind})"] = part.plugin
+        return digests
+
     def write(self, checkpoint: Checkpoint, state: Snapshot, totals: Mapping[str, Any]) -> None:
         """Writes a checkpoint in the calling thread, and removes older ones that need not be kept."""
         began = time.monotonic()
         description = {
             "spec": self._spec.model_dump(mode="json"),
             "seed": self._run.seed,
-            "plugins": {part.name: part.plugin for part in self._spec.parts.values() if part.plugin},
+            "plugins": self._plugins_by_part(),
             "plugin_ids": self._run.plugin_ids,
             "sampling": self._run.evaluations[0].model_dump(include={"sampler", "sampler_options", "sampler_plugin"}),
         }

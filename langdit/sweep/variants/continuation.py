@@ -12,6 +12,8 @@ from langdit.values import SettingError
 _SHAPES_WEIGHTS = ("model.", "formulation.name", "formulation.state_width", "data.tokenizer", "plugins")
 _EXCHANGEABLE = ("calibration", "gate")
 """These may change while neither the old nor the new one has weights."""
+_OF_EACH_BRANCH = ("decay", "times", "loss_weight", "loss_term")
+"""These leave the network as it is. Any weights that they have are named after them, so their shapes decide."""
 
 
 def _has_weights(spec: RunSpec, kind: str) -> bool:
@@ -21,8 +23,8 @@ def _has_weights(spec: RunSpec, kind: str) -> bool:
 
 
 def _model_plugins(spec: RunSpec) -> set[str]:
-    """The plugins that a checkpoint depends on. A decay has no state, so each branch of a run may have its own."""
-    return {part.plugin for part in spec.parts.values() if part.plugin and part.kind != "decay"}
+    """The plugins that a checkpoint depends on."""
+    return {part.plugin for part in spec.parts.values() if part.plugin and part.kind not in _OF_EACH_BRANCH}
 
 
 def continued_start(own: Start, parent: Variant) -> Start:
