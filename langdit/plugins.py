@@ -20,9 +20,12 @@ from langdit.evaluation.metrics import Sample
 from langdit.evaluation.probes.held_out import HeldOut, Rows
 from langdit.formulations.autoregressive import Autoregressive
 from langdit.formulations.discrete.masked import Masked
+from langdit.formulations.discrete.uniform import Uniform
+from langdit.formulations.gaussian.flm import FLM
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.gaussian.langflow import LangFlow
-from langdit.formulations.gaussian.noise import add_noise, alpha_sigma
+from langdit.formulations.gaussian.noise import add_noise, alpha_sigma, euler_step
+from langdit.formulations.gaussian.one_hot import OneHotFormulation
 from langdit.formulations.gaussian.plaid import Plaid
 from langdit.formulations.language_model import Batch, Given, LanguageModel, Loss, RateGroup, Sampling
 from langdit.formulations.loss_parts import LossParts
@@ -32,7 +35,7 @@ from langdit.model.cache import KeyValueCache
 from langdit.model.head.vocabulary import Features, Regression, Vocabulary
 from langdit.model.layers import Attention
 from langdit.model.network import Network
-from langdit.model.randomness import Draws, named
+from langdit.model.randomness import Draws, named, to_device
 from langdit.registry.metrics import Metric
 from langdit.registry.plugin_code import innermost_line, loading
 from langdit.registry.table import Origin, Part
@@ -41,6 +44,7 @@ from langdit.values import Settings
 from langdit.workspace.results import refuse_taken_column
 
 __all__ = [
+    "FLM",
     "Attention",
     "Autoregressive",
     "Batch",
@@ -59,6 +63,7 @@ __all__ = [
     "LossParts",
     "Masked",
     "Network",
+    "OneHotFormulation",
     "Plaid",
     "PlaidSettings",
     "RateGroup",
@@ -69,6 +74,7 @@ __all__ = [
     "Sampling",
     "Settings",
     "Traits",
+    "Uniform",
     "Vocabulary",
     "add_noise",
     "alpha_sigma",
@@ -77,6 +83,7 @@ __all__ = [
     "build_part",
     "calibration",
     "decay",
+    "euler_step",
     "feed_forward",
     "formulation",
     "gate",
@@ -90,6 +97,7 @@ __all__ = [
     "probe",
     "sampler",
     "times",
+    "to_device",
 ]
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
@@ -392,7 +400,7 @@ def sampler(name: str, options: type[Settings] | None = None, *, family: str = "
     Args:
         name: The name by which `eval.sampler` chooses it.
         options: A subclass of `Settings`, set under `eval.sampler_options.NAME` and given as a last argument.
-        family: The formulations that it is for: "gaussian", "masked" or "autoregressive".
+        family: The formulations that it is for: "gaussian", "uniform", "masked" or "autoregressive".
 
     Example:
         @plugins.sampler("one-step")
@@ -459,7 +467,7 @@ def probe(
         name: The name by which `eval.probes` chooses it.
         options: A subclass of `Settings`, set under `eval.probe_options.NAME` and given as a last argument.
         x: What its x is: "gamma", "layer", "position" or a word of your own.
-        family: The formulations that it is for: "gaussian", "masked" or "autoregressive". By default all.
+        family: The formulations that it is for: "gaussian", "uniform", "masked" or "autoregressive". By default all.
 
     Example:
         @plugins.probe("accuracy", family="gaussian")

@@ -63,6 +63,8 @@ for _name, _change in {
 }.items():
     RUNGS[_name] = list(RUNGS.values())[-1] | _change
 PLAID = {"formulation.name": "plaid"}
+FLM = {"formulation.name": "flm"}
+UNIFORM = {"formulation.name": "uniform"}
 MASKED = {"formulation.name": "masked"}
 AUTOREGRESSIVE = {"formulation.name": "autoregressive"}
 

@@ -25,13 +25,14 @@ from langdit.errors import InputError
 from langdit.formulations.building import build
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.buffers import keep_freed_pages
+from langdit.model.counting import count_flops
 from langdit.model.randomness import Draws
 from langdit.processes import Parent, Subprocess, SubprocessDiedError
 from langdit.registry.kinds import KINDS
 from langdit.sweep import costs
 from langdit.sweep.planner import scale_spec
 from langdit.training.distributed import DistributedContext
-from langdit.training.memory import fitting_micro_batch, is_out_of_memory
+from langdit.training.memory import fitting_micro_batch, is_out_of_memory, one_hot_rows
 from langdit.training.step import TrainStep
 
 _LEAST_REPEATS = 3
@@ -122,9 +123,11 @@ def _sampling(model: LanguageModel, rows: int, plain: bool) -> _Workload:
         model.compile_networks()
     timed = model.sampling_step(rows, model.vocabulary(bfloat16=spec.train.precision == "bf16", plain=plain))
     cost = costs.model_cost(spec)
-    flops_per_position = timed.calls * (cost.call_flops or 0)
-    if timed.whole:
-        flops_per_position += cost.choice_flops
+    if cost.call_flops is None:
+        one_row = model.sampling_step(1, model.vocabulary(plain=True))
+        flops_per_position = count_flops(lambda: one_row.run(Draws(0, 0, range(1), model.device))) / spec.data.length
+    else:
+        flops_per_position = timed.calls * cost.call_flops + (cost.choice_flops if timed.whole else 0)
 
     @torch.no_grad()
     def run(step: int) -> object:
@@ -141,6 +144,8 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
         torch.set_float32_matmul_precision("high")  # TF32, which anyone who accepts bfloat16 would switch on.
     model = _as_if_trained(build(spec, 0).to(device))
     rows = micro_batch(spec, device, plain)
+    if task == "sample" and spec.traits.one_hot:
+        rows = min(rows, one_hot_rows(spec, device))
     workload = _training(model, rows, plain) if task == "train" else _sampling(model, rows, plain)
     steps = count(spec.train.steps)  # Past every warm-up.
     untimed = 2 if spec.resources.compile and not plain else 1

@@ -148,6 +148,24 @@ def _plaid(spec: RunSpec) -> ModelCost:
     return gaussian(spec, _body(spec, own), state, trains_mean=True, detached_flops=2 * state * width)
 
 
+def one_hot(spec: RunSpec, body: Cost, detached_flops: float) -> ModelCost:
+    """The cost of a model on one-hot states with this body. It has no shortcut, and x̂ takes no product."""
+    call = body.flops + _head_flops(spec)
+    return ModelCost(body.parameters, 3 * call - detached_flops, call)
+
+
+def _flm(spec: RunSpec) -> ModelCost:
+    table = spec.model.vocab_rows * spec.model.width
+    return one_hot(spec, _body(spec, Cost(table, 2 * table)), detached_flops=2 * table)
+
+
+def _uniform(spec: RunSpec) -> ModelCost:
+    """Its sampler applies the head only where a token may move, so that is counted as it runs."""
+    body = _body(spec, Cost(spec.model.vocab_rows * spec.model.width))
+    into_level = _conditioning(spec, NOISE_FEATURES, spec.model.conditioning).row_flops / spec.data.length
+    return ModelCost(body.parameters, 3 * (body.flops + _head_flops(spec)) - into_level)
+
+
 def masked(spec: RunSpec, body: Cost | None = None) -> ModelCost:
     """The cost of a masked model, by default with the built-in body.
 
@@ -192,6 +210,8 @@ _LAYER_FORMULAS: dict[tuple[str, str], Callable[[RunSpec], Cost]] = {
 MODEL_FORMULAS: dict[str, Callable[[RunSpec], ModelCost]] = {
     "langflow": _langflow,
     "plaid": _plaid,
+    "flm": _flm,
+    "uniform": _uniform,
     "masked": masked,
     "autoregressive": autoregressive,
 }

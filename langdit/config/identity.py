@@ -9,7 +9,7 @@ from langdit.config.sources import training_sources
 from langdit.values import fingerprint
 
 _NOT_TRAINING = ("eval.", "resources.", "report.", "train.stop_at", "train.continue_from.variant")
-_GAUSSIAN_ONLY = ("model.cond_width", "shortcut.warmup", "shortcut.float32", "self_cond.fraction", "train.schedule_lr")
+_WITH_SHORTCUT_ONLY = ("shortcut.warmup", "shortcut.float32", "self_cond.fraction", "train.schedule_lr")
 _ROW_LAYOUT = ("data.length", "data.framing")
 
 
@@ -32,8 +32,10 @@ def _without_effect(spec: RunSpec) -> set[str]:
         "self_cond.value": not spec.parts["gate"].uses_value,
         "train.decay_from": not spec.has_decay or train.decay_from == train.warmup_from + train.warmup,
     }
-    if not spec.traits.gaussian and not spec.plugin_ids:  # A plugin may read any setting.
-        unused |= dict.fromkeys(_GAUSSIAN_ONLY, True)
+    if not spec.plugin_ids:  # A plugin may read any setting.
+        unused["model.cond_width"] = not spec.traits.conditioned
+        if not spec.traits.has_shortcut:
+            unused |= dict.fromkeys(_WITH_SHORTCUT_ONLY, True)
     return {key for key, is_unused in unused.items() if is_unused}
 
 

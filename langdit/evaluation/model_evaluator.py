@@ -19,17 +19,15 @@ from langdit.formulations.language_model import Given, LanguageModel, Sampling
 from langdit.formulations.perfect import with_perfect_denoiser
 from langdit.formulations.sampling import draw
 from langdit.model.counting import count_flops
-from langdit.model.head.blocked import block_bytes
 from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
 from langdit.registry.metrics import LIKELIHOOD
 from langdit.training.distributed import DistributedContext
+from langdit.training.memory import one_hot_rows
 
 T = TypeVar("T")
 _CHUNK_TOKENS = {"cpu": 8192, "cuda": 65536}
 _CURVE_TOKENS = 1024
-_ONE_HOT_BYTES = 64
-"""For each value of a one-hot state: a sampler holds several copies of it, most of them in float64."""
 
 
 class StoppedError(Exception):
@@ -38,10 +36,8 @@ class StoppedError(Exception):
 
 def chunk_rows(spec: RunSpec, device: torch.device) -> int:
     """The most rows that are sampled or measured at once on the device."""
-    tokens = _CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"]
-    if spec.traits.one_hot:  # It gets the memory that is set aside for a block of logits.
-        tokens = min(tokens, block_bytes(device, spec.resources.gpu_share) // (_ONE_HOT_BYTES * spec.model.vocab_rows))
-    return max(tokens // spec.data.length, 1)
+    rows = max(_CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"] // spec.data.length, 1)
+    return min(rows, one_hot_rows(spec, device)) if spec.traits.one_hot else rows
 
 
 def rows_at_once(model: LanguageModel, micro_batch: int, *, gradients: bool) -> int:

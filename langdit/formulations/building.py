@@ -12,8 +12,8 @@ from langdit.config.cost_formulas import ModelCost
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations import autoregressive
-from langdit.formulations.discrete import masked
-from langdit.formulations.gaussian import langflow, plaid
+from langdit.formulations.discrete import masked, uniform
+from langdit.formulations.gaussian import flm, langflow, plaid
 from langdit.formulations.language_model import LanguageModel
 from langdit.formulations.loss_checks import check_loss_parts
 from langdit.formulations.loss_parts import LOSS_KINDS, LossPartError
@@ -24,7 +24,7 @@ from langdit.registry.kinds import KINDS
 from langdit.registry.plugin_code import blame, definitions, explained
 
 T = TypeVar("T")
-BUILT_IN_MODULES = (autoregressive, langflow, masked, plaid)
+BUILT_IN_MODULES = (autoregressive, flm, langflow, masked, plaid, uniform)
 """Where the built-in formulations are. Importing a module runs its `@implements`, which binds their code."""
 _GAUSSIAN_METHODS = ("codebook", "embed", "noise_level")
 _CALLERS = ("loss", "hidden", "draw_samples", "nelbo_terms")

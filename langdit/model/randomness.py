@@ -56,7 +56,15 @@ def initial_seed(seed: int) -> Iterator[None]:
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Returns the array as a tensor on the device. The host does not wait for the copy to a GPU."""
+    """Returns the array as a tensor on the device. The host does not wait for the copy to a GPU.
+
+    Args:
+        array: A NumPy array.
+        device: Where the tensor goes.
+
+    Example:
+        uniform = plugins.to_device(draws.precise_uniform("token", length), self.device)
+    """
     tensor = torch.from_numpy(array)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)

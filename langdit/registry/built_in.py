@@ -3,7 +3,7 @@
 from langdit.registry.metrics import CHAIN_METRICS, DISTANCES, METRICS
 from langdit.registry.probes import DEFAULT_PROBE
 from langdit.registry.table import Part
-from langdit.registry.traits import AUTOREGRESSIVE, LANGFLOW, MASKED, PLAID
+from langdit.registry.traits import AUTOREGRESSIVE, LANGFLOW, MASKED, ONE_HOT, PLAID, UNIFORM
 from langdit.values import BelowOne, Positive, Settings
 
 
@@ -16,10 +16,12 @@ class MuonSettings(Settings):
     """Muon's Nesterov momentum."""
 
 
-_FAMILIES = (LANGFLOW.family, MASKED.family, AUTOREGRESSIVE.family)
+_FAMILIES = (LANGFLOW.family, UNIFORM.family, MASKED.family, AUTOREGRESSIVE.family)
 BUILT_IN_PARTS = (
     Part("formulation", "langflow", options=LANGFLOW.options, traits=LANGFLOW, own_sampler="euler"),
     Part("formulation", "plaid", options=PLAID.options, traits=PLAID, own_sampler="ddpm"),
+    Part("formulation", "flm", options=ONE_HOT.options, traits=ONE_HOT, own_sampler="euler"),
+    Part("formulation", "uniform", options=UNIFORM.options, traits=UNIFORM),
     Part("formulation", "masked", options=MASKED.options, traits=MASKED),
     Part("formulation", "autoregressive", options=AUTOREGRESSIVE.options, traits=AUTOREGRESSIVE),
     Part("network", "stack"),
@@ -49,7 +51,7 @@ BUILT_IN_PARTS = (
     Part("sampler", "ddpm"),
     Part("probe", DEFAULT_PROBE, families=_FAMILIES),
     Part("probe", "attention", axis="layer", families=_FAMILIES),
-    Part("probe", "codebook_gradient", families=(LANGFLOW.family,)),
-    Part("probe", "confidence", families=(LANGFLOW.family,)),
+    Part("probe", "codebook_gradient", families=(LANGFLOW.family,), needs_shortcut=True),
+    Part("probe", "confidence", families=(LANGFLOW.family,), needs_shortcut=True),
     *(Part("metric", metric.name, metric=metric) for metric in (*METRICS.values(), *DISTANCES, *CHAIN_METRICS)),
 )

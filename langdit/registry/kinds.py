@@ -44,7 +44,8 @@ KINDS = {
             "formulation.name",
             "formulation",
             "langflow",
-            "The model's state, objective and sampler: `langflow`, `plaid`, `masked`, `autoregressive` or a plugin's.",
+            "The model's state, objective and sampler: `langflow`, `plaid`, `flm`, `uniform`, `masked`, "
+            "`autoregressive` or a plugin's.",
         ),
         Kind(
             "network",

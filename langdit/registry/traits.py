@@ -16,7 +16,8 @@ class FormulationSettings(Settings):
     """
 
     name: Word[str] = "langflow"
-    """The model's state, objective and sampler: `langflow`, `plaid`, `masked`, `autoregressive` or a plugin's."""
+    """The model's state, objective and sampler: `langflow`, `plaid`, `flm`, `uniform`, `masked`, `autoregressive` or a
+    plugin's."""
 
 
 class LangFlowSettings(FormulationSettings):

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _FLOAT_BYTES = 4
+_ONE_HOT_BYTES = 8
+"""For each value of a one-hot state: the state, and a copy for its product."""
 _COUNTED: dict[tuple[object, str], object] = {}
 
 
@@ -87,4 +89,5 @@ def activation_bytes_per_row(spec: RunSpec) -> int:
     layers = model.depth + model_cost(spec).extra_layers
     per_block = 16 * model.width + 2 * model.ff_width
     element = 3 if spec.train.precision == "bf16" else _FLOAT_BYTES  # Norms stay in float32 under bf16.
-    return spec.data.length * (layers * per_block * element + 16 * model.width * _FLOAT_BYTES)
+    state = _ONE_HOT_BYTES * model.vocab_rows if spec.traits.one_hot else 0
+    return spec.data.length * (layers * per_block * element + 16 * model.width * _FLOAT_BYTES + state)

@@ -2,10 +2,13 @@
 
 import torch
 
+from langdit.config.settings import RunSpec
 from langdit.model.head.blocked import block_bytes
 
 _CPU_ACTIVATION_BYTES = 2 * 2**30
 _USABLE_SHARE = 0.85
+_SAMPLED_STATE_BYTES = 64
+"""For each value of a one-hot state. A sampler holds several copies of it, most of them in float64."""
 _BYTES_PER_PARAMETER = 36
 """Weights, average, two moments, gradient and its exchange buffer, and the vocabulary's working copies."""
 
@@ -28,6 +31,12 @@ def fitting_micro_batch(
     if device.type == "cuda":
         room = usable_gpu_bytes(device, share) - needed_bytes(device, share, 0, parameters)
     return 1 << (max(int(room // row_bytes), 1).bit_length() - 1)
+
+
+def one_hot_rows(spec: RunSpec, device: torch.device) -> int:
+    """Returns how many rows of one-hot states can be sampled in the memory that is set aside for a block of logits."""
+    row_bytes = _SAMPLED_STATE_BYTES * spec.data.length * spec.model.vocab_rows
+    return max(block_bytes(device, spec.resources.gpu_share) // row_bytes, 1)
 
 
 def memory_warning(

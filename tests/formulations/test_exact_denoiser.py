@@ -14,15 +14,18 @@ from langdit.formulations.building import build
 from langdit.formulations.gaussian import samplers
 from langdit.formulations.gaussian.ode import mean_and_divergence, ode_bound
 from langdit.formulations.language_model import Sampling
+from langdit.model.head.vocabulary import Features
 from langdit.model.randomness import Draws
-from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, busy_model, tiny_spec
+from tests.support import AUTOREGRESSIVE, CPU, FLM, MASKED, PLAID, UNIFORM, busy_model, tiny_spec
 
 P = torch.tensor([0.4, 0.2, 0.15, 0.1, 0.06, 0.04, 0.03, 0.02])
 ENTROPY = float(-(P * P.log()).sum())
 LENGTH = 16
 DRAWS = Draws(0, 0, range(1), CPU)
 EVERY = pytest.mark.parametrize(
-    "formulation", [{}, PLAID, MASKED, AUTOREGRESSIVE], ids=["langflow", "plaid", "masked", "autoregressive"]
+    "formulation",
+    [{}, PLAID, FLM, UNIFORM, MASKED, AUTOREGRESSIVE],
+    ids=["langflow", "plaid", "flm", "uniform", "masked", "autoregressive"],
 )
 
 
@@ -31,6 +34,16 @@ def exact(formulation):
     model = build(tiny_spec(shape, formulation), 0).eval().requires_grad_(False)
     model.network.head.bias.copy_(P.log())
     model.network.blocks = torch.nn.ModuleList()  # The head's weights are zero, so the blocks only cost time.
+    if formulation is FLM:  # It has no shortcut, so the head is handed s/(1 − s)² times FLM's own state.
+        model.network.head.weight.copy_(torch.eye(8, 32))
+
+        def features(z, gamma, self_cond, vocabulary):
+            ratio = torch.exp(-gamma / 2).float().reshape(-1, 1, 1)
+            s = ratio / (1 + ratio)
+            state = z * (s**2 + (1 - s) ** 2).sqrt()
+            return Features.of(torch.nn.functional.pad(s / (1 - s) ** 2 * state, (0, 24))), None
+
+        model.features = features
     return model
 
 

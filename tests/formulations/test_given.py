@@ -17,9 +17,11 @@ from langdit.model.randomness import Draws
 from tests.support import (
     AUTOREGRESSIVE,
     CPU,
+    FLM,
     MASKED,
     PLAID,
     ROOT,
+    UNIFORM,
     busy_model,
     langdit_here,
     run_here,
@@ -27,7 +29,9 @@ from tests.support import (
 )
 
 EVERY = pytest.mark.parametrize(
-    "change", [{}, PLAID, MASKED, AUTOREGRESSIVE], ids=["langflow", "plaid", "masked", "autoregressive"]
+    "change",
+    [{}, PLAID, FLM, UNIFORM, MASKED, AUTOREGRESSIVE],
+    ids=["langflow", "plaid", "flm", "uniform", "masked", "autoregressive"],
 )
 END = ByteTokenizer.eos
 

@@ -14,7 +14,7 @@ from langdit.formulations.language_model import Given, Sampling
 from langdit.formulations.perfect import ForwardBackward, with_perfect_denoiser
 from langdit.formulations.sampling import draw
 from langdit.model.randomness import Draws
-from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, tiny_spec
+from tests.support import AUTOREGRESSIVE, CPU, FLM, MASKED, PLAID, UNIFORM, tiny_spec
 
 T = np.array([[0.05, 0.8, 0.15], [0.3, 0.1, 0.6], [0.5, 0.05, 0.45]])
 PI = np.linalg.matrix_power(T, 200)[0]
@@ -24,8 +24,8 @@ ROWS = list(product(range(3), repeat=LENGTH))
 PRIOR = np.array([PI[row[0]] * np.prod([T[step] for step in pairwise(row)]) for row in ROWS])
 EVERY = pytest.mark.parametrize(
     "formulation",
-    [{}, PLAID | {"formulation.gamma_1": 10}, MASKED, AUTOREGRESSIVE],
-    ids=["langflow", "plaid", "masked", "autoregressive"],
+    [{}, PLAID | {"formulation.gamma_1": 10}, FLM, UNIFORM, MASKED, AUTOREGRESSIVE],
+    ids=["langflow", "plaid", "flm", "uniform", "masked", "autoregressive"],
 )
 
 

@@ -12,10 +12,12 @@ from langdit.formulations.language_model import Sampling
 from langdit.model.counting import count_flops
 from langdit.model.randomness import Draws
 from langdit.sweep import costs
-from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, RUNGS, batch_for, tiny_spec
+from tests.support import AUTOREGRESSIVE, CPU, FLM, MASKED, PLAID, RUNGS, UNIFORM, batch_for, tiny_spec
 
 CASES = RUNGS | {
     "plaid": PLAID,
+    "flm": FLM | RUNGS["R4"],
+    "uniform": UNIFORM | RUNGS["R4"],
     "masked": MASKED | RUNGS["R3"],
     "autoregressive": AUTOREGRESSIVE,
     "learned": {"self_cond.gate": "learned", "shortcut.calibration": "learned", "model.ff_width": 21},
@@ -34,14 +36,16 @@ def test_parameters(name):
 
 
 @pytest.mark.parametrize("plain", [True, False])
-@pytest.mark.parametrize("name", ["R1", "R4", "R5", "R7", "plaid", "autoregressive"])
+@pytest.mark.parametrize("name", ["R1", "R4", "R5", "R7", "plaid", "flm", "uniform", "autoregressive"])
 def test_training_flops(name, plain):
     # The tuned path pads the vocabulary to a multiple of 16 rows, which is not the model's work.
     spec = tiny_spec(CASES[name], {"model.width": 64, "data.length": 32, "model.vocab_rows": 272})
     model = build(spec, 0)
+    # The tuned path of uniform makes its logits again in the backward pass, which is not the model's work either.
+    repeated = 2 * 272 * 64 * 8 * 32 if name == "uniform" and not plain else 0
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model.loss(batch_for(model), model.vocabulary(plain=plain)).value.backward()
-    assert costs.training_flops_per_step(spec) == pytest.approx(counter.get_total_flops(), rel=0.003)
+    assert costs.training_flops_per_step(spec) == pytest.approx(counter.get_total_flops() - repeated, rel=0.003)
 
 
 def test_the_masked_training_flops_are_their_expectation():
@@ -51,7 +55,7 @@ def test_the_masked_training_flops_are_their_expectation():
     assert costs.training_flops_per_step(spec) == pytest.approx(counted, rel=0.006)
 
 
-@pytest.mark.parametrize("change", [RUNGS["R7"], PLAID, MASKED, AUTOREGRESSIVE], ids=str)
+@pytest.mark.parametrize("change", [RUNGS["R7"], PLAID, FLM, MASKED, AUTOREGRESSIVE], ids=str)
 def test_sampling_flops(change):
     spec = tiny_spec(change, {"model.depth": 2})
     model = build(spec, 0)

@@ -46,7 +46,18 @@ def prior_loss(x: Tensor, gamma: Tensor) -> Tensor:
 
 
 def euler_step(z: Tensor, mean: Tensor, gamma: Tensor, lower: Tensor) -> Tensor:
-    """Takes an Euler step: z ← α_s·x̂ + (σ_s/σ_t)(z − α_t·x̂). With v = z/σ and q = α/σ, that is v ← v + Δq·x̂."""
+    """Takes an Euler step: z ← α_s·x̂ + (σ_s/σ_t)(z − α_t·x̂). With v = z/σ and q = α/σ, that is v ← v + Δq·x̂.
+
+    Args:
+        z: The state, [B, L, e].
+        mean: x̂, [B, L, e].
+        gamma: The state's noise level.
+        lower: The level to step to.
+
+    Example:
+        def transition(self, z, mean, gamma, lower, draws):
+            return plugins.euler_step(z, mean, gamma, lower)
+    """
     alpha_t, sigma_t = alpha_sigma(gamma)
     alpha_s, sigma_s = alpha_sigma(lower)
     return alpha_s * mean + sigma_s / sigma_t * (z - alpha_t * mean)

@@ -103,6 +103,12 @@ class BlockedVocabulary(Vocabulary):
         return mean.view_as(features.query), torch.cat([block.cross_entropy for block in blocks]).view_as(tokens)
 
     @torch.no_grad()
+    def cross_entropy(self, features: Features, tokens: Tensor, temperature: float = 1.0) -> Tensor:
+        pieces = zip(self._operands(features), tokens.reshape(-1, 1).split(self.block), strict=True)
+        blocks = [self._table.softmax(operand, temperature, tokens=targets) for operand, targets in pieces]
+        return torch.cat([block.cross_entropy for block in blocks]).view_as(tokens)
+
+    @torch.no_grad()
     def argmax(self, features: Features) -> Tensor:
         table = self._table
         winners = []

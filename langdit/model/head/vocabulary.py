@@ -159,9 +159,9 @@ class Vocabulary:
         return (cumulative[..., :-1] <= uniform[..., None] * cumulative[..., -1:]).sum(-1)
 
     @torch.no_grad()
-    def cross_entropy(self, features: Features, tokens: Tensor) -> Tensor:
-        """Returns each token's cross-entropy, [B, L], without gradient."""
-        return self.loss(features, tokens, features.hidden.new_ones(len(tokens))).cross_entropy
+    def cross_entropy(self, features: Features, tokens: Tensor, temperature: float = 1.0) -> Tensor:
+        """Returns each token's cross-entropy under softmax(logits/temperature), [B, L], without gradient."""
+        return _cross_entropy(self.logits(features) / temperature, tokens)
 
     @torch.no_grad()
     def mean_and_cross_entropy(self, features: Features, tokens: Tensor) -> tuple[Tensor, Tensor]:
