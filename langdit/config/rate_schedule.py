@@ -54,8 +54,8 @@ def rate_factor(spec: RunSpec, step: int) -> float:
         warmup = min((step - train.warmup_from) / train.warmup, 1)
     if step <= train.decay_start:
         return warmup
-    # Measured before the update, so that the last step still has a rate above zero.
-    done = (step - 1 - train.decay_start) / max(train.steps - train.decay_start, 1)
+    # Measured before the update, so that the last step still has a rate above zero. The benchmark runs past it.
+    done = max(min(step, train.steps) - 1 - train.decay_start, 0) / max(train.steps - train.decay_start, 1)
     return warmup * (train.decay_floor + (1 - train.decay_floor) * _checked_decay(spec)(done))
 
 

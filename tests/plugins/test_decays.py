@@ -100,3 +100,8 @@ def test_a_floor_that_would_not_be_reached_is_refused(decay, problem, sweep_with
     sweep = sweep_with(DECAY.replace("FACTOR", "1 - done / 2"), {"train.decay": decay, "train.decay_floor": 0.1})
     with pytest.raises(InputError, match=problem):
         planned(sweep)
+
+
+def test_the_benchmarks_steps_past_the_end_keep_the_last_rate():
+    spec = tiny_spec({"train.decay": "linear"})
+    assert [rate_factor(spec, step) for step in (12, 13, 500)] == pytest.approx([0.1] * 3)
