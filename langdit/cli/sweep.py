@@ -192,5 +192,6 @@ def prepare(
         with ProgressView() as view, opened.writable(view.note), opened.locks.shared(STARTING):
             manifests = prepare_data(opened, runs, view)
     for key, manifest in manifests.items():
-        print_unbroken(f"{describe_counts(manifest)}, checksum {manifest['files']['train.bin'][:16]}")
+        checksum = manifest["files"]["train.bin" if manifest["tokens"]["train"] else "held_out.bin"]
+        print_unbroken(f"{describe_counts(manifest)}, checksum {checksum[:16]}")
         say(f"Token files: {opened.store.url(f'data/{key}')}")

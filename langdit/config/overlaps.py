@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import combinations, product
+from typing import Any
 
 from langdit.config.content_hashes import ContentHasher
 from langdit.config.settings import DataSettings
@@ -23,12 +24,10 @@ def _shared_text(held_out: Source, trained: Source, hasher: ContentHasher) -> st
     return next((piece.name for piece in shared if is_much or piece.name in names), None)
 
 
-def _hold_out_alike(one: Source, other: Source, content_hashes: Mapping[str, str]) -> bool:
-    """Whether neither trains on a document that the other holds out, since they cut one corpus by one rule."""
-    ours = one.text_identity(content_hashes)
-    theirs = other.text_identity(content_hashes)
+def _hold_out_alike(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """Whether two text identities cut one corpus by one rule, so that neither trains on what the other holds out."""
     differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
-    return not differing or (differing == {"data.max_documents"} and one.data.held_out_last is None)
+    return not differing or (differing == {"data.max_documents"} and "data.held_out_last" not in ours)
 
 
 def refuse_repeated_sources(data: DataSettings, content_hashes: Mapping[str, str]) -> None:
@@ -42,10 +41,19 @@ def refuse_repeated_sources(data: DataSettings, content_hashes: Mapping[str, str
                 )
 
 
-def refuse_leaks(data: DataSettings, content_hashes: Mapping[str, str], hasher: ContentHasher) -> None:
-    """Refuses settings under which one corpus trains on a file or data set from which another holds text out."""
-    for held_out, trained in product(held_out_sources(data), training_sources(data)):
-        if _hold_out_alike(held_out, trained, content_hashes):
+def refuse_leaks(
+    data: DataSettings,
+    content_hashes: Mapping[str, str],
+    training: DataSettings,
+    training_hashes: Mapping[str, str],
+    hasher: ContentHasher,
+) -> None:
+    """Refuses a run whose held-out text is in a file or data set that it trains on.
+
+    `training` is the run's own `data`, or that of a run which it continues.
+    """
+    for held_out, trained in product(held_out_sources(data), training_sources(training)):
+        if _hold_out_alike(held_out.text_identity(content_hashes), trained.text_identity(training_hashes)):
             continue
         shared = _shared_text(held_out, trained, hasher)
         if shared is None:

@@ -306,7 +306,7 @@ def _content_hashes(spec: RunSpec, hasher: ContentHasher, merged: Layer) -> dict
     with _blaming("data.mix", merged):
         refuse_repeated_sources(data, hashes)
     with _blaming("data.held_out" if data.held_out else "data.mix", merged):
-        refuse_leaks(data, hashes, hasher)
+        refuse_leaks(data, hashes, data, hashes, hasher)
     return hashes
 
 

@@ -31,6 +31,13 @@ class Source:
         """The setting that it is part of: `data.source`, `data.mix` or `data.held_out`."""
         return ".".join(self.setting.split(".")[:2])
 
+    @property
+    def name(self) -> str:
+        """What summaries call it. One folder or data set may give several corpora."""
+        changed = flatten(self.data, skip_defaults=True)
+        choices = [f"{key} {changed[key]}" for key in ("config", "split", "text_column") if key in changed]
+        return f"{self.data.source} ({', '.join(choices)})" if choices else self.data.source
+
     def text_identity(self, content_hashes: Mapping[str, str]) -> dict[str, Any]:
         """All that decides its documents, and which are held out. Settings that the others leave unused are not."""
         data = self.data

@@ -204,7 +204,7 @@ def check_run_data(workspace: Workspace, manifests: Mapping[str, Mapping[str, An
     for source in trained:
         epochs = epochs_of(source, manifests[keys[source.setting]], spec)
         if epochs > _MANY_EPOCHS:
-            name = source.data.source if data.mix else "the corpus"
+            name = source.name if data.mix else "the corpus"
             warnings.append(f"This budget repeats {name} {epochs:,.0f} times, so models may memorise it.")
     counts = [row_count(manifests[keys[source.setting]], "held_out", data) for source in evaluated]
     held_out = sum(held_out_quotas(counts, [source.share for source in evaluated]))

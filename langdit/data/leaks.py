@@ -30,8 +30,8 @@ def leak_warnings(workspace: Workspace, manifests: Manifests, run: Run) -> list[
             compared = manifests[key]["read"]["held_out_compared"]
             if shared and shared >= MANY_SHARED * compared:
                 warnings.append(
-                    f"{shared:,} of {compared:,} held-out documents of {evaluated[key].data.source} also occur in "
-                    f"training, in {source.data.source}, so the NELBO and the reference rows are not of unseen text. "
+                    f"{shared:,} of {compared:,} held-out documents of {evaluated[key].name} also occur in "
+                    f"training, in {source.name}, so the NELBO and the reference rows are not of unseen text. "
                     "Remove them from one of the two."
                 )
     return warnings

@@ -51,7 +51,7 @@ def _describe_mixtures(runs: Sequence[Run], manifests: Manifests) -> list[str]:
             for source in training_sources(spec.data):
                 epochs = epochs_of(source, manifests[source.key(run.content_hashes)], spec)
                 count = f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
-                lines += f"\n  {100 * source.share:.3g}% of the rows, {count} epochs: {source.data.source}"
+                lines += f"\n  {100 * source.share:.3g}% of the rows, {count} epochs: {source.name}"
             variants.setdefault(lines, []).append(run.variant)
     return [f"The mixture of {listed(names, _MOST_NAMED)}:{lines}" for lines, names in variants.items()]
 
@@ -92,7 +92,7 @@ def prepare_data(
         if key not in already_shown:
             observer.note(describe_corpus(manifests[key], data))
         for warning in corpus_warnings(manifests[key], data, key in evaluated):
-            observer.warn(f"{data.source}: {warning}" if len(corpora) > 1 else warning)
+            observer.warn(f"{source.name}: {warning}" if len(corpora) > 1 else warning)
     for run in requests:
         with run.blamed("data.source"):
             warnings += check_run_data(workspace, manifests, run)

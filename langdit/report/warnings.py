@@ -113,7 +113,8 @@ def _unlike_conditions(findings: Findings) -> Iterator[str]:
 
 
 def _other_held_out_text(findings: Findings) -> Iterator[str]:
-    variants = [variant for variant in findings.variants.values() if variant.settings["data.source"] != MARKOV]
+    evaluated = [each.variant for each in findings.measurements.values() if each.seeds]
+    variants = [variant for variant in evaluated if variant.settings["data.source"] != MARKOV]
     if apart := [variant.label for variant in variants[1:] if texts_differ([variants[0], variant])]:
         yield (
             f"The held-out text of {listed(apart, _MOST_NAMED)} is not that of {variants[0].label}, so the NELBO and "

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,20 +11,24 @@ from scipy import stats
 
 import langdit
 from langdit import analysis
+from langdit.api.study_lookup import plans_of, request_of
 from langdit.config.settings import DataSettings
-from langdit.data import order
+from langdit.data import assets, order
 from langdit.data.order import drawn_sources
 from langdit.data.prepare import prepare_tokens
-from langdit.data.tokenizer import ByteTokenizer
+from langdit.data.tokenizer import ByteTokenizer, fetch_tokenizer
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
 from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.training.step import TrainStep
+from langdit.workspace.studies.record import Study
+from langdit.workspace.workspace import Workspace
 from tests.support import (
     assert_identical,
     documents,
     langdit_here,
     listed_studies,
+    make_scorer,
     run_folder,
     run_here,
     shown,
@@ -236,6 +241,13 @@ def test_a_source_that_a_variants_mixture_would_undo_is_refused(sweep):
         planned(sweep(variants={"one": {"data.mix": MIX}}), "data.source=sotu")
 
 
+def test_a_continued_run_is_not_evaluated_on_what_its_parent_trained_on(sweep):
+    child = {"data.mix": MIX, "train.continue_from": {"variant": "first", "step": 6}} | ON_C
+    assert planned(sweep(variants={"first": {"data.source": "a.txt"}, "then": child})).variants["then"].parent_run_id
+    with pytest.raises(InputError, match=r"through first, data\.held_out: held-out text would be trained on"):
+        planned(sweep(variants={"first": {"data.source": "c.txt"}, "then": child}))
+
+
 def test_a_copy_of_the_held_out_file_is_refused_and_shared_documents_are_counted(sweep, tmp_path, workspace):
     write(tmp_path / "folder" / "books.txt", documents(100, 9))
     write(tmp_path / "folder" / "copy.txt", documents(100, 3))
@@ -275,6 +287,17 @@ def test_each_source_is_tokenised_once_and_the_summary_gives_its_share_and_epoch
     assert f"repeats {tmp_path / 'a.txt'} 7 times" in said
 
 
+def test_corpora_are_refused_if_a_hub_tokenizer_changed_between_them(sweep, scorer, workspace, tmp_path, monkeypatch):
+    def prepared(folder, **data):
+        monkeypatch.setattr(assets, "fetch_tokenizer", lambda _: fetch_tokenizer(str(folder)))
+        return langdit_here("data", "prepare", sweep({"data": {"tokenizer": "gpt2", **data}}))
+
+    assert prepared(scorer, source="a.txt")[0] == 0
+    code, _, errors = prepared(make_scorer(tmp_path / "newer", rows=280), mix=MIX)
+    assert code == 2
+    assert "'gpt2' changed under its name" in errors
+
+
 def test_a_fault_in_a_corpus_names_its_entry(sweep, tmp_path, workspace):
     write(tmp_path / "d.jsonl", [json.dumps({"body": text}) for text in documents()])
     code, _, errors = langdit_here("data", "prepare", sweep({"data.mix": [*MIX, {"source": "d.jsonl"}]}))
@@ -282,6 +305,7 @@ def test_a_fault_in_a_corpus_names_its_entry(sweep, tmp_path, workspace):
     assert re.search(r"tiny.yaml:\d+: data.mix, entry 3: .*no text column 'text'", errors)
 
 
+@pytest.mark.slow
 def test_mixtures_are_contrasted_on_one_held_out_corpus_which_retrains_nothing(sweep, tmp_path, workspace, monkeypatch):
     variants = {"mixed": {"data.mix": MIX}, "even": {"data.mix": EVEN}, "plain": {"data.source": "a.txt"}}
     common = {"report.metric": "nelbo", "eval.prompt_tokens": 4}
@@ -337,3 +361,26 @@ def test_a_resumed_mixture_is_the_uninterrupted_one_though_its_files_are_gone(sw
         (tmp_path / f"{name}.txt").unlink()
     run_here("cut", "--set", "train.stop_at=12")
     assert_identical(run_folder(workspace, "one"), run_folder(tmp_path / "whole", "one"))
+
+
+@pytest.mark.slow
+def test_a_mixture_on_s3_equals_one_on_a_disk(sweep, workspace, aws):
+    path = sweep({"data.mix": MIX} | ON_C)
+    remote = f"s3://{aws}/runs"
+    run_here(path)
+    run_here(path, "--workspace", remote, "--name", "remote")
+    (folder,) = Workspace(remote).index.all()
+    assert_identical(folder, run_folder(workspace, "one"))
+    assert len(folder.store.children("data")) == 3
+    assert langdit_here("rm", "remote", "--yes", "--workspace", remote)[0] == 0
+    assert not Workspace(remote).store.files("data")
+
+
+def test_paths_that_are_given_with_a_studys_name_start_from_here(sweep, workspace, tmp_path, monkeypatch):
+    path = sweep()
+    record = Study.model_construct(request=request_of(None, [str(path)], Overrides()))
+    monkeypatch.chdir(tmp_path / "wiki")
+    given = ("data.mix=[{source: train.txt}, {source: ../a.txt}]", "data.held_out={source: validation.txt}")
+    ((run,),) = (plan.runs for plan in plans_of(request_of(record, [], Overrides(assignments=given)), []))
+    found = [Path(source.data.source).resolve() for source in run.sources.values()]
+    assert found == [tmp_path / "wiki" / "train.txt", tmp_path / "a.txt", tmp_path / "wiki" / "validation.txt"]

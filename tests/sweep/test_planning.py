@@ -209,6 +209,7 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
     base = variants("ladder")["R1"]
     words = {"train.decay": "cosine", "train.precision": "bf16", "formulation.name": "plaid", "train.betas": "0.8,0.9"}
     words |= {"data.source": "lab/corpus", "data.tokenizer": "gpt2", "model.heads": 4, "model.width": 64}
+    words |= {"data.mix": "[{source: sotu}, {source: lab/corpus}]"}
     words |= RUNGS["R7"] | {"train.optimizer": "muon", "train.decay_floor": 0.1}
     unused = {
         "shortcut.value",
@@ -220,6 +221,7 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
         "model.attention",
         "model.block",
         "model.network",
+        "data.held_out",
         "data.transitions",  # It needs a chain, whose tests show that its table is in the identity.
     }
     unused |= {

@@ -7,6 +7,7 @@ from typing import Any
 from langdit.config.content_hashes import ContentHasher
 from langdit.config.dotted import flatten, show
 from langdit.config.evaluations import inapplicable
+from langdit.config.overlaps import refuse_leaks
 from langdit.config.resolve import Layer, Setting, pointing_at, resolve
 from langdit.config.source_files import SourceFiles
 from langdit.config.yaml_file import where_of
@@ -117,7 +118,18 @@ class VariantBuilder:
         problem = why_not_continued(child, parent)
         if problem:
             raise InputError(f"{prefix} {problem}")
+        self._refuse_inherited_leaks(child, parent, prefix)
         return parent
+
+    def _refuse_inherited_leaks(self, child: Variant, parent: Variant | None, prefix: str) -> None:
+        """A continued run has also trained on the corpora of the runs before it."""
+        data = child.spec.data
+        while parent is not None and (data.mix or data.held_out or parent.spec.data.mix):
+            try:
+                refuse_leaks(data, child.content_hashes, parent.spec.data, parent.content_hashes, self._hasher)
+            except InputError as error:
+                raise InputError(f"{prefix} through {parent.base_name}, {error}") from None
+            parent = parent.parent
 
     def _match(self, variant: Variant, draft: Draft, layers: list[Layer], chain: tuple[str, ...]) -> Match:
         entry = draft.match
