@@ -28,7 +28,7 @@ from langdit.registry.traits import Traits
 Role = Literal["matrix", "embedding", "gain", "schedule"]
 _COUNTED_ROWS = 4
 _TIMED_NFE = 4
-_TRAINING_METHODS = ("loss", "training_batch", "training_features", "predictions")
+_TRAINING_METHODS = ("loss", "training_batch", "training_features", "noisy_state", "predictions")
 _INFERENCE_METHODS = ("nelbo_terms", "draw_samples", "sample", "sample_by", "first_state", "predictions")
 
 
@@ -223,11 +223,11 @@ class LanguageModel(nn.Module, ABC):
         raise NotImplementedError
 
     def has_built_in_noise(self) -> bool:
-        """Returns whether it corrupts tokens as its `noisy_state` does, so that what is known of that noise holds.
+        """Returns whether it corrupts tokens as its built-in parent does, or the class that gave it `exact_logits`.
 
         A subclass that changes how it trains, and also how it samples or is bounded, may not. Override this if it does.
         """
-        later = takewhile(lambda each: "noisy_state" not in vars(each), type(self).__mro__)
+        later = takewhile(lambda each: "exact_logits" not in vars(each), type(self).__mro__)
         plugins = [each for each in later if not each.__module__.startswith(("langdit.", "torch."))]
         own = {name for each in plugins for name in vars(each)}
         return own.isdisjoint(_TRAINING_METHODS) or own.isdisjoint(_INFERENCE_METHODS)

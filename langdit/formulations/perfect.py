@@ -87,14 +87,14 @@ def with_perfect_denoiser(model: LanguageModel, chain: Chain) -> LanguageModel |
         return None
     exact = ForwardBackward(chain, model.device)
     perfect = copy.copy(model)
-    if isinstance(perfect, Formulation):
+    if type(perfect).exact_logits is not LanguageModel.exact_logits:
+        vars(perfect)["noisy_features"] = _declared(perfect, exact)
+    elif isinstance(perfect, Formulation):
         vars(perfect)["features"] = _gaussian(perfect, exact)
     elif isinstance(perfect, Masked):
         vars(perfect)["hidden"] = _masked(perfect, exact)
     elif isinstance(perfect, Autoregressive):
         vars(perfect)["hidden"] = _autoregressive(exact)
-    elif type(perfect).exact_logits is not LanguageModel.exact_logits:
-        vars(perfect)["noisy_features"] = _declared(perfect, exact)
     else:
         return None
     vocabulary = model.vocabulary(plain=True)

@@ -67,7 +67,7 @@ def test_the_benchmark_runs_on_a_bare_machine(tmp_path):
     result = subprocess.run(arguments, capture_output=True, text=True, check=False, env=environment)
     assert result.returncode == 0, result.stderr
     rows = json.loads(result.stdout)["results"]
-    assert len({(row["formulation"], row["task"], row["path"]) for row in rows}) == 16
+    assert len({(row["formulation"], row["task"], row["path"]) for row in rows}) == 24
     assert all(row["tokens_per_s"] > 0 and row["matmul_share"] > 0 for row in rows)
 
 

@@ -19,7 +19,7 @@ from langdit.model.randomness import Draws
 from langdit.sweep.planner import scale_spec
 from tests.support import BARE, CPU, ROOT, langdit_here
 
-FORMULATIONS = ["langflow", "plaid", "masked", "autoregressive"]
+FORMULATIONS = ["langflow", "plaid", "flm", "uniform", "masked", "autoregressive"]
 NAMES = ["driver", "bfloat16", "compiler", "memory", "randomness", "exchange", *FORMULATIONS, "speed"]
 
 

@@ -13,7 +13,19 @@ import langdit
 from langdit.data.tokenizer import TrainedTokenizer, fetch_tokenizer
 from langdit.evaluation.model_evaluator import stratified_error
 from langdit.model.randomness import Draws
-from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, busy_model, documents, run_here, write_corpus, write_sweep
+from tests.support import (
+    AUTOREGRESSIVE,
+    CPU,
+    FLM,
+    MASKED,
+    PLAID,
+    UNIFORM,
+    busy_model,
+    documents,
+    run_here,
+    write_corpus,
+    write_sweep,
+)
 
 
 def test_langflows_levels_are_logistic_over_the_same_range():
@@ -61,7 +73,11 @@ def test_the_error_of_a_stratified_mean_is_its_spread_over_repeats():
     assert np.mean([stratified_error(row) for row in values]) == pytest.approx(values.mean(1).std(), rel=0.05)
 
 
-@pytest.mark.parametrize("change", [{}, PLAID, MASKED, AUTOREGRESSIVE], ids=["langflow", "plaid", "masked", "ar"])
+@pytest.mark.parametrize(
+    "change",
+    [{}, PLAID, FLM, UNIFORM, MASKED, AUTOREGRESSIVE],
+    ids=["langflow", "plaid", "flm", "uniform", "masked", "ar"],
+)
 def test_the_stored_error_is_the_spread_over_evaluation_seeds(change, tmp_path, scorer, workspace):
     write_corpus(tmp_path / "corpus.txt", 2000)
     asked = {"eval.nelbo_rows": 128, "eval.samples": 2, "eval.nfe": 1}

@@ -25,10 +25,12 @@ from langdit.training.distributed import DistributedContext
 from tests.support import (
     AUTOREGRESSIVE,
     CPU,
+    FLM,
     MASKED,
     PLAID,
     ROOT,
     RUNGS,
+    UNIFORM,
     busy_model,
     langdit_here,
     tiny_spec,
@@ -133,6 +135,34 @@ def test_a_masked_loss_by_noise_is_of_the_masked_positions(probed, tokens_folder
         assert curves["cross_entropy"][gamma] == pytest.approx(float(losses_of(logits, tokens)[masked].mean()))
         assert curves["alone"][gamma] == pytest.approx(-float(log_frequencies(tokens_folder)[tokens[masked]].mean()))
     assert list(curves) == ["cross_entropy", "alone", "context_gain"]
+
+
+def test_a_uniform_loss_by_noise_is_of_the_changed_positions(probed, tokens_folder):
+    model, held_out = probed(UNIFORM)
+    curves = loss_by_noise(model, held_out)
+    tokens = held_out.tokens
+    for gamma in LEVELS:
+        kept = 1 / (1 + math.exp(gamma))
+        state = torch.cat([rows.state(gamma) for rows in held_out])
+        changed = state != tokens
+        assert float(changed.double().mean()) == pytest.approx(1 - kept, abs=0.05)
+        level = torch.full((len(tokens),), -math.log(kept), dtype=torch.float64)
+        logits = model.network.head(model.network(model.embedding[state], level)[0])
+        assert curves["cross_entropy"][gamma] == pytest.approx(float(losses_of(logits, tokens)[changed].mean()))
+        assert curves["alone"][gamma] == pytest.approx(-float(log_frequencies(tokens_folder)[tokens[changed]].mean()))
+
+
+def test_a_one_hot_loss_by_noise_is_that_of_the_identity_codebook(probed, tokens_folder):
+    model, held_out = probed(FLM)
+    curves = loss_by_noise(model, held_out)
+    identity = torch.eye(257, dtype=torch.float64)
+    for gamma in LEVELS:
+        alpha, sigma = (1 + math.exp(gamma)) ** -0.5, (1 + math.exp(-gamma)) ** -0.5
+        z = alpha * identity[held_out.tokens] + sigma * draws_of(held_out).normal("noise", 8, 257).double()
+        bayes = log_frequencies(tokens_folder) - torch.cdist(z, alpha * identity[None]) ** 2 / (2 * sigma**2)
+        loss, alone = (float(losses_of(each, held_out.tokens).mean()) for each in (logits_of(model, z, gamma), bayes))
+        found = {name: points[gamma] for name, points in curves.items()}
+        assert found == pytest.approx({"cross_entropy": loss, "alone": alone, "context_gain": alone - loss})
 
 
 def test_an_autoregressive_loss_is_by_position(probed, tokens_folder):

@@ -23,9 +23,11 @@ from tests.plugins.support import FEED_FORWARD, HEADER
 from tests.support import (
     AUTOREGRESSIVE,
     FIXTURES,
+    FLM,
     MASKED,
     PLAID,
     ROOT,
+    UNIFORM,
     InProcessScheduler,
     final_state,
     langdit_here,
@@ -57,7 +59,7 @@ def steps_by_probe(workspace, study=None):
 
 
 def test_each_variant_gets_the_probes_that_apply_to_it(tmp_path, scorer, workspace):
-    changes = {"plaid": PLAID, "masked": MASKED, "causal": AUTOREGRESSIVE}
+    changes = {"plaid": PLAID, "flm": FLM, "uniform": UNIFORM, "masked": MASKED, "causal": AUTOREGRESSIVE}
     changes |= {name: {"formulation.name": name} for name in ("linear", "bigram")}
     sweep = write_sweep(
         tmp_path,
@@ -72,7 +74,7 @@ def test_each_variant_gets_the_probes_that_apply_to_it(tmp_path, scorer, workspa
     discrete = {"loss_by_noise", "attention"}
     assert probes.groupby("variant")["probe"].agg(set).to_dict() == {
         **dict.fromkeys(("R1", "plaid", "linear"), every),
-        **dict.fromkeys(("masked", "causal"), discrete),
+        **dict.fromkeys(("flm", "uniform", "masked", "causal"), discrete),
     }
     assert probes["value"].notna().all()
     assert set(probes.query("variant == 'causal'")["axis"]) == {"position", "layer"}
@@ -80,9 +82,11 @@ def test_each_variant_gets_the_probes_that_apply_to_it(tmp_path, scorer, workspa
     assert tuple(levels) == starting_levels(build(tiny_spec(), 0))
 
 
-def test_a_probe_that_serves_no_variant_is_refused(tmp_path, scorer, workspace):
-    sweep = write_sweep(tmp_path, scorer, MASKED | {"eval.probes": "confidence"})
-    assert "'confidence' is for gaussian models, and masked is not one" in run_here(sweep, expect=2)[1]
+@pytest.mark.parametrize("name", ["masked", "flm"])
+def test_a_probe_that_serves_no_variant_is_refused(name, tmp_path, scorer, workspace):
+    sweep = write_sweep(tmp_path, scorer, {"formulation.name": name, "eval.probes": "confidence"})
+    errors = " ".join(run_here(sweep, expect=2)[1].split())
+    assert f"'confidence' is for gaussian models with a codebook, and {name} is not one" in errors
 
 
 def test_one_name_cannot_have_two_sets_of_options(tmp_path, scorer, workspace):

@@ -1,6 +1,5 @@
 """FLM, against its published clock, and a plain version in its own coordinates."""
 
-import numpy as np
 import pytest
 import torch
 from scipy import integrate, stats
@@ -10,12 +9,14 @@ from torch.overrides import TorchFunctionMode
 from langdit.errors import InputError
 from langdit.evaluation.model_evaluator import chunk_rows
 from langdit.formulations.building import build
+from langdit.formulations.gaussian import samplers
 from langdit.formulations.gaussian.noise import alpha_sigma
 from langdit.formulations.language_model import Given, Sampling
 from langdit.formulations.sampling import draw
 from langdit.model.randomness import Draws
 from langdit.sweep import costs
 from langdit.sweep.planner import scale_spec
+from tests.formulations.test_exact_denoiser import assert_follow_the_distribution, exact
 from tests.support import CPU, FLM, batch_for, busy_model, tiny_spec
 
 
@@ -106,7 +107,22 @@ def test_nothing_is_larger_than_the_state_or_the_head():
         model.codebook()
 
 
+def test_a_codebook_of_a_subclass_is_refused():
+    class WithCodebook(type(busy_model(FLM))):
+        def codebook(self):
+            return self.embedding
+
+    with pytest.raises(InputError, match="would have no effect"):
+        WithCodebook(tiny_spec(FLM))
+
+
+@pytest.mark.parametrize("sampler", [samplers.heun, samplers.ddpm])
+def test_the_other_gaussian_samplers_serve_it(sampler):
+    model = exact(FLM)
+    assert_follow_the_distribution(sampler(model, Draws(0, 0, range(600), CPU), model.vocabulary(), Sampling(96)))
+
+
 def test_the_rows_at_once_allow_for_the_state():
     flm, langflow = (scale_spec("paper", [f"formulation.name={name}"]) for name in ("flm", "langflow"))
     assert costs.activation_bytes_per_row(flm) - costs.activation_bytes_per_row(langflow) >= 622e6 * 1.5
-    np.testing.assert_equal([chunk_rows(spec, CPU) for spec in (flm, langflow)], [1, 8])
+    assert [chunk_rows(spec, CPU) for spec in (flm, langflow)] == [1, 8]

@@ -14,9 +14,11 @@ from langdit.training.distributed import DistributedContext
 from langdit.training.step import TrainStep
 from tests.support import (
     AUTOREGRESSIVE,
+    FLM,
     MASKED,
     PLAID,
     RUNGS,
+    UNIFORM,
     assert_equal_up_to_rounding,
     logged,
     run_folder,
@@ -28,8 +30,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 ON_GPU = "--set", "resources.device=cuda"
 EVERY = pytest.mark.parametrize(
     "change",
-    [RUNGS["R7"] | {"eval.ode_rows": 2, "eval.ode_steps": 3}, PLAID, MASKED, AUTOREGRESSIVE],
-    ids=["langflow", "plaid", "masked", "autoregressive"],
+    [RUNGS["R7"] | {"eval.ode_rows": 2, "eval.ode_steps": 3}, PLAID, FLM, UNIFORM, MASKED, AUTOREGRESSIVE],
+    ids=["langflow", "plaid", "flm", "uniform", "masked", "autoregressive"],
 )
 
 
@@ -116,7 +118,7 @@ def test_probes_and_the_perfect_denoiser_on_a_gpu(change, tmp_path, workspace):
     sweep = tmp_path / "chain.yaml"
     sweep.write_text(yaml.safe_dump({"scale": "markov", "seeds": [1], "ladder": {"R1": settings}}))
     probes = ["loss_by_noise", "attention"]
-    if change not in (MASKED, AUTOREGRESSIVE):
+    if change not in (FLM, UNIFORM, MASKED, AUTOREGRESSIVE):
         probes += ["codebook_gradient", "confidence"]
     run_here(sweep, "--set", f"eval.probes={','.join(probes)}")
     (found,) = langdit.analysis.load(workspace).evaluations.itertuples()

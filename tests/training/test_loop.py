@@ -17,9 +17,11 @@ from langdit.training.step import TrainStep
 from langdit.workspace.run_folders.folder import RunFolder
 from tests.support import (
     AUTOREGRESSIVE,
+    FLM,
     MASKED,
     PLAID,
     RUNGS,
+    UNIFORM,
     assert_identical,
     final_state,
     langdit_here,
@@ -31,8 +33,8 @@ from tests.support import (
 
 EVERY = pytest.mark.parametrize(
     "change",
-    [RUNGS["R7"], PLAID, MASKED, AUTOREGRESSIVE, RUNGS["R7"] | {"train.optimizer": "muon"}],
-    ids=["langflow", "plaid", "masked", "autoregressive", "muon"],
+    [RUNGS["R7"], PLAID, FLM, UNIFORM, MASKED, AUTOREGRESSIVE, RUNGS["R7"] | {"train.optimizer": "muon"}],
+    ids=["langflow", "plaid", "flm", "uniform", "masked", "autoregressive", "muon"],
 )
 
 

@@ -17,12 +17,19 @@ from langdit.formulations.building import build
 from langdit.model.randomness import Draws
 from langdit.training.distributed import DistributedContext
 from langdit.training.step import TrainStep
-from tests.support import AUTOREGRESSIVE, CPU, MASKED, PLAID, RUNGS, batch_for, busy_model, tiny_spec
+from tests.support import AUTOREGRESSIVE, CPU, FLM, MASKED, PLAID, RUNGS, UNIFORM, batch_for, busy_model, tiny_spec
 
 EVERY = pytest.mark.parametrize(
     "change",
-    [RUNGS["R7"] | {"self_cond.gate": "shuffled"}, PLAID | {"self_cond.gate": "learned"}, MASKED, AUTOREGRESSIVE],
-    ids=["langflow", "plaid", "masked", "autoregressive"],
+    [
+        RUNGS["R7"] | {"self_cond.gate": "shuffled"},
+        PLAID | {"self_cond.gate": "learned"},
+        FLM,
+        UNIFORM,
+        MASKED,
+        AUTOREGRESSIVE,
+    ],
+    ids=["langflow", "plaid", "flm", "uniform", "masked", "autoregressive"],
 )
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

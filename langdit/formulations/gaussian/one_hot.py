@@ -42,6 +42,8 @@ class OneHotFormulation(Formulation):
 
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec, state_width=spec.model.vocab_rows)
+        if type(self).codebook is not OneHotFormulation.codebook:
+            raise InputError("its codebook would have no effect, since its state is one-hot. Override embed instead.")
 
     def codebook(self) -> Tensor:
         raise InputError(
