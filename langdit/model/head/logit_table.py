@@ -98,7 +98,7 @@ class LogitTable:
             self.weight = self._side_by_side(precision.bfloat16_head, head.weight)
             self.codebook = self._side_by_side(precision.bfloat16_codebook, codebook)
             self.parts = [(of_head, self.weight), (of_codebook, self.codebook)]
-        tile = tile or (padded if codebook.is_cuda else _CPU_TILE_ROWS)
+        tile = tile or (_CPU_TILE_ROWS if codebook.is_cpu else padded)
         self.tiles = [slice(start, min(start + tile, padded)) for start in range(0, padded, tile)]
         self._compiled = precision.compile
         self._buffers: dict[str, Tensor] = {}
