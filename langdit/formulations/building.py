@@ -74,7 +74,7 @@ def _counted_on(device: str, spec: RunSpec) -> tuple[ModelCost, set[str]]:
         return replace(cost, shapes=shapes, extra_layers=extra_layers), built
 
 
-def _without_memory(action: Callable[[str, RunSpec], T], spec: RunSpec) -> T:
+def without_memory(action: Callable[[str, RunSpec], T], spec: RunSpec) -> T:
     """Runs an action on the meta device, or else on the CPU, which has values for code that branches on them."""
     with suppress(Exception):
         return action("meta", spec)
@@ -125,9 +125,9 @@ def _refuse_idle_override(model: LanguageModel) -> None:
 
 def counted_cost(spec: RunSpec) -> ModelCost:
     """Counts the spec's parameters and FLOPs by building its model. Refuses a chosen part that is never built."""
-    cost, built = _without_memory(_counted_on, spec)
+    cost, built = without_memory(_counted_on, spec)
     if any(part.origin and part.kind in LOSS_KINDS for part in spec.parts.values()):
-        _without_memory(_check_loss, spec)
+        without_memory(_check_loss, spec)
     for name, part in spec.parts.items():
         kind = KINDS[part.kind]
         # The run would pass for a test of a change that it does not have.

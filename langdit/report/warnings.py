@@ -170,7 +170,7 @@ def _stored_and_frozen_weights(findings: Findings) -> Iterator[str]:
         if row.get("frozen_parameters", 0) > 0:
             own.append(
                 f"{int(row['frozen_parameters']):,} of {total} parameters are frozen. They count as parameters, and "
-                "FLOPs leave out the gradients that are not computed."
+                "FLOPs leave out what that saves in the network's backward pass."
             )
         remarks += [(variant.label, remark) for remark in own]
     yield from about_variants(remarks)

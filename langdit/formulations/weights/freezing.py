@@ -2,14 +2,14 @@
 
 import io
 import math
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from langdit.config.settings import RunSpec
-from langdit.formulations.building import build
+from langdit.formulations.building import build, without_memory
 from langdit.formulations.language_model import LanguageModel
 from langdit.formulations.weights.patterns import matching
 from langdit.model.counting import count_flops
@@ -95,6 +95,4 @@ def _counted_on(device: str, spec: RunSpec) -> ModelWeights:
 
 def counted_weights(spec: RunSpec) -> ModelWeights:
     """Builds the spec's model to list its weights, and counts its backward pass with and without freezing."""
-    with suppress(Exception):
-        return _counted_on("meta", spec)
-    return _counted_on("cpu", spec)
+    return without_memory(_counted_on, spec)
