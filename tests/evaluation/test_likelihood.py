@@ -16,7 +16,6 @@ from langdit.model.randomness import Draws
 from tests.support import (
     AUTOREGRESSIVE,
     CPU,
-    FLM,
     MASKED,
     PLAID,
     UNIFORM,
@@ -75,8 +74,8 @@ def test_the_error_of_a_stratified_mean_is_its_spread_over_repeats():
 
 @pytest.mark.parametrize(
     "change",
-    [{}, PLAID, FLM, UNIFORM, MASKED, AUTOREGRESSIVE],
-    ids=["langflow", "plaid", "flm", "uniform", "masked", "ar"],
+    [{}, PLAID, UNIFORM, MASKED, AUTOREGRESSIVE],
+    ids=["langflow", "plaid", "uniform", "masked", "ar"],
 )
 def test_the_stored_error_is_the_spread_over_evaluation_seeds(change, tmp_path, scorer, workspace):
     write_corpus(tmp_path / "corpus.txt", 2000)

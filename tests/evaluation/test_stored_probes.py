@@ -74,7 +74,8 @@ def test_each_variant_gets_the_probes_that_apply_to_it(tmp_path, scorer, workspa
     discrete = {"loss_by_noise", "attention"}
     assert probes.groupby("variant")["probe"].agg(set).to_dict() == {
         **dict.fromkeys(("R1", "plaid", "linear"), every),
-        **dict.fromkeys(("flm", "uniform", "masked", "causal"), discrete),
+        **dict.fromkeys(("uniform", "masked", "causal"), discrete),
+        "flm": {*discrete, "residual"},
     }
     assert probes["value"].notna().all()
     assert set(probes.query("variant == 'causal'")["axis"]) == {"position", "layer"}

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from langdit.errors import InputError
-from langdit.evaluation.model_evaluator import chunk_rows
+from langdit.evaluation.model_evaluator import chunk_rows, stratified_error
 from langdit.formulations.building import build
 from langdit.formulations.gaussian import samplers
 from langdit.formulations.gaussian.noise import alpha_sigma
@@ -16,7 +16,7 @@ from langdit.formulations.sampling import draw
 from langdit.model.randomness import Draws
 from langdit.sweep import costs
 from langdit.sweep.planner import scale_spec
-from tests.formulations.test_exact_denoiser import assert_follow_the_distribution, exact
+from tests.formulations.test_exact_denoiser import assert_follow_the_distribution, exact, tokens
 from tests.support import CPU, FLM, batch_for, busy_model, tiny_spec
 
 
@@ -120,6 +120,19 @@ def test_a_codebook_of_a_subclass_is_refused():
 def test_the_other_gaussian_samplers_serve_it(sampler):
     model = exact(FLM)
     assert_follow_the_distribution(sampler(model, Draws(0, 0, range(600), CPU), model.vocabulary(), Sampling(96)))
+
+
+def test_the_nelbos_error_is_its_spread_over_seeds():
+    model = exact(FLM)
+    data = tokens(16 * 512).view(16, 512, -1)
+    means, errors = [], []
+    for seed, rows in enumerate(data):
+        draws = Draws(seed, 0, range(512), CPU)
+        t = (torch.arange(512) + draws.uniform("stratum", 1)[:, 0].double()) / 512
+        values = sum(model.nelbo_terms(rows, t, draws, model.vocabulary()).values())
+        means.append(values.mean())
+        errors.append(stratified_error(values.tolist()))
+    assert 0.65 < torch.stack(means).std() / torch.tensor(errors).square().mean().sqrt() < 1.35
 
 
 def test_the_rows_at_once_allow_for_the_state():
