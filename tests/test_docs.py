@@ -55,7 +55,7 @@ def unknown_command_words(line):
 def unknown_settings(line):
     """The dotted names in a line that look like a setting, but are none."""
     unknown = []
-    for name in re.findall(rf"(?<![\w./])(?:{GROUPS})\.[a-z_0-9.]*[a-z0-9]\b(?!\()", line):
+    for name in re.findall(rf"(?<![\w./-])(?:{GROUPS})\.[a-z_0-9.]*[a-z0-9]\b(?!\()", line):
         is_option_of_a_part = "options." in name
         if name not in SETTINGS and not name.endswith(FILE_ENDINGS) and not is_option_of_a_part:
             unknown.append(name)

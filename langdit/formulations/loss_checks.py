@@ -44,7 +44,8 @@ def _inputs(model: LanguageModel, part: Part) -> tuple[Tensor, ...]:
             t[0] = 0
         return t, gamma
     rows = model.spec.model.vocab_rows
-    return torch.randn(_POSITIONS, rows), torch.randint(rows, (_POSITIONS,))
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(_POSITIONS, rows, generator=generator), torch.randint(rows, (_POSITIONS,), generator=generator)
 
 
 @torch.no_grad()

@@ -1,14 +1,17 @@
 """Training times, loss weights and loss terms, against losses that are written out with whole logits."""
 
 import math
+import re
 from collections import defaultdict
 from statistics import NormalDist
 
 import pytest
 import torch
+import yaml
 from torch.nn import functional
 from torch.testing import assert_close
 
+import langdit
 from langdit import registry
 from langdit.config.identity import training_identity
 from langdit.errors import InputError
@@ -33,6 +36,7 @@ from tests.support import (
     run_folder,
     run_here,
     tiny_spec,
+    write_sweep,
 )
 
 EXAMPLES = ROOT / "sweeps" / "examples"
@@ -191,6 +195,35 @@ def test_the_examples_on_autoregressive(parts):
     loss, found = loss_and_gradients(model)
     assert_close(loss.value, expected)
     assert_close(found, gradients(model, expected))
+
+
+@pytest.mark.parametrize("name", ["uniform", "flm"])
+def test_the_example_terms_count_at_every_position(parts, name):
+    def of(settings):
+        model = busy_model(on(name, SHIPPED | settings))
+        seen = []
+        model.loss_parts.get_submodule("weight_min-snr").register_forward_hook(
+            lambda _, inputs, output: seen.extend(inputs)
+        )
+        return model, *loss_and_gradients(model), seen[1]
+
+    model, loss, found, gamma = of({})
+    _, plain_loss, plain, _ = of({"loss.terms": []})
+    batch = batch_for(model)
+    vocabulary = model.vocabulary(plain=True)
+    state = model.noisy_state(batch.tokens, gamma, batch.draws, vocabulary)
+    logits = model.network.head(model.noisy_features(state, gamma, vocabulary).hidden)
+    terms = example_losses(logits, batch.tokens) - functional.cross_entropy(logits.mT, batch.tokens, reduction="none")
+    expected = (min_snr(torch.exp(-gamma))[:, None] * terms).mean()
+    assert_close(loss.value - plain_loss.value, expected)
+    assert_close({key: found[key] - plain[key] for key in found}, gradients(model, expected))
+
+
+def test_a_micro_batch_without_masks_has_terms_of_zero(load):
+    load("part('times', 'earliest', lambda u: 0 * u)")
+    loss, found = loss_and_gradients(busy_model(MASKED, {"loss.times": "earliest", "loss.terms": "z-loss"}))
+    assert loss.metrics["train/term/z-loss"] == 0
+    assert not found["network.head.weight"].any()
 
 
 def is_schedule(name):
@@ -438,3 +471,63 @@ def test_a_run_with_learned_parts_resumes_and_logs_its_terms(sweep_with, tmp_pat
     assert_close(final_state(folder), final_state(run_folder(tmp_path / "straight", "R1")), rtol=0, atol=0)
     assert "loss_parts.weight_learned.weight/exp_avg" in final_state(folder)["optimizer"]
     assert "train/term/learned" in folder.journal.read()[-1]["values"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("terms", "problem"), [("zero", None), ("learned", "the shape of loss_parts.term_learned")])
+def test_a_branch_of_a_run_may_add_a_term_without_weights(sweep_with, terms, problem):
+    branch = {"loss.terms": terms, "train.continue_from": {"variant": "R1", "step": 4}}
+    sweep = sweep_with(PARTS, variants={"branch": {"from": "R1", "set": branch}})
+    if problem:
+        with pytest.raises(InputError, match=problem):
+            planned(sweep)
+    else:
+        assert planned(sweep)["branch"].identity["loss.terms"] == ["zero"]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_loads_the_parts_of_one_name_from_two_plugins(tmp_path, scorer, workspace):
+    files = {"gate": "confidence, draws", "loss_weight": "t, gamma"}
+    for kind, inputs in files.items():
+        (tmp_path / f"{kind}.py").write_text(
+            f"{HEADER}@plugins.{kind}('none')\nclass Mine(nn.Module):\n"
+            "    def __init__(self, spec):\n        super().__init__()\n"
+            f"    def forward(self, {inputs}):\n        return {inputs.partition(',')[0]} / 2\n"
+        )
+    run_here(write_sweep(tmp_path, scorer, plugins=[f"{kind}.py" for kind in files]))
+    (folder,) = workspace.glob("trials/*/checkpoints/*12")
+    spec = langdit.load(folder, trust_stored_plugins=True).spec
+    assert [spec.parts[kind].origin is not None for kind in files] == [True, True]
+
+
+@pytest.fixture
+def guide(tmp_path):
+    """Saves the guide's files."""
+    page = (ROOT / "docs" / "guides" / "write-a-plugin.md").read_text()
+    for name, text in re.findall(r"Save this as `([\w.]+)`.*?```\w+\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text.replace("sweeps/examples", str(EXAMPLES)))
+
+
+@pytest.mark.slow
+def test_the_guides_ladder_stacks_its_parts(guide, tmp_path, scorer):
+    sweep = write_sweep(tmp_path, scorer, **yaml.safe_load((tmp_path / "losses.yaml").read_text()))
+    assert {key: value for key, value in planned(sweep)["penalty"].identity.items() if key.startswith("loss.")} == {
+        "loss.times": "logit-normal",
+        "loss.weight": "min-snr",
+        "loss.weight_options.cap": 3,
+        "loss.terms": ["confidence-penalty", "z-loss"],
+        "loss.term_options.z-loss.scale": 1e-3,
+    }
+
+
+def test_the_guides_learned_weight_settles_at_the_inverse_of_the_loss(guide, tmp_path):
+    """With a head of zero and no shortcut, every row loses ln V."""
+    activate([read_plugin("uncertainty.py", tmp_path)])
+    model = build(tiny_spec({"formulation.name": "flm", "loss.weight": "uncertainty", "model.vocab_rows": 23}), 0)
+    optimizer = torch.optim.Adam(model.loss_parts.parameters(), 0.03)
+    for step in range(100):
+        optimizer.zero_grad()
+        model.loss(batch_for(model, step), model.vocabulary()).value.backward()
+        optimizer.step()
+    gamma = model.noise_level(torch.tensor([0.25, 0.5, 0.75]))[0]
+    assert model.loss_parts.weight(gamma, gamma).tolist() == pytest.approx([1 / math.log(23)] * 3, rel=0.05)

@@ -12,9 +12,12 @@ from safetensors.torch import save_file
 from langdit.analysis import load_probes
 from langdit.orchestration.worker.attempt import attempt
 from langdit.training.heartbeat import Heartbeat
+from tests.plugins.support import HEADER
+from tests.plugins.test_loss_parts import LEARNED, PARTS
 from tests.support import (
     AUTOREGRESSIVE,
     MASKED,
+    PLAID,
     ROOT,
     RUNGS,
     InProcessScheduler,
@@ -47,6 +50,8 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
     changes["frozen"] = {"train.init_from": "table.safetensors", "train.freeze": ["embedding", "network.head"]}
     mix = [{"source": "corpus.txt", "weight": 2}, {"source": "sotu", "max_documents": 1}]
     changes["mixed"] = {"data.mix": mix, "data.held_out": {"source": "corpus.txt", "held_out_every": 20}}
+    changes["loss"] = PLAID | LEARNED
+    (tmp_path / "parts.py").write_text(HEADER + PARTS)
     probes = {"eval.probes": "loss_by_noise,attention,codebook_gradient,confidence"}
     sweep = write_sweep(
         tmp_path,
@@ -55,7 +60,7 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
         | probes,
         ladder={},
         variants={name: {"set": change} for name, change in changes.items()},
-        plugins=[str(ROOT / "sweeps" / "examples" / "metric.py")],
+        plugins=[str(ROOT / "sweeps" / "examples" / "metric.py"), "parts.py"],
     )
     rendezvous = f"file://{tmp_path}/rendezvous"
     with subprocess.Popen(

@@ -16,8 +16,8 @@ _CPU_BLOCK_BYTES = 800 * 2**20
 _MAX_GPU_BLOCK_BYTES = 12 * 2**30
 _BLOCK_SHARE_OF_GPU = 1 / 6
 _MAX_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
-_MAPPED_CPU_LOGITS = 2**24
-_MAPPED_SHARE_OF_GPU_BLOCK = 4
+_MAPPED_CPU_LOGITS = 2**23
+_MAPPED_PIECES_OF_GPU_BLOCK = 8
 """Autograd keeps several copies of the logits that a function is applied to, so it gets smaller blocks."""
 _DRAW_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
 """Logits that are in float64 at once. On a CPU, more would leave the cache and take fresh pages each time."""
@@ -53,7 +53,7 @@ class BlockedVocabulary(Vocabulary):
 
     def _map_flat(self, function: Callable[..., Tensor], features: Features, *arguments: Tensor) -> Tensor:
         table = self._table
-        size = self.block // _MAPPED_SHARE_OF_GPU_BLOCK
+        size = self.block // _MAPPED_PIECES_OF_GPU_BLOCK
         if not self.codebook.is_cuda:
             size = min(self.block, _MAPPED_CPU_LOGITS // table.size)
 
