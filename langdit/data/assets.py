@@ -66,14 +66,16 @@ def _match_their_checksums(folder: Path, manifest: Mapping[str, Any]) -> bool:
     return all((folder / name).is_file() and file_digest(folder / name) == digest for name, digest in files)
 
 
-def _valid_manifest(workspace: Workspace, path: str, warn: Callable[[str], None]) -> dict[str, Any] | None:
+def _valid_manifest(
+    workspace: Workspace, path: str, data: DataSettings, warn: Callable[[str], None]
+) -> dict[str, Any] | None:
     """The manifest of stored token files, or None if there are none. Files that are not valid are deleted."""
     store = workspace.store
     try:
         manifest = store.find_json(f"{path}/{MANIFEST}")
         if manifest is None:
             return None
-        is_valid = manifest["documents"] != 1  # Nothing can be held out of one document.
+        is_valid = manifest["documents"] != 1 or data.max_documents == 1  # A lone document is to be cut into pieces.
         if isinstance(store, LocalStore):  # Remote files are checked when a node copies them.
             folder = workspace.local_folder / path
             if not _match_their_checksums(folder, manifest):
@@ -134,7 +136,7 @@ def ensure_tokens(
     """Gives the manifest of a corpus's token files, and first prepares them unless they exist and are valid."""
     path = data_path(data_key)
     with workspace.lock(f"data-{data_key}"):
-        manifest = _valid_manifest(workspace, path, warn) or _prepare(workspace, path, data, on_progress, warn)
+        manifest = _valid_manifest(workspace, path, data, warn) or _prepare(workspace, path, data, on_progress, warn)
         manifest = _checked(workspace, path, manifest, data)
     warn_if_moved(data, manifest.get("commit"), warn)
     return manifest
