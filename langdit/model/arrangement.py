@@ -39,6 +39,7 @@ class Stack(nn.Module):
 def block_order(spec: RunSpec) -> list[int]:
     """Returns the index of each layer's block. It runs a spare copy of the arrangement on blocks that do nothing."""
     arrangement = build_part("network", spec, "arrangement")
+    name = spec.parts["network"].name
     h = torch.ones(_TRACED_ROWS, spec.data.length, spec.model.width)
     conditioning = torch.ones(_TRACED_ROWS, spec.model.conditioning) if spec.traits.conditioned else None
 
@@ -56,9 +57,9 @@ def block_order(spec: RunSpec) -> list[int]:
     # Named, so that an arrangement which draws noise changes no later layer's starting weights.
     order = named("block order", traced, True)
     if not order:
-        raise InputError(f"the network '{spec.model.network}' runs no block, so their settings would have no effect.")
+        raise InputError(f"the network '{name}' runs no block, so their settings would have no effect.")
     if named("block order", traced, False) != order:
-        raise changed_order(spec.model.network, order)
+        raise changed_order(name, order)
     return order
 
 

@@ -56,6 +56,7 @@ class Network(nn.Module):
         if self._traits.conditioned:
             self.noise_embedding = named("noise_embedding", NoiseEmbedding, model.conditioning)
         self._settings = model
+        self._arrangement_name = spec.parts["network"].name
         self._order = block_order(spec)
         self.blocks = build_layers(spec, self._order)
         self.arrangement = build_part("network", spec, "arrangement")
@@ -101,7 +102,7 @@ class Network(nn.Module):
         def run(index: int, h: Tensor, conditioning: Tensor | None) -> Tensor:
             expected, layer = next(waiting, (None, None))
             if layer is None or index != expected:
-                raise changed_order(self._settings.network, order)
+                raise changed_order(self._arrangement_name, order)
             length = h.shape[1] if cache is None else cache.length
             cos, sin = rotary_tables(length, self._head_width, h.device, dtype)
             # Only around the block, so that the arrangement's own layers keep the residual stream in float32.
@@ -113,10 +114,10 @@ class Network(nn.Module):
                 cached: Tensor = layer(h, conditioning, cos[here], sin[here], cache=cache)
                 return cached
 
-        h = self.arrangement(h, conditioning, [partial(run, index) for index in range(count)])
+        arranged: Tensor = self.arrangement(h, conditioning, [partial(run, index) for index in range(count)])
         if next(waiting, None) is not None:
-            raise changed_order(self._settings.network, order)
-        return h
+            raise changed_order(self._arrangement_name, order)
+        return arranged
 
     def skipped_backward_flops(self, length: int) -> float:
         """Counts the FLOPs a token by which the layers' backward pass is less than twice their forward pass.

@@ -188,6 +188,7 @@ def test_layers_without_a_gradient_cost_only_their_forward_pass(formulation, loa
     assert counted_cost(spec).training_flops == pytest.approx(expected - 2 * (block.flops + block.row_flops / 8))
 
 
+@pytest.mark.slow
 def test_the_micro_batch_and_matching_follow_the_layers(sweep_with):
     deep = {"from": "R1", "set": {"model.network": "stack"}, "match": {"flops": "R1", "by": "model.depth"}}
     small = {"from": "R1", "set": {"model.network": "stack"}, "match": {"parameters": "R1", "by": "model.depth"}}
@@ -273,6 +274,7 @@ def test_the_examples_stay_on_the_device(network, load):
     assert hidden.device == device
 
 
+@pytest.mark.slow
 def test_shared_blocks_survive_resuming_averaging_and_loading(tmp_path, scorer, workspace):
     settings = AUTOREGRESSIVE | {"model.depth": 3, "model.network": "shared", "train.optimizer": "muon"}
     plugin = EXAMPLES / "shared_blocks.py"
