@@ -1,7 +1,6 @@
 """Training times whose logit is normal, so that most rows have a middling amount of noise."""
 
 import torch
-from torch import Tensor, nn
 
 from langdit import plugins
 
@@ -12,10 +11,10 @@ class Options(plugins.Settings):
 
 
 @plugins.times("logit-normal", Options)
-class LogitNormal(nn.Module):
+class LogitNormal(torch.nn.Module):
     def __init__(self, spec: plugins.RunSpec, options: Options) -> None:
         super().__init__()
         self.options = options
 
-    def forward(self, u: Tensor) -> Tensor:
+    def forward(self, u: torch.Tensor) -> torch.Tensor:
         return torch.sigmoid(self.options.mean + self.options.deviation * torch.special.ndtri(u))

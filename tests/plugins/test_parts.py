@@ -8,6 +8,9 @@ import textwrap
 
 import pandas as pd
 import pytest
+import torch
+import yaml
+from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import langdit
@@ -33,6 +36,7 @@ from tests.support import (
     write_sweep,
 )
 
+STACK = ROOT / "sweeps" / "examples" / "stack.yaml"
 EVERY_KIND = """
 import torch
 from torch import nn
@@ -151,10 +155,6 @@ def test_the_example_rung_trains_alone_and_its_source_is_its_identity(tmp_path, 
 def test_the_examples_stack_as_rungs(tmp_path, scorer, workspace):
     options = ["--scale", write_sweep(tmp_path, scorer).with_name("mini.yaml"), "--seeds", "1"]
     options += ["--only", "R1,R7,attention,block,norm,gates,optimizer,sampler,linear,bigram"]
-    (plan,) = plan_sweeps(["examples"])
-    assert {path.name for path in (ROOT / "sweeps" / "examples").glob("*.py")} == {
-        plugin.label.rpartition("/")[2] for plugin in plan.plugins
-    }
     output, errors = run_here("examples", *options)
     assert "9 run(s) to do" in errors  # The sampler's rung is the optimiser's run.
     assert "Distinct n-grams: higher is better" in output
@@ -174,6 +174,33 @@ def test_the_examples_stack_as_rungs(tmp_path, scorer, workspace):
     assert langdit_here("report", "examples", *options, "--out", tmp_path / "report")[0] == 0
     contrasts = pd.read_csv(tmp_path / "report" / "contrasts.csv")
     assert set(contrasts[contrasts["metric"] == "distinct"]["variant"]) == set(by_variant.index) - {"R1", "R7"}
+
+
+def test_every_example_is_in_a_sweep():
+    (plan,) = plan_sweeps(["examples"])
+    used = {plugin.label.rpartition("/")[2] for plugin in plan.plugins}
+    stacked = {*yaml.safe_load(STACK.read_text())["plugins"], "codebook.py"}
+    assert {path.name for path in STACK.parent.glob("*.py")} == used | stacked
+    assert len(stacked) == 8
+    assert max(len(STACK.with_name(name).read_text().splitlines()) for name in stacked) <= 20
+
+
+@pytest.mark.slow
+def test_eight_ideas_stack_as_rungs(tmp_path, scorer, workspace, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = torch.randn(257, 16, generator=torch.Generator().manual_seed(0))
+    save_file({"embedding": table}, "codebook.safetensors")
+    scale = write_sweep(tmp_path, scorer).with_name("mini.yaml")
+    run_here(STACK, "--scale", scale, "--seeds", "1", "--set", "model.depth=2", "--set", "train.decay_from=4")
+    runs, metrics, evaluations, _ = langdit.analysis.load(workspace)
+    assert evaluations["nelbo"].nunique() == 9
+    runs = runs.set_index("variant")
+    assert runs.loc["unet", "parameters"] == runs.loc["R1", "parameters"] + 1
+    assert runs.loc["shared", "parameters"] < runs.loc["R1", "parameters"]
+    for name in ("unet", "shared"):
+        logged_names = set(metrics[metrics["variant"] == name]["metric"])
+        assert {"train/term/z-loss", "train/term/label-smoothing"} <= logged_names
+        assert torch.equal(final_state(run_folder(workspace, name))["ema"]["embedding"], table)
 
 
 def test_the_manuals_ladder_with_an_attention_and_muon(tmp_path, scorer, workspace):
