@@ -74,7 +74,7 @@ def test_the_error_of_a_stratified_mean_is_its_spread_over_repeats():
 
 @pytest.mark.parametrize(
     "change",
-    [{}, PLAID, UNIFORM, MASKED, AUTOREGRESSIVE],
+    [{}, PLAID, pytest.param(UNIFORM, marks=pytest.mark.slow), MASKED, AUTOREGRESSIVE],
     ids=["langflow", "plaid", "uniform", "masked", "ar"],
 )
 def test_the_stored_error_is_the_spread_over_evaluation_seeds(change, tmp_path, scorer, workspace):

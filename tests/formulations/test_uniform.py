@@ -68,6 +68,7 @@ def test_the_ordinary_posterior_is_a_poor_denoiser():
     assert float(nelbo(model, tokens(10_000))["diffusion"].mean()) == pytest.approx(2.75, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_nelbo_is_that_of_enumeration_and_a_bound():
     """The network sees its context here, which the estimator's forced positions must not bias."""
     model = busy_model(UNIFORM, {"model.vocab_rows": 3, "data.length": 4}).eval().requires_grad_(False)

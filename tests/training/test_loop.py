@@ -33,7 +33,14 @@ from tests.support import (
 
 EVERY = pytest.mark.parametrize(
     "change",
-    [RUNGS["R7"], PLAID, FLM, UNIFORM, MASKED, AUTOREGRESSIVE, RUNGS["R7"] | {"train.optimizer": "muon"}],
+    [
+        RUNGS["R7"],
+        PLAID,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (FLM, UNIFORM)),
+        MASKED,
+        AUTOREGRESSIVE,
+        RUNGS["R7"] | {"train.optimizer": "muon"},
+    ],
     ids=["langflow", "plaid", "flm", "uniform", "masked", "autoregressive", "muon"],
 )
 
