@@ -16,7 +16,8 @@ _CPU_BLOCK_BYTES = 800 * 2**20
 _MAX_GPU_BLOCK_BYTES = 12 * 2**30
 _BLOCK_SHARE_OF_GPU = 1 / 6
 _MAX_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
-_MAPPED_CPU_LOGITS = 2**23
+_MAPPED_CPU_LOGITS = 2**24
+"""Blocks under 32 MiB would come from the heap, and fragment it: with half as many, the peak was 1.7 GiB higher."""
 _MAPPED_PIECES_OF_GPU_BLOCK = 8
 """Autograd keeps several copies of the logits that a function is applied to, so it gets smaller blocks."""
 _DRAW_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
