@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 class _Request(NamedTuple):
-    count: Callable[[RunSpec], object]
+    function: Callable[[RunSpec], object]
     plugins: list[Plugin]
     settings_json: bytes
     environment: dict[str, str]
@@ -90,4 +90,4 @@ def _count(request: _Request) -> object:
     sys.path[:] = request.import_path
     activate(request.plugins)
     digests = [plugin.digest for plugin in request.plugins]
-    return request.count(spec_from(from_json(request.settings_json), digests))
+    return request.function(spec_from(from_json(request.settings_json), digests))

@@ -47,7 +47,7 @@ def test_two_workers_give_the_run_of_one(tmp_path, scorer, workspace, monkeypatc
     # Muon rounds to bfloat16, so a difference in the last bit can grow to a thousandth of its rate.
     changes["muon"] |= {"train.optimizer_options.lr": 1e-3, "eval.sampler": "heun"}
     save_file({"embedding": torch.arange(257 * 16.0).sin().view(257, 16)}, tmp_path / "table.safetensors")
-    changes["frozen"] = {"train.init_from": "table.safetensors", "train.freeze": ["embedding", "network.head"]}
+    changes["frozen"] = {"train.init_from": "table.safetensors", "train.freeze": ["embedding", "*.head_norm"]}
     mix = [{"source": "corpus.txt", "weight": 2}, {"source": "sotu", "max_documents": 1}]
     changes["mixed"] = {"data.mix": mix, "data.held_out": {"source": "corpus.txt", "held_out_every": 20}}
     changes["loss"] = PLAID | LEARNED

@@ -49,7 +49,10 @@ def frozen_parameters(model: LanguageModel) -> list[nn.Parameter]:
 
 def freeze(model: LanguageModel) -> list[nn.Parameter]:
     """Turns off the gradients of the parameters that `train.freeze` names, and returns those."""
-    return [parameter.requires_grad_(False) for parameter in frozen_parameters(model)]
+    frozen = frozen_parameters(model)
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    return frozen
 
 
 def weights_of(model: LanguageModel) -> tuple[Weight, ...]:

@@ -34,7 +34,7 @@ def _described(key: str, tensor: Tensor) -> StoredTensor:
         is_float=tensor.is_floating_point(),
         is_finite=bool(values.isfinite().all()),
         has_zero_row=values.ndim == 2 and not values.any(1).all(),
-        checksum=zlib.crc32(values.contiguous().numpy()),
+        checksum=zlib.crc32(values.contiguous().numpy().data),
     )
 
 
