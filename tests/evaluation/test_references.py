@@ -17,7 +17,10 @@ from langdit.training.distributed import DistributedContext
 from langdit.workspace.workspace import Workspace
 
 CORPUS = SimpleNamespace(
-    settings=DataSettings(), checksum="", tokenizer=ByteTokenizer(), held_out_rows=lambda *_: np.arange(4)[None]
+    settings=DataSettings(),
+    reference_checksum="",
+    tokenizer=ByteTokenizer(),
+    held_out_rows=lambda *_: np.arange(4)[None],
 )
 
 
