@@ -229,7 +229,11 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
     }
     keys = {base.variant_key}
     for key, value in base.settings.items():
-        if key.startswith(("eval.", "resources.", "report.")) or key in unused:
+        # The parts of the loss need plugins, and the last two need stored weights.
+        if (
+            key.startswith(("eval.", "resources.", "report.", "loss.", "train.init_from", "train.freeze"))
+            or key in unused
+        ):
             continue
         changed = words.get(key, another_value(value))
         new = from_text(tmp_path, "ladder: {R1: {}}", assignments=[f"{key}={changed}"])["R1"].variant_key
