@@ -145,7 +145,7 @@ class Plaid(Formulation):
 
     def probe_levels(self, t: Tensor) -> Tensor:
         """Even steps between the end points, since the schedule's shape starts at random."""
-        lowest, highest = self.noise_level(t.new_tensor([0, 1]))[0]
+        lowest, highest = self.noise_level(t.new_tensor([0, 1]))[0].unbind()
         return lowest + (highest - lowest) * t
 
     def _highest_level(self) -> Tensor:
