@@ -107,12 +107,15 @@ def _sample_reader(samples: pd.DataFrame) -> SampleReader:
 
 
 def _under_one_evaluation(runs: pd.DataFrame) -> pd.DataFrame:
-    """Reads all rungs under the evaluation that most runs have, since they may come from several studies."""
+    """Reads all rungs under the evaluation that most runs have, since they may come from several studies.
+
+    A run keeps its held-out corpus, since its row says which text it is contrasted on.
+    """
     if runs["change"].str.contains(r"\beval\.").any():
         return runs
     runs = runs.copy()
     columns = [column for column in map(str, runs) if column.startswith(("eval.", "evaluation_ids", "compared_steps"))]
-    for _, alike in runs.groupby(["grid", "formulation.name"]):
+    for _, alike in runs.groupby(list(runs.filter(["grid", "formulation.name", "held_out_pin"])), dropna=False):
         ids = list(map(tuple, alike["evaluation_ids"]))
         usual = alike.iloc[ids.index(Counter(ids).most_common()[0][0])]
         for column in columns:

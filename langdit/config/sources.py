@@ -10,7 +10,7 @@ from langdit.config.content_hashes import HAS_SPLITS, is_local, is_on_the_hub
 from langdit.config.dotted import flatten
 from langdit.config.settings import DataSettings, ReadingSettings
 from langdit.errors import InputError
-from langdit.values import fingerprint
+from langdit.values import Settings, fingerprint
 
 _SHARE_DIGITS = 12
 """Shares are rounded, so that weights which were computed in floating point give the run of the exact ones."""
@@ -72,6 +72,15 @@ class Source:
                 raise
             place = self.setting.replace("data.mix.", "data.mix, entry ") if self.group == "data.mix" else self.group
             raise InputError(f"{place}: {str(error).removeprefix('data.source: ')}") from None
+
+
+class Reading(Settings):
+    """The rows from `start` to before `stop` of a mixture's stream."""
+
+    shares: dict[str, float]
+    """By the names of the sources' token files, in order."""
+    start: int
+    stop: int
 
 
 def training_sources(data: DataSettings) -> list[Source]:

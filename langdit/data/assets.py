@@ -142,9 +142,11 @@ def ensure_tokens(
     return manifest
 
 
-def epochs_of(source: Source, manifest: Mapping[str, Any], spec: RunSpec) -> float:
-    """How often a run goes through one of its sources by its last step."""
-    return source.share * spec.train.last_step * spec.train.batch / row_count(manifest, "train", source.data)
+def epochs_of(source: Source, manifests: Mapping[str, Mapping[str, Any]], run: Run) -> float:
+    """How often a run goes through one of its sources by its last step, together with the runs that it continues."""
+    key = source.key(run.content_hashes)
+    rows = sum(reading.shares.get(key, 0) * (reading.stop - reading.start) for reading in run.readings)
+    return rows / row_count(manifests[key], "train", source.data)
 
 
 def _check_size(manifest: Mapping[str, Any], data: DataSettings, training: int, held_out: int) -> None:
@@ -204,7 +206,7 @@ def check_run_data(workspace: Workspace, manifests: Mapping[str, Mapping[str, An
     _check_one_tokenizer(workspace, {key: manifests[key] for key in keys.values()}, data.tokenizer)
     warnings = []
     for source in trained:
-        epochs = epochs_of(source, manifests[keys[source.setting]], spec)
+        epochs = epochs_of(source, manifests, run)
         if epochs > _MANY_EPOCHS:
             name = source.name if data.mix else "the corpus"
             warnings.append(f"This budget repeats {name} {epochs:,.0f} times, so models may memorise it.")

@@ -100,13 +100,17 @@ class Corpus:
         edge = np.ones((*rows.shape[:-1], 1), np.int64)
         return np.concatenate([edge * self.tokenizer.bos, rows, edge * self.tokenizer.eos], axis=-1)
 
-    def training_rows(self, seed: int, steps: range, rows: range, batch: int) -> NDArray[np.int64]:
+    def training_rows(
+        self, seed: int, steps: range, rows: range, batch: int, offsets: Sequence[int] = ()
+    ) -> NDArray[np.int64]:
         """Gives these rows of these steps' global batches, as [steps, rows, L]. Steps count from 1.
 
-        Each source gives its rows in the order of a run that reads it alone.
+        Each source gives its rows in the order of a run that reads it alone, shifted by its `source_offsets`.
         """
         positions = (np.array(steps)[:, None] - 1) * batch + np.array(rows)
         sources, indices = drawn_sources(seed, [split.share for split in self._train], positions)
+        if offsets:
+            indices += np.array(offsets)[sources]
         for source, split in enumerate(self._train):
             indices[sources == source] = shuffled_rows(seed, "train", len(split.rows), indices[sources == source])
         return self._read(self._train, sources, indices)

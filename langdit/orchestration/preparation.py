@@ -45,11 +45,11 @@ def _describe_mixtures(runs: Sequence[Run], manifests: Manifests) -> list[str]:
     """Says for each mixture which variants train on it, and each source's share and epochs."""
     variants: dict[str, list[str]] = {}
     for run in runs:
-        spec = run.spec()
-        if spec.data.mix:
+        data = run.spec().data
+        if data.mix:
             lines = ""
-            for source in training_sources(spec.data):
-                epochs = epochs_of(source, manifests[source.key(run.content_hashes)], spec)
+            for source in training_sources(data):
+                epochs = epochs_of(source, manifests, run)
                 count = f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
                 lines += f"\n  {100 * source.share:.3g}% of the rows, {count} epochs: {source.name}"
             variants.setdefault(lines, []).append(run.variant)

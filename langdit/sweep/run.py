@@ -14,7 +14,7 @@ from langdit.config.dotted import nest
 from langdit.config.evaluations import Evaluation
 from langdit.config.identity import data_shares
 from langdit.config.settings import DataSettings, ResourceSettings, RunSpec
-from langdit.config.sources import Source, all_sources
+from langdit.config.sources import Reading, Source, all_sources
 from langdit.errors import InputError
 from langdit.registry.kinds import KINDS
 from langdit.registry.metrics import METRICS, Metric
@@ -108,6 +108,8 @@ class Run(Settings):
     parent_generation: str | None = FIRST_GENERATION
     continued_at: tuple[int, ...]
     """The steps that other variants continue from."""
+    earlier_readings: tuple[Reading, ...] = ()
+    """What the runs that it continues have read, if it or one of them has a mixture."""
     start: Start = Start()
     """Which weights are loaded and frozen. A run with a parent has what that loaded, and reads no file itself."""
 
@@ -169,6 +171,13 @@ class Run(Settings):
     def data_shares(self) -> dict[str, float]:
         """The names of the token files that it trains on, each with its share of the rows."""
         return data_shares(self.identity)
+
+    @property
+    def readings(self) -> tuple[Reading, ...]:
+        """All that it has read by its last step, with its own part last."""
+        batch = self.settings["train.batch"]
+        start = self.first_step * batch if self.earlier_readings else 0
+        return *self.earlier_readings, Reading(shares=self.data_shares, start=start, stop=self.last_step * batch)
 
     @property
     def held_out_keys(self) -> set[str]:

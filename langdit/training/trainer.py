@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from langdit.config.rate_schedule import rate_factor
+from langdit.data.order import source_offsets
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
 from langdit.formulations.building import build, check_wiring
@@ -212,10 +213,12 @@ class Trainer:
         """Yields each step after `start` with this worker's tokens. The next few are read in the background."""
         steps = range(start + 1, last + 1)
         groups = [steps[index : index + _PREFETCHED_STEPS] for index in range(0, len(steps), _PREFETCHED_STEPS)]
+        seed = self._run.seed
+        offsets = source_offsets(seed, self._run.readings)
         with ThreadPoolExecutor(1) as reader:
 
             def read(group: range) -> Future[Any]:
-                return reader.submit(self._corpus.training_rows, self._run.seed, group, rows, self._spec.train.batch)
+                return reader.submit(self._corpus.training_rows, seed, group, rows, self._spec.train.batch, offsets)
 
             upcoming = read(groups[0])
             for index, group in enumerate(groups):

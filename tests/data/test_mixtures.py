@@ -13,6 +13,7 @@ import langdit
 from langdit import analysis
 from langdit.api.study_lookup import plans_of, request_of
 from langdit.config.settings import DataSettings
+from langdit.config.sources import Reading
 from langdit.data import assets, order
 from langdit.data.order import drawn_sources
 from langdit.data.prepare import prepare_tokens
@@ -248,6 +249,47 @@ def test_a_continued_run_is_not_evaluated_on_what_its_parent_trained_on(sweep):
         planned(sweep(variants={"first": {"data.source": "c.txt"}, "then": child}))
 
 
+def test_a_plain_run_between_does_not_hide_what_a_mixture_trained_on(sweep):
+    variants = {
+        "first": {"data.mix": MIX},
+        "second": {"data.source": "a.txt", "train.continue_from": {"variant": "first", "step": 4}},
+        "third": {"data.source": "b.txt", "train.continue_from": {"variant": "second", "step": 8}},
+    }
+    assert planned(sweep(variants=variants)).variants["third"].parent_run_id
+    variants["third"]["data.held_out_every"] = 7
+    with pytest.raises(InputError, match="through first, held-out text would be trained on"):
+        planned(sweep(variants=variants))
+
+
+def test_a_continued_run_reads_each_source_on_from_where_its_parents_left_it(sweep, tmp_path, workspace, monkeypatch):
+    folders = {letter: numbered(tmp_path, letter, 200) for letter in "ab"}
+    variants = {
+        "first": {"data.source": "a.txt", "train.steps": 6},
+        "second": {"data.mix": EVEN, "train.continue_from": {"variant": "first", "step": 6}, "train.batch": 4},
+        "third": {"data.source": "b.txt", "train.continue_from": {"variant": "second", "step": 12}, "train.steps": 14},
+    }
+    read = []
+    step = TrainStep.step
+    monkeypatch.setattr(TrainStep, "step", lambda *given: read.extend(names(given[2])) or step(*given))
+    _, errors = run_here(sweep({"data.held_out_every": 10, "eval.probes": []}, variants))
+    assert len(read) == 6 * 8 + 6 * 4 + 2 * 8
+    for letter, rows in {"a": 6 * 8 + 6 * 2, "b": 6 * 2}.items():
+        own = [name for name in read if name[0] == letter]
+        assert own == names(corpus_of(folders[letter]).training_rows(1, range(1, 2), range(len(own)), len(own)))
+        assert f"50% of the rows, {rows / 180:.3g} epochs: {tmp_path / letter}.txt" in errors
+
+
+@pytest.mark.parametrize("start", [5, 2**14, 50_000])
+def test_the_offsets_are_a_count_of_the_rows_that_were_read(start):
+    before, after = {"a": 0.9, "b": 0.1}, {"a": 0.2, "b": 0.3, "c": 0.5}
+    read, skipped = (
+        np.bincount(drawn_sources(3, list(shares.values()), np.arange(start))[0], minlength=3)
+        for shares in (before, after)
+    )
+    readings = [Reading(shares=before, start=0, stop=start), Reading(shares=after, start=start, stop=10**6)]
+    assert order.source_offsets(3, readings) == (read - skipped).tolist()
+
+
 def test_a_copy_of_the_held_out_file_is_refused_and_shared_documents_are_counted(sweep, tmp_path, workspace):
     write(tmp_path / "folder" / "books.txt", documents(100, 9))
     write(tmp_path / "folder" / "copy.txt", documents(100, 3))
@@ -351,6 +393,22 @@ def test_one_run_on_two_held_out_corpora_has_the_figures_of_each(sweep, workspac
     own = together[together["evaluation_id"] == runs["evaluation_ids"][1][0]]
     assert set(own["nelbo"]) == {nelbo}
     assert together["nelbo"].nunique() == 2
+
+
+@pytest.mark.slow
+def test_a_ladder_from_several_studies_reads_each_rung_on_its_latest_corpus(sweep, scorer, workspace, tmp_path):
+    ladder = {"R1": {}, "R2": {"data.mix": EVEN}, "R3": {"model.norm": "rms"}}
+    ladder |= {"R4": {"model.qk_norm": True}, "R5": {"model.cond_factor": 2}}
+    common = {"data.mix": MIX, "report.metric": "nelbo", "eval.probes": []}
+    run_here(write_sweep(tmp_path, scorer, common, ladder=ladder))
+    run_here(write_sweep(tmp_path, scorer, common | ON_C, ladder=ladder), "--only", "R1,R2")
+    tables = analysis.load(workspace)
+    tables.evaluations["nelbo"] = np.where(tables.evaluations["held_out"] == "", 77.0, 44.0)
+    with pytest.warns(UserWarning) as warned:
+        lines = analysis.ladder_table(tables).to_markdown().splitlines()
+    assert any("held-out text of R3" in str(each.message) for each in warned)
+    for name, nelbo in {"R1": "44.0", "R2": "44.0", "R3": "77.0"}.items():
+        assert nelbo in next(line for line in lines if line.startswith(f"| {name}"))
 
 
 def test_a_resumed_mixture_is_the_uninterrupted_one_though_its_files_are_gone(sweep, workspace, tmp_path):

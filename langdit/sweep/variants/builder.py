@@ -124,9 +124,10 @@ class VariantBuilder:
     def _refuse_inherited_leaks(self, child: Variant, parent: Variant | None, prefix: str) -> None:
         """A continued run has also trained on the corpora of the runs before it."""
         data = child.spec.data
-        while parent is not None and (data.mix or data.held_out or parent.spec.data.mix):
+        while parent is not None:
             try:
-                refuse_leaks(data, child.content_hashes, parent.spec.data, parent.content_hashes, self._hasher)
+                if data.mix or data.held_out or parent.spec.data.mix:
+                    refuse_leaks(data, child.content_hashes, parent.spec.data, parent.content_hashes, self._hasher)
             except InputError as error:
                 raise InputError(f"{prefix} through {parent.base_name}, {error}") from None
             parent = parent.parent

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from langdit.config.dotted import flatten, show
 from langdit.config.evaluations import Evaluation, evaluations_of, further_metrics, probes_of
-from langdit.config.identity import training_identity
+from langdit.config.identity import data_shares, training_identity
 from langdit.config.settings import RunSpec
+from langdit.config.sources import Reading
 from langdit.registry.metrics import Metric
 from langdit.sweep import costs
 from langdit.sweep.run import MicroBatchSizing, Run
@@ -75,6 +76,17 @@ class Variant:
     def key(self) -> str:
         """The fingerprint of its identity."""
         return fingerprint(self.identity)
+
+    @cached_property
+    def earlier_readings(self) -> tuple[Reading, ...]:
+        """What the variants that it continues have read. Until one has a mixture, the step alone gives the place."""
+        parent = self.parent
+        if parent is None or not (parent.earlier_readings or "data.mix" in parent.identity | self.identity):
+            return ()
+        train = parent.spec.train
+        start = train.first_step * train.batch if parent.earlier_readings else 0
+        stop = self.spec.train.first_step * train.batch
+        return *parent.earlier_readings, Reading(shares=data_shares(parent.identity), start=start, stop=stop)
 
     @cached_property
     def evaluations(self) -> tuple[Evaluation, ...]:
@@ -182,6 +194,7 @@ def _described(variant: Variant) -> dict[str, Any]:
         "change": variant.change,
         "parameters": variant.parameters,
         "parent_variant": variant.parent.name if variant.parent else None,
+        "earlier_readings": variant.earlier_readings,
         "start": variant.start,
         "settings": flatten(spec),
         "content_hashes": dict(variant.content_hashes),
