@@ -364,6 +364,14 @@ def test_the_parts_are_counted(parts, name):
         assert with_parts.training_flops - without.training_flops == pytest.approx(own, rel=1e-5)
 
 
+@pytest.mark.parametrize("times", ["clean", "noisy"])
+def test_the_head_of_a_masked_model_is_counted_at_the_share_that_its_times_mask(parts, times):
+    spec = tiny_spec(MASKED, {"loss.times": times, "train.batch": 256, "data.length": 32})
+    model = build(spec, 0)
+    counted = count_flops(lambda: model.loss(batch_for(model), model.vocabulary(plain=True)).value.backward())
+    assert counted_cost(spec).training_flops * 256 * 32 == pytest.approx(counted, rel=0.01)
+
+
 def test_the_pass_for_plaids_schedule_is_counted(parts):
     spec = tiny_spec(PLAID, {"loss.times": "same", "model.width": 64, "data.length": 32})
     model = build(spec, 0)

@@ -13,10 +13,13 @@ from langdit.config.cost_formulas import EARLIEST_TIME
 from langdit.config.settings import RunSpec
 from langdit.formulations.discrete.base import Discrete
 from langdit.formulations.language_model import Batch, Loss, Sampling
+from langdit.formulations.loss_parts import LossParts
 from langdit.model.head.vocabulary import Features, Vocabulary
 from langdit.model.randomness import Draws, to_device
 from langdit.registry.table import implements
 from langdit.registry.traits import MASKED
+
+_COUNTED_TIMES = 1024
 
 _END_TIME = 1e-5
 
@@ -149,7 +152,15 @@ class Masked(Discrete):
         return tokens.view(-1, length)
 
     def loss_part_flops(self, call_flops: float) -> float:
-        return self.loss_parts.counted_flops(self.spec, self.device, formulas.MASKED_SHARE)
+        """Other times mask another share of the tokens, and only masked tokens need the head."""
+        share = formulas.MASKED_SHARE
+        if self.loss_parts.chosen("times"):
+            with torch.device("cpu"), torch.no_grad():  # The model may be on the meta device.
+                u = (torch.arange(_COUNTED_TIMES, dtype=torch.float64) + 0.5) / _COUNTED_TIMES
+                t = EARLIEST_TIME + (1 - EARLIEST_TIME) * LossParts(self.spec).times(u)
+            share = (1 - EARLIEST_TIME) * float(t.mean())
+        head = 3 * 2 * self.output_layer().weight.numel()
+        return self.loss_parts.counted_flops(self.spec, self.device, share) + (share - formulas.MASKED_SHARE) * head
 
     def counted_cost(self) -> formulas.ModelCost:
         other_calls = {nfe: self._steps(nfe) + 1 for nfe in self.spec.eval.nfe if self._steps(nfe) != nfe}
