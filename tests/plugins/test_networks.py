@@ -304,3 +304,11 @@ def test_compiled_layers_share_their_gradients(load):
     assert_close(loss_of(compiled), loss_of(eager))
     for ours, theirs in zip(compiled.parameters(), eager.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad)
+
+
+def test_a_pattern_freezes_a_shared_block_only_by_the_name_that_the_plan_lists(load):
+    load()
+    shape = {"model.depth": 2, "model.network": "ordered", "model.network_options.order": (0, 0, 1)}
+    model = busy_model(shape, {"train.freeze": ["network.blocks.*1"]})  # The second layer of block 0 is 0_1.
+    TrainStep(model, 0, DistributedContext(), 8)
+    assert {name.split(".")[2] for name, each in model.named_parameters() if not each.requires_grad} == {"1"}

@@ -122,6 +122,15 @@ def test_a_stored_run_gives_the_weights_that_load_does(tmp_path, sweep, fixture,
     assert run.start.warnings == ()
 
 
+def test_a_checkpoint_from_before_networks_is_known_to_be_a_stack(sweep):
+    (source,) = (FIXTURES / "format-3" / "workspace" / "trials").glob("R1-seed1-*")
+    model = langdit.load(source).spec.model
+    sizes = {f"model.{key}": getattr(model, key) for key in ("width", "depth", "heads", "cond_width")}
+    settings = sizes | {"train.init_from": str(source), "model.network": "unet"}
+    run = planned(sweep(settings, plugins=[str(ROOT / "sweeps" / "examples" / "unet.py")]))
+    assert "trained with model.network: stack" in run.start.warnings[0]
+
+
 def test_a_release_is_loaded_under_our_names_with_a_warning_of_its_codebooks_scale(tmp_path, sweep, workspace):
     release = shutil.copytree(FIXTURES / "langflow-tiny", tmp_path / "release")
     (release / "model.py").write_text("raise SystemExit")

@@ -43,7 +43,8 @@ class ModelWeights(NamedTuple):
 
 def frozen_parameters(model: LanguageModel) -> list[nn.Parameter]:
     """Returns the parameters that `train.freeze` names. Any name of a tied weight freezes it."""
-    named = dict(model.named_parameters(remove_duplicate=False))
+    # By the names that the plan and the identity have. A shared block has others in its later layers.
+    named = {name: each for name, each in model.state_dict(keep_vars=True).items() if isinstance(each, nn.Parameter)}
     return list(dict.fromkeys(named[name] for name in matching(model.spec.train.freeze, named)))
 
 

@@ -107,12 +107,10 @@ def _check_tokens(spec: RunSpec, loaded: Collection[Weight], stored: StoredWeigh
 def _other_settings(spec: RunSpec, loaded: Collection[Weight], stored: StoredWeights) -> Iterator[str]:
     """Changing these may be the experiment, so they are warned of and not refused."""
     ours = flatten(spec)
-    layers = [kind.chosen_by for kind in KINDS.values() if kind.chosen_by.startswith("model.")]
-    differing = [
-        f"{key}: {show(stored.settings[key])}"
-        for key in (*_UNSEEN_IN_SHAPES, *layers)
-        if key in ours and stored.settings.get(key, ours[key]) != ours[key]
-    ]
+    layers = {kind.chosen_by: kind.default for kind in KINDS.values() if kind.chosen_by.startswith("model.")}
+    theirs = layers | stored.settings if stored.settings else {}  # A checkpoint lacks the kinds that came after it.
+    compared = [key for key in (*_UNSEEN_IN_SHAPES, *layers) if key in ours and key in theirs]
+    differing = [f"{key}: {show(theirs[key])}" for key in compared if theirs[key] != ours[key]]
     names = [name for weight in loaded for name in weight.names]
     if differing and matching(["network.blocks"], names):
         yield f"the loaded weights were trained with {listed(differing)}, so here they compute something else."
