@@ -11,11 +11,13 @@ from scipy import stats
 
 import langdit
 from langdit.data.tokenizer import TrainedTokenizer, fetch_tokenizer
+from langdit.evaluation import model_evaluator
 from langdit.evaluation.model_evaluator import stratified_error
 from langdit.model.randomness import Draws
 from tests.support import (
     AUTOREGRESSIVE,
     CPU,
+    FLM,
     MASKED,
     PLAID,
     UNIFORM,
@@ -85,6 +87,28 @@ def test_the_stored_error_is_the_spread_over_evaluation_seeds(change, tmp_path, 
     assert len(rows) == 24
     for name in ("nelbo", "nelbo_byte"):
         assert 0.65 < rows[name].std() / math.sqrt((rows[f"{name}_se"] ** 2).mean()) < 1.35
+
+
+def test_without_noise_the_error_is_too_large_by_the_root_of_seven():
+    """Neighbours differ by a whole stratum, which has the variance 1/12: (1 + 2/12)/2 = 7/12."""
+    t = (np.arange(200) + np.random.default_rng(0).random((2000, 200))) / 200
+    assert np.mean([stratified_error(row) for row in t]) == pytest.approx(7**0.5 * t.mean(1).std(), rel=0.05)
+
+
+@pytest.mark.slow
+def test_flms_stored_error_is_its_spread_but_for_the_trend_between_strata(tmp_path, scorer, workspace, monkeypatch):
+    """Barely trained, its loss follows the level and little else. That trend counts as noise, which errs safely."""
+    seen = []
+    monkeypatch.setattr(model_evaluator, "stratified_error", lambda row: seen.append(row) or stratified_error(row))
+    write_corpus(tmp_path / "corpus.txt", 2000)
+    asked = {"eval.nelbo_rows": 128, "eval.samples": 2, "eval.nfe": 1, "eval.probes": []}
+    run_here(write_sweep(tmp_path, scorer, FLM | asked, grid={"eval.seed": list(range(24))}))
+    rows = langdit.analysis.load(workspace).evaluations.drop_duplicates("eval_seed")
+    losses = np.array([row for row in seen if np.isclose(np.mean(row), rows["nelbo"]).any()])
+    assert losses.shape == (24, 128)
+    of_trend = stratified_error(losses.mean(0)) ** 2
+    stored = (rows["nelbo_se"] ** 2).mean()
+    assert 0.65 < rows["nelbo"].std() / math.sqrt(stored - of_trend) < 1.35
 
 
 @pytest.mark.parametrize("own_tokenizer", [False, True])

@@ -6,11 +6,13 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
+from safetensors.numpy import save_file
 
 from langdit.config.dotted import flatten, nest
 from langdit.config.settings import ModelSettings, RunSpec
@@ -211,6 +213,15 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
     words |= {"data.source": "lab/corpus", "data.tokenizer": "gpt2", "model.heads": 4, "model.width": 64}
     words |= {"data.mix": "[{source: sotu}, {source: lab/corpus}]"}
     words |= RUNGS["R7"] | {"train.optimizer": "muon", "train.decay_floor": 0.1}
+    of_plugins = {"loss.times": "logit-normal", "loss.weight": "min-snr", "loss.terms": "z-loss"}
+    of_plugins |= {"model.network": "shared"}
+    examples = ("logit_normal", "min_snr", "z_loss", "shared_blocks")
+    plugins = [str(ROOT / "sweeps" / "examples" / f"{name}.py") for name in examples]
+    stored = tmp_path / "stored.safetensors"
+    table = np.ones((257, base.settings["model.width"]), np.float32)
+    save_file({"embedding": table, "network.head.weight": table}, stored)
+    words |= of_plugins | {"train.init_from.path": stored, "train.init_from.only": "embedding"}
+    words |= {"train.freeze": "embedding"}
     unused = {
         "shortcut.value",
         "self_cond.value",
@@ -220,7 +231,6 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
         "model.ff",
         "model.attention",
         "model.block",
-        "model.network",
         "data.held_out",
         "data.transitions",  # It needs a chain, whose tests show that its table is in the identity.
     }
@@ -229,14 +239,15 @@ def test_every_training_setting_is_part_of_the_identity(tmp_path):
     }
     keys = {base.variant_key}
     for key, value in base.settings.items():
-        # The parts of the loss need plugins, and the last two need stored weights.
-        if (
-            key.startswith(("eval.", "resources.", "report.", "loss.", "train.init_from", "train.freeze"))
-            or key in unused
-        ):
+        if key.startswith(("eval.", "resources.", "report.")) or key in unused:
             continue
         changed = words.get(key, another_value(value))
-        new = from_text(tmp_path, "ladder: {R1: {}}", assignments=[f"{key}={changed}"])["R1"].variant_key
+        assignments = [f"{key}={changed}"] + [f"train.init_from.path={stored}"] * (key == "train.init_from.only")
+        sweep = f"ladder: {{R1: {{}}}}\nplugins: {plugins if key in of_plugins else []}"
+        run = from_text(tmp_path, sweep, assignments=assignments)["R1"]
+        if key in of_plugins:  # Its plugin alone would move the key.
+            assert run.identity[key] == run.settings[key]
+        new = run.variant_key
         assert new not in keys, key
         keys.add(new)
     assert len(keys) > 30
