@@ -6,6 +6,7 @@ built-in one of the same name. A model with a plugin in it is counted by buildin
 In the shapes below, B is rows, L tokens, d `spec.model.width`, and c `spec.model.conditioning`.
 """
 
+import inspect
 import re
 import traceback
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from langdit.formulations.gaussian.noise import add_noise, alpha_sigma, euler_st
 from langdit.formulations.gaussian.one_hot import OneHotFormulation
 from langdit.formulations.gaussian.plaid import Plaid
 from langdit.formulations.language_model import Batch, Given, LanguageModel, Loss, RateGroup, Sampling
-from langdit.formulations.loss_parts import LossParts
+from langdit.formulations.loss_parts import LOSS_KINDS, LossParts
 from langdit.model.arrangement import Blocks
 from langdit.model.assembly import build_part
 from langdit.model.cache import KeyValueCache
@@ -118,6 +119,11 @@ def _decorator(kind: str, name: str, options: type[Settings] | None, **described
     _require_subclass(name, options, Settings)
 
     def decorate(builder: Builder) -> Builder:
+        if kind in (*LOSS_KINDS, "network") and inspect.isfunction(builder):
+            raise InputError(
+                f"'{name}' must be a subclass of torch.nn.Module, and is a function. Make the function its forward, "
+                "and give it an __init__(self, spec)."
+            )
         _register(Part(kind, name.lower(), builder, options or Settings, options is not None, **described))
         return builder
 

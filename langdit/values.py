@@ -79,6 +79,11 @@ def parse_amount(text: str) -> float:
     return float(text if share is None else share)
 
 
+def _percentage(value: Any) -> Any:
+    share = parse_share(value)
+    return value if share is None else float(share)
+
+
 def _amount(value: Any) -> str:
     text = str(value).strip()
     with suppress(ValueError):
@@ -134,6 +139,8 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(parse_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+OrPercentage = Annotated[T, BeforeValidator(_percentage)]
+"""A number that may be written as `10%`."""
 Amount = Annotated[str, BeforeValidator(_amount)]
 """A percentage or a number above 0. It is kept as it was written, since `2%` and `2` must be told apart."""
 Encoding = Annotated[str, AfterValidator(_encoding)]

@@ -10,9 +10,10 @@ from typing import Any
 from langdit.cli.weights_view import print_starts, start_entry
 from langdit.config.adaptive import Round, Until
 from langdit.console import print_line, print_table, print_unbroken
+from langdit.sweep.mixtures import variants_by_corpora
 from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.sweep.run import Run
-from langdit.text import duration, file_size
+from langdit.text import duration, file_size, listed
 from langdit.workspace.run_folders.status import activity, run_status
 from langdit.workspace.workspace import Workspace
 
@@ -24,6 +25,7 @@ _ASSUMED_FLOPS = {"cuda": 310e12, "cpu": 45e9, "narrow": 12e9}
 _NARROW_WIDTH = 128
 _ROLLING_CHECKPOINTS = 1
 _RECENT_SECONDS = 120
+_MOST_NAMED = 8
 
 
 def _flops_per_second(run: Run) -> float:
@@ -119,6 +121,15 @@ def print_json(entries: list[Entry], plans: Sequence[SweepPlan] = (), weights: S
     print(json.dumps(document, indent=1))
 
 
+def _print_corpora(plan: SweepPlan) -> None:
+    for corpora, alike in variants_by_corpora(plan).items():
+        print_line(f"The data of {listed(alike, _MOST_NAMED)}", "bold")
+        for share, source in corpora.shares:
+            print_line(f"  {share} of the rows: {source}")
+        print_line(f"  Evaluated on: {corpora.held_out}")
+        print_line()
+
+
 def _print_variants(plans: Sequence[SweepPlan], entries: list[Entry]) -> None:
     first_names: dict[str, str] = {}
     for plan in plans:
@@ -143,6 +154,7 @@ def _print_variants(plans: Sequence[SweepPlan], entries: list[Entry]) -> None:
         columns = ["Variant", "Change", "Parameters", "FLOPs", "Disk", "Hours", "Status"]
         print_table(f"{plan.heading}; figures are for one run", columns, rows, ["Variant", "Change", "Status"])
         print_line()
+        _print_corpora(plan)
         print_starts(plan)
 
 

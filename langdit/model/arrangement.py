@@ -46,12 +46,13 @@ def block_order(spec: RunSpec) -> list[int]:
     def traced(training: bool) -> list[int]:
         order: list[int] = []
 
-        def note(index: int, h: Tensor, conditioning: Tensor | None) -> Tensor:
+        def block(index: int, h: Tensor, conditioning: Tensor | None) -> Tensor:
             order.append(index)
             return h.clone()
 
+        block.__qualname__ = "block"  # Python's error for a call with the wrong arguments names it.
         with torch.no_grad():
-            arrangement.train(training)(h, conditioning, [partial(note, index) for index in range(spec.model.depth)])
+            arrangement.train(training)(h, conditioning, [partial(block, index) for index in range(spec.model.depth)])
         return order
 
     # Named, so that an arrangement which draws noise changes no later layer's starting weights.

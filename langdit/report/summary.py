@@ -84,6 +84,7 @@ class Summary:
             variants.extended_table(findings),
             variants.quality_table(findings),
             variants.sampling_table(findings),
+            appendix.corpora_table(self.plan, findings),
         ]
         if not any(published.COLUMN in table.columns for table in tables):
             tables.append(published.published_table(findings))

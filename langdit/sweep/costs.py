@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from langdit.config.cost_formulas import MODEL_FORMULAS, ModelCost
@@ -13,6 +13,7 @@ from langdit.config.settings import RunSpec
 from langdit.values import fingerprint
 
 if TYPE_CHECKING:
+    from langdit.formulations.weights.cut_off import CutOff
     from langdit.formulations.weights.freezing import ModelWeights
 
 T = TypeVar("T")
@@ -51,6 +52,14 @@ def model_weights(spec: RunSpec) -> ModelWeights:
     from langdit.formulations.weights.freezing import counted_weights
 
     return _counted(counted_weights, spec)
+
+
+def cut_off(spec: RunSpec, fresh_and_frozen: Sequence[str]) -> CutOff:
+    """The weights that have no effect while the named ones keep their starting values. It builds the model."""
+    from langdit.formulations.weights.cut_off import cut_off_weights
+
+    train = spec.train.model_copy(update={"freeze": tuple(fresh_and_frozen)})
+    return _counted(cut_off_weights, spec.model_copy(update={"train": train}))
 
 
 def corrections(spec: RunSpec) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from langdit.values import Count, Encoding, Maybe, SettingError, Settings, Word
+from langdit.values import Count, Encoding, Maybe, SettingError, Settings, Word, parse_share
 
 MARKOV = "markov"
 """The `data.source` whose rows come from a known chain."""
@@ -76,9 +76,10 @@ class CorpusEntry(ReadingSettings):
         return self
 
 
-def _not_a_switch(weight: Any) -> Any:
-    if isinstance(weight, bool):
-        raise ValueError("expected a number, such as 3 or 0.75")
+def _plain_number(weight: Any) -> Any:
+    """A percentage would not be the share that it says, beside a weight of 1 or others that do not add up."""
+    if isinstance(weight, bool) or parse_share(weight) is not None:
+        raise ValueError("expected a number, such as 3 or 0.75. A source's share is its weight over the sum of all")
     return weight
 
 
@@ -86,7 +87,7 @@ class MixEntry(CorpusEntry):
     """An entry of `data.mix`."""
 
     source: Annotated[str, Field(min_length=1)]
-    weight: Annotated[float, Field(ge=0), BeforeValidator(_not_a_switch)] = 1.0
+    weight: Annotated[float, Field(ge=0), BeforeValidator(_plain_number)] = 1.0
 
 
 def _entries(mix: Any) -> Any:

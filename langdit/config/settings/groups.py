@@ -12,6 +12,7 @@ from langdit.values import (
     Count,
     Fraction,
     Maybe,
+    OrPercentage,
     Positive,
     SettingError,
     Settings,
@@ -153,8 +154,8 @@ class TrainSettings(Settings):
     """The step at which warm-up starts, for a run that continues from another."""
     decay_from: Maybe[Whole] = None
     """The step at which decay starts. By default the end of warm-up."""
-    decay_floor: BelowOne = 0.0
-    """The share of the peak learning rate at which the decay ends."""
+    decay_floor: OrPercentage[BelowOne] = 0.0
+    """The share of the peak learning rate at which the decay ends, such as `0.1` or `10%`."""
     ema: BelowOne = 0.9999
     """The largest decay of the weights' moving average."""
     precision: Word[Literal["fp32", "bf16"]] = "fp32"

@@ -1,4 +1,4 @@
-"""The tables of what the results rest on: missing runs, samples, settings, cost and provenance."""
+"""The tables of what the results rest on: corpora, missing runs, samples, settings, cost and provenance."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,9 @@ from langdit.config.identity import is_held_out_setting, is_training_setting
 from langdit.report import formatting, wording
 from langdit.report.tables.table import Table
 from langdit.stats.findings import Findings
-from langdit.text import MISSING, duration
+from langdit.sweep.mixtures import variants_by_corpora
+from langdit.sweep.plan import SweepPlan
+from langdit.text import MISSING, duration, listed
 
 _SAMPLES_SHOWN = 3
 _SAMPLE_CHARACTERS = 240
@@ -17,6 +19,17 @@ _PROVENANCE = (
     *("data_pin", "data_checksum", "scorer_revision", "code_version", "code_revision", "code_digest"),
     *("torch_version", "device_name", "workers", "micro_batch"),
 )
+
+
+def corpora_table(plan: SweepPlan, findings: Findings) -> Table:
+    """Each source's share of the rows, and the held-out corpus, if a variant has a mixture or names that corpus."""
+    rows = []
+    groups = variants_by_corpora(plan)
+    for corpora, alike in groups.items():
+        names = listed([findings.label(name) for name in alike]) if len(groups) > 1 else "All"
+        for share, source in corpora.shares:
+            rows.append({"Variant": names, "Source": source, "Share of rows": share, "Evaluated on": corpora.held_out})
+    return Table("corpora", "What each variant trains on", rows)
 
 
 def missing_table(findings: Findings) -> Table:
