@@ -169,8 +169,9 @@ def _stored_and_frozen_weights(findings: Findings) -> Iterator[str]:
             own.extend(row["init_warnings"])
         if row.get("frozen_parameters", 0) > 0:
             own.append(
-                f"{int(row['frozen_parameters']):,} of {total} parameters are frozen, in {listed(row['train.freeze'])}. "
-                "They count as parameters, and FLOPs leave out what that saves in the network's backward pass."
+                f"{int(row['frozen_parameters']):,} of {total} parameters are frozen, in "
+                f"{formatting.setting(row['train.freeze'])}. They count as parameters, and FLOPs leave out what that "
+                "saves in the network's backward pass."
             )
         remarks += [(variant.label, remark) for remark in own]
     yield from about_variants(remarks)

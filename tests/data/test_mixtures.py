@@ -209,6 +209,7 @@ def test_a_grid_of_mixtures_names_each_as_it_was_written(sweep):
         ({"data.mix": [*MIX, {"source": "c.txt", "weight": -1}]}, "entry 3: weight: '-1'"),
         ({"data.mix": [{"source": "a.txt", "weight": float("nan")}]}, "entry 1: weight"),
         ({"data.mix": [{"source": "a.txt", "weight": True}]}, "entry 1: weight"),
+        ({"data.mix": [{"source": "a.txt", "weight": "70%"}]}, "share is its weight over the sum of all"),
         ({"data.mix": [{"source": "a.txt", "weight": 0}]}, "every weight is 0"),
         ({"data.mix": [{"source": "a.txt", "wieght": 2}]}, "Did you mean 'weight'"),
         ({"data.mix": [{"source": "a.txt", "length": 16}]}, "All entries share data.length"),

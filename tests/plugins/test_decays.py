@@ -40,6 +40,10 @@ def test_a_decay_falls_to_its_floor(decay, halfway, last):
     assert [rate_factor(spec, step) for step in (1, 2, 3, 503, 1002)] == pytest.approx([0.5, 1, 1, halfway, last])
 
 
+def test_a_floor_may_be_a_percentage():
+    assert tiny_spec({"train.decay": "linear", "train.decay_floor": "7%"}).train.decay_floor == 0.07
+
+
 def test_the_example_branches_off_a_run_without_plugins(tmp_path, scorer, workspace):
     decay = {"train.decay": "sqrt", "train.decay_from": 8, "train.decay_floor": 0.1}
     variants = {

@@ -33,6 +33,7 @@ from tests.support import (
     batch_for,
     busy_model,
     final_state,
+    forget_plugins,
     run_folder,
     run_here,
     tiny_spec,
@@ -539,3 +540,37 @@ def test_the_guides_learned_weight_settles_at_the_inverse_of_the_loss(guide, tmp
         optimizer.step()
     gamma = model.noise_level(torch.tensor([0.25, 0.5, 0.75]))[0]
     assert model.loss_parts.weight(gamma, gamma).tolist() == pytest.approx([1 / math.log(23)] * 3, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["langflow", "plaid", "flm", "uniform", "masked"])
+def test_the_guides_learned_weight_gets_the_penaltys_gradient_however_the_batch_is_split(guide, tmp_path, name):
+    """The reference has no hook, and subtracts the mean of ln w from the loss of the whole batch."""
+    hooked = (tmp_path / "uncertainty.py").read_text()
+    (tmp_path / "plain.py").write_text(re.sub(r"log_weight.register_hook.*", "self.log_weight = log_weight", hooked))
+    settings = {"formulation.name": name, "loss.weight": "uncertainty"}
+    activate([read_plugin("plain.py", tmp_path)])
+    whole = busy_model(settings)
+    batch = batch_for(whole)
+    loss = whole.loss(
+        whole.training_batch(batch.tokens, Draws(0, 3, range(8), whole.device)), whole.vocabulary(plain=True)
+    )
+    (loss.value - whole.loss_parts.weight_uncertainty.log_weight.mean()).backward()
+
+    forget_plugins()
+    activate([read_plugin("uncertainty.py", tmp_path)])
+    summed = defaultdict(float)
+    for rows in (range(5), range(5, 8)):  # Workers' gradients are added up.
+        model = busy_model(settings)
+        train_step = TrainStep(model, 0, DistributedContext(), 2)
+        train_step.rows = rows
+        train_step.accumulate(3, batch.tokens[rows.start : rows.stop])
+        for key, value in model.loss_parts.named_parameters():
+            summed[key] += value.grad
+    assert_close(dict(summed), {key: value.grad for key, value in whole.loss_parts.named_parameters()})
+
+
+@pytest.mark.parametrize("kind", ["times", "loss_weight", "loss_term", "network"])
+def test_a_function_in_place_of_a_layer_is_told_what_to_be(kind, tmp_path):
+    (tmp_path / "mine.py").write_text(f"{HEADER}@plugins.{kind}('mine')\ndef mine(u):\n    return u\n")
+    with pytest.raises(InputError, match=r"mine.py:4.*'mine' must be a subclass of torch.nn.Module"):
+        activate([read_plugin("mine.py", tmp_path)])

@@ -312,3 +312,13 @@ def test_a_pattern_freezes_a_shared_block_only_by_the_name_that_the_plan_lists(l
     model = busy_model(shape, {"train.freeze": ["network.blocks.*1"]})  # The second layer of block 0 is 0_1.
     TrainStep(model, 0, DistributedContext(), 8)
     assert {name.split(".")[2] for name, each in model.named_parameters() if not each.requires_grad} == {"1"}
+
+
+def test_a_block_that_is_called_without_the_conditioning_says_so(tmp_path, scorer):
+    (tmp_path / "mine.py").write_text(
+        f"{HEADER}@plugins.network('mine')\nclass Mine(nn.Module):\n"
+        "    def __init__(self, spec):\n        super().__init__()\n"
+        "    def forward(self, h, conditioning, blocks):\n        return blocks[0](h)\n"
+    )
+    with pytest.raises(InputError, match=r"mine.py:9: .* block\(\) missing 1 required .* 'conditioning'"):
+        planned(write_sweep(tmp_path, scorer, {"model.network": "mine"}, plugins=["mine.py"]))

@@ -38,7 +38,7 @@ def test_the_weights_that_are_cut_off_are_those_that_training_never_moves(name, 
     assert set(found.idle) == never_moved(settings)
 
 
-@pytest.mark.parametrize("pattern", ["embedding", "*.bias", "network.head_modulation", "network.blocks.*.ff"])
+@pytest.mark.parametrize("pattern", ["embedding", "*.bias", "network.head_modulation", "*.ff", "*.attention"])
 def test_other_frozen_weights_cut_nothing_off(pattern):
     assert not cut_off_weights(tiny_spec({"train.freeze": [pattern]})).idle
     assert not never_moved({"train.freeze": [pattern]})
@@ -47,8 +47,8 @@ def test_other_frozen_weights_cut_nothing_off(pattern):
 def test_planning_refuses_a_frozen_zero_unless_it_is_loaded(tmp_path, scorer):
     with pytest.raises(InputError, match=r"train.freeze: network.head.weight would stay at zero.*network.blocks.\*"):
         planned(write_sweep(tmp_path, scorer, {"train.freeze": "network.head"}))
-    with pytest.raises(InputError, match=r"network.blocks.1.modulation.weight would stay at zero.*blocks.1.ff.\*"):
-        planned(write_sweep(tmp_path, scorer, {"train.freeze": "network.blocks.1"}))  # It would be no random block.
+    with pytest.raises(InputError, match=r"network.blocks.0.modulation.weight would stay at zero.*blocks.0.ff.\*"):
+        planned(write_sweep(tmp_path, scorer, {"train.freeze": "network.blocks.0"}))  # It would be no random block.
     save_file({"network.head.weight": torch.ones(257, 16)}, tmp_path / "head.safetensors")
     loaded = {"train.freeze": "network.head", "train.init_from": "head.safetensors"}
     assert planned(write_sweep(tmp_path, scorer, loaded))["R1"].start.frozen.parameters == 257 * 17

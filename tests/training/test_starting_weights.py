@@ -238,7 +238,7 @@ def test_a_study_goes_on_without_its_source_and_rm_frees_the_copy(tmp_path, swee
     said = " ".join(shown("whole").split())
     assert "4,112 of" in said
     assert "pretrained, from table.safetensors" in said
-    assert "parameters are frozen" in said
+    assert "parameters are frozen, in embedding." in said
     assert list(langdit.analysis.load(workspace, "whole").runs["loaded_parameters"]) == [4112, 4112]
     kept = shutil.copytree(workspace / second.path, tmp_path / "kept")
     assert langdit_here("rm", "pilot", "--yes")[0] == 0

@@ -113,7 +113,7 @@ def _other_settings(spec: RunSpec, loaded: Collection[Weight], stored: StoredWei
     differing = [f"{key}: {show(theirs[key])}" for key in compared if theirs[key] != ours[key]]
     names = [name for weight in loaded for name in weight.names]
     if differing and matching(["network.blocks"], names):
-        yield f"the loaded weights were trained with {listed(differing)}, so here they compute something else."
+        yield f"the loaded weights were trained with {listed(differing)}, so here they may compute something else."
     if spec.traits.has_shortcut and spec.shortcut.warmup and matching(["network.head"], names):
         yield "the shortcut is ramped in from zero again, under a loaded head. To keep it on, set shortcut.warmup to 0."
 
@@ -124,6 +124,22 @@ def _frozen(spec: RunSpec, weights: Sequence[Weight]) -> list[Weight]:
     if frozen and all(weight in frozen for weight in weights if weight.learns):
         raise SettingError(f"{_FREEZE} matches every weight, so nothing would be trained. Leave some out.", _FREEZE)
     return [weight for weight in weights if weight in frozen]
+
+
+def _refuse_cutting_off(spec: RunSpec, weights: Sequence[Weight], loaded: Collection[Weight]) -> None:
+    """A fresh layer may start at zero, and if it is frozen there, nothing before it matters."""
+    held = [weight.names[0] for weight in _frozen(spec, weights) if weight not in loaded]
+    if not held or spec.train.continue_from:  # A continued run has no fresh weights.
+        return
+    zeros, idle = costs.cut_off(spec, held)
+    if idle:
+        every_name = [weight.names[0] for weight in weights]
+        raise SettingError(
+            f"{_FREEZE}: {listed(zeros, _MOST_NAMED)} would stay at zero, so "
+            f"{listed(shortened(idle, every_name), _MOST_NAMED)} would have no effect and could not learn. "
+            "Load what you freeze with train.init_from, or let what starts at zero train.",
+            _FREEZE,
+        )
 
 
 def _group(chosen: Collection[Weight], weights: Sequence[Weight]) -> WeightGroup:
@@ -137,12 +153,14 @@ def plan_start(spec: RunSpec, hasher: ContentHasher, sources: SourceFiles) -> St
     weights = costs.model_weights(spec).weights
     start = Start(fresh=_group(weights, weights), frozen=_group(_frozen(spec, weights), weights))
     if spec.train.init_from.path is None:
+        _refuse_cutting_off(spec, weights, ())
         return start
     try:
         stored = sources.stored_weights(Path(spec.train.init_from.path), read_stored_weights)
     except InputError as error:
         raise SettingError(f"train.init_from: {error}", _PATH) from None
     loaded = _loaded(spec, weights, stored)
+    _refuse_cutting_off(spec, weights, loaded)
     return Start(
         file=stored.file,
         origin=stored.origin,
