@@ -28,6 +28,8 @@ BUILT_IN_MODULES = (autoregressive, flm, langflow, masked, plaid, uniform)
 """Where the built-in formulations are. Importing a module runs its `@implements`, which binds their code."""
 _GAUSSIAN_METHODS = ("codebook", "embed", "noise_level")
 _CALLERS = ("loss", "hidden", "draw_samples", "nelbo_terms")
+_NOISE_METHODS = ("noisy_state", "noisy_features")
+_NOISE_CALLERS = ("loss", "training_batch", "training_features")
 
 
 def build(spec: RunSpec, seed: int, end_of_text: int | None = None) -> LanguageModel:
@@ -112,7 +114,7 @@ def _corrections(spec: RunSpec) -> tuple[str, ...]:
 
 
 def _refuse_idle_override(model: LanguageModel) -> None:
-    """Refuses a Gaussian formulation's method on a subclass of a baseline, where nothing would call it."""
+    """Refuses a method that the parent's loss never calls, since the run would pass for a test of it."""
     classes = type(model).__mro__
     built_in = {name for each in classes if each.__module__.startswith("langdit.") for name in vars(each)}
     own = {name for each in classes if not each.__module__.startswith(("langdit.", "torch.")) for name in vars(each)}
@@ -120,6 +122,11 @@ def _refuse_idle_override(model: LanguageModel) -> None:
     if idle and own.isdisjoint(_CALLERS):
         raise InputError(
             f"its {idle[0]} would have no effect, since only a Gaussian formulation calls that. Remove it."
+        )
+    idle = sorted(own.intersection(_NOISE_METHODS))
+    if idle and own.isdisjoint(_NOISE_CALLERS) and not isinstance(model, (flm.FLM, uniform.Uniform)):
+        raise InputError(
+            f"its {idle[0]} would change the probes and not the training. Call it from a loss of your own."
         )
 
 

@@ -103,7 +103,7 @@ def test_the_schema_accepts_shipped_sweeps_and_catches_slips():
     for slip in (
         {"sedes": [1]},
         {"set": {"model.nrom": "rms"}},
-        {"ladder": {"R1": {"train": {"decay": "cos"}}}},
+        {"ladder": {"R1": {"train": {"precision": "bf"}}}},
         {"variants": {"a": {"form": "b"}}},
     ):
         assert not validator.is_valid(slip), slip

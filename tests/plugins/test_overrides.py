@@ -2,11 +2,16 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from langdit import plugins
+from langdit.config.corpus.chain import Chain
+from langdit.errors import InputError
+from langdit.evaluation.probes.held_out import starting_levels
+from langdit.formulations.perfect import with_perfect_denoiser
 from langdit.formulations.sampling import draw
 from langdit.plugins import Draws, Sampling
 from langdit.training.distributed import DistributedContext
@@ -28,8 +33,13 @@ OVERRIDES = {
     "denoiser_calls": ((*GAUSSIAN, "masked"), lambda calls: calls + 5, [SAMPLING]),
     "draw_samples": (GAUSSIAN + DISCRETE, lambda tokens: tokens.flip(1), [SAMPLING]),
     "nelbo_terms": (GAUSSIAN + DISCRETE, lambda terms: terms | {"more": 1}, [LIKELIHOOD]),
+    "sampling_levels": ((*GAUSSIAN, "flm"), lambda gamma: gamma + 3, [SAMPLING]),
+    "noisy_state": (("uniform", "flm"), lambda state: state.flip(1), [TRAINING]),
+    "noisy_features": (("uniform",), lambda features: plugins.Features.of(-features.hidden), EVERYWHERE),
 }
 """For each method: the formulations that have it, a change of its result, and what that must change."""
+FOR_MEASURING = {"probe_levels", "exact_logits"}
+"""These change no model, and each has a test of its own."""
 
 
 def overriding(model, method, change):
@@ -65,7 +75,33 @@ def test_an_override_changes_just_what_it_should(method, name, plain):
 def test_every_method_in_the_manual_is_among_those():
     page = (ROOT / "docs" / "reference" / "plugins.md").read_text()
     section = page.partition("### A Gaussian formulation")[2].partition("### The loss")[0]
-    assert set(re.findall(r"(?:^\||override) `(\w+)\(", section, re.MULTILINE)) == OVERRIDES.keys()
+    assert set(re.findall(r"(?:^\||override) `(\w+)\(", section, re.MULTILINE)) == {*OVERRIDES, *FOR_MEASURING}
+
+
+@pytest.mark.parametrize("name", [*GAUSSIAN, "flm", "masked", "uniform"])
+def test_probes_measure_at_a_formulations_own_levels(name):
+    model = overriding(busy_model({"formulation.name": name}), "probe_levels", torch.ones_like)
+    assert set(starting_levels(model)) == {1}
+
+
+def test_the_perfect_denoiser_gives_a_formulations_own_exact_logits():
+    model = busy_model({"formulation.name": "uniform"})
+    chain = Chain.of("ab", np.ones((2, 2)))
+    given = torch.zeros(1, 8, dtype=torch.int64), torch.zeros(1).double(), None
+    logits = torch.arange(16.0).view(1, 8, 2)
+    model.__class__ = type("Mine", (type(model),), {"exact_logits": lambda *_: logits})
+    assert torch.equal(with_perfect_denoiser(model, chain).noisy_features(*given).hidden, logits)
+
+
+@pytest.mark.parametrize("parent", ["LangFlow", "Plaid", "Masked"])
+@pytest.mark.parametrize("method", ["noisy_state", "noisy_features"])
+def test_noise_that_training_would_ignore_is_refused(parent, method, sweep_with):
+    source = (
+        f"@plugins.formulation('mine')\nclass Mine(plugins.{parent}):\n"
+        f"    def {method}(self, *given):\n        return super().{method}(*given)"
+    )
+    with pytest.raises(InputError, match=f"its {method} would change the probes and not the training"):
+        planned(sweep_with(source, {"formulation.name": "mine"}))
 
 
 @pytest.mark.parametrize(("name", "moved"), [("langflow", ["schedule.mu"]), ("plaid", ["gamma_0", "gamma_1"])])
