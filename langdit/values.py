@@ -147,6 +147,6 @@ Encoding = Annotated[str, AfterValidator(_encoding)]
 Word = Annotated[T, BeforeValidator(fold_case)]
 """A name that may be written in any case."""
 Maybe = Annotated[T | None, BeforeValidator(_none_word)]
-"""A value that may be left out. `config/resolve.py` refuses `none` or `auto` for the settings where it misleads."""
+"""A value that may be left out. `config/layers.py` refuses `none` or `auto` for the settings where it misleads."""
 Several = Annotated[tuple[T, ...], BeforeValidator(as_list), AfterValidator(_distinct)]
 """One value or a list, without repeats."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from langdit.config.content_hashes import ContentHasher
-from langdit.config.resolve import parse_overrides
+from langdit.config.layers import parse_overrides
 from langdit.config.source_files import SourceFiles
 from langdit.config.sweep_file import find_sweep
 from langdit.console import say

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from langdit.config.resolve import parse_overrides
+from langdit.config.layers import parse_overrides
 from langdit.errors import InputError
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import select_variants

@@ -19,7 +19,7 @@ import torch
 
 from langdit import registry
 from langdit.config.dotted import flatten, show
-from langdit.config.resolve import parse_overrides
+from langdit.config.layers import parse_overrides
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations.building import build

@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 
 from langdit.config.adaptive import Until
 from langdit.config.dotted import show
-from langdit.config.resolve import (
+from langdit.config.layers import (
     AUTOMATIC_SETTINGS,
     DERIVED_SETTINGS,
     RELATIVE_SETTINGS,

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
 
 from langdit.config.adaptive import Until
-from langdit.config.resolve import Layer, describe_fault, make_layer
+from langdit.config.faults import describe_fault
+from langdit.config.layers import Layer, make_layer
 from langdit.config.source_files import SourceFiles
 from langdit.config.yaml_file import Text, where_of
 from langdit.errors import InputError, suggest

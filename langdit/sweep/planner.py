@@ -9,7 +9,9 @@ from pydantic import ValidationError
 from langdit import registry
 from langdit.config.adaptive import Until
 from langdit.config.content_hashes import ContentHasher
-from langdit.config.resolve import describe_fault, parse_overrides, pointing_at, resolve
+from langdit.config.faults import describe_fault
+from langdit.config.layers import parse_overrides, pointing_at
+from langdit.config.resolve import resolve
 from langdit.config.settings import RunSpec
 from langdit.config.source_files import SourceFiles
 from langdit.config.sweep_file import SCALES, check_name, load_scale, load_sweep_files, parse_seeds

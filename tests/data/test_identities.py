@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, models
 
 from langdit.config.content_hashes import ContentHasher
 from langdit.config.identity import training_identity
-from langdit.config.resolve import parse_overrides, resolve
+from langdit.config.layers import parse_overrides
+from langdit.config.resolve import resolve
 from langdit.config.settings import DataSettings
 
 IDS = np.array([104, 105, 256], "<u2")

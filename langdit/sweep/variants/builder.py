@@ -7,8 +7,9 @@ from typing import Any
 from langdit.config.content_hashes import ContentHasher
 from langdit.config.dotted import flatten, show
 from langdit.config.evaluations import inapplicable
+from langdit.config.layers import Layer, Setting, pointing_at
 from langdit.config.overlaps import refuse_leaks
-from langdit.config.resolve import Layer, Setting, pointing_at, resolve
+from langdit.config.resolve import resolve
 from langdit.config.source_files import SourceFiles
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError, suggest

@@ -7,7 +7,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from langdit.config.resolve import Layer, make_layer
+from langdit.config.layers import Layer, make_layer
 from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, check_name
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError, suggest

@@ -6,7 +6,7 @@ from itertools import combinations, permutations, product
 from math import prod
 from typing import Any
 
-from langdit.config.resolve import RELATIVE_SETTINGS, Layer, Setting, make_layer
+from langdit.config.layers import RELATIVE_SETTINGS, Layer, Setting, make_layer
 from langdit.config.sweep_file import check_name
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from langdit import registry
 from langdit.config.dotted import show
 from langdit.config.evaluations import OWN_SAMPLER, own_sampler_name
-from langdit.config.resolve import DERIVED_SETTINGS, Layer
+from langdit.config.layers import DERIVED_SETTINGS, Layer
 from langdit.registry.kinds import KINDS, Kind
 from langdit.sweep.run import Run
 from langdit.text import listed
