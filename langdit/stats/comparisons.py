@@ -11,13 +11,15 @@ from langdit.stats.alignment import Obstacle, likelihood_for, why_incomparable
 from langdit.stats.results import Results, VariantInfo, with_impossible_bound
 from langdit.sweep.comparison import Comparison, pair
 
+_CHOSEN_WITHIN = ("size", "formulation.name")
+"""Formulations' bounds differ in how tight they are, so the lowest NELBO does not mark the best one."""
 _WHEN_TO_EVALUATE = ("eval.steps", "eval.every")
 """These follow `train.steps`, which a grid may vary."""
 
 
 @dataclass(frozen=True)
 class GridChoice:
-    """The best among one variant's grid values, at one size and evaluated alike. GenPPL plays no part in it."""
+    """The best among one variant's grid values, of one size and formulation and evaluated alike. It ignores GenPPL."""
 
     candidates: tuple[str, ...]
     metric: Metric
@@ -46,7 +48,7 @@ def choose_grid_values(results: Results) -> list[GridChoice]:
     by_base: dict[str, dict[tuple[Any, ...], list[VariantInfo]]] = {}
     for name in results.compared:
         variant = results.variants[name]
-        key = tuple(map(variant.comparable_value, ["size", *eval_settings]))
+        key = tuple(map(variant.comparable_value, [*_CHOSEN_WITHIN, *eval_settings]))
         by_base.setdefault(variant.settings["base_variant"], {}).setdefault(key, []).append(variant)
     return [
         _choose(results, variants)

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 import langdit
 from langdit.config.schema import sweep_schema
 from langdit.config.settings import RunSpec
+from langdit.formulations.building import counted_cost
 from langdit.registry.plugin_code import deactivate_all
 from langdit.sweep.counting import count_in_subprocess
 from langdit.sweep.planner import plan_sweeps
@@ -234,7 +235,7 @@ def test_the_listed_module_of_a_package_counts_only_between_rivals(sweep_of):
 @pytest.mark.slow
 def test_a_study_and_its_model_do_without_the_users_files(sweep_of, tmp_path, workspace, monkeypatch):
     # The process that counts keeps its own temporary folder until this one exits, so it is started first.
-    count_in_subprocess(RunSpec.model_validate({"model": {"depth": 1}}))
+    count_in_subprocess(counted_cost, RunSpec.model_validate({"model": {"depth": 1}}))
     temporary = tmp_path / "temporary"
     temporary.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))

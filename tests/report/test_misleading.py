@@ -129,6 +129,20 @@ def test_the_best_tokenizer_goes_by_the_byte(tmp_path, scorer):
     assert "NELBO cannot be compared between rows where the tokenizers differ" in table_of(summary, "quality").notes[-1]
 
 
+def test_a_tighter_bound_does_not_make_a_formulation_the_best(tmp_path):
+    def truth(run, *_):
+        is_loose, is_fast = run.settings["formulation.name"] == "flm", run.settings["train.lr"] == 0.01
+        return {"y": 3, "nelbo": 3 + 4 * is_loose + (0.1 if is_loose == is_fast else 0)}
+
+    text = "scale: smoke\nladder: {R1: {}, R2: {model.norm: rms}}\ngrid:\n  formulation.name: [langflow, flm]\n"
+    assert summarise(*planted(tmp_path, text, truth)).findings.grid_choices == []
+
+    summary = summarise(*planted(tmp_path, text + "  train.lr: [0.001, 0.01]", truth))
+    best = [row["Best value"] for row in table_of(summary, "best").rows]
+    assert best == ["name=langflow,lr=0.01", "name=flm,lr=0.001"] * 2
+    assert len(table_of(summary, "tuned").rows) == 2
+
+
 def test_likelihoods_of_different_texts_are_neither_contrasted_nor_ranked(tmp_path):
     write_corpus(tmp_path / "other.txt")
     start = "scale: smoke\nset: {report.metric: nelbo}\nladder: {R1: {}}\n"
