@@ -17,10 +17,6 @@ def _groups(start: Start) -> dict[str, WeightGroup]:
     return {"loaded": start.loaded, "frozen": start.frozen, "fresh": start.fresh}
 
 
-def _selected(plan: SweepPlan) -> list[Run]:
-    return [run for name, run in plan.variants.items() if plan.selects(name)]
-
-
 def start_entry(start: Start) -> dict[str, Any] | None:
     """A run's start as `--json` prints it. None if nothing is loaded or frozen."""
     if not start.identity:
@@ -32,7 +28,7 @@ def start_entry(start: Start) -> dict[str, Any] | None:
 def print_starts(plan: SweepPlan) -> None:
     """Prints what is loaded, frozen and fresh, once for all the variants that start alike."""
     variants: dict[tuple[str, ...], list[str]] = {}
-    for run in _selected(plan):
+    for run in plan.selected.values():
         if run.start.identity:
             lines = [f"From:   {run.start.origin}, checksum {run.start.file.sha256[:8]}"] if run.start.file else []
             for name, group in _groups(run.start).items():
@@ -60,7 +56,7 @@ def _weights(run: Run) -> Iterator[dict[str, Any]]:
 
 def weight_entries(plans: Sequence[SweepPlan]) -> list[dict[str, Any]]:
     """Every weight of every selected variant, as `--weights --json` prints them."""
-    runs = [run for plan in plans for run in _selected(plan)]
+    runs = [run for plan in plans for run in plan.selected.values()]
     return [{"sweep": run.sweep, "variant": run.variant, **weight} for run in runs for weight in _weights(run)]
 
 
@@ -68,7 +64,7 @@ def print_weights(plans: Sequence[SweepPlan]) -> None:
     """Prints every weight's names, shape and start, once for all the variants that have the same."""
     for plan in plans:
         variants: dict[tuple[tuple[str, str, str], ...], list[str]] = {}
-        for run in _selected(plan):
+        for run in plan.selected.values():
             rows = []
             for weight in _weights(run):
                 start = ("loaded" if weight["loaded"] else "fresh") + (", frozen" if weight["frozen"] else "")

@@ -1,9 +1,14 @@
 """Settings by their dotted names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from langdit.values import Settings
+
+
+def is_within(key: str, settings: Iterable[str]) -> bool:
+    """Whether a key is one of these settings, or lies inside one."""
+    return f"{key}.".startswith(tuple(f"{setting}." for setting in settings))
 
 
 def flatten(settings: Settings, *, skip_defaults: bool = False) -> dict[str, Any]:

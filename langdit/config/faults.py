@@ -6,7 +6,8 @@ from pydantic_core import ErrorDetails
 
 from langdit import registry
 from langdit.config.dotted import show
-from langdit.config.layers import DEFAULTS, Layer, is_within, last_written
+from langdit.config.identity import is_held_out_setting
+from langdit.config.layers import DEFAULTS, Layer, last_written
 from langdit.config.settings import ContinueFrom, MixEntry, ReadingSettings, RunSpec
 from langdit.errors import suggest
 from langdit.registry.kinds import KINDS
@@ -41,7 +42,7 @@ def _nearest_setting(key: str, known: list[str]) -> str:
         return f"Use {_OPTIONS[ending.removesuffix('s')]}."
     same_ending = [name for name in known if name.rpartition(".")[2] == ending]
     if "held" not in key:  # The held-out corpus repeats the names of other settings.
-        same_ending = [name for name in same_ending if not is_within(name, ["data.held_out"])]
+        same_ending = [name for name in same_ending if not is_held_out_setting(name)]
     if len(same_ending) == 1:
         return f"Did you mean '{same_ending[0]}'?"
     groups = get_close_matches(key, RunSpec.model_fields, n=1)

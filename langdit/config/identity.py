@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from langdit.config.dotted import flatten
+from langdit.config.dotted import flatten, is_within
 from langdit.config.settings import DataSettings, RunSpec
 from langdit.config.sources import training_sources
 from langdit.values import fingerprint
@@ -15,7 +15,7 @@ _ROW_LAYOUT = ("data.length", "data.framing")
 
 def is_held_out_setting(key: str) -> bool:
     """Whether a dotted setting is `data.held_out` or one of its keys."""
-    return f"{key}.".startswith("data.held_out.")
+    return is_within(key, ["data.held_out"])
 
 
 def is_training_setting(key: str) -> bool:

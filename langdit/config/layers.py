@@ -8,7 +8,7 @@ from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
 from typing import Any
 
-from langdit.config.dotted import flatten
+from langdit.config.dotted import flatten, is_within
 from langdit.config.settings import MARKOV, TEXT_SETTINGS, RunSpec
 from langdit.config.yaml_file import parse_yaml, where_of
 from langdit.credentials import has_credentials
@@ -168,11 +168,6 @@ def _refuse_grouped_digits(key: str, setting: Setting, last_step: Any) -> None:
                     f"{setting.where}: {key}: '{before},{after}' could be one number or two. "
                     f"Write {before}{after} for one, or [{before}, {int(after)}] for two."
                 )
-
-
-def is_within(key: str, settings: Iterable[str]) -> bool:
-    """Whether a key is one of these settings, or lies inside one."""
-    return f"{key}.".startswith(tuple(f"{setting}." for setting in settings))
 
 
 def _refuse_source_beside_mix(layer: Layer) -> None:

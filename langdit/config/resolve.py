@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from langdit.config.content_hashes import ContentHasher
-from langdit.config.dotted import nest
+from langdit.config.dotted import is_within, nest
 from langdit.config.faults import explain_fault
-from langdit.config.layers import Layer, is_within, last_written, merge, values_of
+from langdit.config.layers import Layer, last_written, merge, values_of
 from langdit.config.overlaps import refuse_leaks, refuse_repeated_sources
 from langdit.config.settings import MARKOV, RunSpec
 from langdit.config.sources import all_sources, held_out_pin, training_sources

@@ -30,6 +30,8 @@ from langdit.workspace.stores.base import LocalStore, Store
 from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.workspace import Workspace
 
+Manifests = Mapping[str, Mapping[str, Any]]
+"""The manifests of token files, by their key."""
 _MANY_EPOCHS = 4
 
 
@@ -142,7 +144,7 @@ def ensure_tokens(
     return manifest
 
 
-def epochs_of(source: Source, manifests: Mapping[str, Mapping[str, Any]], run: Run) -> float:
+def epochs_of(source: Source, manifests: Manifests, run: Run) -> float:
     """How often a run goes through one of its sources by its last step, together with the runs that it continues."""
     key = source.key(run.content_hashes)
     rows = sum(reading.shares.get(key, 0) * (reading.stop - reading.start) for reading in run.readings)
@@ -170,7 +172,7 @@ def _vocabulary(workspace: Workspace, data_key: str, manifest: Mapping[str, Any]
     return [tokenizer.bos, tokenizer.eos, *(tokenizer.decode([each], True) for each in range(tokenizer.size))]
 
 
-def _check_one_tokenizer(workspace: Workspace, manifests: Mapping[str, Mapping[str, Any]], name: str) -> None:
+def _check_one_tokenizer(workspace: Workspace, manifests: Manifests, name: str) -> None:
     """A tokenizer on the hub is known by its name, and may have changed between the preparation of two corpora."""
     by_files = {
         fingerprint({file: digest for file, digest in manifest["files"].items() if file.startswith("tokenizer")}): key
@@ -186,7 +188,7 @@ def _check_one_tokenizer(workspace: Workspace, manifests: Mapping[str, Mapping[s
             )
 
 
-def check_run_data(workspace: Workspace, manifests: Mapping[str, Mapping[str, Any]], run: Run) -> list[str]:
+def check_run_data(workspace: Workspace, manifests: Manifests, run: Run) -> list[str]:
     """Refuses corpora that cannot serve the run, and gives warnings about those that barely can."""
     spec = run.spec()
     data = spec.data

@@ -1,20 +1,15 @@
 """Looks for one corpus's held-out documents among the training documents of another."""
 
 from collections import Counter
-from collections.abc import Mapping
 from itertools import islice
-from typing import Any
 
 from langdit.config.sources import held_out_sources, training_sources
-from langdit.data.assets import readable_folder
+from langdit.data.assets import Manifests, readable_folder
 from langdit.data.overview import COMPARED, MANY_SHARED, content_key, stored_documents
 from langdit.data.tokens import stored_tokenizer
 from langdit.sweep.run import Run
 from langdit.values import fingerprint
 from langdit.workspace.workspace import Workspace
-
-Manifests = Mapping[str, Mapping[str, Any]]
-"""The manifests of token files, by their key."""
 
 
 def leak_warnings(workspace: Workspace, manifests: Manifests, run: Run) -> list[str]:

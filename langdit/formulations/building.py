@@ -76,6 +76,16 @@ def _counted_on(device: str, spec: RunSpec) -> tuple[ModelCost, set[str]]:
         return replace(cost, shapes=shapes, extra_layers=extra_layers), built
 
 
+def with_two_rows(spec: RunSpec) -> RunSpec:
+    """Returns the spec with a batch of at most two rows, which is enough to try its loss."""
+    return spec.model_copy(update={"train": spec.train.model_copy(update={"batch": min(spec.train.batch, 2)})})
+
+
+def cannot_run(spec: RunSpec, error: Exception) -> InputError:
+    """The error for a model that failed when it was tried. It names the part at fault."""
+    return InputError(f"{blame(error, spec.parts.values())} cannot be built and run: {explained(error)}")
+
+
 def without_memory(action: Callable[[str, RunSpec], T], spec: RunSpec) -> T:
     """Runs an action on the meta device, or else on the CPU, which has values for code that branches on them."""
     with suppress(Exception):
@@ -85,13 +95,13 @@ def without_memory(action: Callable[[str, RunSpec], T], spec: RunSpec) -> T:
     except LossPartError:  # It names its part already.
         raise
     except Exception as error:  # The plugin's own code can raise anything.
-        raise InputError(f"{blame(error, spec.parts.values())} cannot be built and run: {explained(error)}") from None
+        raise cannot_run(spec, error) from None
 
 
 def _try_loss(device: str, spec: RunSpec) -> LanguageModel:
     """Computes the loss of two rows at the first and the last step, since a warm-up may hold something back."""
-    rows = range(min(spec.train.batch, 2))
-    spec = spec.model_copy(update={"train": spec.train.model_copy(update={"batch": len(rows)})})
+    spec = with_two_rows(spec)
+    rows = range(spec.train.batch)
     with torch.device(device), seeded(torch.device("cpu"), "counting"), redirect_stdout(io.StringIO()):
         model = build(spec, 0)
         tokens = torch.zeros(len(rows), spec.data.length, dtype=torch.int64)

@@ -9,8 +9,8 @@ from typing import Any
 from filelock import Timeout
 
 from langdit.config.sources import Source, held_out_sources, training_sources
-from langdit.data.assets import check_run_data, ensure_tokens, epochs_of
-from langdit.data.leaks import Manifests, leak_warnings
+from langdit.data.assets import Manifests, check_run_data, ensure_tokens, epochs_of
+from langdit.data.leaks import leak_warnings
 from langdit.data.overview import corpus_warnings, describe_corpus
 from langdit.data.subprocess_preparation import ensure_tokens_in_subprocess
 from langdit.errors import InputError

@@ -23,7 +23,7 @@ def _corpora(data: DataSettings) -> Corpora:
 
 def variants_by_corpora(plan: SweepPlan) -> dict[Corpora, list[str]]:
     """The selected variants that read alike. It is empty unless one has `data.mix` or `data.held_out`."""
-    groups = {name: nest(run.settings)["data"] for name, run in plan.variants.items() if plan.selects(name)}
+    groups = {name: nest(run.settings)["data"] for name, run in plan.selected.items()}
     if not any(group.get("mix") or group.get("held_out") for group in groups.values()):
         return {}
     alike: dict[Corpora, list[str]] = {}

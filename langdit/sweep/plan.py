@@ -59,6 +59,11 @@ class SweepPlan:
         return self.only is None or variant in self.only
 
     @property
+    def selected(self) -> dict[str, Run]:
+        """Those of `variants` that `--only` includes."""
+        return {name: run for name, run in self.variants.items() if self.selects(name)}
+
+    @property
     def comparisons(self) -> tuple[Comparison, ...]:
         """The comparisons among the selected variants."""
         return tuple(each for each in self.all_comparisons if all(map(self.selects, each.weights)))

@@ -9,12 +9,10 @@ import torch
 from torch import nn
 
 from langdit.config.settings import RunSpec
-from langdit.errors import InputError
-from langdit.formulations.building import build
+from langdit.formulations.building import build, cannot_run, with_two_rows
 from langdit.formulations.language_model import LanguageModel
 from langdit.formulations.weights.freezing import frozen_parameters
 from langdit.model.randomness import Draws, seeded
-from langdit.registry.plugin_code import blame, explained
 
 _SPREAD = 0.02
 
@@ -62,9 +60,8 @@ def cut_off_weights(spec: RunSpec) -> CutOff:
 
     It needs values, so it builds the model on the CPU.
     """
-    two_rows = spec.train.model_copy(update={"batch": min(spec.train.batch, 2)})
     try:
         with seeded(torch.device("cpu"), "counting"), redirect_stdout(io.StringIO()):
-            return _cut_off(build(spec.model_copy(update={"train": two_rows}), 0))
+            return _cut_off(build(with_two_rows(spec), 0))
     except Exception as error:  # The plugin's own code can raise anything.
-        raise InputError(f"{blame(error, spec.parts.values())} cannot be built and run: {explained(error)}") from None
+        raise cannot_run(spec, error) from None

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from langdit.config.settings import RunSpec
-from langdit.formulations.building import build, without_memory
+from langdit.formulations.building import build, with_two_rows, without_memory
 from langdit.formulations.language_model import LanguageModel
 from langdit.formulations.weights.patterns import matching
 from langdit.model.counting import count_flops
@@ -86,9 +86,8 @@ def _flops_per_token(model: LanguageModel) -> float:
 
 
 def _counted_on(device: str, spec: RunSpec) -> ModelWeights:
-    two_rows = spec.train.model_copy(update={"batch": min(spec.train.batch, 2)})
     with torch.device(device), redirect_stdout(io.StringIO()):
-        model = build(spec.model_copy(update={"train": two_rows}), 0)
+        model = build(with_two_rows(spec), 0)
         weights = weights_of(model)
         if not spec.train.freeze:
             return ModelWeights(weights, 0)

@@ -126,9 +126,9 @@ def _frozen(spec: RunSpec, weights: Sequence[Weight]) -> list[Weight]:
     return [weight for weight in weights if weight in frozen]
 
 
-def _refuse_cutting_off(spec: RunSpec, weights: Sequence[Weight], loaded: Collection[Weight]) -> None:
+def _refuse_cutting_off(spec: RunSpec, weights: Sequence[Weight], fresh_and_frozen: Sequence[Weight]) -> None:
     """A fresh layer may start at zero, and if it is frozen there, nothing before it matters."""
-    held = [weight.names[0] for weight in _frozen(spec, weights) if weight not in loaded]
+    held = [weight.names[0] for weight in fresh_and_frozen]
     if not held or spec.train.continue_from:  # A continued run has no fresh weights.
         return
     zeros, idle = costs.cut_off(spec, held)
@@ -151,22 +151,22 @@ def _group(chosen: Collection[Weight], weights: Sequence[Weight]) -> WeightGroup
 def plan_start(spec: RunSpec, hasher: ContentHasher, sources: SourceFiles) -> Start:
     """Works out how a spec's weights start. Raises SettingError for whatever does not fit."""
     weights = costs.model_weights(spec).weights
-    start = Start(fresh=_group(weights, weights), frozen=_group(_frozen(spec, weights), weights))
+    frozen = _frozen(spec, weights)
     if spec.train.init_from.path is None:
-        _refuse_cutting_off(spec, weights, ())
-        return start
+        _refuse_cutting_off(spec, weights, frozen)
+        return Start(fresh=_group(weights, weights), frozen=_group(frozen, weights))
     try:
         stored = sources.stored_weights(Path(spec.train.init_from.path), read_stored_weights)
     except InputError as error:
         raise SettingError(f"train.init_from: {error}", _PATH) from None
     loaded = _loaded(spec, weights, stored)
-    _refuse_cutting_off(spec, weights, loaded)
+    _refuse_cutting_off(spec, weights, [weight for weight in frozen if weight not in loaded])
     return Start(
         file=stored.file,
         origin=stored.origin,
         keys={weight.names[0]: tensor.key for weight, tensor in loaded.items()},
         loaded=_group(loaded, weights),
         fresh=_group([weight for weight in weights if weight not in loaded], weights),
-        frozen=start.frozen,
+        frozen=_group(frozen, weights),
         warnings=(*_check_tokens(spec, loaded, stored, hasher), *_other_settings(spec, loaded, stored)),
     )

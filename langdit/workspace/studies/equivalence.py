@@ -41,7 +41,7 @@ def has_same_results(stored: SweepPlan, asked: SweepPlan) -> bool:
 
 def selected_work(plan: SweepPlan) -> set[tuple[str, str, int, str]]:
     """One key for each selected variant at each seed that was asked for."""
-    keys = [_experiment_key(run) for name, run in plan.variants.items() if plan.selects(name)]
+    keys = [_experiment_key(run) for run in plan.selected.values()]
     return {(plan.name, plan.scale, seed, key) for seed in plan.seeds for key in keys}
 
 
