@@ -103,6 +103,9 @@ def test_workers_launchers_and_other_runs_plugins_change_no_run(tmp_path, scorer
     assert_close(final_state(direct), final_state(clean), rtol=0, atol=0)
     journal, evaluations = logged(direct)
     clean_journal, clean_evaluations = logged(clean)
+    (probe_key,) = [key for key in clean_evaluations if key[1].startswith("probe_")]
+    assert evaluations.pop(probe_key) == clean_evaluations.pop(probe_key)
+    assert direct.evaluation(probe_key)["series"] == clean.evaluation(probe_key)["series"]
     ((eval_key, expected),) = clean_evaluations.items()
     assert journal == clean_journal
     assert evaluations.pop(eval_key) == expected
