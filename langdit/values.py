@@ -18,6 +18,8 @@ T = TypeVar("T")
 _NUMBER = re.compile(r"([+-]?\d[\d_]*\.?\d*(?:e[+-]?\d{1,2})?) ?([kmb]?)", re.IGNORECASE)
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _SHARE = re.compile(r"(\d+\.?\d*|\.\d+)\s*%")
+_TIME = r"(\d+\.?\d*|\.\d+) *(d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?) *"
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _LARGEST = 2**63 - 1
 
 
@@ -77,6 +79,15 @@ def parse_amount(text: str) -> float:
     """Reads both `2%` and `0.02` as 0.02."""
     share = parse_share(text)
     return float(text if share is None else share)
+
+
+def parse_duration(text: str) -> float:
+    """Reads `2h`, `90min` or `1h30m` as seconds. A bare number is refused, since its unit would be a guess."""
+    text = text.strip().lower()
+    seconds = sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_TIME, text))
+    if not re.fullmatch(f"({_TIME})+", text) or not seconds:
+        raise ValueError("expected a time above 0 with its unit, such as 2h, 90min, 1h30m or 3d")
+    return seconds
 
 
 def _percentage(value: Any) -> Any:

@@ -1,7 +1,7 @@
 # Question: does the ladder hold when every rung gets the same search over learning rates?
-# The grid spans the default rate of every scale but markov, whose 1e-2 lies above it.
-# A rung's best is picked by held-out NELBO.
+# Each rung starts from the scale's rate, and goes on while its best is at an end. The best is chosen by held-out NELBO,
+# at seeds that no result uses.
 name: tuning
 description: Does the ladder hold when every rung gets the same search over learning rates?
 ladder: ladder.yaml
-grid: {train.lr: [3e-4, 1e-3, 5e-3]}
+tune: {train.lr: {factor: 2, seeds: [1, 2], max_values: 7}}

@@ -36,9 +36,10 @@ def ladder_table(tables: Tables, sweep: str | None = None, scale: str | None = N
     Example:
         print(ladder_table(load("runs"), step=2000).to_markdown())
     """
-    runs, evaluations = with_current_columns(*_rungs_of(tables, sweep, scale))
-    runs = _under_one_evaluation(runs)
-    results = Results(runs, evaluations, _comparisons(runs), step, _sample_reader(tables.samples))
+    every_run, evaluations = with_current_columns(*_one_sweep(tables, sweep, scale))
+    runs = _under_one_evaluation(every_run[every_run["rung"].notna()])
+    with_searches = pd.concat([runs, every_run[every_run["tuning_for"].isin(runs["variant"])]])
+    results = Results(with_searches, evaluations, _comparisons(runs), step, _sample_reader(tables.samples))
     findings = compute_findings(results, compute_contrasts(results))
     found = warnings_for(findings)
     have = runs["rung"].nunique()
@@ -66,8 +67,8 @@ def _lacks_samples(findings: Findings, read: SampleReader) -> bool:
     return not all(read(row["run_id"], row["step"], row["evaluation_id"], False) for row in rows)
 
 
-def _rungs_of(tables: Tables, sweep: str | None, scale: str | None) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The runs of one sweep's rungs at one scale, and that sweep's evaluations."""
+def _one_sweep(tables: Tables, sweep: str | None, scale: str | None) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The runs and evaluations of one sweep at one scale. It must have rungs."""
     sweeps = list(tables.runs["sweep"].unique())
     sweep = sweep or (sweeps[0] if len(sweeps) == 1 else "ladder")
     if sweep not in sweeps:
@@ -77,8 +78,8 @@ def _rungs_of(tables: Tables, sweep: str | None, scale: str | None) -> tuple[pd.
     if scale not in scales and (scale is not None or len(scales) > 1):
         raise InputError(f"{sweep} was run at these scales: {', '.join(scales)}. Name one of them.")
     scale = scale or scales[0]
-    runs = runs[(runs["scale"] == scale) & runs["rung"].notna()]
-    if runs.empty:
+    runs = runs[runs["scale"] == scale]
+    if runs["rung"].isna().all():
         raise InputError(f"{sweep} has no rungs.")
     evaluations = tables.evaluations
     return runs, evaluations[(evaluations["sweep"] == sweep) & (evaluations["scale"] == scale)]

@@ -21,6 +21,7 @@ class Result:
         findings: What the comparisons found, as sentences.
         warnings: The reasons to read them with care.
         failures: A line for each run that failed or diverged.
+        left_open: What each sweep still lacks, if its `budget` stopped it.
 
     Example:
         result = langdit.run("ladder", scale="smoke")
@@ -29,7 +30,12 @@ class Result:
     """
 
     def __init__(
-        self, workspace: Workspace, study_name: str, summaries: Sequence[Summary], failures: Sequence[Failure]
+        self,
+        workspace: Workspace,
+        study_name: str,
+        summaries: Sequence[Summary],
+        failures: Sequence[Failure],
+        left_open: Sequence[str],
     ) -> None:
         self._workspace = workspace
         self.summaries = summaries
@@ -38,6 +44,7 @@ class Result:
         self.findings = [text for summary in summaries for text in summary.sentences]
         self.warnings = [text for summary in summaries for text in summary.warnings]
         self.failures = [f"{each.label} {each.status}: {each.cause}" for each in failures]
+        self.left_open = list(left_open)
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -58,7 +65,7 @@ class Result:
         return build_tables(read_run_rows(self._workspace, run) for run in runs)
 
     def __repr__(self) -> str:
-        lines = [*self.findings, *(f"Warning: {text}" for text in (*self.warnings, *self.failures))]
+        lines = [*self.findings, *self.left_open, *(f"Warning: {text}" for text in (*self.warnings, *self.failures))]
         return "\n".join([f"Study {self.study}", *(f"- {line}" for line in lines)])
 
     def _repr_html_(self) -> str:
@@ -72,6 +79,7 @@ class Result:
                 table.to_frame().to_html(index=False, border=0) if table.rows else "",
                 *(f"<p><small>{escape(text)}</small></p>" for text in (*table.notes, summary.scale_note) if text),
             ]
+        parts += [f"<p>{escape(text)}</p>" for text in self.left_open]
         parts += [f"<p><b>Failed:</b> {escape(text)}</p>" for text in self.failures]
         # The classes keep a notebook from reading dollar signs in users' text as maths.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

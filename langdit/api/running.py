@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from langdit.api.budget import Budget
 from langdit.api.study_lookup import named_study, plans_of, remember_weights, request_of
 from langdit.api.sweep_runner import SweepRunner
 from langdit.config.source_files import DICTIONARY
@@ -67,6 +68,7 @@ def runner_for(
     address: str | None,
     retrain: Sequence[str],
     debug: bool,
+    budget: str | None,
     document: Mapping[str, Any] | None = None,
 ) -> SweepRunner:
     """Plans a `sweep run`, and refuses bad input. `document` is the sweep that `DICTIONARY` stands for."""
@@ -75,6 +77,8 @@ def runner_for(
         _check_study_name(name)
     if debug and address:
         raise InputError("--debug runs in this process, so it takes no --address.")
+    placement = Placement(None if debug else address or _cluster_of_this_job(workspace.location), debug)
+    allowed = None if budget is None else Budget(budget, workspace, placement)
     resumed = named_study(workspace, references)
     request = request_of(resumed, references, overrides)
     if document is not None:
@@ -86,10 +90,9 @@ def runner_for(
             say(f"Warning: {path} has changed. The study goes on with its copy; give the file to run that.", "yellow")
         if not overrides.changes_runs:
             _refuse_other_results(resumed, plans)
-    runs = [run for plan in select_variants(plans, request.overrides.only) for run in plan.runs]
+    runs = [run for plan in select_variants(plans, request.overrides.only) for run in plan.selected.values()]
     retrained = {variant for written in retrain for variant in parse_variant_names(written, runs, "--retrain")}
-    placement = Placement(None if debug else address or _cluster_of_this_job(workspace.location), debug)
-    return SweepRunner(workspace, request, plans, name, resumed, placement, retrained)
+    return SweepRunner(workspace, request, plans, name, resumed, placement, retrained, allowed)
 
 
 def _written(value: Any) -> str:
@@ -117,6 +120,7 @@ def run(
     only: str | Iterable[str] | None = None,
     set: Mapping[str, Any] | Sequence[str] = (),
     within: str | float | None = None,
+    budget: str | None = None,
     workspace: str | Path | None = None,
     name: str | None = None,
     address: str | None = None,
@@ -132,6 +136,7 @@ def run(
         only: The variants to run, if not all.
         set: Settings for every variant, as a dictionary or as "key=value" strings.
         within: Adds seeds or samples until every headline interval is this narrow, such as "5%".
+        budget: Starts no round that would end later than this from now, such as "2h".
         workspace: A folder or an s3:// address. By default $LANGDIT_WORKSPACE, or else "runs".
         name: The study's name. By default a short one is made.
         address: A Ray cluster to join. By default Ray starts embedded.
@@ -168,6 +173,7 @@ def run(
         address=address,
         retrain=[retrain] if isinstance(retrain, str) else retrain,
         debug=debug,
+        budget=_joined(budget),
         document=document,
     )
     return runner.run()

@@ -133,10 +133,15 @@ def _with_selection_of(stored: SweepPlan, plan: SweepPlan) -> SweepPlan:
 
 def _seeds_left_out(workspace: Workspace, plan: SweepPlan, studies: Sequence[Study]) -> tuple[int, ...]:
     """The seeds at which other studies have results of the same variants. Picking among those can make any finding."""
-    variants = {(plan.name, plan.scale, run.variant_key) for run in plan.variants.values()}
-    own = {run.run_id for run in plan.whole.runs}
-    others = [run for study in studies for run in study.runs if (run.sweep, run.scale, run.variant_key) in variants]
-    left_out = [run for run in others if run.run_id not in own]
+
+    def variant_of(owner: SweepPlan, run: Run) -> tuple[object, ...]:
+        return owner.name, owner.scale, owner.variants[run.variant].variant_key, run.search
+
+    own: dict[tuple[object, ...], set[int]] = {}
+    for name, run in plan.variants.items():
+        own.setdefault(variant_of(plan, run), set()).update(plan.all_seeds[: plan.seed_counts[name]])
+    compared = [(other, run) for study in studies for other in study.plans for run in other.runs if not run.tuning_for]
+    left_out = [run for other, run in compared if run.seed not in own.get(variant_of(other, run), {run.seed})]
     return tuple(sorted({run.seed for run in left_out if run_status(run, workspace.find_run(run)).eval_keys}))
 
 
@@ -171,8 +176,12 @@ def with_generations(
             latest = run.model_copy(update={"generation": _latest_generation(workspace, run, parent_generation)})
             is_part = is_selected or run_status(latest, workspace.find_run(latest)).status == "done"
             generations[run.run_id] = latest.generation if is_part else None
+    # A run that a reopened search has taken out of the plan keeps its generation, since it may be chosen again.
     return [
-        replace(plan, generations={run.run_id: generations[run.run_id] for run in plan.whole.runs}) for plan in plans
+        replace(
+            plan, generations={**plan.generations, **{run.run_id: generations[run.run_id] for run in plan.whole.runs}}
+        )
+        for plan in plans
     ]
 
 
@@ -226,7 +235,11 @@ def plan_study(
     earlier = continued or displaced or max(same_command, key=lambda study: study.last_run, default=None)
     plans = [_carried_over(workspace, plan, earlier, studies) for plan in asked]
     if continued is None:
-        plans = [replace(plan, generations={}) for plan in plans]
+        # A new study reads the latest training of each run, so its searches are judged again on those.
+        plans = [
+            replace(plan, generations={}, rounds=tuple(added for added in plan.rounds if added.narrows))
+            for plan in plans
+        ]
 
     study_id = continued.id if continued else _new_id(asked, name, studies)
     is_named = bool(name or (continued and continued.is_named))

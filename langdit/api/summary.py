@@ -3,14 +3,16 @@
 from functools import lru_cache
 from typing import Any
 
+from langdit.api.durations import DurationEstimator
 from langdit.config.adaptive import Round
 from langdit.report import rounds
 from langdit.report.summary import Summary
-from langdit.stats.adaptive import assess_progress, last_round_seconds
+from langdit.stats.adaptive import assess_progress
 from langdit.stats.contrasts import compute_contrasts
 from langdit.stats.findings import compute_findings
 from langdit.stats.results import Results, SampleReader
-from langdit.sweep.plan import SweepPlan
+from langdit.stats.tuning import next_search_round
+from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.workspace.results import read_run_rows
 from langdit.workspace.tables import build_probes, build_tables
 from langdit.workspace.workspace import Workspace
@@ -32,20 +34,25 @@ def _sample_reader(workspace: Workspace, plan: SweepPlan) -> SampleReader:
 
 def summarise(workspace: Workspace, plan: SweepPlan, step: int | None = None) -> Summary:
     """Summarises a plan's runs, at `step` if given. `--only` filters what is shown, after the findings are made."""
-    rows = [read_run_rows(workspace, run, journal=False, samples=False) for run in plan.whole.runs]
+    rows = [read_run_rows(workspace, run, journal=False, samples=False) for run in plan.whole.runs_with_awaited]
     tables = build_tables(rows)
     results = Results(tables.runs, tables.evaluations, plan.all_comparisons, step, _sample_reader(workspace, plan))
     contrasts = compute_contrasts(results)
-    findings = compute_findings(results, contrasts, plan.only, build_probes(rows))
+    within = plan.until.within if plan.until else None
+    findings = compute_findings(results, contrasts, plan.only, build_probes(rows), within)
     progress = assess_progress(plan, findings, plan.until) if plan.until else None
     return Summary(plan, findings, progress)
 
 
 def next_round(summary: Summary) -> Round | None:
-    """The seeds or samples that the plan's `until` rule adds next, or None if it adds nothing."""
+    """The plan's next round: of its searches until they have ended, and then of its `until` rule. None at the end."""
+    if added := next_search_round(summary.plan, summary.findings.searches):
+        return added
     return rounds.describe_round(summary.findings, summary.progress) if summary.progress else None
 
 
-def announcement(grown_plan: SweepPlan, summary: Summary) -> str:
+def announcement(workspace: Workspace, grown_plan: SweepPlan, summary: Summary) -> str:
     """Says what the plan's last round adds and costs. `summary` is from before that round."""
-    return rounds.announce_last_round(grown_plan, summary.findings, last_round_seconds(grown_plan, summary.findings))
+    estimator = DurationEstimator(workspace)
+    seconds = sum(estimator.left(run).total for run in distinct_runs([grown_plan]))
+    return rounds.announce_last_round(grown_plan, summary.findings, summary.progress, seconds)

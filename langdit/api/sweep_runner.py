@@ -1,22 +1,23 @@
-"""One `sweep run` from start to end: its study is recorded, its runs are done, and `until` adds rounds."""
+"""One `sweep run` from start to end: its study is recorded, its runs are done, and rounds are added to it."""
 
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from langdit.api.budget import Budget
 from langdit.api.progress import ProgressView
 from langdit.api.study_update import plan_study, save_study, with_generations
+from langdit.config.adaptive import Round
 from langdit.console import say
 from langdit.errors import InputError
 from langdit.files import cache_compiled_code
 from langdit.orchestration.session import Failure, LeaseCheck, Placement, Session
-from langdit.sweep.plan import SweepPlan
+from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.sweep.planner import select_variants
 from langdit.sweep.run import Run
 from langdit.sweep.warnings import planned_warnings
-from langdit.text import listed
+from langdit.text import duration, listed
 from langdit.workspace.cleanup.removals import set_aside
 from langdit.workspace.locks import STARTING
 from langdit.workspace.run_folders.status import run_status
@@ -26,6 +27,13 @@ from langdit.workspace.workspace import Workspace
 if TYPE_CHECKING:
     from langdit.api.result import Result
     from langdit.report.summary import Summary
+
+
+def _reopened(plan: SweepPlan, retrained: Collection[str]) -> SweepPlan:
+    """The plan without the best values that rest on runs which are trained anew. Those are chosen again."""
+    names = {run.tuning_for for run in plan.whole.runs if run.run_id in retrained}
+    chosen = dict.fromkeys(name for name in plan.chosen_values if name in names)
+    return plan.with_round(Round(chosen=chosen)) if chosen else plan
 
 
 class SweepRunner:
@@ -40,6 +48,7 @@ class SweepRunner:
         resumed: Study | None,
         placement: Placement,
         retrained: Collection[str],
+        budget: Budget | None,
     ) -> None:
         """`retrained` names the variants to train anew. The arguments before it are as for `plan_study`."""
         self._workspace = workspace
@@ -47,9 +56,11 @@ class SweepRunner:
         self._whole_plans = plans
         self._name = name
         self._resumed = resumed
-        self._adds_rounds = {plan.name for plan in plans if plan.until}
+        self._narrowed = {plan.name for plan in plans if plan.until}
         self._placement = placement
         self._retrained = retrained
+        self._budget = budget
+        self._left_open: list[str] = []
         self._replaced: list[Run] = []
         self._locks = ExitStack()
         self._startup_lock = ExitStack()
@@ -76,7 +87,7 @@ class SweepRunner:
 
         from langdit.api.result import Result
 
-        return Result(self._workspace, self._study.name, summaries, failures)
+        return Result(self._workspace, self._study.name, summaries, failures, self._left_open)
 
     @property
     def _plans(self) -> list[SweepPlan]:
@@ -107,11 +118,19 @@ class SweepRunner:
         if self._workspace.locks.is_shared(self._study.id):
             raise InputError(f"--retrain: another sweep is training {shlex.quote(self._study.name)}. Stop it first.")
         before = [run for plan in self._study.plans for run in plan.whole.runs]
-        run_ids = {run.run_id for plan in self._plans for run in plan.runs if run.variant in self._retrained}
+        selected = [run for plan in self._plans for run in plan.runs]
+        run_ids = {run.run_id for run in selected if (run.tuning_for or run.variant) in self._retrained}
         plans = with_generations(self._workspace, self._study.plans, run_ids)
-        self._study = self._study.model_copy(update={"plans": tuple(plans)})
         after = {run.key for plan in plans for run in plan.whole.runs}
         self._replaced = [run for run in before if run.key not in after]
+        self._study = self._study.model_copy(update={"plans": tuple(_reopened(plan, run_ids) for plan in plans)})
+
+    def _check_time(self, unfinished: Sequence[Run], cluster_room: int | None) -> None:
+        """A round has been checked before its session starts, so only the first session is checked here."""
+        if self._budget:
+            self._budget.cluster_room = cluster_room or self._budget.cluster_room
+            if not self.is_recorded:
+                self._budget.check_first_runs(unfinished)
 
     def _record_study(self) -> None:
         """The first session calls this once its checks have passed, so that bad input leaves no study behind."""
@@ -144,12 +163,24 @@ class SweepRunner:
             # A live view would draw over a debugger's prompt.
             with ProgressView(self._show_provisional, live=not self._placement.in_process) as view:
                 session = Session(self._workspace, self._plans, view, self._placement)
-                failures = session.run(self._lock_workspace, self._record_study)
+                failures = session.run(self._lock_workspace, self._check_time, self._record_study)
             self._shown_early = {plan.name for plan in self._plans}
             summaries = [self._summary(plan) for plan in self._plans]
             # A failed run can be run again, so no round is added without it. A diverged run is final.
             if any(failure.status != "diverged" for failure in failures) or not self._add_round(summaries):
-                return summaries, failures
+                return summaries, [*failures, *self._searches_without_a_best(summaries)]
+
+    def _searches_without_a_best(self, summaries: Sequence["Summary"]) -> Iterator[Failure]:
+        from langdit.api.summary import next_round
+
+        for summary in summaries:
+            goes_on = next_round(summary) or Round()
+            for name, curve in summary.findings.searches.items():
+                if summary.plan.selects(name) and curve.has_only_diverged and name not in goes_on.tried:
+                    lowest = next(run for run in summary.plan.runs if run.tuning_for == name)
+                    folder = self._workspace.find_run(lowest)
+                    cause = f"its search found no {curve.setting} at which it does not. Start from another value."
+                    yield Failure(name, "diverged", cause, folder.log_url if folder else "")
 
     def _summary(self, plan: SweepPlan) -> "Summary":
         from langdit.api.summary import summarise  # pandas takes a second, which the start need not wait for.
@@ -157,26 +188,52 @@ class SweepRunner:
         return summarise(self._workspace, plan)
 
     def _add_round(self, summaries: Sequence["Summary"]) -> bool:
-        """Records the next round of each sweep whose intervals are too wide. False if none needs one."""
+        """Records the next round of each sweep that needs one, if the budget allows. False if none is added."""
         from langdit.api.summary import announcement, next_round
 
         plans = {plan.name: plan for plan in self._study.plans}
         grown = []
+        self._left_open = []
         for summary in summaries:
             name = summary.plan.name
-            if name in self._adds_rounds and (added := next_round(summary)):
-                plans[name] = replace(plans[name], rounds=(*plans[name].rounds, added))
-                grown.append(summary)
+            added = next_round(summary)
+            # A study remembers its rule, but only a command that has one adds seeds or samples.
+            if added and (name in self._narrowed or not added.narrows):
+                proposed = plans | {name: plans[name].with_round(added)}
+                if self._fits_the_budget(list(proposed.values()), summary, added):
+                    plans = proposed
+                    grown.append(summary)
         if grown:
             self._study = save_study(self._workspace, self._study.model_copy(update={"plans": tuple(plans.values())}))
         for summary in grown:
-            say(announcement(next(plan for plan in self._plans if plan.name == summary.plan.name), summary), "bold")
+            plan = next(plan for plan in self._plans if plan.name == summary.plan.name)
+            say(announcement(self._workspace, plan, summary), "bold")
         return bool(grown)
+
+    def _fits_the_budget(self, plans: Sequence[SweepPlan], summary: "Summary", added: Round) -> bool:
+        """Whether the plans, which have the round that is added to the summary's, would end in time."""
+        from langdit.report.rounds import left_open
+
+        budget = self._budget
+        if budget is None:
+            return True
+        selected = select_variants(with_generations(self._workspace, plans), self._request.overrides.only)
+        needed = budget.wall_time(distinct_runs(selected))
+        if needed.seconds <= budget.seconds_left:
+            return True
+        self._left_open.append(
+            f"The budget of {budget.written} has {duration(budget.seconds_left)} left, so {summary.plan.name} stops: "
+            f"its next round would take {needed}. Left open: "
+            f"{left_open(summary.findings, summary.progress, added)}. The same command goes on from here."
+        )
+        return False
 
     def _show_provisional(self, left: Collection[str]) -> None:
         """Shows each sweep's table once, when its first seed is complete and others are not."""
         for plan in self._plans:
             seeds = {run.seed for run in plan.runs if run.run_id in left}
+            if any(map(plan.is_searching, plan.selected)):
+                continue
             if seeds and plan.seeds[0] not in seeds and plan.comparisons and plan.name not in self._shown_early:
                 from langdit.report.terminal import print_provisional
 

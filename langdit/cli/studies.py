@@ -30,12 +30,13 @@ def _study_row(workspace: "Workspace", study: "Study", folder_sizes: Counter[str
 
     folders = {run.run_id: workspace.find_run(run) for run in study.runs}
     unfinished = {run.run_id for run in study.runs if run_status(run, folders[run.run_id]).status != "done"}
+    awaited = {run.run_id for plan in study.plans for run in filter(plan.awaits, plan.runs_with_awaited)}
     return {
         "name": study.name,
         "sweep": ",".join(plan.name for plan in study.plans),
         "scale": ",".join(dict.fromkeys(plan.scale for plan in study.plans)),
         "command": study.command,
-        "runs": len(folders),
+        "runs": len(folders) + len(awaited),
         "done": len(folders) - len(unfinished),
         "bytes": sum(folder_sizes[folder.path] for folder in folders.values() if folder),
     }

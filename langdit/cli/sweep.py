@@ -1,5 +1,6 @@
 """`langdit sweep …` and `langdit data prepare`."""
 
+import json
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -79,19 +80,19 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show each variant's change, size, cost and status. It starts nothing."""
-    from langdit.cli.plan_view import print_json, print_plan, run_entries
+    from langdit.cli.plan_view import PlanView
     from langdit.cli.weights_view import print_weights, weight_entries
     from langdit.workspace.workspace import Workspace
 
     opened = Workspace(workspace)
     plans = _plans_to_run(opened, files, Overrides(scale, seeds, only, overrides or (), within))
-    entries = run_entries(opened, plans)
     if as_json:
-        print_json(entries, plans, weight_entries(plans) if weights else ())
+        document = PlanView(opened, plans).as_json()
+        print(json.dumps(document | {"weights": weight_entries(plans)} if weights else document, indent=1))
     elif weights:
         print_weights(plans)
     else:
-        print_plan(plans, entries)
+        PlanView(opened, plans).print()
     for warning in planned_warnings(plans):
         say(f"Warning: {warning}", "yellow")
 
@@ -104,6 +105,9 @@ def run(
     only: Only = None,
     overrides: SetOption = None,
     within: Within = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="2h", help="Start no round that would end later than this from now.")
+    ] = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     address: Annotated[
         str | None, typer.Option(help="A Ray cluster to join: auto or host:port. By default Ray starts embedded.")
@@ -123,13 +127,17 @@ def run(
         from langdit.api.running import runner_for
 
         given = Overrides(scale, seeds, only, overrides or (), within)
-        runner = runner_for(files, given, workspace, name=name, address=address, retrain=retrain or (), debug=debug)
+        runner = runner_for(
+            files, given, workspace, name=name, address=address, retrain=retrain or (), debug=debug, budget=budget
+        )
         result = runner.run()
         from langdit.report.terminal import print_summary
 
         for summary in result.summaries:
             print_line()
             print_summary(summary)
+    for text in result.left_open:
+        print_line(text, "yellow")
     for failure in result.failed_runs:
         say(f"{failure.label} {failure.status}: {failure.cause}\n  Log: {failure.log}", "red")
     raise typer.Exit(1 if result.failures else 0)
@@ -147,8 +155,9 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show progress, and failures with their causes. It is safe beside a running sweep."""
+    from langdit.api.durations import DurationEstimator
     from langdit.api.study_lookup import NoStudyError, find_sweeps
-    from langdit.cli.plan_view import print_json, print_status, run_entries
+    from langdit.cli.status_view import print_status, run_entries
     from langdit.workspace.workspace import Workspace
 
     opened = Workspace(workspace)
@@ -157,9 +166,9 @@ def status(
         plans = [plan for _, plan in find_sweeps(opened, files, given)]
     except NoStudyError:
         plans = _plans_to_run(opened, files, given)
-    entries = run_entries(opened, plans)
+    entries = run_entries(opened, plans, DurationEstimator(opened))
     if as_json:
-        print_json(entries)
+        print(json.dumps({"runs": entries}, indent=1))
     else:
         print_status(plans, entries)
 

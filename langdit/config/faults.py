@@ -18,6 +18,8 @@ _OPTIONS = {
     "scale": "--scale, or 'scale:' at the top of the sweep file",
     "only": "--only",
     "within": "--within, or 'until:' at the top of the sweep file",
+    "budget": "--budget",
+    "tune": "'tune:' at the top of the sweep file",
     "workspace": "--workspace",
 }
 """What users take for settings, and where it goes."""

@@ -17,7 +17,7 @@ from langdit.config.layers import (
 )
 from langdit.config.schema import description_of, documented_settings
 from langdit.config.settings import RunSpec
-from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, VariantEntry
+from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, TuneEntry, VariantEntry
 from langdit.text import listed
 
 COMMAND = "python -m langdit.config.reference > docs/reference/settings.md"
@@ -60,6 +60,8 @@ def settings_reference() -> str:
         _keys_table(VariantEntry),
         "### A variant's `match`",
         _keys_table(MatchEntry),
+        "### The search of `tune`",
+        _keys_table(TuneEntry),
         "### `until`",
         _keys_table(Until),
         "## Settings",

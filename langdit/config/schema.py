@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from langdit import registry
 from langdit.config.adaptive import Until
 from langdit.config.settings import ContinueFrom, InitFrom, RunSpec
-from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, VariantEntry
+from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, TuneEntry, VariantEntry
 from langdit.registry.kinds import KINDS
 
 _NAME = {"type": ["string", "number", "boolean"]}
@@ -86,6 +86,7 @@ def sweep_schema() -> dict[str, Any]:
         "variants": named(variant),
         "grid": named({"type": ["array", "object"]}),
         "sizes": named(_SETTINGS),
+        "tune": {"anyOf": [{"type": "string"}, named(_keys(TuneEntry, {"seeds": _NAMES}))]},
         "until": _keys(Until, {}),
         "labels": named(_NAME),
     }

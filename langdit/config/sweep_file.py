@@ -15,7 +15,7 @@ from langdit.config.source_files import SourceFiles
 from langdit.config.yaml_file import Text, where_of
 from langdit.errors import InputError, suggest
 from langdit.files import shipped
-from langdit.values import Settings, as_list, parse_whole
+from langdit.values import Count, Settings, as_list, parse_whole
 
 SCALES = Path(__file__).parent / "scales"
 MAX_NAME_LENGTH = 200
@@ -45,6 +45,10 @@ def _ladder(value: Any) -> str | dict[str, Any]:
 
 def _entries(value: Any) -> dict[str, Any]:
     return {name: entry or {} for name, entry in _mapping(value).items()}
+
+
+def _tune_entries(value: Any) -> dict[str, Any]:
+    return {value: {}} if isinstance(value, str) else _entries(value)
 
 
 # Plain validators, because pydantic's own would copy each Text into a str and lose its line.
@@ -92,6 +96,17 @@ class VariantEntry(Settings):
     """Whether it is compared with its `from`."""
 
 
+class TuneEntry(Settings):
+    """The search of a sweep file's `tune`, which every variant gets."""
+
+    factor: Annotated[float, Field(gt=1, le=1e12)] = 2
+    """The ratio of one value to the next. The search starts with a variant's own value, and one on either side."""
+    seeds: Names = ("1", "2")
+    """The seeds at which each value is tried. None of them may be one of the study's."""
+    max_values: Annotated[Count, Field(ge=3, le=20)] = 7
+    """The most values that a variant may try."""
+
+
 class SweepFile(Settings):
     """A sweep file as it is written. The fields' docstrings are what users read in the reference."""
 
@@ -125,6 +140,8 @@ class SweepFile(Settings):
     """Settings, each with a list of values at which every variant runs."""
     sizes: Written = {}  # noqa: RUF012
     """Named sizes, each with its settings, at which every variant runs."""
+    tune: Annotated[dict[Name, TuneEntry], BeforeValidator(_tune_entries)] = {}  # noqa: RUF012
+    """One setting with its search, as in `{train.lr: {factor: 2}}`. Every variant then runs at its own best value."""
     until: Until | None = None
     """Add samples or seeds until every headline interval is this narrow."""
     labels: Annotated[dict[Name, Name], BeforeValidator(_mapping)] = {}  # noqa: RUF012
@@ -189,6 +206,8 @@ def _model_holding(keys: list[str]) -> type[Settings]:
         return SweepFile
     if keys[0] == "until":
         return Until
+    if keys[0] == "tune":
+        return TuneEntry
     if keys[0] == "plugins":
         return PluginEntry
     return MatchEntry if "match" in keys[2:-1] else VariantEntry
@@ -214,6 +233,8 @@ def _validated(document: dict[str, Any], path: Path) -> SweepFile:
     known = [field.alias or name for name, field in _model_holding(keys).model_fields.items()]
     is_setting = "." in keys[-1] or keys[-1] in ("model", "train", "data", "eval", "resources")
     fix = "Settings belong under 'set:'." if is_setting else suggest(keys[-1], known)
+    if keys[0] == "tune" and "." not in keys[1]:
+        fix = "Name the setting in full, as in tune: {train.lr: {factor: 2}}."
     raise InputError(f"{where}: unknown key '{keys[-1]}'. {fix}")
 
 

@@ -51,6 +51,13 @@ class LostSamplesError(Exception):
     """A further metric needs samples that are lost. Their evaluation was set aside, for the next attempt to redo."""
 
 
+class DivergedError(Exception):
+    """A tuning run's weights give no finite bound. That is a result of its search, where elsewhere it is a fault."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
 @dataclass(frozen=True)
 class Evaluator:
     """Makes the evaluations that a run lacks at a step. All of the run's workers call it together."""
@@ -162,6 +169,7 @@ class _CheckpointEvaluator:
 
     def add_metric(self, eval_key: EvalKey, evaluation: Evaluation, metric: Metric) -> None:
         """Computes and stores a further metric of an evaluation's stored stages."""
+        started = time.perf_counter()
         if metric == EXCESS_NELBO:
             truth = self._true_nll(evaluation)
             nelbo = self.held_out(evaluation)["likelihood"]["values"][LIKELIHOOD.name]
@@ -170,7 +178,7 @@ class _CheckpointEvaluator:
             stored = self._stored_samples((self._step, evaluation.id), metric)
             values = self._references.measure([each["token_ids"] for each in stored], evaluation, [metric], stored)
             values |= self._references.values(evaluation, [metric]) | self._perfect_values(evaluation, metric)
-        record = {"metrics": values}
+        record = {"metrics": values, "seconds": time.perf_counter() - started}
         self._write_evaluation(eval_key, evaluation, record, f"Measured {metric.name} at step {self._step}")
 
     def _true_nll(self, evaluation: Evaluation) -> float:
@@ -235,6 +243,8 @@ class _CheckpointEvaluator:
         for name in names:
             if is_possible_bound(values[name], values.get(f"{name}_se", math.nan)):
                 continue
+            if self._run.tuning_for and not math.isfinite(values[name]):
+                raise DivergedError(self._step)
             parts = self._run.spec().parts
             culprit = definitions([parts["formulation"]]) or definitions(parts.values())
             advice = f"See {culprit}. If that is sound, " if culprit else "To mend it, "

@@ -78,15 +78,14 @@ def allowed_cores() -> int:
     return os.cpu_count() or 1
 
 
-def check_this_machine(demands: Iterable[ResourceSettings]) -> None:
-    """Refuses runs that this machine cannot hold. The scheduler later asks Ray, which knows a container's limits."""
-    for demand in demands:
-        gpus = 0
-        if demand.device == "cuda":
-            import torch
+def runs_on_this_machine(demand: ResourceSettings) -> int:
+    """`runs_at_once` for this machine. The scheduler later asks Ray, which knows a container's limits."""
+    gpus = 0
+    if demand.device == "cuda":
+        import torch
 
-            gpus = torch.cuda.device_count()
-        runs_at_once([NodeGroup({"CPU": allowed_cores(), "GPU": gpus}, 1)], demand, "this machine")
+        gpus = torch.cuda.device_count()
+    return runs_at_once([NodeGroup({"CPU": allowed_cores(), "GPU": gpus}, 1)], demand, "this machine")
 
 
 def check_this_device(demand: ResourceSettings, bfloat16: bool) -> None:

@@ -108,6 +108,8 @@ class Event(Settings):
     message: str = ""
     outcome: Outcome | None = None
     """With `ended`: the run's outcome, or None if it goes back into the queue."""
+    runs_at_once: int = 1
+    """With `ready`: how many runs the machines can hold."""
     seconds: float = 0
     """With `stopping`: how long the runs get to stop."""
 

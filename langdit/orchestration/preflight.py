@@ -10,7 +10,7 @@ from langdit.config.settings import TRUTH
 from langdit.data.assets import check_preparable, check_stored_tokens
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.stages import StoredStages
-from langdit.orchestration.capacity import check_this_device, check_this_machine
+from langdit.orchestration.capacity import check_this_device, runs_on_this_machine
 from langdit.orchestration.observer import Observer
 from langdit.orchestration.preparation import corpora_of
 from langdit.registry.plugin import Plugin
@@ -81,7 +81,7 @@ def check_machine(runs: Sequence[Run], one_worker: bool) -> None:
     """Refuses runs that this machine cannot hold or compute. With `one_worker`, a run counts as a single worker."""
     for demand, run in {run.resources: run for run in runs}.items():
         with run.blamed("resources.workers", "resources.device"):
-            check_this_machine([demand.model_copy(update={"workers": 1}) if one_worker else demand])
+            runs_on_this_machine(demand.model_copy(update={"workers": 1}) if one_worker else demand)
     for demand, bfloat16 in dict.fromkeys((run.resources, uses_bfloat16(run)) for run in runs):
         check_this_device(demand, bfloat16)
 

@@ -24,6 +24,8 @@ from langdit.workspace.workspace import Workspace
 _MOST_NAMED = 4
 LeaseCheck = Callable[[], bool]
 """Says whether the lease on a workspace on S3 has been lost."""
+TimeCheck = Callable[[Sequence[Run], int | None], None]
+"""May refuse the unfinished runs. It is told how many of them a cluster can hold at once, if one was joined."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,13 @@ class Session:
         self._plugins = tuple({plugin.id: plugin for plan in plans for plugin in plan.plugins}.values())
         self._outcomes: dict[str, Outcome] = {}
 
-    def run(self, lock_workspace: Callable[[], LeaseCheck], record_study: Callable[[], None]) -> list[Failure]:
-        """Gives the runs that failed or diverged.
+    def run(
+        self, lock_workspace: Callable[[], LeaseCheck], check_time: TimeCheck, record_study: Callable[[], None]
+    ) -> list[Failure]:
+        """Gives the runs that failed or diverged. A search expects some values to diverge, so those are left out.
 
-        The two functions are methods of `SweepRunner`. `lock_workspace` is called before anything is written, and
-        `record_study` once the input is known to be good.
+        The functions are methods of `SweepRunner`. `lock_workspace` is called before anything is written,
+        `check_time` before the data is prepared, and `record_study` once the input is known to be good.
         """
         workspace = self._workspace
         observer = self._observer
@@ -77,12 +81,14 @@ class Session:
         # The mirror is closed last, so that its final update sees the runs as they ended.
         with ExitStack() as mirroring, ExitStack() as scheduling:
             scheduler = None
+            cluster_room = None
             if pending and self._placement.address is not None:
                 # Quick checks come before a GPU node is started, and the cluster's before hours of tokenising.
                 preflight.check_corpora(workspace, pending)
                 scheduler = self._start_scheduler(pending, scheduling)
-                self._await_cluster(scheduler)
+                cluster_room = self._await_cluster(scheduler)
                 scorers = {key: publish_scorer(workspace, folder) for key, folder in scorers.items()}
+            check_time(unfinished, cluster_room)
             already_shown = {key for run in self._runs if workspace.find_run(run) for key in run.data_shares}
             prepare_data(workspace, pending, observer, already_shown)
             self._check_lease()
@@ -145,13 +151,14 @@ class Session:
         address = self._placement.address
         return stack.enter_context(SchedulerProcess(self._workspace, address, demands, bfloat16, self._observer.note))
 
-    def _await_cluster(self, scheduler: Scheduler) -> None:
+    def _await_cluster(self, scheduler: Scheduler) -> int:
+        """Gives the number of runs that the cluster can hold at once."""
         while True:
             event = scheduler.next_event(POLL_SECONDS)
             if event is None:
                 continue
             if event.kind == "ready":
-                return
+                return event.runs_at_once
             if event.kind == "closed":
                 address = self._placement.address
                 raise InputError(f"could not join the cluster at {address}. Ray's log is {scheduler.log_url}")
@@ -166,7 +173,8 @@ class Session:
         failures = []
         for run in self._runs:
             outcome = self._outcomes.get(run.run_id)
-            if outcome and outcome.status != "done":
+            only_tunes = all(request.tuning_for for request in (run, *run.others))
+            if outcome and outcome.status != "done" and not (outcome.status == "diverged" and only_tunes):
                 folder = self._workspace.find_run(run)
                 failures.append(Failure(run.label, outcome.status, outcome.cause, folder.log_url if folder else ""))
         return failures

@@ -1,11 +1,13 @@
-"""What is said of the `until` rule: the next round, the rounds so far, and where they have left the intervals."""
+"""What is said of rounds: the next one, those so far, and where they have left the intervals."""
+
+from dataclasses import replace
 
 from langdit.config.adaptive import Round, Until
-from langdit.report import formatting, wording
+from langdit.report import forecast, formatting, tuning, wording
 from langdit.report.tables.table import Table
-from langdit.stats.adaptive import Progress
+from langdit.stats.adaptive import Progress, forecast_seeds
 from langdit.stats.findings import Findings
-from langdit.sweep.plan import SweepPlan
+from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.text import duration, listed
 
 _MOST_NAMED = 8
@@ -36,26 +38,57 @@ def _addition(plan: SweepPlan, findings: Findings, added: Round) -> str:
     return "; ".join(parts)
 
 
-def announce_last_round(plan: SweepPlan, findings: Findings, seconds: float) -> str:
-    """Says what the plan's last round adds, and what that costs."""
-    added = plan.rounds[-1]
-    work = f"no training, and new samples for {len({run.run_id for run in plan.runs})} run(s)"
-    if added.seeds:
-        runs = {run.variant_key: run for run in plan.runs if run.variant in added.seeds}.values()
-        flops = sum((run.last_step - run.first_step) * run.step_flops for run in runs)
-        work = f"{len(runs)} run(s) and {flops:.2e} training FLOPs"
-    return (
-        f"{plan.name}, round {len(plan.rounds)}: the widest interval is {added.half_width} ({added.widest}), and "
-        f"{added.within} is wanted. Adding {_addition(plan, findings, added)}. That costs {work}: about "
-        f"{duration(seconds)} of one worker."
+def _search_step(findings: Findings, added: Round) -> str:
+    setting = next(iter(findings.searches.values())).setting
+    parts = []
+    if added.tried:
+        parts.append(
+            f"The best {setting} is at an end, so the search goes on to {tuning.by_value(findings, added.tried)}."
+        )
+    if chosen := {name: value for name, value in added.chosen.items() if value is not None}:
+        parts.append(f"The study's seeds run at the best {setting}, which is {tuning.by_value(findings, chosen)}.")
+    return " ".join(parts)
+
+
+def announce_last_round(plan: SweepPlan, findings: Findings, progress: Progress | None, seconds: float) -> str:
+    """Says what the plan's last round adds, and what that costs. The findings and progress are from before it."""
+    *earlier, added = plan.rounds
+    before = replace(plan, rounds=tuple(earlier))
+    new = {run.run_id for run in plan.runs} - {run.run_id for run in before.runs}
+    flops = sum(run.training_flops for run in distinct_runs([plan]) if run.run_id in new)
+    work = f"{len(new)} run(s) and {flops:.2e} training FLOPs"
+    if added.samples:
+        work = f"no training, and new samples for {len({run.run_id for run in plan.runs if not run.tuning_for})} run(s)"
+    cost = f"That costs {work}: about {duration(seconds)} of one worker."
+    heading = f"{plan.name}, round {len(plan.rounds)}:"
+    if not added.narrows or progress is None:
+        return f"{heading} {_search_step(findings, added)} {cost}"
+    text = (
+        f"{heading} the widest interval is {added.half_width} ({added.widest}), and {added.within} is wanted. "
+        f"Adding {_addition(plan, findings, added)}. {cost}"
     )
+    expected = forecast_seeds(before, findings, progress)
+    return f"{text} {forecast.beyond_the_cap(findings, expected)}" if expected.is_reachable is False else text
+
+
+def left_open(findings: Findings, progress: Progress | None, not_started: Round) -> str:
+    """Says what a sweep still lacks when its next round is not started."""
+    if not not_started.narrows or progress is None:
+        parts = {"the search and the seeds": not_started.tried, "the seeds": not_started.chosen}
+        named = {what: list(map(findings.label, names)) for what, names in parts.items() if names}
+        return "; ".join(f"{what} of {listed(labels, _MOST_NAMED)}" for what, labels in named.items())
+    widths = [
+        f"{wording.title(findings, each.comparison)} ({formatting.half_width(findings.metric, each.estimate)})"
+        for each in progress.too_wide
+    ]
+    return f"{listed(widths, _MOST_NAMED)}, where ±{formatting.amount(findings.metric, progress.rule.within)} is wanted"
 
 
 def outcome(plan: SweepPlan, findings: Findings, progress: Progress) -> str:
     """Says how many intervals are as narrow as the rule wants, and how to go on."""
     target = f"±{formatting.amount(findings.metric, progress.rule.within)}"
     goes_on = f"`sweep run` with --within {progress.rule.within} goes on."
-    rounds = f"{len(plan.rounds)} round(s)"
+    rounds = f"{sum(added.narrows for added in plan.rounds)} round(s)"
     which = "" if plan.only is None else " shown here"
     narrow = len(findings.headlines) - len(progress.too_wide)
     if not findings.comparisons:
@@ -86,6 +119,7 @@ def rounds_table(plan: SweepPlan, findings: Findings, rule: Until) -> Table:
             "Added": _addition(plan, findings, added),
         }
         for number, added in enumerate(plan.rounds, 1)
+        if added.narrows
     ]
     note = (
         "The rule: go on until every headline interval's half-width is "

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from langdit.registry.metrics import REFERENCES, TRANSITION_KL
-from langdit.report import evidence, formatting, wording
+from langdit.report import evidence, forecast, formatting, multipliers, tuning, wording
 from langdit.stats.contrasts import ComparisonResult, Contrast
 from langdit.stats.findings import Findings
 from langdit.stats.trends import Trend
@@ -41,6 +41,7 @@ def _advice(findings: Findings, still_open: Sequence[Contrast]) -> Iterator[str]
         elif needing:
             is_the_rest = need == "seeds" and all(each.needs for each in still_open)
             yield f"More {need} would narrow {'the rest' if is_the_rest else _names(findings, needing)}."
+    yield from forecast.on_open_findings(findings, still_open)
 
 
 def _contrast_sentence(findings: Findings, contrast: Contrast) -> str:
@@ -237,7 +238,7 @@ def terms(findings: Findings) -> str:
 
 
 def finding_sentences(findings: Findings) -> list[str]:
-    """The findings under the headline metric, family by family, then unusual runs, trends and what is missing."""
+    """The findings under the headline metric, family by family, then unusual runs, sizes, tuning and any gaps."""
     sentences = []
     for members in _families(findings):
         ending = _other_metrics(findings, members[0]) if len(members) == 1 else ""
@@ -245,6 +246,8 @@ def finding_sentences(findings: Findings) -> list[str]:
     sentences += _unusual_sentences(findings)
     sentences += evidence.on_unusual_runs(findings)
     sentences += _trend_sentences(findings)
+    sentences += multipliers.multiplier_sentences(findings)
+    sentences += tuning.search_sentences(findings)
     sentences += _distance_from_truth(findings)
     lacking = [each for each in findings.comparisons if findings.metric.name in each.obstacles]
     for why, count in Counter(wording.obstacle(each, findings.metric) for each in lacking).items():

@@ -9,7 +9,7 @@ import pandas as pd
 from langdit.registry.metrics import CHAIN_METRICS
 from langdit.report import evidence, rounds
 from langdit.report.sentences import finding_sentences, terms, untold
-from langdit.report.tables import appendix, comparisons, frames, published, variants
+from langdit.report.tables import appendix, budgets, comparisons, frames, published, variants
 from langdit.report.tables.ladder import table_4
 from langdit.report.tables.table import Table
 from langdit.report.warnings import warnings_for
@@ -32,7 +32,8 @@ class Summary:
     def is_empty(self) -> bool:
         """Whether there is no result, and no failure to explain."""
         failed = self.findings.shown_runs["status"].isin(["failed", "diverged"]).any()
-        return not failed and not any(self.findings.history[name] for name in self.findings.shown)
+        has_tried = any(curve.means for curve in self.findings.searches.values())
+        return not (failed or has_tried) and not any(self.findings.history[name] for name in self.findings.shown)
 
     @cached_property
     def sentences(self) -> list[str]:
@@ -77,6 +78,8 @@ class Summary:
         tables = [
             evidence.evidence_table(findings, untold(findings)),
             comparisons.trend_table(findings),
+            budgets.multiplier_table(findings),
+            budgets.tuning_table(findings),
             *(table_4(findings, ladder) for ladder in findings.ladders),
             *comparisons.family_tables(findings),
             comparisons.measures_table(findings),
@@ -116,6 +119,11 @@ class Summary:
     def trends(self) -> pd.DataFrame:
         """Every trend with size, unrounded, as in trends.csv."""
         return frames.trends_frame(self.plan.name, self.findings)
+
+    @cached_property
+    def multipliers(self) -> pd.DataFrame:
+        """Every compute multiplier, unrounded, as in multipliers.csv."""
+        return frames.multipliers_frame(self.plan.name, self.findings)
 
 
 def all_contrasts(summaries: Sequence[Summary]) -> pd.DataFrame:

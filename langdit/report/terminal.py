@@ -24,8 +24,8 @@ from langdit.text import printable
 _WIDTH = 80
 _PLOT_WIDTH = 38
 _IN_THE_MAIN_TABLE = ("table4", *(name for name, _ in FAMILY_TABLES.values()))
-_WRAPPED = ("Comparison", "Step", "Finding", "Variant", "Best value", "Measure")
-_NEVER_SPLIT = ("best", "trends")
+_WRAPPED = ("Comparison", "Step", "Finding", "Variant", "Best value", "Measure", "Remark")
+_NEVER_SPLIT = ("best", "trends", "multipliers")
 """Their first column alone does not tell their rows apart."""
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from langdit.config.settings import MARKOV
 from langdit.registry.metrics import FEWEST_COMPARED, REFERENCES
-from langdit.report import formatting, wording
+from langdit.report import formatting, tuning, wording
 from langdit.stats.alignment import texts_differ
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import MISSING_TEMPERATURE
@@ -188,7 +188,9 @@ def warnings_for(findings: Findings) -> list[str]:
     found += _unexpected_steps(findings)
     found += _unfinished_schedules(findings)
     found += _stored_and_frozen_weights(findings)
-    if findings.evaluations.empty:
+    found += tuning.search_warnings(findings)
+    found += tuning.grid_warnings(findings)
+    if findings.evaluations.empty and not findings.searches:
         found += [
             "Nothing has been evaluated under these settings. Give the --scale and --set that the sweep ran with."
         ]

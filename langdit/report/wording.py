@@ -35,7 +35,12 @@ def sides(findings: Findings, comparison: Comparison, between: str = " vs ", gri
 
 def title(findings: Findings, comparison: Comparison, between: str = " vs ") -> str:
     """Names a comparison, and tells it apart from others of the same two variants."""
-    return sides(findings, comparison, between) + _ENDINGS.get(comparison.family, "")
+    return sides(findings, comparison, between) + ending(comparison)
+
+
+def ending(comparison: Comparison) -> str:
+    """What tells a comparison that follows from the plan's apart from that one."""
+    return _ENDINGS.get(comparison.family, "")
 
 
 def replaced(findings: Findings, comparison: Comparison) -> str:

@@ -39,7 +39,7 @@ _LATEX_ROWS_A_PAGE = 30
 _PLACES = {
     **dict.fromkeys(("findings", "sizes"), "lead"),
     "noise": "overview",
-    **dict.fromkeys(("contrasts", "interactions", "validation", "samplers"), "results"),
+    **dict.fromkeys(("tuning", "compute", "contrasts", "interactions", "validation", "samplers"), "results"),
 }
 """Where the page shows a figure. The others are behind a fold."""
 
@@ -141,9 +141,13 @@ def write_report(workspace: Workspace, summaries: Sequence[Summary], folder: Pat
         "tables.tex": "".join([*report.latex, "\\end{document}\n"]).encode(),
         "report.html": page.encode(),
     }
-    if seeds := [summary.seeds for summary in summaries if len(summary.seeds)]:
-        files["tables/seeds.csv"] = csv_text(pd.concat(seeds)).encode()
-    if trends := [summary.trends for summary in summaries if len(summary.trends)]:
-        files["tables/trends.csv"] = csv_text(pd.concat(trends)).encode()
+    optional = {
+        "seeds": [summary.seeds for summary in summaries],
+        "trends": [summary.trends for summary in summaries],
+        "multipliers": [summary.multipliers for summary in summaries],
+    }
+    for name, frames in optional.items():
+        if filled := [frame for frame in frames if len(frame)]:
+            files[f"tables/{name}.csv"] = csv_text(pd.concat(filled)).encode()
     write_files(folder, files)
     return folder / "report.html"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from langdit.config.adaptive import Until
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
+from langdit.stats.forecast import SeedsNeeded, most_needed, seeds_needed
 from langdit.stats.intervals import in_contrast_units
 from langdit.sweep.plan import SweepPlan
 
@@ -24,6 +25,33 @@ class Progress:
     """The variants that get another seed, with how many each has then."""
     samples: dict[str, int]
     """The variants that get more samples, with how many each has then."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The seeds that an `until` rule would take at today's variances."""
+
+    rule: Until
+    cap: int
+    """The most seeds that a variant can get."""
+    by_contrast: dict[Contrast, SeedsNeeded]
+    """For each contrast that is too wide, the widest first."""
+    by_variant: dict[str, SeedsNeeded]
+    """For each selected variant. It is never fewer than it has."""
+    unknown: int
+    """The comparisons that have no variance yet."""
+
+    @property
+    def seeds(self) -> SeedsNeeded:
+        """The most that any variant needs."""
+        return most_needed(self.by_variant.values())
+
+    @property
+    def is_reachable(self) -> bool | None:
+        """Whether the cap on seeds allows for the likely figure. None if that rests on what has not run."""
+        if any(each.likely > self.cap for each in self.by_contrast.values()):
+            return False
+        return None if self.unknown else True
 
 
 def _more_samples(plan: SweepPlan, findings: Findings, rule: Until) -> dict[str, int]:
@@ -67,16 +95,23 @@ def assess_progress(plan: SweepPlan, findings: Findings, rule: Until) -> Progres
     return Progress(rule, too_wide, seeds, samples)
 
 
-def last_round_seconds(plan: SweepPlan, findings: Findings) -> float:
-    """How long one worker will take for the plan's last round, by the times of the runs before it."""
-    added = plan.rounds[-1]
-    seconds = 0.0
-    for name in (added.seeds or added.samples).keys() & set(findings.shown):
-        own = findings.evaluations[findings.evaluations["variant"] == name]
-        if added.seeds:
-            by_run = own.groupby("seed").agg({"train_seconds": "max", "eval_seconds": "sum"})
-            seconds += float(by_run.sum(axis=1).mean())
-        else:
-            compared = own[own["step"].isin(findings.variants[name].settings["compared_steps"])]
-            seconds += float((compared["eval_seconds"] * added.samples[name] / compared["samples"]).sum())
-    return seconds
+def _diverged_seeds(findings: Findings, contrast: Contrast) -> int:
+    runs = (run for side in contrast.sides.values() for run in side.variant.runs.values())
+    return len({run["seed"] for run in runs if run["status"] == "diverged"} - set(contrast.by_seed.index))
+
+
+def forecast_seeds(plan: SweepPlan, findings: Findings, progress: Progress) -> Forecast:
+    """Forecasts where the rule would end if it had no caps. A seed that diverged counts, and narrows nothing."""
+    target = in_contrast_units(findings.metric, progress.rule.within)
+    by_contrast = {}
+    by_variant = {name: SeedsNeeded(plan.seed_counts[name], plan.seed_counts[name]) for name in plan.selected}
+    for contrast in (each for each in progress.too_wide if each.estimate.n > 1):
+        needed = seeds_needed(contrast.estimate, target, contrast.shared_error)
+        lost = _diverged_seeds(findings, contrast)
+        by_contrast[contrast] = SeedsNeeded(needed.likely + lost, needed.pessimistic + lost)
+        for name in _variants_needed(plan, findings, contrast):
+            by_variant[name] = most_needed([by_variant[name], by_contrast[contrast]])
+    without_spread = sum(each.estimate.n == 1 for each in findings.headlines)
+    without_runs = sum(each.obstacles.get(findings.metric.name) == "no_runs" for each in findings.comparisons)
+    cap = max(progress.rule.max_seeds, len(plan.seeds))
+    return Forecast(progress.rule, cap, by_contrast, by_variant, without_spread + without_runs)

@@ -164,6 +164,13 @@ def are_comparable(sides: Sides, metric: Metric) -> bool:
     return not why_incomparable([side.variant for side in sides.values()], metric)
 
 
+def are_measured_alike(measurements: Collection[Measurement], metric: Metric) -> bool:
+    """Whether the metric means the same for measurements that no contrast has aligned, such as those of three sizes."""
+    columns = () if metric.stage in ("likelihood", "bounds") else (*_SHARED_SETTINGS, "temperature", "nfe", "sampler")
+    settings = {tuple(each.settings[column] for column in columns) for each in measurements}
+    return len(settings) == 1 and are_comparable({each.variant.name: each for each in measurements}, metric)
+
+
 def error_common_to_seeds(weights: Mapping[str, float], sides: Sides, metric: Metric) -> float:
     """The standard error of a difference in NELBO that no spread over seeds shows.
 

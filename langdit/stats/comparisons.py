@@ -1,7 +1,8 @@
 """The comparisons that follow from those of the plan: at each variant's best grid value, and at the end of training."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -9,12 +10,14 @@ import pandas as pd
 from langdit.registry.metrics import Metric
 from langdit.stats.alignment import Obstacle, likelihood_for, why_incomparable
 from langdit.stats.results import Results, VariantInfo, with_impossible_bound
+from langdit.stats.tuning import End
 from langdit.sweep.comparison import Comparison, pair
 
 _CHOSEN_WITHIN = ("size", "formulation.name")
 """Formulations' bounds differ in how tight they are, so the lowest NELBO does not mark the best one."""
 _WHEN_TO_EVALUATE = ("eval.steps", "eval.every")
 """These follow `train.steps`, which a grid may vary."""
+_NUMBER_IN_A_LABEL = re.compile(r"(?:^|,)(?!size=)([\w.]+)=(-?[\d.]+(?:e[+-]\d+)?)(?=,|$)")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,20 @@ class GridChoice:
     best: str | None
     obstacle: Obstacle | None
     """Why there can be no best. None if there is one, or only results are missing."""
+    ends: dict[str, End] = field(default_factory=dict)
+    """The settings whose best value is at an end of the grid, by their names in its label."""
+
+
+def _ends(variants: Sequence[VariantInfo], best: str) -> dict[str, End]:
+    """Zero is no end, since no setting goes beyond it."""
+    points = {each.name: dict(_NUMBER_IN_A_LABEL.findall(each.grid)) for each in variants}
+    ends: dict[str, End] = {}
+    for setting, written in points[best].items():
+        value = float(written)
+        values = {float(point[setting]) for point in points.values() if setting in point}
+        if len(values) > 1 and value != 0 and value in (min(values), max(values)):
+            ends[setting] = "lowest" if value == min(values) else "highest"
+    return ends
 
 
 def _choose(results: Results, variants: Sequence[VariantInfo]) -> GridChoice:
@@ -39,7 +56,10 @@ def _choose(results: Results, variants: Sequence[VariantInfo]) -> GridChoice:
     faulty.update(with_impossible_bound(results.evaluations)["variant"])
     values = {name: results.measurement(name).values[metric.name] for name in names if name not in faulty}
     by_seed = pd.DataFrame(values).dropna()
-    return GridChoice(names, metric, str(by_seed.mean().idxmin()) if len(by_seed) else None, None)
+    if by_seed.empty:
+        return GridChoice(names, metric, None, None)
+    best = str(by_seed.mean().idxmin())
+    return GridChoice(names, metric, best, None, _ends(variants, best))
 
 
 def choose_grid_values(results: Results) -> list[GridChoice]:

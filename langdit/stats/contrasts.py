@@ -91,6 +91,8 @@ class Contrast(Difference):
     open_by_correction: bool
     """Whether it is open though its interval, read alone, would settle it."""
     sampling_se: float
+    shared_error: float
+    """The part of its standard error that is the same at every seed."""
     needs: str
     """What would narrow the interval more: 'samples' or 'seeds', or '' if that is unknown."""
     diversity_losses: tuple["Contrast", ...] = ()
@@ -172,8 +174,8 @@ def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Cont
     paired_estimates = [estimate(each.by_seed) for each in group]
     sampling_errors = [_sampling_error(results, each) if _allows_for_sampling(metric) else math.nan for each in group]
     pooled_estimates = pooled(paired_estimates, weights, sampling_errors)
-    for index, each in enumerate(group):
-        error = error_common_to_seeds(each.comparison.weights, each.sides, metric)
+    shared_errors = [error_common_to_seeds(each.comparison.weights, each.sides, metric) for each in group]
+    for index, error in enumerate(shared_errors):
         paired_estimates[index] = with_fixed_error(paired_estimates[index], error)
         pooled_estimates[index] = with_fixed_error(pooled_estimates[index], error)
     paired_p_holm = holm([each.p for each in paired_estimates])
@@ -193,6 +195,7 @@ def _judge_group(results: Results, group: Sequence[Difference]) -> Iterator[Cont
             estimate=chosen[index],
             margin=margin,
             sampling_se=sampling_errors[index],
+            shared_error=shared_errors[index],
             needs=_needs(metric, chosen[index], sampling_errors[index]),
         )
 

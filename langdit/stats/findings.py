@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from langdit.config.adaptive import Number
 from langdit.registry.metrics import (
     AT_MATCHED_ENTROPY,
     EXCESS_NELBO,
@@ -19,11 +20,14 @@ from langdit.stats.comparisons import GridChoice
 from langdit.stats.contrasts import ComparisonResult, Contrast, Contrasts
 from langdit.stats.curves import Interaction, Validation, compute_frontier, compute_interactions, compute_validation
 from langdit.stats.evidence import Evidence, evidence_for, probes_apart
+from langdit.stats.forecast import SeedsNeeded, seeds_needed
 from langdit.stats.intervals import Estimate, estimate, in_contrast_units
 from langdit.stats.ladders import Ladder, compute_ladders
+from langdit.stats.multipliers import Multiplier, compute_multipliers
 from langdit.stats.probes import CurveContrast, ProbeCurves, Series, contrast_curves, probe_curves
 from langdit.stats.results import Measurement, Results, VariantInfo
 from langdit.stats.trends import SizeSeries, Trend, fit_trends, size_series
+from langdit.stats.tuning import SearchCurve
 from langdit.stats.unusual import Apart, typical_gap, unusual_seeds
 
 
@@ -67,6 +71,11 @@ class Findings:
     """At each step, under the variant's first evaluation."""
     all_comparisons: list[ComparisonResult]
     grid_choices: list[GridChoice]
+    searches: dict[str, SearchCurve]
+    wanted_width: str
+    """The half-width that an open finding's seeds are forecast for: that of `until`, and once it is met the margin."""
+    seeds_needed: dict[Contrast, SeedsNeeded]
+    """For each open headline contrast that is wider than that."""
     unusual: dict[Measurement, dict[Metric, Sequence[int]]]
     """The seeds of the unusual runs, for every measurement that is a variant's own or that a comparison reads."""
     curves: ProbeCurves
@@ -86,6 +95,8 @@ class Findings:
     ladders: list[Ladder]
     size_series: list[SizeSeries]
     trends: list[Trend]
+    multipliers: list[Multiplier]
+    """The whole ladder's come first."""
     quality: Listing
     """The compared variants, at each step at which a comparison reads them."""
     extended: Listing
@@ -112,6 +123,11 @@ class Findings:
     def label(self, name: str) -> str:
         """What tables and figures call a variant or a factorial term."""
         return self.variants[name].label if name in self.variants else name
+
+    def tuned_value(self, name: str) -> Number | None:
+        """The value at which a tuned variant's seeds have run, or None while they have not."""
+        has_started = any(run["status"] != "new" for run in self.variants[name].runs.values())
+        return self.variants[name].settings[self.searches[name].setting] if has_started else None
 
     @property
     def with_unusual_runs(self) -> list[Measurement]:
@@ -204,10 +220,27 @@ def _sample_in_several_ways(variants: Sequence[VariantInfo], evaluations: pd.Dat
     return len(formulations) > 1 or len(set(evaluations[is_headline].get("sampler", ()))) > 1
 
 
+def _seeds_for_open(results: Results, contrasts: Contrasts, width: str) -> dict[Contrast, SeedsNeeded]:
+    target = in_contrast_units(results.metric, width)
+    headlines = filter(None, (each.headlines.get(results.metric.name) for each in contrasts.comparisons))
+    return {
+        each: seeds_needed(each.estimate, target, each.shared_error)
+        for each in headlines
+        if each.finding == "open" and each.estimate.n > 1 and each.estimate.half_width > target
+    }
+
+
 def compute_findings(
-    results: Results, contrasts: Contrasts, only: Collection[str] | None = None, probes: pd.DataFrame | None = None
+    results: Results,
+    contrasts: Contrasts,
+    only: Collection[str] | None = None,
+    probes: pd.DataFrame | None = None,
+    within: str | None = None,
 ) -> Findings:
-    """The findings of a sweep. `only` names the variants to show, if not all, and `probes` is the table of curves."""
+    """The findings of a sweep.
+
+    `only` names the variants to show, if not all, `probes` is the table of curves, and `within` the width of `until`.
+    """
     metric = results.metric
     gen_ppl = metric if metric.rewards_repetition else AT_MATCHED_ENTROPY.get(metric, GEN_PPL)
     sampler_metric = metric if metric == TRANSITION_KL else gen_ppl
@@ -222,6 +255,8 @@ def compute_findings(
     every_series = size_series(results, contrasts.comparisons)
     shown_series = [series for series in every_series if all(each in comparisons for each in series.members)]
     trends = fit_trends(every_series, list(results.metrics.values()))
+    multipliers = [each for each in compute_multipliers(results, contrasts.comparisons) if each.result in comparisons]
+    wanted_width = within if within and _seeds_for_open(results, contrasts, within) else results.margin
     curves = probe_curves(results.variants, probes)
     curve_contrasts = {each: contrast_curves(each, results.variants, curves) for each in total_first}
     return Findings(
@@ -244,6 +279,9 @@ def compute_findings(
         },
         all_comparisons=contrasts.comparisons,
         grid_choices=contrasts.grid_choices,
+        searches=results.searches,
+        wanted_width=wanted_width,
+        seeds_needed=_seeds_for_open(results, contrasts, wanted_width),
         unusual=_unusual(results, contrasts.comparisons),
         curves=curves,
         shown=list(shown),
@@ -256,6 +294,7 @@ def compute_findings(
         ladders=compute_ladders(results, comparisons, shown),
         size_series=shown_series,
         trends=[trend for trend in trends if trend.series in shown_series],
+        multipliers=sorted(multipliers, key=lambda each: each.result.comparison.family != "total"),
         quality=_listing(
             results, [each for name in compared for each in _where_read(results, name, comparisons)], further
         ),

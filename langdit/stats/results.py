@@ -14,6 +14,7 @@ from langdit.errors import InputError
 from langdit.registry.metrics import AT_MATCHED_ENTROPY, METRICS, PERFECT, Metric
 from langdit.stats.intervals import Estimate, estimate
 from langdit.stats.matched_entropy import with_matched_entropy
+from langdit.stats.tuning import search_curves
 from langdit.sweep.comparison import Comparison
 from langdit.workspace.tables import IMPOSSIBLE
 
@@ -148,7 +149,10 @@ class Results:
         step: int | None = None,
         read_samples: SampleReader = lambda *_: [],
     ) -> None:
-        self.runs = runs
+        is_tuning = runs["tuning_for"] != ""
+        self.searches = search_curves(runs[is_tuning], evaluations)
+        """By tuned variant. The runs of a search enter nothing else."""
+        self.runs = runs = runs[~is_tuning]
         self.comparisons = tuple(comparisons)
         self.asked_step = step
         self.read_samples = read_samples

@@ -37,6 +37,25 @@ class Trend:
     finding: Literal["falls", "rises", "open"]
 
 
+def across_sizes(results: Results, comparisons: Iterable[ComparisonResult]) -> list[list[ComparisonResult]]:
+    """The comparisons in groups whose members differ only in their size."""
+    groups: dict[tuple[object, ...], list[ComparisonResult]] = {}
+    for each in (each for each in comparisons if each.size):
+        comparison = each.comparison
+        sides = [results.variants[name].settings for name in comparison.weights]
+        if comparison.grid:
+            grid: object = _other_grid_values(each)
+        else:  # Its sides are best grid values, which are chosen within a formulation and an evaluation.
+            grid = sides[0]["formulation.name"], *sides[0]["evaluation_ids"]
+        names = tuple(side["base_variant"] for side in sides)
+        groups.setdefault((comparison.family, comparison.factors, names, grid), []).append(each)
+    return list(groups.values())
+
+
+def _other_grid_values(result: ComparisonResult) -> str:
+    return result.comparison.grid.removeprefix(f"{SIZE}={result.size}").removeprefix(",")
+
+
 def size_series(results: Results, comparisons: Iterable[ComparisonResult]) -> list[SizeSeries]:
     """The plan's comparisons that are made at several sizes."""
 
@@ -45,18 +64,11 @@ def size_series(results: Results, comparisons: Iterable[ComparisonResult]) -> li
         baseline = member.comparison.baseline or next(iter(member.comparison.weights))
         return int(results.variants[baseline].settings["parameters"])
 
-    groups: dict[tuple[str, ...], list[ComparisonResult]] = {}
-    for each in comparisons:
-        comparison = each.comparison
-        if each.size and comparison in results.comparisons:
-            names = [name.removesuffix(f",{comparison.grid}") for name in (comparison.variant, comparison.baseline)]
-            other_values = comparison.grid.removeprefix(f"{SIZE}={each.size}").removeprefix(",")
-            groups.setdefault((comparison.family, *names, other_values), []).append(each)
     found = []
-    for (*_, other_values), members in groups.items():
+    for members in across_sizes(results, (each for each in comparisons if each.comparison in results.comparisons)):
         members.sort(key=parameters)
         if parameters(members[0]) < parameters(members[-1]):
-            found.append(SizeSeries(members, list(map(parameters, members)), other_values))
+            found.append(SizeSeries(members, list(map(parameters, members)), _other_grid_values(members[0])))
     return found
 
 

@@ -20,13 +20,17 @@ T = TypeVar("T")
 _FLOAT_BYTES = 4
 _ONE_HOT_BYTES = 8
 """For each value of a one-hot state: the state, and a copy for its product."""
+_OPTIMIZER_ONLY = ("train.lr", "train.schedule_lr", "train.weight_decay")
+"""These change no count, so a search over them builds each model once."""
 _COUNTED: dict[tuple[object, str], object] = {}
 
 
 def _counted(count: Callable[[RunSpec], T], spec: RunSpec) -> T:
     from langdit.sweep.counting import count_in_subprocess
 
-    settings = {key: value for key, value in flatten(spec).items() if is_training_setting(key)}
+    settings = {
+        key: value for key, value in flatten(spec).items() if is_training_setting(key) and key not in _OPTIMIZER_ONLY
+    }
     key = count, fingerprint(settings | {"plugins": spec.plugin_ids, "nfe": spec.eval.nfe})
     if key not in _COUNTED:
         _COUNTED[key] = count_in_subprocess(count, spec)

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count, islice
 from operator import itemgetter
 from typing import Annotated, Self
 
 from pydantic import Field
 
-from langdit.config.adaptive import Round, Until
+from langdit.config.adaptive import Number, Round, Until
 from langdit.registry.plugin import Plugin
 from langdit.sweep.comparison import Comparison
 from langdit.sweep.run import FIRST_GENERATION, Run
 from langdit.sweep.variants.replacements import changes_with_replacements
-from langdit.values import fingerprint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class SweepPlan:
     seeds: tuple[int, ...]
     """The seeds that were asked for. Rounds add others."""
     planned: tuple[Run, ...]
-    """Every variant at each of `seeds`, whatever `--only` selects and the rounds add."""
+    """Every variant at each of `seeds`, whatever `--only` selects and the rounds add or choose."""
     all_comparisons: tuple[Comparison, ...]
     only: frozenset[str] | None = None
     """The variants that `--only` selects, or None for all."""
@@ -88,8 +88,32 @@ class SweepPlan:
     def all_seeds(self) -> tuple[int, ...]:
         """The seeds with those of the rounds, which count on from the highest so that no result can choose them."""
         added = max(self.seed_counts.values()) - len(self.seeds)
-        first_added = max(self.seeds) + 1
-        return (*self.seeds, *range(first_added, first_added + added))
+        of_searches = {seed for run in self.variants.values() if run.search for seed in run.search.seeds}
+        further = (seed for seed in count(max(self.seeds) + 1) if seed not in of_searches)
+        return (*self.seeds, *islice(further, added))
+
+    @cached_property
+    def tried_values(self) -> dict[str, set[Number]]:
+        """The values that each tuned variant has tried or is trying."""
+        tried = {name: set(run.search.around(run.search.own)) for name, run in self.variants.items() if run.search}
+        for added in self.rounds:
+            for name, value in added.tried.items():
+                tried[name].add(value)
+        return tried
+
+    @cached_property
+    def chosen_values(self) -> dict[str, Number]:
+        """The best value of each variant whose search has ended."""
+        latest = {name: value for added in self.rounds for name, value in added.chosen.items()}
+        return {name: value for name, value in latest.items() if value is not None}
+
+    def is_searching(self, variant: str) -> bool:
+        """Whether the variant is tuned, and has no best value yet."""
+        return variant in self.tried_values and variant not in self.chosen_values
+
+    def with_round(self, added: Round) -> Self:
+        """The plan after one more round."""
+        return replace(self, rounds=(*self.rounds, added))
 
     @property
     def heading(self) -> str:
@@ -106,36 +130,59 @@ class SweepPlan:
                 ancestor = self.variants[ancestor].parent_variant
         return found
 
+    def awaits(self, run: Run) -> bool:
+        """Whether a run of `runs_with_awaited` only stands in for one whose value a search has yet to choose."""
+        return not run.tuning_for and self.is_searching(run.variant)
+
     @cached_property
     def runs(self) -> list[Run]:
-        """The selected runs with all that the rounds add. They go seed by seed, so that a whole ladder exists early."""
+        """The selected runs with all that the rounds add, as far as their settings are known."""
+        return [run for run in self.runs_with_awaited if not self.awaits(run)]
+
+    @cached_property
+    def runs_with_awaited(self) -> list[Run]:
+        """The searches' runs, and then the others seed by seed, so that a whole ladder exists early.
+
+        A run that waits for its search stands here at the variant's own value, and has no folder.
+        """
         runs = list(self.planned)
         for place in range(len(self.seeds), len(self.all_seeds)):
-            lacking = [name for name, count in self.seed_counts.items() if place < count]
+            lacking = [name for name, seeds in self.seed_counts.items() if place < seeds]
             runs += [self._at_seed(name, self.all_seeds[place]) for name in lacking]
         changes = changes_with_replacements(self.variants.values())
-        return [self._as_in_study(run, changes) for run in runs if self.selects(run.variant)]
+        compared = [self._as_in_study(run, changes) for run in runs if self.selects(run.variant)]
+        tuning = [
+            self._with_generation(run.tuning_run(value, seed))
+            for name, run in self.selected.items()
+            if run.search
+            for value in sorted(self.tried_values[name])
+            for seed in run.search.seeds
+        ]
+        return [*tuning, *compared]
 
     def _at_seed(self, variant: str, seed: int) -> Run:
         run = self.variants[variant]
         parent = self._at_seed(run.parent_variant, seed).run_id if run.parent_variant else None
-        run_id = fingerprint(run.identity | {"seed": seed})
-        return run.model_copy(update={"seed": seed, "run_id": run_id, "parent_run_id": parent})
+        return run.at_seed(seed).model_copy(update={"parent_run_id": parent})
 
     def _as_in_study(self, run: Run, changes: Mapping[str, str]) -> Run:
         if any(run.variant in added.samples for added in self.rounds):
             run = run.with_samples(self.sample_counts[run.variant])
+        if run.variant in self.chosen_values:
+            run = run.at_value(self.chosen_values[run.variant])
+        return self._with_generation(run.model_copy(update={"change": changes.get(run.variant, run.change)}))
+
+    def _with_generation(self, run: Run) -> Run:
         update = {
-            "change": changes.get(run.variant, run.change),
-            "generation": self.generations.get(run.run_id, FIRST_GENERATION),
+            "generation": None if self.awaits(run) else self.generations.get(run.run_id, FIRST_GENERATION),
             "parent_generation": self.generations.get(run.parent_run_id or "", FIRST_GENERATION),
         }
         return run.model_copy(update=update)
 
 
 def distinct_runs(plans: Sequence[SweepPlan]) -> list[Run]:
-    """One run for each identity, with all that the plans ask of it. They go seed by seed."""
-    placed = [(plan.all_seeds.index(run.seed), run) for plan in plans for run in plan.runs]
+    """One run for each identity, with all that the plans ask of it. Searches go first, and the rest seed by seed."""
+    placed = [(-1 if run.tuning_for else plan.all_seeds.index(run.seed), run) for plan in plans for run in plan.runs]
     by_id = defaultdict(list)
     for _, run in sorted(placed, key=itemgetter(0)):
         by_id[run.run_id].append(run)

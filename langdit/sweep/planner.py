@@ -27,6 +27,7 @@ from langdit.sweep.variants.builder import VariantBuilder
 from langdit.sweep.variants.checks import check_variants
 from langdit.sweep.variants.design import Design
 from langdit.sweep.variants.grid import points_of, refuse_clashes, refuse_twin_points
+from langdit.sweep.variants.tuning import tuning_of
 from langdit.sweep.variants.variant import Variant, planned_runs
 from langdit.values import ambiguous_ratio, as_list
 
@@ -197,7 +198,9 @@ def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: 
         seeds = parse_seeds(tuple(as_list(overrides.seeds)), "--seeds")
     until = until_with(design.file.until, overrides.within)
     most_seeds = max(len(seeds), until.max_seeds) if until else len(seeds)
-    points = points_of(design, len(design.to_run) * most_seeds)
+    tuning = tuning_of(design, seeds)
+    most_tuning_runs = tuning.max_values * len(tuning.seeds) if tuning else 0
+    points = points_of(design, len(design.to_run) * (most_seeds + most_tuning_runs))
     set_layer = parse_overrides(overrides.assignments, sources.folder)
     one_point_a_size = {point.size: point for point in points}
     for point in one_point_a_size.values():
@@ -206,7 +209,7 @@ def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: 
     plugins = _activate_plugins(design, sources)
     common = [*scale_layers, design.common, set_layer]
     with registry.preferring(plugin.digest for plugin in plugins):
-        built = [(point, VariantBuilder(design, common, point, hasher, sources).build()) for point in points]
+        built = [(point, VariantBuilder(design, common, point, hasher, sources).build(tuning)) for point in points]
     refuse_twin_points(built)
     variants = [variant for _, at_point in built for variant in at_point.values()]
     comparisons = [_at_point(each, at_point) for _, at_point in built for each in design.comparisons]

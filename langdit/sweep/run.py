@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from langdit import registry
-from langdit.config.dotted import nest
+from langdit.config.adaptive import Number, Search
+from langdit.config.dotted import nest, show
 from langdit.config.evaluations import Evaluation
 from langdit.config.identity import data_shares
 from langdit.config.settings import DataSettings, ResourceSettings, RunSpec
@@ -20,9 +21,11 @@ from langdit.registry.kinds import KINDS
 from langdit.registry.metrics import METRICS, Metric
 from langdit.registry.probes import Probe
 from langdit.sweep.start import Start
-from langdit.values import Settings
+from langdit.values import Settings, fingerprint
 
 FIRST_GENERATION = ""
+TUNING = "tuning"
+"""The role of a run that tries a value for another variant."""
 
 RunKey = tuple[str, str | None]
 """A run's id and generation."""
@@ -102,6 +105,10 @@ class Run(Settings):
     ladder_length: int | None
     """The rungs of its ladder, whether or not the sweep runs them all."""
     change: str
+    search: Search | None = None
+    """How its variant is tuned, if it is."""
+    tuning_for: str = ""
+    """For a run of a search, the variant that it tries a value for."""
 
     parent_variant: str | None
     parent_run_id: str | None
@@ -166,6 +173,16 @@ class Run(Settings):
     def checkpoint_bytes(self) -> int:
         """The size of a checkpoint: weights, their average and AdamW's two moments, in float32. Muon keeps less."""
         return 4 * (4 * self.parameters - 2 * self.start.frozen.parameters)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The size of the checkpoints that it keeps, with the one to resume from."""
+        return (len(self.kept_steps) + 1) * self.checkpoint_bytes
+
+    @property
+    def training_flops(self) -> float:
+        """The FLOPs of its own training, without a parent's."""
+        return (self.last_step - self.first_step) * self.step_flops
 
     @property
     def data_shares(self) -> dict[str, float]:
@@ -261,6 +278,41 @@ class Run(Settings):
         settings = self.settings | {"eval.samples": count, "eval.early_samples": early}
         evaluations = tuple(each.model_copy(update={"samples": count}) for each in self.evaluations)
         return self.model_copy(update={"settings": settings, "evaluations": evaluations})
+
+    def at_seed(self, seed: int) -> Run:
+        """The run of the same identity at another seed. Its `parent_run_id` stays as it is."""
+        return self.model_copy(update={"seed": seed, "run_id": fingerprint(self.identity | {"seed": seed})})
+
+    def at_value(self, value: Number) -> Run:
+        """The same run with one of its search's values."""
+        assert self.search is not None
+        setting = self.search.setting
+        identity = self.identity | {setting: value}
+        if value == self.search.default:
+            del identity[setting]
+        settings = self.settings | {setting: value}
+        update = {"settings": settings, "identity": identity, "variant_key": fingerprint(identity)}
+        return self.model_copy(update=update).at_seed(self.seed)
+
+    def tuning_run(self, value: Number, seed: int) -> Run:
+        """The run that tries a value for this one's variant. It stops at the search's step, with one evaluation."""
+        assert self.search is not None
+        step = self.search.step
+        suffix = f",{self.search.setting.rpartition('.')[2]}={show(value)}"
+        update = {
+            "variant": self.variant + suffix,
+            "variant_label": self.variant_label and self.variant_label + suffix,
+            "role": TUNING,
+            "rung": None,
+            "change": f"{self.variant} + {self.search.setting}: {show(value)}",
+            "tuning_for": self.variant,
+            "last_step": step,
+            "evaluated_steps": (step,),
+            "compared_steps": (step,),
+            "evaluations": (self.evaluations[0].model_copy(update={"ode_rows": 0}),),
+            **dict.fromkeys(("metrics", "probes", "earlier_probes"), ()),
+        }
+        return self.at_value(value).at_seed(seed).model_copy(update=update)
 
     def sampling_flops(self, calls: float) -> float | None:
         """The FLOPs of one sample that takes so many calls. None for a model that has no formula."""

@@ -101,6 +101,7 @@ class Trainer:
             "trains": start < self._run.furthest_step,
             "resumed_from": start,
             "workers": self._distributed.size,
+            **self._run.resources.model_dump(include={"threads", "compile", "gpu_share"}),
             "micro_batch": self._micro_batch,
             "data_checksum": self._corpus.checksum,
         }
@@ -238,8 +239,7 @@ class Trainer:
     def _record_divergence(self, step: int) -> None:
         if self._distributed.is_rank_zero:
             self._progress.publish(step, "training")
-            self._folder.log(f"Diverged: {divergence_cause(step)}")
-            self._folder.update_state(diverged_at=step)
+            self._folder.record_divergence(step, divergence_cause(step))
 
     def _totals(self, step: int) -> dict[str, Any]:
         return {

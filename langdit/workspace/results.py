@@ -27,7 +27,7 @@ RUN_KEYS = ["sweep", "variant", "seed", "run_id"]
 EVALUATION_KEYS = ["step", "nfe", "temperature", "protocol", "scorer", "evaluation_id"]
 _DESCRIBED = (
     *("scale", "base_variant", "grid", "role", "rung", "change", "parent_variant", "parent_run_id", "last_step"),
-    *("size", "variant_label", "ladder_length"),
+    *("size", "variant_label", "ladder_length", "tuning_for"),
 )
 _OTHER_COLUMNS = (
     *("scale", "label", "eval_seed", "held_out_rows", "scored_tokens", "scored_bytes", "denoiser_calls", "flops"),
@@ -165,6 +165,7 @@ class StoredRun:
             "loaded_parameters": run.start.loaded.parameters,
             "frozen_parameters": run.start.frozen.parameters,
             **{key: getattr(run, key) for key in _DESCRIBED},
+            "tuned_setting": run.search.setting if run.search else "",
             "evaluated_steps": list(run.evaluated_steps),
             "evaluation_ids": [evaluation.id for evaluation in run.evaluations],
             "evaluation_ids_early": [evaluation.id for evaluation in run.early_evaluations],

@@ -1,4 +1,4 @@
-# Sized for about a quarter of an hour a run on one recent GPU: 330M tokens of OpenWebText.
+# Sized for one GPU: 330M tokens of OpenWebText a run. `langdit sweep plan` estimates the hours.
 model: {width: 384, depth: 6, heads: 6, cond_width: 128, dropout: 0.1}
 shortcut: {warmup: 500}
 data:

@@ -158,7 +158,7 @@ def schedule(parent: Parent, setup: Setup) -> NoReturn:
         parallel = _connect(setup, parent.send)
         # `ray job stop` signals this process too. The sweep's own process then orders the stop, as for Ctrl-C.
         signal.signal(signal.SIGTERM, lambda *_: None)
-        parent.send(Event(kind="ready"))
+        parent.send(Event(kind="ready", runs_at_once=parallel))
         job = Job.model_validate_json(parent.receive())
         tuning.set()
         _tune(setup, job, parallel, parent.send, parent.wants_stop, watchdog)

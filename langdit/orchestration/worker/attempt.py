@@ -12,7 +12,7 @@ from filelock import Timeout
 from langdit.data.assets import cached_on_node, readable_folder
 from langdit.data.tokens import Corpus
 from langdit.errors import InputError
-from langdit.evaluation.evaluator import Evaluator, LostSamplesError
+from langdit.evaluation.evaluator import DivergedError, Evaluator, LostSamplesError
 from langdit.evaluation.scorer_files import scorer_bytes
 from langdit.evaluation.stages import StoredStages, missing_evals
 from langdit.model.buffers import keep_freed_pages
@@ -26,7 +26,7 @@ from langdit.training.heartbeat import Heartbeat
 from langdit.training.memory import fitting_micro_batch, memory_warning
 from langdit.training.trainer import Trainer, refuse_other_tokens
 from langdit.workspace.run_folders.folder import RunFolder, State
-from langdit.workspace.run_folders.status import run_status
+from langdit.workspace.run_folders.status import divergence_cause, run_status
 from langdit.workspace.workspace import Workspace
 
 _LOCK_SECONDS = 3.0
@@ -69,6 +69,10 @@ def attempt(
             return _TRY_AGAIN
         except LostSamplesError:
             return _TRY_AGAIN
+        except DivergedError as divergence:
+            if distributed.is_rank_zero:
+                folder.record_divergence(divergence.step, "its held-out bound is not finite.")
+            return Outcome(status="diverged", cause=divergence_cause(divergence.step))
 
 
 def _train_or_evaluate(

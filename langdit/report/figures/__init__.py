@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from langdit.report.figures import effects, probes, sampling, training
+from langdit.report.figures import budgets, effects, probes, sampling, training
 from langdit.report.figures.canvas import Canvas
 from langdit.stats.findings import Findings
 
@@ -15,6 +15,12 @@ _FOREST = (
 _CAPTIONS = {
     "findings": f"Differences with 95% intervals over seeds. {_FOREST}",
     "sizes": "Each difference against the model's size, with 95% intervals over seeds.",
+    "tuning": (
+        "The held-out NELBO at each value that a variant tried, as a mean over the search's own seeds, with a band "
+        "from the lowest to the highest. A star is the chosen value, and a cross at the top one with a diverged run. "
+        "A flatter curve means that the variant depends less on tuning."
+    ),
+    "compute": f"Each variant at its sizes, against the FLOPs of its training. {_SPREAD}",
     "contrasts": f"The differences under each measure. {_FOREST}",
     "interactions": "Means over the other factors and the seeds. Parallel lines mean no interaction.",
     "noise": (
@@ -42,6 +48,8 @@ def draw_figures(findings: Findings) -> dict[str, tuple[Figure, str]]:
     figures = {
         "findings": effects.headline_forest(findings),
         "sizes": effects.against_size(canvas),
+        "tuning": budgets.searches(canvas),
+        "compute": budgets.against_compute(canvas),
         "noise": probes.by_noise(findings),
         "contrasts": effects.forest(canvas),
         "interactions": effects.interactions(findings),

@@ -11,7 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
+from langdit.registry.metrics import Metric
+from langdit.report import formatting
 from langdit.stats.findings import Findings
+from langdit.stats.results import Measurement
 from langdit.text import listed
 
 STYLE: Any = {
@@ -47,6 +50,16 @@ def panels_of(
 def style_of(index: int) -> dict[str, Any]:
     """The colour and marker of the line with this index."""
     return {"color": colormaps["tab10"](index % 10), "marker": MARKERS[index // 10 % len(MARKERS)], "markersize": 4}
+
+
+def spread_against(measurements: Sequence[Measurement], metric: Metric, column: str) -> pd.DataFrame:
+    """A metric's curve for `draw_spread`, against a column of the evaluations."""
+    curve = {
+        "mean": [formatting.natural(metric, each.estimates[metric.name].mean) for each in measurements],
+        "lowest": [each.lowest[metric.name] for each in measurements],
+        "highest": [each.highest[metric.name] for each in measurements],
+    }
+    return pd.DataFrame(curve, [each.mean[column] for each in measurements])
 
 
 def draw_spread(axes: Axes, curve: pd.DataFrame, style: dict[str, Any]) -> None:

@@ -6,8 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from langdit.report import formatting
-from langdit.report.figures.canvas import Canvas, draw_spread, panels_of, short
+from langdit.report.figures.canvas import Canvas, draw_spread, panels_of, short, spread_against
 from langdit.stats.curves import spread
 
 _VALIDATION_LOSS = "Validation loss (nats a token)"
@@ -23,13 +22,7 @@ def over(canvas: Canvas, column: str, label: str) -> Figure | None:
     figure, panels = panels_of(len(canvas.metrics))
     for axes, metric in zip(panels, canvas.metrics, strict=True):
         for name in names:
-            history = canvas.findings.history[name]
-            curve = {
-                "mean": [formatting.natural(metric, each.estimates[metric.name].mean) for each in history],
-                "lowest": [each.lowest[metric.name] for each in history],
-                "highest": [each.highest[metric.name] for each in history],
-            }
-            draw_spread(axes, pd.DataFrame(curve, [each.mean[column] for each in history]), canvas.styles[name])
+            draw_spread(axes, spread_against(canvas.findings.history[name], metric, column), canvas.styles[name])
         axes.set(xlabel=label, ylabel=metric.label)
     for axes in panels[1:]:
         axes.sharex(panels[0])  # Some metrics have no value at early steps.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from langdit.report import wording
 from langdit.report.tables.notes import on_unusual_runs
 from langdit.report.tables.table import latex_comments, latex_text, tabular
+from langdit.report.tuning import on_tuned_values
 from langdit.report.warnings import on_failed_runs
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
@@ -48,7 +49,8 @@ def compact_latex(findings: Findings, warnings: Sequence[str]) -> str:
     )
     if any(contrast.open_by_correction for contrast in findings.headlines):
         note += " *Open only after that correction."
-    note = " ".join([note, *on_failed_runs(findings), *on_unusual_runs(findings, findings.headlines)])
+    remarks = [*on_tuned_values(findings), *on_failed_runs(findings), *on_unusual_runs(findings, findings.headlines)]
+    note = " ".join([note, *remarks])
     lines = [
         *latex_comments(warnings),
         r"\noindent\begin{minipage}{\columnwidth}\footnotesize\setlength{\tabcolsep}{3pt}%",

@@ -1,4 +1,4 @@
-"""The contrasts, curves, trends and seeds as unrounded DataFrames, and as CSV."""
+"""The contrasts, curves, trends, multipliers and seeds as unrounded DataFrames, and as CSV."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from langdit.report import formatting, wording
+from langdit.report import formatting, multipliers, wording
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import TARGET_ENTROPY
@@ -140,6 +140,25 @@ def trends_frame(sweep: str, findings: Findings) -> pd.DataFrame:
             "finding": trend.finding,
         }
         for trend in findings.trends
+    )
+
+
+def multipliers_frame(sweep: str, findings: Findings) -> pd.DataFrame:
+    """A row for each comparison that is made at three sizes or more, at each size and under each measure of quality."""
+    return pd.DataFrame(
+        {
+            "variant": each.result.comparison.variant,
+            "baseline": each.result.comparison.baseline,
+            "size": each.result.size,
+            "metric": each.metric.name,
+            **dict(zip(("multiplier", "ci_low", "ci_high"), each.ratio, strict=True)),
+            "n": each.seeds,
+            "reason": multipliers.reason(each),
+            "reaches_past_sizes": each.reaches_past_sizes,
+            "sweep": sweep,
+            "family": each.result.comparison.family,
+        }
+        for each in findings.multipliers
     )
 
 

@@ -14,7 +14,7 @@ from langdit.registry.metrics import (
     TRANSITION_KL,
     TRUE_NLL,
 )
-from langdit.report import formatting, wording
+from langdit.report import formatting, tuning, wording
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import TARGET_ENTROPY
@@ -86,6 +86,7 @@ def on_unusual_runs(findings: Findings, contrasts: Iterable[Contrast | None]) ->
 
 def on_findings(findings: Findings, contrasts: Sequence[Contrast | None]) -> Iterator[str]:
     """Explains the intervals and findings of a table that shows these contrasts."""
+    yield from tuning.on_tuned_values(findings)
     yield from on_unusual_runs(findings, contrasts)
     if any(contrast and contrast.open_by_correction for contrast in contrasts):
         yield (

@@ -11,7 +11,7 @@ from langdit.text import printable
 
 _TEXT_COLUMNS = re.compile(
     r"Rung|Variant|Change|Against|Term|Flag|Sample \d|Status|Cause|Continues|Item|Value|Best|Device|Sampler"
-    r"|Measure$|Comparison$|Finding$|Needs$|Added$|Source$|Evaluated on$"
+    r"|Measure$|Comparison$|Finding$|Needs$|Added$|Source$|Evaluated on$|Remark$"
 )
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},

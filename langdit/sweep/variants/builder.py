@@ -19,6 +19,7 @@ from langdit.sweep.variants.design import Design, Draft
 from langdit.sweep.variants.grid import Point
 from langdit.sweep.variants.matching import solve
 from langdit.sweep.variants.replacements import without_replaced_options
+from langdit.sweep.variants.tuning import Tuning, plan_search
 from langdit.sweep.variants.variant import SIZE, Match, Quantity, Variant, grid_label, mix_label
 
 
@@ -40,7 +41,7 @@ class VariantBuilder:
         self._built: dict[str, Variant] = {}
         self._layers: dict[str, list[Layer]] = {}
 
-    def build(self) -> dict[str, Variant]:
+    def build(self, tuning: Tuning | None) -> dict[str, Variant]:
         """Builds the variants to run, and those that they continue from, by their names in the file."""
         to_run = set(self._design.to_run)
         for name in self._design.to_run:
@@ -49,7 +50,16 @@ class VariantBuilder:
                 to_run.add(link.base_name)
                 link = link.parent
         self._refuse_twins(to_run)
-        return {name: self._built[name] for name in self._design.drafts if name in to_run}
+        variants = [self._built[name] for name in self._design.drafts if name in to_run]
+        return {each.base_name: self._with_search(each, tuning) if tuning else each for each in variants}
+
+    def _with_search(self, variant: Variant, tuning: Tuning) -> Variant:
+        name = variant.base_name
+
+        def with_layer(layer: Layer) -> Variant:
+            return replace(self._resolve(name, [*self._layers[name], layer], (name,)), start=variant.start)
+
+        return replace(variant, search=plan_search(tuning, variant, with_layer))
 
     def _build(self, name: str, chain: tuple[str, ...]) -> Variant:
         """Builds one variant. `chain` holds those that are waiting for it, to detect circles."""

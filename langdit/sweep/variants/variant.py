@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from langdit.config.adaptive import Search
 from langdit.config.dotted import flatten, show
 from langdit.config.evaluations import Evaluation, evaluations_of, further_metrics, probes_of
 from langdit.config.identity import data_shares, training_identity
@@ -62,6 +63,7 @@ class Variant:
     """The variant that it continues from."""
     start: Start = field(default_factory=Start)
     """Which weights are loaded and frozen."""
+    search: Search | None = None
     written_at: Mapping[str, str] = field(default_factory=dict)
     """The file and line of each setting that was given."""
 
@@ -196,6 +198,7 @@ def _described(variant: Variant) -> dict[str, Any]:
         "parent_variant": variant.parent.name if variant.parent else None,
         "earlier_readings": variant.earlier_readings,
         "start": variant.start,
+        "search": variant.search,
         "settings": flatten(spec),
         "content_hashes": dict(variant.content_hashes),
         "last_step": spec.train.last_step,

@@ -9,13 +9,15 @@ from langdit.workspace.migrations.studies import LATER_SETTINGS
 
 
 def with_current_columns(runs: pd.DataFrame, evaluations: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The two tables with the columns that format 1 did not have."""
+    """The two tables with the columns that earlier formats did not have."""
     defaults: dict[str, Any] = {
         **LATER_SETTINGS,
         "further_metrics": "[]",
         "size": "",
         "tokenizer_pin": runs["data.tokenizer"],
         "variant_label": "",
+        "tuning_for": "",
+        "tuned_setting": "",
         "evaluation_ids_early": runs["evaluation_ids"],
         "compared_steps": runs["evaluated_steps"],
     }

@@ -163,6 +163,11 @@ class RunFolder:
         self.log(f"warning: {message}")
         self.update_state(warnings=(*self.state().warnings, message))
 
+    def record_divergence(self, step: int, cause: str) -> None:
+        """Marks the run as diverged at a step, so that it is never tried again."""
+        self.log(f"Diverged: {cause}")
+        self.update_state(diverged_at=step)
+
     def checkpoint_path(self, step: int) -> str:
         """The folder of a step's checkpoint, in the store."""
         return f"{self.path}/checkpoints/step-{step:09d}"

@@ -17,11 +17,12 @@ NOT_OF_A_STUDY = ("resources.", "eval.probes", "eval.probe_options.")
 
 
 def _results_key(run: Run) -> str:
-    """Equal for two variants that are trained alike, and evaluated under the same settings at the same steps."""
+    """Equal for two variants that are tuned and trained alike, and evaluated alike at the same steps."""
     # No setting chooses the estimator. It labels a result, and a report says which one it shows.
     evaluations = tuple(each.model_copy(update={"nelbo_estimator": 0}) for each in run.evaluations)
     required = run.model_copy(update={"evaluations": evaluations}).required_evals
-    return fingerprint({"of": [run.variant_key, run.last_step, evaluations[0].id, sorted(required)]})
+    search = [run.search.model_dump()] if run.search else []
+    return fingerprint({"of": [run.variant_key, run.last_step, evaluations[0].id, sorted(required), *search]})
 
 
 def _experiment_key(run: Run) -> str:
@@ -75,6 +76,13 @@ def _adapted(added: Round, stored: SweepPlan, asked: SweepPlan, names: Mapping[s
     return added.model_copy(update={"seeds": seeds, "samples": samples})
 
 
+def _adapted_search(added: Round, same_searches: Mapping[str, str]) -> Round:
+    """A round of `tune` for the asked variants. `same_searches` gives their earlier names."""
+    tried = {name: added.tried[earlier] for name, earlier in same_searches.items() if earlier in added.tried}
+    chosen = {name: added.chosen[earlier] for name, earlier in same_searches.items() if earlier in added.chosen}
+    return Round(tried=tried, chosen=chosen)
+
+
 def with_rounds_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
     """The asked plan with the stored one's rounds, unless its seeds or the training of a variant have changed."""
     names = earlier_names(stored, asked)
@@ -86,8 +94,16 @@ def with_rounds_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
     ]
     if changed or (stored.scale, set(stored.seeds)) != (asked.scale, set(asked.seeds)):
         return asked
-    rounds = (_adapted(added, stored, asked, names) for added in stored.rounds)
-    return replace(asked, rounds=tuple(added for added in rounds if added.seeds or added.samples))
+    same_searches = {
+        name: earlier
+        for name, earlier in names.items()
+        if asked.variants[name].search and _results_key(asked.variants[name]) == _results_key(stored.variants[earlier])
+    }
+    rounds = (
+        _adapted(added, stored, asked, names) if added.narrows else _adapted_search(added, same_searches)
+        for added in stored.rounds
+    )
+    return replace(asked, rounds=tuple(added for added in rounds if added.narrows or added.tried or added.chosen))
 
 
 def edited_probes(stored: SweepPlan, asked: SweepPlan) -> list[str]:
@@ -144,6 +160,8 @@ def _changed_settings(stored: Run, asked: Run) -> list[str]:
         changes.append("a plugin has changed, or a module or file that it reads")
     elif stored.identity.get("corrections") != asked.identity.get("corrections"):
         changes.append("an earlier release ignored a part of its plugin in training")
+    if stored.search != asked.search and not changes:
+        changes.append("'tune:' has changed")
     return changes or ["a plugin of its evaluation, or the steps that are compared, have changed"]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import Run
 from langdit.workspace.studies.record import Study
 
@@ -13,6 +14,11 @@ def merged(runs: Iterable[Run]) -> list[Run]:
     for run in runs:
         requests.setdefault((run.address, run.generation), []).append(run)
     return [last.model_copy(update={"others": tuple(earlier)}) for *earlier, last in requests.values()]
+
+
+def _variant_keys(plan: SweepPlan) -> set[tuple[str, str]]:
+    """Each variant's name and key, as the plan has them after any search."""
+    return {(run.variant, run.variant_key) for run in plan.whole.runs}
 
 
 @dataclass(frozen=True)
@@ -40,12 +46,11 @@ class RecordedRuns:
                 if added.samples:
                     requests += replace(plan, rounds=plan.rounds[:number]).runs
             requests += plan.runs
-        latest_plans = {(plan.name, plan.scale): plan for plan in plans}
+        latest_keys = {(plan.name, plan.scale): _variant_keys(plan) for plan in plans}
         latest_generations = {run.address: run.generation for run in requests}
         recorded = cls([], [])
         for run in merged(requests):
-            latest = latest_plans[run.sweep, run.scale].variants.get(run.variant)
-            has_latest_settings = latest is not None and latest.variant_key == run.variant_key
+            has_latest_settings = (run.variant, run.variant_key) in latest_keys[run.sweep, run.scale]
             is_current = has_latest_settings and latest_generations[run.address] == run.generation
             (recorded.current if is_current else recorded.superseded).append(run)
         return recorded
