@@ -74,7 +74,7 @@ def announce_last_round(plan: SweepPlan, findings: Findings, progress: Progress 
 def left_open(findings: Findings, progress: Progress | None, not_started: Round) -> str:
     """Says what a sweep still lacks when its next round is not started."""
     if not not_started.narrows or progress is None:
-        parts = {"the search and the seeds": not_started.tried, "the seeds": not_started.chosen}
+        parts = {"the search and the seeds": list(not_started.tried), "the seeds": list(not_started.chosen)}
         named = {what: list(map(findings.label, names)) for what, names in parts.items() if names}
         return "; ".join(f"{what} of {listed(labels, _MOST_NAMED)}" for what, labels in named.items())
     widths = [

@@ -47,9 +47,9 @@ _PLACES = {
 def _samples_table(workspace: Workspace, summary: Summary) -> Table:
     seed = summary.plan.seeds[0]
     samples = {}
-    for run in summary.plan.runs:
+    for run in (run for run in summary.plan.runs if run.seed == seed):
         measurement = summary.findings.measurements[run.variant]
-        if run.seed == seed and seed in measurement.seeds:
+        if seed in measurement.seeds:
             folder = workspace.find_run(run)
             eval_key = measurement.step, measurement.settings["evaluation_id"]
             samples[run.variant] = folder.samples(eval_key, token_ids=False) if folder else []
