@@ -18,9 +18,9 @@ from scipy import special
 from langdit.registry.metrics import Metric
 from langdit.stats.alignment import are_measured_alike
 from langdit.stats.contrasts import ComparisonResult, Contrast
-from langdit.stats.intervals import ALPHA, estimate
+from langdit.stats.intervals import ALPHA
 from langdit.stats.results import Measurement, Results
-from langdit.stats.trends import across_sizes
+from langdit.stats.trends import across_sizes, slopes_on_log
 
 FEWEST_SIZES = 3
 _REACH = 2
@@ -79,15 +79,6 @@ def _flops(measurement: Measurement) -> float:
     return measurement.mean["flops"]
 
 
-def _slopes(path: Sequence[Measurement], metric: Metric) -> "pd.Series[float]":
-    """The least-squares slope on ln(FLOPs), at each seed that has every size."""
-    by_size = pd.concat([each.values[metric.name] for each in path], axis=1).dropna()
-    x = np.log([_flops(each) for each in path])
-    x -= x.mean()
-    slopes: pd.Series[float] = by_size @ (x / (x @ x))
-    return slopes
-
-
 def _nearest_three(path: Sequence[Measurement], baseline: Measurement) -> Sequence[Measurement]:
     """A size with its two neighbours, or at an end with the next two."""
     start = min(max(path.index(baseline) - 1, 0), len(path) - FEWEST_SIZES)
@@ -106,13 +97,14 @@ def _multiplier(result: ComparisonResult, contrast: Contrast, path: Sequence[Mea
         return "unlike_sizes"
     if math.isclose(_flops(nearest[0]), _flops(nearest[-1])):
         return "equal_flops"
-    pairs = pd.DataFrame({"d": contrast.by_seed, "b": _slopes(nearest, metric)}).dropna()
+    slopes = slopes_on_log([each.values[metric.name] for each in nearest], list(map(_flops, nearest)))
+    pairs = pd.DataFrame({"d": contrast.by_seed, "b": slopes}).dropna()
     if len(pairs) < 2:
         return "few_seeds"
     shift = fieller(pairs["d"], pairs["b"], contrast.shared_error)
     if shift is None:
         return "flat"
-    if (estimate(pairs["b"]).mean < 0) != (metric.better == "lower"):
+    if (pairs["b"].mean() < 0) != (metric.better == "lower"):
         return "worsens"
     # In ln FLOPs from the baseline's own, so that nothing overflows.
     lowest = math.log(_flops(path[0]) / _REACH / _flops(baseline))

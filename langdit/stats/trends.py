@@ -72,13 +72,17 @@ def size_series(results: Results, comparisons: Iterable[ComparisonResult]) -> li
     return found
 
 
+def slopes_on_log(by_size: "Sequence[pd.Series[float]]", sizes: Sequence[float]) -> "pd.Series[float]":
+    """The least-squares slope of some values on ln(size), at each seed that has every size."""
+    x = np.log(sizes) - np.log(sizes).mean()
+    slopes: pd.Series[float] = pd.concat(by_size, axis=1).dropna() @ (x / (x @ x))
+    return slopes
+
+
 def _slope(series: SizeSeries, metric: Metric) -> Estimate:
-    """Over the seeds that have every size."""
     if any(metric.name not in member.headlines for member in series.members):
         return Estimate(0)
-    by_size = pd.concat([member.headlines[metric.name].by_seed for member in series.members], axis=1).dropna()
-    x = np.log(series.parameters) - np.log(series.parameters).mean()
-    return estimate(by_size @ (x / (x @ x)))
+    return estimate(slopes_on_log([each.headlines[metric.name].by_seed for each in series.members], series.parameters))
 
 
 def fit_trends(every_series: Sequence[SizeSeries], metrics: Sequence[Metric]) -> list[Trend]:

@@ -104,7 +104,6 @@ def test_sweep_file(name, tmp_path, workspace):
     [
         (["ladr"], "Did you mean 'ladder'?"),
         (["ladder", "--set", "model.norm=rms"], "R2 also sets it"),
-        (["tuning", "--set", "train.lr=1"], "the grid also sets it"),
         (["ladder", "--set", "train.lr"], "key=value"),
         (["ladder", "--set", "eval.steps=1,500"], "one number or two"),
         (["ladder", "--set", "resources.keep=500,1,000"], "one number or two"),

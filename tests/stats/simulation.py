@@ -6,9 +6,12 @@ A run's y is normal with a standard deviation of 1, so a contrast's is √2. Not
 import math
 
 import numpy as np
+import pandas as pd
 
 from langdit.stats.adaptive import more_seeds
 from langdit.stats.intervals import estimate, judge, pooled
+from langdit.stats.multipliers import fieller
+from langdit.stats.trends import slopes_on_log
 from langdit.stats.unusual import Peers, set_apart, typical_gap, unusual_seeds
 
 LADDER = np.eye(7)[1:] - np.eye(7)[:-1]
@@ -115,6 +118,23 @@ def stopping_at_a_finding(trials):
     return np.mean([any(any(is_found(intervals(y[:, :n]))) for n in range(3, 25)) for y in draw("equal", trials, 24)])
 
 
+def multipliers(seeds, trials, size=0, spread=0.01):
+    """How often a multiplier is given, the mean error of its logarithm, and its interval's coverage.
+
+    The baseline's y is −0.1·ln(FLOPs) at sizes that are four times apart, and the variant is worth 1.6 times its FLOPs.
+    Each run has its own noise, and each seed a shift that all runs share. At the first size, d and b are correlated.
+    """
+    random = np.random.default_rng(0)
+    flops = np.array([1.0, 4.0, 16.0])
+    truth = math.log(1.6)
+    y = -0.1 * (np.log(flops)[:, None] + np.array([0, truth])[:, None, None])
+    y = y + spread * (random.normal(size=(trials, 2, 3, seeds)) + random.normal(size=(trials, 1, 1, seeds)))
+    slopes = slopes_on_log([pd.Series(y[:, 0, place].ravel()) for place in range(3)], flops).to_numpy()
+    found = map(fieller, y[:, 1, size] - y[:, 0, size], slopes.reshape(trials, seeds))
+    value, low, high = np.array([each for each in found if each]).T
+    return len(value) / trials, np.mean(value - truth), np.mean((low <= truth) & (truth <= high))
+
+
 def main(trials=10_000):
     def show(name, *figures):
         print(f"{name}: {', '.join(f'{figure:.1%}' for figure in figures)}", flush=True)
@@ -135,6 +155,10 @@ def main(trials=10_000):
     for target in (3, 2, 1.5, 1.2, 0.8):
         show(f"adding seeds until ±{target}: false finding, coverage", *adding_seeds("equal", trials // 4, target))
     show("stopping at the first finding", stopping_at_a_finding(trials // 4))
+    for case in ((3, 0, 0.01), (3, 1, 0.01), (6, 0, 0.01), (3, 0, 0.04), (3, 0, 0.1), (6, 0, 0.1)):
+        show(
+            f"multiplier, (seeds, size, spread) {case}: given, bias, coverage", *multipliers(case[0], trials, *case[1:])
+        )
 
 
 if __name__ == "__main__":

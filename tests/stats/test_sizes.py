@@ -108,6 +108,7 @@ def test_a_size_is_never_a_best_value(tmp_path):
         ("sizes: {a: {model.depth: 1}}\nrungs: {R8: {model.depth: 3}}", [], "R8 also sets model.depth"),
         ("sizes: {a: {model.depth: 1}}\ngrid: {model.depth: [2, 3]}", [], ":3: grid: the size a also sets"),
         ("sizes: {a: {model.depth: 1}}", ["--set", "model.depth=3"], "--set model.depth: the size a also sets it"),
+        ("grid: {train.lr: [1, 2]}", ["--set", "train.lr=3"], "--set train.lr: the grid also sets it"),
         ("labels: {R9: Nine}", [], ":2: labels: there is no variant 'R9'"),
         ("labels: {R2: R3}", [], ":2: labels: two variants would be called 'R3'"),
         ("until: {within: 3%, max_seed: 4}", [], ":2: unknown key 'max_seed'. Did you mean 'max_seeds'?"),

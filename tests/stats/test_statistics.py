@@ -133,7 +133,8 @@ def test_the_best_grid_value_goes_by_nelbo_on_common_seeds_and_not_by_genppl(tmp
             return None
         return {"y": 3 + 100 * rate, "nelbo": 12 - 100 * rate - 9 * (seed == 43)}
 
-    workspace, plan = plant(tmp_path, "tuning", truth, scale="smoke", only="R1,R2,R3")
+    (tmp_path / "grid.yaml").write_text("ladder: ladder\ngrid: {train.lr: [3e-4, 1e-3, 5e-3]}")
+    workspace, plan = plant(tmp_path / "runs", tmp_path / "grid.yaml", truth, scale="smoke", only="R1,R2,R3")
     workspace.find_run(run_of(plan, "R2,lr=0.005", 43)).update_state(diverged_at=1)
     summary = summarise(workspace, plan)
     assert [row["Best value"] for row in table_of(summary, "best").rows] == ["lr=0.005", "lr=0.001"]

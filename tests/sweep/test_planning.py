@@ -176,14 +176,15 @@ def test_the_later_layer_wins_and_shares_follow_the_steps(tmp_path):
     assert found["A"].evaluated_steps == (100, 200)
 
 
-def test_grid_names_and_selection():
-    assert list(variants("tuning", only="R7,lr=0.001,R1")) == [
+def test_grid_names_and_selection(tmp_path):
+    text = "ladder: ladder\ngrid: {train.lr: [3e-4, 1e-3, 5e-3]}"
+    assert list(from_text(tmp_path, text, only="R7,lr=0.001,R1")) == [
         "R1,lr=0.0003",
         "R1,lr=0.001",
         "R7,lr=0.001",
         "R1,lr=0.005",
     ]
-    assert variants("tuning")["R3,lr=0.005"].variant_key == variants("ladder")["R3"].variant_key
+    assert from_text(tmp_path, text)["R3,lr=0.005"].variant_key == variants("ladder")["R3"].variant_key
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ _CAPTIONS = {
     "sizes": "Each difference against the model's size, with 95% intervals over seeds.",
     "tuning": (
         "The held-out NELBO at each value that a variant tried, as a mean over the search's own seeds, with a band "
-        "from the lowest to the highest. A star is the chosen value, and a cross at the top one with a diverged run. "
-        "A flatter curve means that the variant depends less on tuning."
+        "from the lowest to the highest. A star is the chosen value, and a cross above the panel one with a "
+        "diverged run. A flatter curve means that the variant depends less on tuning."
     ),
     "compute": f"Each variant at its sizes, against the FLOPs of its training. {_SPREAD}",
     "contrasts": f"The differences under each measure. {_FOREST}",

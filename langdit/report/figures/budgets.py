@@ -12,12 +12,15 @@ from langdit.stats.results import Measurement
 
 _WIDEST_LINEAR = 3
 """One value that is this many times the best would flatten all the curves on a linear axis."""
-_MOST_TICKS = 7
+_MOST_TICKS = 8
+_DIVERGED_ROW = 0.04
+"""The height of a row of crosses, as a share of the panel's."""
 
 
 def _draw_searches(axes: Axes, canvas: Canvas, names: list[str]) -> None:
     findings = canvas.findings
-    for place, name in enumerate(names):
+    diverged_rows = 0
+    for name in names:
         curve = findings.searches[name]
         style = canvas.styles[name]
         finite = {value: mean for value, mean in curve.means.items() if math.isfinite(mean)}
@@ -25,9 +28,13 @@ def _draw_searches(axes: Axes, canvas: Canvas, names: list[str]) -> None:
         draw_spread(axes, pd.DataFrame({"mean": runs.mean(), "lowest": runs.min(), "highest": runs.max()}), style)
         if (chosen := findings.tuned_value(name)) in finite:
             axes.plot(chosen, finite[chosen], "*", color=style["color"], markersize=12, zorder=3)
-        diverged = sorted(curve.means.keys() - finite.keys())
-        heights = [0.97 - 0.3 * place / max(len(names), 6)] * len(diverged)  # A row each, so that none hides another.
-        axes.plot(diverged, heights, "x", color=style["color"], mew=2, transform=axes.get_xaxis_transform())
+        if diverged := sorted(curve.means.keys() - finite.keys()):
+            diverged_rows += 1  # Above the axes, in a row for each variant, so that none hides another.
+            look = {"color": style["color"], "mew": 2, "transform": axes.get_xaxis_transform(), "clip_on": False}
+            axes.plot(diverged, [1 + _DIVERGED_ROW * diverged_rows] * len(diverged), "x", **look)
+    if diverged_rows:
+        axes.text(-0.01, 1 + _DIVERGED_ROW, "diverged", transform=axes.transAxes, ha="right", va="center")
+    axes.set_title(short(findings.variants[names[0]].grid, 40), y=1 + _DIVERGED_ROW * diverged_rows)
     curves = [findings.searches[name] for name in names]
     means = [mean for curve in curves for mean in curve.means.values() if math.isfinite(mean)]
     values = sorted({value for curve in curves for value in curve.nelbos})
@@ -37,7 +44,8 @@ def _draw_searches(axes: Axes, canvas: Canvas, names: list[str]) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
     ticks = values[:: math.ceil(len(values) / _MOST_TICKS)]
     axes.set_xticks(ticks, [f"{value:.3g}" for value in ticks])
-    axes.set_xlim(values[0] / 1.2, values[-1] * 1.2)
+    room = (values[-1] / values[0]) ** 0.05
+    axes.set_xlim(values[0] / room, values[-1] * room)
     axes.minorticks_off()
 
 
@@ -51,9 +59,8 @@ def searches(canvas: Canvas) -> Figure | None:
     if not names:
         return None
     figure, panels = panels_of(len(by_grid), width=7 if len(by_grid) == 1 else 11)
-    for axes, (grid, own) in zip(panels, by_grid.items(), strict=True):
+    for axes, own in zip(panels, by_grid.values(), strict=True):
         _draw_searches(axes, canvas, own)
-        axes.set_title(short(grid, 40))
     canvas.legend(figure, names)
     return figure
 
