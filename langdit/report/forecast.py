@@ -21,7 +21,7 @@ def _seeds_for(findings: Findings, width: str, needed: SeedsNeeded) -> str:
     subject = f"A width of ±{formatting.amount(findings.metric, width)}"
     if math.isinf(needed.likely):
         return f"{subject} is beyond any number of seeds."
-    return f"{subject} would take about {_count(needed.likely)} seeds, and may take {_count(needed.pessimistic)}."
+    return f"{subject} would take about {_count(needed.likely)} seeds, or pessimistically {_count(needed.pessimistic)}."
 
 
 def on_open_findings(findings: Findings, contrasts: Sequence[Contrast]) -> Iterator[str]:
