@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from langdit.api.durations import DurationEstimator
 from langdit.config.settings import ResourceSettings
+from langdit.console import say
 from langdit.errors import InputError
 from langdit.orchestration.capacity import runs_on_this_machine
 from langdit.orchestration.session import Placement
@@ -18,7 +19,7 @@ from langdit.workspace.workspace import Workspace
 _RAY_START_SECONDS = 20
 """Starting Ray, and a worker's imports. A round pays it once, and each run under Ray Train again."""
 _GRACE_SECONDS = 300
-"""The estimate of a command's first runs is rough, so they are refused only if they would end this much too late."""
+"""An assumed rate is rough, so it refuses a command's first runs only if they would end this much too late."""
 
 
 class WallTime(NamedTuple):
@@ -26,6 +27,8 @@ class WallTime(NamedTuple):
 
     seconds: float
     at_once: int
+    is_assumed: bool
+    """Whether it rests on an assumed rate."""
 
     def __str__(self) -> str:
         return f"about {duration(self.seconds)}, with {self.at_once} run(s) at a time"
@@ -69,26 +72,31 @@ class Budget:
         """The time until the last of the runs has all that it lacks."""
         estimator = DurationEstimator(self._workspace)
         start = 0 if self._placement.in_process else _RAY_START_SECONDS
-        demands = set()
+        unfinished = []
+        # A run that continues another waits for it, so the two count as one job.
         chains: dict[str, float] = {}
-        """A run that continues another waits for it, so the two count as one job."""
         first_of: dict[str | None, str] = {}
         for run in sorted(runs, key=lambda run: run.first_step):
             first = first_of[run.run_id] = first_of.get(run.parent_run_id, run.run_id)
             if seconds := estimator.left(run).total / run.resources.workers:
-                demands.add(run.resources)
+                unfinished.append(run)
                 chains[first] = chains.get(first, 0) + seconds + (start if run.resources.uses_ray_train else 0)
         if not chains:
-            return WallTime(0, 1)
-        at_once = self._at_once(demands)
-        return WallTime(start + finishing_time(chains.values(), at_once), at_once)
+            return WallTime(0, 1, False)
+        at_once = self._at_once({run.resources for run in unfinished})
+        is_assumed = any(estimator.rate(run).is_assumed for run in unfinished)
+        return WallTime(start + finishing_time(chains.values(), at_once), at_once, is_assumed)
 
     def check_first_runs(self, runs: Sequence[Run]) -> None:
-        """Refuses a command whose runs would be well over the budget before any round is added."""
+        """Refuses a command whose runs would be over the budget before any round is added."""
         needed = self.wall_time(runs)
-        if needed.seconds > self.seconds_left + _GRACE_SECONDS:
+        if needed.seconds <= self.seconds_left:
+            return
+        cost = f"--budget {self.written}: the {len(runs)} run(s) that are planned already would take {needed}."
+        if needed.is_assumed and needed.seconds <= self.seconds_left + _GRACE_SECONDS:
+            say(f"Warning: {cost} That rests on an assumed rate and is only minutes over, so they start.", "yellow")
+        else:
             raise InputError(
-                f"--budget {self.written}: the {len(runs)} run(s) that are planned already would take {needed}. "
-                "Raise the budget, or ask for less with --only or --seeds. `langdit sweep plan` says what the hours "
-                "rest on."
+                f"{cost} Raise the budget, or ask for less with --only or --seeds. `langdit sweep plan` says what the "
+                "hours rest on."
             )

@@ -9,7 +9,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from langdit.config.evaluations import Evaluation
-from langdit.sweep.run import Run
+from langdit.config.settings import ResourceSettings
+from langdit.sweep.run import PendingEval, Run
 from langdit.text import listed
 from langdit.workspace.run_folders.status import RunStatus, run_status
 from langdit.workspace.workspace import Workspace
@@ -24,6 +25,8 @@ _SHAPE = (
 )
 _RESOURCES = ("workers", "threads", "compile", "gpu_share")
 """Like runs agree in their shape, their kind of device and these."""
+_UNSCALED = ("scorer", "nelbo_rows", "ode_rows", "ode_steps")
+"""An evaluation says nothing of the time of one that differs in any of these."""
 _MOST_READ = 6
 
 
@@ -32,6 +35,11 @@ class Rate(NamedTuple):
 
     flops_per_second: float
     source: str
+
+    @property
+    def is_assumed(self) -> bool:
+        """Whether neither the user nor a like run has given it."""
+        return self.source.startswith("assumed")
 
 
 class Duration(NamedTuple):
@@ -93,20 +101,35 @@ def _assumed_rate(run: Run) -> Rate:
     return Rate(_CORE_FLOPS * run.resources.threads, f"assumed for a CPU at a width of {_NARROW_WIDTH} or more")
 
 
-def _evaluation_seconds(evaluation: Evaluation, timings: Iterable[_Timing]) -> float | None:
-    """By the most similar evaluations under the same scorer, in proportion to the samples and their steps."""
+def _evaluation_seconds(evaluation: Evaluation, stored_samples: int, timings: Iterable[_Timing]) -> float | None:
+    """By the most similar evaluations, in proportion to the samples that are not stored yet and to their steps."""
 
     def distance(other: Evaluation) -> tuple[bool, int]:
         return _without_samples(other) != _without_samples(evaluation), abs(other.samples - evaluation.samples)
 
     measured = [
-        each for timing in timings for each in timing.evaluations.items() if each[0].scorer == evaluation.scorer
+        (other, seconds)
+        for timing in timings
+        for other, seconds in timing.evaluations.items()
+        if all(getattr(other, name) == getattr(evaluation, name) for name in _UNSCALED)
     ]
     if not measured:
         return None
     nearest = min((other for other, _ in measured), key=distance)
     seconds = fmean(seconds for other, seconds in measured if other == nearest)
-    return seconds * (evaluation.samples * evaluation.nfe) / (nearest.samples * nearest.nfe)
+    return seconds * max(evaluation.samples - stored_samples, 0) * evaluation.nfe / (nearest.samples * nearest.nfe)
+
+
+def _stored_samples(records: Iterable[Mapping[str, Any]], pending: PendingEval) -> int:
+    """The most samples that a run has of an evaluation which is otherwise the pending one."""
+    stored = [
+        Evaluation.model_validate(each["settings"])
+        for each in records
+        if "cost" in each and each["step"] == pending.step
+    ]
+    return max(
+        (each.samples for each in stored if _without_samples(each) == _without_samples(pending.evaluation)), default=0
+    )
 
 
 class DurationEstimator:
@@ -126,30 +149,29 @@ class DurationEstimator:
         runs = {run.key: run for study in studies for run in study.runs if not run.parent_run_id}
         return sorted(runs.values(), key=lambda run: -run.last_step)
 
-    def _timing_like(self, other: Run, run: Run) -> _Timing | None:
-        """What the other run measured, if it trained on the resources that this one asks for."""
-        key = other.key, run.resources
+    def _timing_for(self, measured: Run, resources: ResourceSettings) -> _Timing | None:
+        """What a run measured, if it trained on these resources."""
+        key = measured.key, resources
         if key not in self._timings:
-            self._timings[key] = self._read_timing(other, run)
+            self._timings[key] = self._read_timing(measured, resources)
         return self._timings[key]
 
-    def _read_timing(self, other: Run, run: Run) -> _Timing | None:
-        folder = self._workspace.find_run(other)
+    def _read_timing(self, measured: Run, resources: ResourceSettings) -> _Timing | None:
+        folder = self._workspace.find_run(measured)
         if folder is None:
             return None
         # A study holds its last command's resources, and the attempts say what each run really had.
-        asked = other.resources.model_dump() | {"device_name": other.resources.device}
+        asked = measured.resources.model_dump() | {"device_name": measured.resources.device}
         used = [asked | attempt for attempt in folder.state().attempts if attempt["trains"]] or [asked]
-        wanted = run.resources.model_dump()
         for each in used:
-            is_same_device = (each["device_name"] == "cpu") == (wanted["device"] == "cpu")
-            if not is_same_device or any(each[name] != wanted[name] for name in _RESOURCES):
+            is_same_device = (each["device_name"] == "cpu") == (resources.device == "cpu")
+            if not is_same_device or any(each[name] != getattr(resources, name) for name in _RESOURCES):
                 return None
         records = [folder.evaluation(eval_key) for eval_key in sorted(folder.eval_keys())]
-        return _timing(records, used[-1]["device_name"], wanted["workers"])
+        return _timing(records, used[-1]["device_name"], resources.workers)
 
-    def _measured(self, others: Iterable[Run], run: Run) -> list[_Timing]:
-        return list(islice(filter(None, (self._timing_like(other, run) for other in others)), _MOST_READ))
+    def _first_timings(self, runs: Iterable[Run], resources: ResourceSettings) -> list[_Timing]:
+        return list(islice(filter(None, (self._timing_for(run, resources) for run in runs)), _MOST_READ))
 
     def _like_runs(self, run: Run) -> list[_Timing]:
         """Those of the same variant, or without any those of the same shape."""
@@ -157,7 +179,7 @@ class DurationEstimator:
         if key not in self._like:
             own = (other for other in self._recorded if other.variant_key == run.variant_key)
             alike = (other for other in self._recorded if all(other.settings[k] == run.settings[k] for k in _SHAPE))
-            self._like[key] = self._measured(own, run) or self._measured(alike, run)
+            self._like[key] = self._first_timings(own, run.resources) or self._first_timings(alike, run.resources)
         return self._like[key]
 
     def rate(self, run: Run) -> Rate:
@@ -190,7 +212,12 @@ class DurationEstimator:
         training = steps * run.step_flops / self.rate(run).flops_per_second
         timings = self._like_runs(run)
         missing = {key: each for key, each in run.required_evals.items() if key not in now.eval_keys}
-        seconds = [_evaluation_seconds(each.evaluation, timings) for each in missing.values() if each.metric is None]
+        folder = self._workspace.find_run(run) if now.eval_keys else None
+        records = [folder.evaluation(eval_key) for eval_key in now.eval_keys] if folder else []
+        evaluations = [each for each in missing.values() if each.metric is None]
+        seconds = [
+            _evaluation_seconds(each.evaluation, _stored_samples(records, each), timings) for each in evaluations
+        ]
         if None in seconds:
             return Duration(training, None)
         extras = {name: taken for timing in timings for name, taken in timing.extras.items()}

@@ -17,6 +17,7 @@ from langdit.stats.findings import Findings, compute_findings
 from langdit.stats.ladders import rungs_by_grid
 from langdit.stats.results import Results, SampleReader, describe_variants
 from langdit.sweep.comparison import Comparison, ladder_comparisons
+from langdit.sweep.run import TUNING
 from langdit.workspace.migrations.tables import with_current_columns
 from langdit.workspace.tables import Tables
 
@@ -80,7 +81,8 @@ def _one_sweep(tables: Tables, sweep: str | None, scale: str | None) -> tuple[pd
     scale = scale or scales[0]
     runs = runs[runs["scale"] == scale]
     if runs["rung"].isna().all():
-        raise InputError(f"{sweep} has no rungs.")
+        is_searching = (runs["role"] == TUNING).all()
+        raise InputError(f"{sweep} has {'only the runs of its search so far' if is_searching else 'no rungs'}.")
     evaluations = tables.evaluations
     return runs, evaluations[(evaluations["sweep"] == sweep) & (evaluations["scale"] == scale)]
 

@@ -140,7 +140,7 @@ def _seeds_left_out(workspace: Workspace, plan: SweepPlan, studies: Sequence[Stu
     own: dict[tuple[object, ...], set[int]] = {}
     for name, run in plan.variants.items():
         own.setdefault(variant_of(plan, run), set()).update(plan.all_seeds[: plan.seed_counts[name]])
-    compared = [(other, run) for study in studies for other in study.plans for run in other.runs if not run.tuning_for]
+    compared = [(other, run) for study in studies for other in study.plans for run in other.compared_runs]
     left_out = [run for other, run in compared if run.seed not in own.get(variant_of(other, run), {run.seed})]
     return tuple(sorted({run.seed for run in left_out if run_status(run, workspace.find_run(run)).eval_keys}))
 
@@ -162,6 +162,7 @@ def with_generations(
     workspace.index.refresh()
     generations = {run_id: each for plan in plans for run_id, each in plan.generations.items()}
     selected_ids = {run.run_id for plan in plans for run in plan.runs}
+    earliest = {run.run_id: plan.earliest_generation(run) for plan in plans for run in plan.whole.runs}
     renewed = set(retrained)
     new_generation = timestamp()
     for run in sorted((run for plan in plans for run in plan.whole.runs), key=lambda run: run.first_step):
@@ -173,15 +174,12 @@ def with_generations(
             renewed.add(run.run_id)
             generations[run.run_id] = new_generation if is_selected else None
         elif run.run_id not in generations or (is_selected and generations[run.run_id] is None):
-            latest = run.model_copy(update={"generation": _latest_generation(workspace, run, parent_generation)})
+            generation = max(_latest_generation(workspace, run, parent_generation), earliest[run.run_id])
+            latest = run.model_copy(update={"generation": generation})
             is_part = is_selected or run_status(latest, workspace.find_run(latest)).status == "done"
             generations[run.run_id] = latest.generation if is_part else None
-    # A run that a reopened search has taken out of the plan keeps its generation, since it may be chosen again.
     return [
-        replace(
-            plan, generations={**plan.generations, **{run.run_id: generations[run.run_id] for run in plan.whole.runs}}
-        )
-        for plan in plans
+        replace(plan, generations={run.run_id: generations[run.run_id] for run in plan.whole.runs}) for plan in plans
     ]
 
 

@@ -11,9 +11,10 @@ from langdit.stats.adaptive import assess_progress
 from langdit.stats.contrasts import compute_contrasts
 from langdit.stats.findings import compute_findings
 from langdit.stats.results import Results, SampleReader
-from langdit.stats.tuning import next_search_round
+from langdit.stats.tuning import SearchCurve, next_search_round, search_curves
 from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.workspace.results import read_run_rows
+from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.tables import build_probes, build_tables
 from langdit.workspace.workspace import Workspace
 
@@ -44,6 +45,13 @@ def summarise(workspace: Workspace, plan: SweepPlan, step: int | None = None) ->
     return Summary(plan, findings, progress)
 
 
+def read_searches(workspace: Workspace, plan: SweepPlan) -> dict[str, SearchCurve]:
+    """The curves of a tuned plan's selected variants, without the rest of a summary."""
+    runs = (run for run in plan.runs if run.tuning_for)
+    tables = build_tables(read_run_rows(workspace, run, journal=False, samples=False) for run in runs)
+    return search_curves(tables.runs, tables.evaluations)
+
+
 def next_round(summary: Summary) -> Round | None:
     """The plan's next round: of its searches until they have ended, and then of its `until` rule. None at the end."""
     if added := next_search_round(summary.plan, summary.findings.searches):
@@ -54,5 +62,7 @@ def next_round(summary: Summary) -> Round | None:
 def announcement(workspace: Workspace, grown_plan: SweepPlan, summary: Summary) -> str:
     """Says what the plan's last round adds and costs. `summary` is from before that round."""
     estimator = DurationEstimator(workspace)
-    seconds = sum(estimator.left(run).total for run in distinct_runs([grown_plan]))
-    return rounds.announce_last_round(grown_plan, summary.findings, summary.progress, seconds)
+    runs = distinct_runs([grown_plan])
+    unfinished = [run for run in runs if run_status(run, workspace.find_run(run)).status not in ("done", "diverged")]
+    seconds = sum(estimator.left(run).total for run in unfinished)
+    return rounds.announce_last_round(grown_plan, summary.findings, summary.progress, unfinished, seconds)

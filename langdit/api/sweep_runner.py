@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 
 def _reopened(plan: SweepPlan, retrained: Collection[str]) -> SweepPlan:
     """The plan without the best values that rest on runs which are trained anew. Those are chosen again."""
-    names = {run.tuning_for for run in plan.whole.runs if run.run_id in retrained}
-    chosen = dict.fromkeys(name for name in plan.chosen_values if name in names)
-    return plan.with_round(Round(chosen=chosen)) if chosen else plan
+    renewed = [run for run in plan.whole.runs if run.tuning_for and run.run_id in retrained]
+    generations = {run.tuning_for: run.generation for run in renewed if run.generation}
+    return plan.with_round(Round(retrained=generations)) if generations else plan
 
 
 class SweepRunner:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from langdit.api.durations import DurationEstimator
-from langdit.cli.forecast_view import at_its_caps, costed_forecast, forecast_entry, print_caps, print_forecast
+from langdit.api.planning import costed_forecast, search_at_its_cap, until_at_its_caps
+from langdit.cli.forecast_view import forecast_entry, print_forecast
 from langdit.cli.status_view import run_entries
 from langdit.cli.weights_view import print_starts
 from langdit.config.dotted import show
 from langdit.console import print_line, print_table
 from langdit.sweep.mixtures import variants_by_corpora
 from langdit.sweep.plan import SweepPlan
-from langdit.sweep.run import Run
 from langdit.text import duration, file_size, listed
 from langdit.workspace.workspace import Workspace
 
@@ -40,32 +40,13 @@ class PlanView:
         self._estimator = DurationEstimator(workspace)
         self._runs = [run for plan in plans for run in plan.runs_with_awaited]
         self._entries = run_entries(workspace, plans, self._estimator)
-        self._caps = [at_its_caps(plan, plan.until, self._estimator) for plan in plans if plan.until]
-        self._searches = [self._search(plan) for plan in plans if plan.tried_values]
-        self._forecasts = list(filter(None, (costed_forecast(workspace, plan, self._estimator) for plan in plans)))
-
-    def _search(self, plan: SweepPlan) -> dict[str, Any]:
-        """A plan's searches as they stand, and the most that they can add."""
-        further: dict[str, list[Run]] = {}
-        for name, run in plan.selected.items():
-            assert run.search is not None
-            search = run.search
-            values = min(search.max_values, len(search.values)) - len(plan.tried_values[name])
-            if plan.is_searching(name):
-                further[run.variant_key] = [run.tuning_run(search.own, seed) for seed in search.seeds] * values
-        runs = [run for own in further.values() for run in own]
-        return {
-            "sweep": plan.name,
-            **search.model_dump(include={"setting", "seeds", "max_values"}),
-            "tried": {name: sorted(plan.tried_values[name]) for name in plan.selected},
-            "chosen": {name: plan.chosen_values.get(name) for name in plan.selected},
-            "runs": len(runs),
-            "hours": sum(self._estimator.whole(run).training for run in runs) / 3600,
-        }
+        self._searches = [search_at_its_cap(plan, self._estimator) for plan in plans if plan.tried_values]
+        self._caps = [until_at_its_caps(plan, plan.until, self._estimator) for plan in plans if plan.until]
+        self._forecasts = [costed_forecast(workspace, plan, self._estimator) for plan in plans if plan.until]
 
     def as_json(self) -> dict[str, Any]:
         """All of it, as plain values. A key that would be empty is left out."""
-        forecast = forecast_entry(self._forecasts) if self._forecasts else None
+        forecast = forecast_entry(self._forecasts)
         document = {"runs": self._entries, "tune": self._searches, "until": self._caps, "forecast": forecast}
         return {key: value for key, value in document.items() if value}
 
@@ -135,6 +116,15 @@ class PlanView:
                 f"Probes left: those of {len(unprobed)} finished run(s), which read checkpoints and train nothing."
             )
 
+    def _print_caps(self) -> None:
+        for most in self._caps:
+            print_line(
+                f"{most['sweep']} goes on until its intervals are within {most['within']}. At its caps of "
+                f"{most['max_seeds']} seeds and {most['max_samples']:,} samples, that adds at most {most['runs']:,} "
+                f"run(s), {duration(3600 * most['hours'])} of training, {file_size(most['disk_bytes'])} of checkpoints "
+                f"and {most['samples']:,} samples."
+            )
+
     def _print_rates(self) -> None:
         by_source: dict[str, dict[str, float]] = {}
         for entry in self._entries:
@@ -145,7 +135,7 @@ class PlanView:
             span = " to ".join(dict.fromkeys(map(_gigaflops, (min(rates.values()), max(rates.values())))))
             whose = "The hours" if len(by_source) == 1 else f"The hours of {listed(list(rates), _MOST_NAMED)}"
             print_line(f"{whose} rest on {span} GFLOP/s a worker ({source}).", "dim")
-        if any(source.startswith("assumed") for source in by_source):
+        if any(self._estimator.rate(run).is_assumed for run in self._runs):
             print_line(
                 "A finished run gives a measured rate, and so does `langdit bench`, as resources.tokens_per_s.", "dim"
             )
@@ -155,8 +145,7 @@ class PlanView:
         self._print_variants()
         self._print_searches()
         self._print_totals()
-        for most in self._caps:
-            print_caps(most)
+        self._print_caps()
         self._print_rates()
-        for forecast in self._forecasts:
+        for forecast in filter(None, self._forecasts):
             print_forecast(forecast)

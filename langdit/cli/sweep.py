@@ -54,6 +54,7 @@ def _interruptible(retrain_is_spent: Callable[[], bool] = lambda: False) -> Iter
 
 def _plans_to_run(workspace: "Workspace", files: Sequence[str], overrides: Overrides) -> list[SweepPlan]:
     """The plans that `sweep run` would work on, with the rounds and generations of the study that it would continue."""
+    from langdit.api.planning import with_settled_searches
     from langdit.api.study_lookup import named_study, plans_of, request_of
     from langdit.api.study_update import plan_study
 
@@ -62,7 +63,8 @@ def _plans_to_run(workspace: "Workspace", files: Sequence[str], overrides: Overr
     plans = plans_of(request, [resumed] if resumed else workspace.studies.all())
     study = plan_study(workspace, request, plans, None, resumed).study
     rules = {plan.name: plan.until for plan in plans}
-    return [replace(plan, until=rules[plan.name]) for plan in select_variants(study.plans, request.overrides.only)]
+    selected = select_variants(study.plans, request.overrides.only)
+    return [with_settled_searches(workspace, replace(plan, until=rules[plan.name])) for plan in selected]
 
 
 @app.command()

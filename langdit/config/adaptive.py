@@ -59,10 +59,17 @@ class Round(Settings):
     """The variants that get more samples, with how many each has then."""
     tried: dict[str, Number] = {}  # noqa: RUF012
     """The variants whose search goes on, with the value that each tries next."""
-    chosen: dict[str, Number | None] = {}  # noqa: RUF012
-    """The variants whose search ends, with the best value of each. None takes a choice back, for `--retrain`."""
+    chosen: dict[str, Number] = {}  # noqa: RUF012
+    """The variants whose search ends, with the best value of each."""
+    retrained: dict[str, str] = {}  # noqa: RUF012
+    """The tuned variants that `--retrain` has choose again, each with the earliest generation that it may now use."""
 
     @property
     def narrows(self) -> bool:
         """Whether it is a round of `until`."""
         return bool(self.seeds or self.samples)
+
+    @property
+    def searches(self) -> bool:
+        """Whether it is a round of `tune`."""
+        return bool(self.tried or self.chosen or self.retrained)

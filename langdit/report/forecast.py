@@ -26,7 +26,7 @@ def _seeds_for(findings: Findings, width: str, needed: SeedsNeeded) -> str:
 
 def on_open_findings(findings: Findings, contrasts: Sequence[Contrast]) -> Iterator[str]:
     """Says how many seeds would bring all of these open contrasts to the wanted width, unless they have it."""
-    if needs := [findings.seeds_needed[each] for each in contrasts if each in findings.seeds_needed]:
+    if needs := [findings.seeds_for_open[each] for each in contrasts if each in findings.seeds_for_open]:
         yield _seeds_for(findings, findings.wanted_width, most_needed(needs))
 
 
@@ -49,17 +49,19 @@ def forecast_table(plan: SweepPlan, findings: Findings, forecast: Forecast) -> T
 def _on_the_cap(forecast: Forecast) -> str:
     """Says whether the cap on seeds allows for the forecast, which must have a contrast that is too wide."""
     cap = f"The cap of {forecast.cap} seeds"
-    over = [contrast for contrast, needed in forecast.by_contrast.items() if needed.likely > forecast.cap]
-    if not over:
+    if not forecast.over_the_cap:
         is_safe = forecast.seeds.pessimistic <= forecast.cap
         return f"{cap} can reach it{', even so' if is_safe else ', but not in the pessimistic case'}."
-    text = (
-        f"{cap} cannot reach it for {len(over)} of the {len(forecast.by_contrast)} interval(s) that are too wide: "
-        "raise max_seeds under 'until:', or ask for a wider one."
+    out_of_reach = set(forecast.over_the_cap) - forecast.helped_by_samples
+    if not out_of_reach:
+        return (
+            f"{cap} may reach it all the same: sampling error is most of the variance, and the rounds first raise the "
+            f"samples, up to {forecast.rule.max_samples:,}."
+        )
+    return (
+        f"{cap} cannot reach it for {len(out_of_reach)} of the {len(forecast.by_contrast)} interval(s) that are too "
+        "wide: raise max_seeds under 'until:', or ask for a wider one."
     )
-    if any(contrast.needs == "samples" for contrast in over):
-        text += " Sampling error is most of the variance of some, so the rounds of samples may lower these figures."
-    return text
 
 
 def beyond_the_cap(findings: Findings, forecast: Forecast) -> str:
@@ -82,4 +84,4 @@ def forecast_sentences(
     elif not forecast.unknown:
         yield f"No interval is wider than ±{formatting.amount(findings.metric, forecast.rule.within)}."
     if forecast.unknown:
-        yield f"There is no forecast for {forecast.unknown} comparison(s) yet: it takes two finished seeds."
+        yield f"There is no forecast for {forecast.unknown} comparison(s) without an interval. `langdit show` says why."

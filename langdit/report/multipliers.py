@@ -20,12 +20,24 @@ _REASONS: dict[Reason, str] = {
     "below": "the baseline would need under half the fewest FLOPs that ran",
 }
 PATH_NOTE = "A multiplier holds only for compute that is spent as these sizes spend it."
-PAST_THE_SIZES = "the interval reaches past the sizes that ran"
 
 
 def reason(multiplier: Multiplier) -> str:
     """Why there is no multiplier, or an empty string if there is one."""
     return _REASONS[multiplier.reason] if multiplier.reason else ""
+
+
+def flag(multiplier: Multiplier) -> str:
+    """The diversity that the gain behind a multiplier gave up."""
+    return "" if multiplier.reason else wording.flag(multiplier.result.headlines[multiplier.metric.name])
+
+
+def caveats(multiplier: Multiplier) -> str:
+    """What must be said beside a multiplier's value, if anything."""
+    clauses = [f"the gain comes with {flag(multiplier)}"] if flag(multiplier) else []
+    if multiplier.reaches_past_sizes:
+        clauses.append("the interval reaches past the sizes that ran")
+    return ", and ".join(clauses)
 
 
 def times(factor: float) -> str:
@@ -40,7 +52,7 @@ def _sentence(findings: Findings, multiplier: Multiplier) -> str:
     value, low, high = map(times, multiplier.ratio)
     claim = wording.sides(findings, comparison, " does as well as ", grid="")
     where = f"At {comparison.grid or f'size={multiplier.result.size}'}{wording.ending(comparison)}"
-    caveat = f", but {PAST_THE_SIZES}" if multiplier.reaches_past_sizes else ""
+    caveat = f", but {caveats(multiplier)}" if caveats(multiplier) else ""
     return f"{where}, {claim} with {value} the compute ({low} to {high}){caveat}."
 
 

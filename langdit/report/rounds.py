@@ -1,13 +1,14 @@
 """What is said of rounds: the next one, those so far, and where they have left the intervals."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 from langdit.config.adaptive import Round, Until
 from langdit.report import forecast, formatting, tuning, wording
 from langdit.report.tables.table import Table
 from langdit.stats.adaptive import Progress, forecast_seeds
 from langdit.stats.findings import Findings
-from langdit.sweep.plan import SweepPlan, distinct_runs
+from langdit.sweep.plan import SweepPlan
+from langdit.sweep.run import Run
 from langdit.text import duration, listed
 
 _MOST_NAMED = 8
@@ -45,21 +46,24 @@ def _search_step(findings: Findings, added: Round) -> str:
         parts.append(
             f"The best {setting} is at an end, so the search goes on to {tuning.by_value(findings, added.tried)}."
         )
-    if chosen := {name: value for name, value in added.chosen.items() if value is not None}:
-        parts.append(f"The study's seeds run at the best {setting}, which is {tuning.by_value(findings, chosen)}.")
+    if added.chosen:
+        parts.append(
+            f"The study's seeds run at the best {setting}, which is {tuning.by_value(findings, added.chosen)}."
+        )
     return " ".join(parts)
 
 
-def announce_last_round(plan: SweepPlan, findings: Findings, progress: Progress | None, seconds: float) -> str:
+def announce_last_round(
+    plan: SweepPlan, findings: Findings, progress: Progress | None, unfinished: Sequence[Run], seconds: float
+) -> str:
     """Says what the plan's last round adds, and what that costs. The findings and progress are from before it."""
-    *earlier, added = plan.rounds
-    before = replace(plan, rounds=tuple(earlier))
-    new = {run.run_id for run in plan.runs} - {run.run_id for run in before.runs}
-    flops = sum(run.training_flops for run in distinct_runs([plan]) if run.run_id in new)
-    work = f"{len(new)} run(s) and {flops:.2e} training FLOPs"
+    added = plan.rounds[-1]
+    work = f"{len(unfinished)} run(s) and {sum(run.training_flops for run in unfinished):.2e} training FLOPs"
     if added.samples:
-        work = f"no training, and new samples for {len({run.run_id for run in plan.runs if not run.tuning_for})} run(s)"
-    cost = f"That costs {work}: about {duration(seconds)} of one worker."
+        work = f"no training, and new samples for {len(unfinished)} run(s)"
+    cost = (
+        f"That costs {work}: about {duration(seconds)} of one worker." if unfinished else "Its runs are done already."
+    )
     heading = f"{plan.name}, round {len(plan.rounds)}:"
     if not added.narrows or progress is None:
         return f"{heading} {_search_step(findings, added)} {cost}"
@@ -67,7 +71,7 @@ def announce_last_round(plan: SweepPlan, findings: Findings, progress: Progress 
         f"{heading} the widest interval is {added.half_width} ({added.widest}), and {added.within} is wanted. "
         f"Adding {_addition(plan, findings, added)}. {cost}"
     )
-    expected = forecast_seeds(before, findings, progress)
+    expected = forecast_seeds(plan, findings, progress)
     return f"{text} {forecast.beyond_the_cap(findings, expected)}" if expected.is_reachable is False else text
 
 

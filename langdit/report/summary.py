@@ -32,7 +32,7 @@ class Summary:
     def is_empty(self) -> bool:
         """Whether there is no result, and no failure to explain."""
         failed = self.findings.shown_runs["status"].isin(["failed", "diverged"]).any()
-        has_tried = any(curve.means for curve in self.findings.searches.values())
+        has_tried = any(curve.means or curve.failed for curve in self.findings.searches.values())
         return not (failed or has_tried) and not any(self.findings.history[name] for name in self.findings.shown)
 
     @cached_property

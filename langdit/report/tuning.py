@@ -57,7 +57,10 @@ def search_sentences(findings: Findings) -> Iterator[str]:
 
 
 def search_warnings(findings: Findings) -> Iterator[str]:
-    """Names the variants whose best value is at an end of their search, and those that have none."""
+    """Names the variants whose best value is at an end of their search, those that have none, and failed runs."""
+    if failed := [run for curve in findings.searches.values() for run in curve.failed]:
+        runs = listed([f"{run['variant']} seed {run['seed']}" for run in failed], _MOST_NAMED)
+        yield f"The search waits for {runs}, which failed: {failed[0]['cause']}"
     at_ends: dict[tuple[str, str], dict[str, Number]] = {}
     for name, curve in findings.searches.items():
         if (value := findings.tuned_value(name)) and (end := curve.end_at(value)):
@@ -65,7 +68,8 @@ def search_warnings(findings: Findings) -> Iterator[str]:
     for (setting, which), values in at_ends.items():
         yield (
             f"The best {setting} is still at an end of the search, the {which} value tried: "
-            f"{by_value(findings, values)}. A better one may lie beyond. Raise max_values under 'tune:', or its factor."
+            f"{by_value(findings, values)}. A better one may lie beyond. Raise max_values under 'tune:', or lower its "
+            "factor if the next value is one that the setting cannot take."
         )
     if names := [name for name, curve in findings.searches.items() if curve.has_only_diverged]:
         yield (
@@ -83,5 +87,5 @@ def grid_warnings(findings: Findings) -> Iterator[str]:
     for (setting, end), names in at_ends.items():
         yield (
             f"The best {setting} is at an end of the grid, its {end} value, for {listed(names, _MOST_NAMED)}. A better "
-            "one may lie beyond. Widen the grid, or use 'tune:', which goes on past an end."
+            "one may lie beyond, so widen the grid. For a learning rate, 'tune:' does that by itself."
         )

@@ -3,6 +3,7 @@
 It looks at spreads alone. Stopping on an effect or a p-value would make false findings several times as common.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from langdit.config.adaptive import Until
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
 from langdit.stats.forecast import SeedsNeeded, most_needed, seeds_needed
-from langdit.stats.intervals import in_contrast_units
+from langdit.stats.intervals import Estimate, in_contrast_units
 from langdit.sweep.plan import SweepPlan
 
 
@@ -39,7 +40,14 @@ class Forecast:
     by_variant: dict[str, SeedsNeeded]
     """For each selected variant. It is never fewer than it has."""
     unknown: int
-    """The comparisons that have no variance yet."""
+    """The comparisons that have no interval."""
+    helped_by_samples: frozenset[Contrast]
+    """Those that would be within the cap on seeds if the cap on samples took away as much variance as it can."""
+
+    @property
+    def over_the_cap(self) -> list[Contrast]:
+        """The contrasts whose likely seeds are more than the cap, at today's samples."""
+        return [contrast for contrast, needed in self.by_contrast.items() if needed.likely > self.cap]
 
     @property
     def seeds(self) -> SeedsNeeded:
@@ -48,10 +56,10 @@ class Forecast:
 
     @property
     def is_reachable(self) -> bool | None:
-        """Whether the cap on seeds allows for the likely figure. None if that rests on what has not run."""
-        if any(each.likely > self.cap for each in self.by_contrast.values()):
+        """Whether the caps allow for the width. None if that rests on runs or samples that do not exist yet."""
+        if not self.helped_by_samples.issuperset(self.over_the_cap):
             return False
-        return None if self.unknown else True
+        return None if self.unknown or self.over_the_cap else True
 
 
 def _more_samples(plan: SweepPlan, findings: Findings, rule: Until) -> dict[str, int]:
@@ -100,18 +108,31 @@ def _diverged_seeds(findings: Findings, contrast: Contrast) -> int:
     return len({run["seed"] for run in runs if run["status"] == "diverged"} - set(contrast.by_seed.index))
 
 
+def _at_most_samples(contrast: Contrast, rule: Until) -> Estimate:
+    """The contrast's estimate with the sampling variance that it would have at the cap on samples."""
+    today = contrast.estimate
+    samples = next(iter(contrast.sides.values())).settings["samples"]
+    removable = min(contrast.sampling_se, today.std) ** 2 * max(1 - samples / rule.max_samples, 0)
+    return today._replace(std=math.sqrt(today.std**2 - removable))
+
+
 def forecast_seeds(plan: SweepPlan, findings: Findings, progress: Progress) -> Forecast:
     """Forecasts where the rule would end if it had no caps. A seed that diverged counts, and narrows nothing."""
     target = in_contrast_units(findings.metric, progress.rule.within)
+    cap = max(progress.rule.max_seeds, len(plan.seeds))
     by_contrast = {}
+    helped = set()
     by_variant = {name: SeedsNeeded(plan.seed_counts[name], plan.seed_counts[name]) for name in plan.selected}
     for contrast in (each for each in progress.too_wide if each.estimate.n > 1):
         needed = seeds_needed(contrast.estimate, target, contrast.shared_error)
         lost = _diverged_seeds(findings, contrast)
         by_contrast[contrast] = SeedsNeeded(needed.likely + lost, needed.pessimistic + lost)
+        at_best = _at_most_samples(contrast, progress.rule) if contrast.needs == "samples" else None
+        if at_best and seeds_needed(at_best, target).likely + lost <= cap:
+            helped.add(contrast)
         for name in _variants_needed(plan, findings, contrast):
             by_variant[name] = most_needed([by_variant[name], by_contrast[contrast]])
-    without_spread = sum(each.estimate.n == 1 for each in findings.headlines)
-    without_runs = sum(each.obstacles.get(findings.metric.name) == "no_runs" for each in findings.comparisons)
-    cap = max(progress.rule.max_seeds, len(plan.seeds))
-    return Forecast(progress.rule, cap, by_contrast, by_variant, without_spread + without_runs)
+    # Sides of different lengths may have an interval at their ends alone, which is the one that counts.
+    with_interval = [each.comparison.weights for each in findings.headlines if each.estimate.n > 1]
+    unknown = sum(each.comparison.weights not in with_interval for each in findings.comparisons)
+    return Forecast(progress.rule, cap, by_contrast, by_variant, unknown, frozenset(helped))

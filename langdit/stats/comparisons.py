@@ -58,8 +58,10 @@ def _choose(results: Results, variants: Sequence[VariantInfo]) -> GridChoice:
     by_seed = pd.DataFrame(values).dropna()
     if by_seed.empty:
         return GridChoice(names, metric, None, None)
-    best = str(by_seed.mean().idxmin())
-    return GridChoice(names, metric, best, None, _ends(variants, best))
+    means = by_seed.mean()
+    best = str(means.idxmin())
+    is_tied = (means == means.min()).sum() > 1
+    return GridChoice(names, metric, best, None, {} if is_tied else _ends(variants, best))
 
 
 def choose_grid_values(results: Results) -> list[GridChoice]:

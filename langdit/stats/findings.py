@@ -74,7 +74,7 @@ class Findings:
     searches: dict[str, SearchCurve]
     wanted_width: str
     """The half-width that an open finding's seeds are forecast for: that of `until`, and once it is met the margin."""
-    seeds_needed: dict[Contrast, SeedsNeeded]
+    seeds_for_open: dict[Contrast, SeedsNeeded]
     """For each open headline contrast that is wider than that."""
     unusual: dict[Measurement, dict[Metric, Sequence[int]]]
     """The seeds of the unusual runs, for every measurement that is a variant's own or that a comparison reads."""
@@ -256,7 +256,7 @@ def compute_findings(
     shown_series = [series for series in every_series if all(each in comparisons for each in series.members)]
     trends = fit_trends(every_series, list(results.metrics.values()))
     multipliers = [each for each in compute_multipliers(results, contrasts.comparisons) if each.result in comparisons]
-    wanted_width = within if within and _seeds_for_open(results, contrasts, within) else results.margin
+    for_the_rule = _seeds_for_open(results, contrasts, within) if within else {}
     curves = probe_curves(results.variants, probes)
     curve_contrasts = {each: contrast_curves(each, results.variants, curves) for each in total_first}
     return Findings(
@@ -280,8 +280,8 @@ def compute_findings(
         all_comparisons=contrasts.comparisons,
         grid_choices=contrasts.grid_choices,
         searches=results.searches,
-        wanted_width=wanted_width,
-        seeds_needed=_seeds_for_open(results, contrasts, wanted_width),
+        wanted_width=within if within and for_the_rule else results.margin,
+        seeds_for_open=for_the_rule or _seeds_for_open(results, contrasts, results.margin),
         unusual=_unusual(results, contrasts.comparisons),
         curves=curves,
         shown=list(shown),

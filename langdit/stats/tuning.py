@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal
 
@@ -23,6 +23,8 @@ class SearchCurve:
     step: int
     nelbos: dict[Number, dict[int, float]]
     """By value from the lowest up, and by seed. It is infinite for a run that diverged, and NaN for one to come."""
+    failed: list[Mapping[Any, Any]]
+    """The rows of the runs that failed. They hold the search up until they are run again."""
 
     @property
     def means(self) -> dict[Number, float]:
@@ -67,11 +69,11 @@ def search_curves(tuning_runs: pd.DataFrame, evaluations: pd.DataFrame) -> dict[
     stored = evaluations.set_index(["run_id", "step", "evaluation_id"])[LIKELIHOOD.name].to_dict()
     curves: dict[str, SearchCurve] = {}
     for run in tuning_runs.to_dict("records"):
-        curve = curves.setdefault(run["tuning_for"], SearchCurve(run["tuned_setting"], run["last_step"], {}))
+        curve = curves.setdefault(run["tuning_for"], SearchCurve(run["tuned_setting"], run["last_step"], {}, []))
         curve.nelbos.setdefault(run[curve.setting], {})[run["seed"]] = _nelbo(run, stored)
-    return {
-        name: SearchCurve(each.setting, each.step, dict(sorted(each.nelbos.items()))) for name, each in curves.items()
-    }
+        if run["status"] == "failed":
+            curve.failed.append(run)
+    return {name: replace(each, nelbos=dict(sorted(each.nelbos.items()))) for name, each in curves.items()}
 
 
 def next_search_round(plan: SweepPlan, curves: Mapping[str, SearchCurve]) -> Round | None:
@@ -80,7 +82,7 @@ def next_search_round(plan: SweepPlan, curves: Mapping[str, SearchCurve]) -> Rou
     A search whose values have all diverged goes on downward, and at its cap chooses nothing.
     """
     tried = {}
-    chosen: dict[str, Number | None] = {}
+    chosen = {}
     for name, run in plan.selected.items():
         if run.search is None or not plan.is_searching(name) or not curves[name].is_complete:
             continue

@@ -104,8 +104,15 @@ class SweepPlan:
     @cached_property
     def chosen_values(self) -> dict[str, Number]:
         """The best value of each variant whose search has ended."""
-        latest = {name: value for added in self.rounds for name, value in added.chosen.items()}
-        return {name: value for name, value in latest.items() if value is not None}
+        chosen: dict[str, Number] = {}
+        for added in self.rounds:
+            chosen = {name: value for name, value in chosen.items() if name not in added.retrained} | added.chosen
+        return chosen
+
+    def earliest_generation(self, run: Run) -> str:
+        """The earliest training of a run that may serve. After `--retrain`, a search takes up no older run."""
+        variant = run.tuning_for or run.variant
+        return max((added.retrained.get(variant, FIRST_GENERATION) for added in self.rounds), default=FIRST_GENERATION)
 
     def is_searching(self, variant: str) -> bool:
         """Whether the variant is tuned, and has no best value yet."""
@@ -138,6 +145,11 @@ class SweepPlan:
     def runs(self) -> list[Run]:
         """The selected runs with all that the rounds add, as far as their settings are known."""
         return [run for run in self.runs_with_awaited if not self.awaits(run)]
+
+    @property
+    def compared_runs(self) -> list[Run]:
+        """Those of `runs` that results rest on, which are all but the searches'."""
+        return [run for run in self.runs if not run.tuning_for]
 
     @cached_property
     def runs_with_awaited(self) -> list[Run]:

@@ -309,7 +309,7 @@ class Run(Settings):
             "last_step": step,
             "evaluated_steps": (step,),
             "compared_steps": (step,),
-            "evaluations": (self.evaluations[0].model_copy(update={"ode_rows": 0}),),
+            "evaluations": self.evaluations[:1],
             **dict.fromkeys(("metrics", "probes", "earlier_probes"), ()),
         }
         return self.at_value(value).at_seed(seed).model_copy(update=update)

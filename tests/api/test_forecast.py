@@ -88,7 +88,52 @@ def test_there_is_no_forecast_without_a_variance(tmp_path, workspace):
     planted(tmp_path, workspace, PAIR.replace("1, 2, 3", "1"))
     forecast = plan_json(tmp_path / "sweep.yaml", "--within", "5%")["forecast"]
     assert (forecast["seeds"], forecast["hours"], forecast["reachable"]) == (None, None, None)
-    assert "it takes two finished seeds" in langdit_here("sweep", "plan", tmp_path / "sweep.yaml", "--within", "5%")[1]
+    assert (
+        "1 comparison(s) without an interval"
+        in langdit_here("sweep", "plan", tmp_path / "sweep.yaml", "--within", "5%")[1]
+    )
+
+
+def test_sides_that_cannot_be_compared_and_a_sweep_without_results_are_not_within_the_width(tmp_path, workspace):
+    planted(tmp_path, workspace, PAIR.replace("model.depth: 3", "eval.samples: 32"))
+    assert plan_json(tmp_path / "sweep.yaml", "--within", "50%")["forecast"]["reachable"] is None
+    planted(tmp_path, workspace)
+    forecast = plan_json(tmp_path / "sweep.yaml", "ladder", "--within", "50%")["forecast"]
+    assert (forecast["hours"], forecast["reachable"]) == (None, None)
+
+
+def test_sweeps_that_share_their_runs_share_their_hours(tmp_path, workspace):
+    planted(tmp_path, workspace)
+    (tmp_path / "twin.yaml").write_text(PAIR)
+    alone = plan_json(tmp_path / "sweep.yaml", "--within", "2%")["forecast"]
+    both = plan_json(tmp_path / "sweep.yaml", tmp_path / "twin.yaml", "--within", "2%")["forecast"]
+    assert both["hours"] == pytest.approx(alone["hours"])
+    assert len(both["contrasts"]) == 2
+
+
+@pytest.mark.parametrize(("max_samples", "reachable"), [(16, False), (32, False), (4096, None)])
+def test_a_width_that_more_samples_may_give_is_not_called_out_of_reach(max_samples, reachable, tmp_path, workspace):
+    def truth(run, seed, _, evaluation):
+        losses = 0.5 * np.random.default_rng([run.rung, seed]).normal(size=evaluation.samples)
+        return {"y": 3, "rows": [{"nll_sum": 3 + loss} for loss in losses - losses.mean()]}
+
+    (tmp_path / "sweep.yaml").write_text(PAIR + f"until: {{within: 3%, max_samples: {max_samples}}}")
+    plant(workspace, tmp_path / "sweep.yaml", truth)
+    forecast = plan_json(tmp_path / "sweep.yaml")["forecast"]
+    assert forecast["seeds"] > 100
+    assert forecast["reachable"] is reachable
+    assert ("may reach it all the same" in langdit_here("sweep", "plan", tmp_path / "sweep.yaml")[1]) == (
+        reachable is None
+    )
+
+
+def test_an_evaluation_is_charged_for_its_new_samples_and_not_priced_by_an_unlike_one(tmp_path):
+    opened, plan = planted(tmp_path, tmp_path / "runs")
+    larger = plan.runs[0].with_samples(64)
+    assert DurationEstimator(opened).left(larger) == pytest.approx((0, 3))
+    assert DurationEstimator(opened).whole(larger) == pytest.approx((1, 4))
+    with_ode = planned(tmp_path, PAIR + "set: {eval.ode_rows: 8}").runs[0]
+    assert DurationEstimator(opened).whole(with_ode).evaluation is None
 
 
 def test_a_diverged_seed_adds_to_the_forecast(tmp_path, workspace):
@@ -162,6 +207,9 @@ def test_planned_runs_that_are_far_over_the_budget_are_refused_before_any_starts
     errors = run_here(path, "--budget", "2h", expect=2)[1]
     assert "the 4 run(s) that are planned already would take about 8.5 h, with 1 run(s) at a time" in errors
     assert listed_studies() == []
+    path = write_sweep(tmp_path, scorer)
+    assert "rests on an assumed rate and is only minutes over" in run_here(path, "--budget", "1s")[1]
+    assert "Raise the budget" in run_here(path, "--budget", "1s", "--seeds", "1,2", expect=2)[1]
 
 
 @pytest.fixture

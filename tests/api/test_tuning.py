@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import warnings
 
 import pandas as pd
 import pytest
@@ -100,6 +101,16 @@ def test_a_search_of_diverged_values_goes_downward_and_never_chooses_one(tmp_pat
     assert min(summary.plan.tried_values["B"]) == 0.005 / 16
     assert not [run for run in summary.plan.runs if run.variant == "B"]
     assert summary.warnings == ["B diverged at every value of train.lr that was tried, so none is best."]
+
+
+def test_a_failed_run_holds_its_search_up_and_is_named(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(LADDER + TUNE)
+    workspace, plan = plant(tmp_path / "runs", tmp_path / "sweep.yaml", lambda run, seed, *_: None if seed == 2 else 3)
+    workspace.find_run(plan.runs[1]).update_state(fault="failed", cause="the disk is full.")
+    summary = summarise(workspace, plan)
+    assert next_round(summary) is None
+    assert summary.warnings == ["The search waits for A,lr=0.0025 seed 2, which failed: the disk is full."]
+    assert [table_of(summary, "tuning").rows[0][value] for value in ("0.0025", "0.005")] == ["failed", "–"]
 
 
 def test_values_that_tie_end_the_walk_at_the_variants_own(tmp_path):
@@ -243,6 +254,11 @@ def test_the_command_resumes_its_search_and_every_output_shows_it(tmp_path, scor
     assert (tmp_path / "out" / "figures" / "tiny-tuning.png").exists()
     assert "own best train.lr" in (tmp_path / "out" / "tables" / "tiny-compact.tex").read_text()
 
+    wider = json.loads(langdit_here("sweep", "plan", path, "--seeds", "5,6,7", "--within", "1%", "--json")[1])
+    assert wider["tune"][0]["chosen"] == best_by_hand(tables)
+    assert [run["seed"] for run in wider["runs"] if run["status"] != "done"] == [7, 7]
+    assert wider["forecast"]["seeds"] > 2
+
     before = shown(study["name"])
     path.write_text(path.read_text().replace("max_values: 4", "max_values: 3"))
     assert "'tune:' has changed" in langdit_here("show", path)[2]
@@ -281,3 +297,33 @@ def test_retraining_a_variant_repeats_its_search_and_chooses_again(tmp_path, sco
     assert not first & second
     assert again == output
     assert "Nothing to train: 4 run(s)" in run_here(path)[1]
+
+
+def test_after_retraining_a_search_takes_up_no_older_run(tmp_path, scorer, workspace, monkeypatch):
+    likelihood = ModelEvaluator.likelihood
+
+    def best_at(rate):
+        def planted(self, evaluation):
+            return likelihood(self, evaluation) | {"nelbo": 1 + abs(math.log(self._model.spec.train.lr / rate))}
+
+        monkeypatch.setattr(ModelEvaluator, "likelihood", planted)
+
+    best_at(0.006)
+    run_here(write_sweep(tmp_path, scorer, seeds=[5], name="plain"))
+    path = write_sweep(tmp_path, scorer, seeds=[5], tune={"train.lr": {"seeds": [1], "max_values": 3}})
+    assert "0.006 for R1" in run_here(path, "--name", "searched")[0]
+    best_at(0.003)
+    assert "0.003 for R1" in run_here("searched", "--retrain", "R1")[0]
+    assert langdit.analysis.load(workspace, "searched").evaluations.query("seed == 5")["nelbo"].tolist() == [1]
+    assert "Nothing to train: 4 run(s)" in run_here("searched")[1]
+
+
+def test_a_later_subset_leaves_the_other_variants_runs_current(tmp_path, scorer, workspace):
+    path = write_sweep(
+        tmp_path, scorer, **TWO_RUNGS | {"seeds": [5]}, tune={"train.lr": {"seeds": [1], "max_values": 4}}
+    )
+    run_here(path)
+    assert "leaves out results of the same sweep at seed 5," in run_here(path, "--only", "R1", "--seeds", "7")[0]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        runs = langdit.analysis.load(workspace).runs.query("role == 'rung'")
+    assert set(zip(runs["variant"], runs["seed"], strict=True)) == {("R1", 5), ("R2", 5), ("R1", 7)}

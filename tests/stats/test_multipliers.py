@@ -120,6 +120,16 @@ def test_where_the_rule_gives_no_value_every_output_says_why(truth, lacking, why
     assert sum(why in row["Remark"] for row in table_of(summary, "multipliers").rows[:3]) == len(lacking)
 
 
+def test_a_gain_that_gave_up_diversity_says_so_beside_its_multiplier(tmp_path):
+    def truth(run, seed, *_):
+        return {"y": power_law(1.2)(run, seed), "entropy": 4 - run.rung + noise(run.variant, seed, "entropy")}
+
+    summary = summary_of(tmp_path, LADDER + SIZES, truth)
+    assert headline_rows(summary)["flag"].str.startswith("lower entropy").all()
+    assert any("×), but the gain comes with lower entropy" in text for text in summary.sentences)
+    assert "lower entropy" in table_of(summary, "multipliers").rows[0]["Remark"]
+
+
 def test_sizes_that_are_sampled_otherwise_give_no_slope_and_two_sizes_no_multiplier(tmp_path):
     summary = summary_of(tmp_path, LADDER + SIZES.replace("64}", "64, eval.nfe: 16}"), power_law(1.2))
     assert set(headline_rows(summary)["reason"]) == {"the baseline's sizes are not evaluated alike"}

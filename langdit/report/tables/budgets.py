@@ -15,6 +15,8 @@ from langdit.text import MISSING
 def _cell(curve: SearchCurve, value: Number) -> str:
     if value not in curve.nelbos:
         return ""
+    if any(run[curve.setting] == value for run in curve.failed):
+        return "failed"
     mean = curve.means.get(value, math.nan)
     return "diverged" if math.isinf(mean) else formatting.number(LIKELIHOOD, mean)
 
@@ -50,7 +52,7 @@ def _multiplier_row(findings: Findings, multiplier: Multiplier) -> dict[str, str
         "Measure": multiplier.metric.label,
         "Seeds": MISSING if multiplier.reason else str(multiplier.seeds),
         "Multiplier": "none" if multiplier.reason else f"{value} [{low}, {high}]",
-        "Remark": multipliers.PAST_THE_SIZES if multiplier.reaches_past_sizes else multipliers.reason(multiplier),
+        "Remark": multipliers.reason(multiplier) or multipliers.caveats(multiplier),
     }
 
 

@@ -154,6 +154,7 @@ def multipliers_frame(sweep: str, findings: Findings) -> pd.DataFrame:
             **dict(zip(("multiplier", "ci_low", "ci_high"), each.ratio, strict=True)),
             "n": each.seeds,
             "reason": multipliers.reason(each),
+            "flag": multipliers.flag(each),
             "reaches_past_sizes": each.reaches_past_sizes,
             "sweep": sweep,
             "family": each.result.comparison.family,

@@ -78,9 +78,12 @@ def _adapted(added: Round, stored: SweepPlan, asked: SweepPlan, names: Mapping[s
 
 def _adapted_search(added: Round, same_searches: Mapping[str, str]) -> Round:
     """A round of `tune` for the asked variants. `same_searches` gives their earlier names."""
-    tried = {name: added.tried[earlier] for name, earlier in same_searches.items() if earlier in added.tried}
-    chosen = {name: added.chosen[earlier] for name, earlier in same_searches.items() if earlier in added.chosen}
-    return Round(tried=tried, chosen=chosen)
+    entries = added.model_dump(include={"tried", "chosen", "retrained"})
+    renamed = {
+        field: {name: by_variant[earlier] for name, earlier in same_searches.items() if earlier in by_variant}
+        for field, by_variant in entries.items()
+    }
+    return Round.model_validate(renamed)
 
 
 def with_rounds_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
@@ -103,7 +106,7 @@ def with_rounds_of(stored: SweepPlan, asked: SweepPlan) -> SweepPlan:
         _adapted(added, stored, asked, names) if added.narrows else _adapted_search(added, same_searches)
         for added in stored.rounds
     )
-    return replace(asked, rounds=tuple(added for added in rounds if added.narrows or added.tried or added.chosen))
+    return replace(asked, rounds=tuple(added for added in rounds if added.narrows or added.searches))
 
 
 def edited_probes(stored: SweepPlan, asked: SweepPlan) -> list[str]:

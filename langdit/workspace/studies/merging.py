@@ -16,9 +16,21 @@ def merged(runs: Iterable[Run]) -> list[Run]:
     return [last.model_copy(update={"others": tuple(earlier)}) for *earlier, last in requests.values()]
 
 
-def _variant_keys(plan: SweepPlan) -> set[tuple[str, str]]:
-    """Each variant's name and key, as the plan has them after any search."""
-    return {(run.variant, run.variant_key) for run in plan.whole.runs}
+def _current_keys(plans: Iterable[SweepPlan]) -> set[tuple[str, str, str, str]]:
+    """The sweep, scale, name and key of each variant, as the last of the plans to have that sweep gives them.
+
+    A plan that has not ended a variant's search leaves current what the same search gave before.
+    """
+    latest: dict[tuple[str, str], dict[object, set[tuple[str, str, str, str]]]] = {}
+    for plan in plans:
+        before = latest.get((plan.name, plan.scale), {})
+        now = latest[plan.name, plan.scale] = {}
+        for run in plan.whole.runs:
+            own = plan.variants[run.tuning_for or run.variant]
+            variant = own.variant, own.variant_key, own.search
+            inherited = before.get(variant, ()) if plan.is_searching(own.variant) else ()
+            now.setdefault(variant, set(inherited)).add((plan.name, plan.scale, run.variant, run.variant_key))
+    return {key for by_variant in latest.values() for keys in by_variant.values() for key in keys}
 
 
 @dataclass(frozen=True)
@@ -46,11 +58,11 @@ class RecordedRuns:
                 if added.samples:
                     requests += replace(plan, rounds=plan.rounds[:number]).runs
             requests += plan.runs
-        latest_keys = {(plan.name, plan.scale): _variant_keys(plan) for plan in plans}
+        current_keys = _current_keys(plans)
         latest_generations = {run.address: run.generation for run in requests}
         recorded = cls([], [])
         for run in merged(requests):
-            has_latest_settings = (run.variant, run.variant_key) in latest_keys[run.sweep, run.scale]
+            has_latest_settings = (run.sweep, run.scale, run.variant, run.variant_key) in current_keys
             is_current = has_latest_settings and latest_generations[run.address] == run.generation
             (recorded.current if is_current else recorded.superseded).append(run)
         return recorded
