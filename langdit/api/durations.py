@@ -1,15 +1,16 @@
 """How long runs will take: by the like runs that a workspace has measured, or else by an assumed rate."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from langdit.config.evaluations import Evaluation
 from langdit.config.settings import ResourceSettings
+from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import PendingEval, Run
 from langdit.text import listed
 from langdit.workspace.run_folders.status import RunStatus, run_status
@@ -135,19 +136,17 @@ def _stored_samples(records: Iterable[Mapping[str, Any]], pending: PendingEval) 
 class DurationEstimator:
     """Estimates the time of runs from a workspace as it is now. It reads a few like runs for each variant."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, plans: Sequence[SweepPlan] | None = None) -> None:
+        """`plans` are those whose runs it may go by. By default they are all studies', the latest first."""
+        if plans is None:
+            studies = workspace.studies.all() if workspace.exists else []
+            plans = [plan for study in sorted(studies, key=lambda each: -each.last_run) for plan in study.plans]
+        # A continued run's time is not all its own, and a short run's start weighs too much.
+        runs = {run.key: run for plan in plans for run in plan.runs if workspace.exists and not run.parent_run_id}
+        self._recorded = sorted(runs.values(), key=lambda run: -run.last_step)
         self._workspace = workspace
         self._timings: dict[tuple[object, ...], _Timing | None] = {}
         self._like: dict[tuple[object, ...], list[_Timing]] = {}
-
-    @cached_property
-    def _recorded(self) -> list[Run]:
-        """The longest come first, since a short run's start weighs too much. A continued run's time is not its own."""
-        studies = sorted(
-            self._workspace.studies.all() if self._workspace.exists else [], key=lambda each: -each.last_run
-        )
-        runs = {run.key: run for study in studies for run in study.runs if not run.parent_run_id}
-        return sorted(runs.values(), key=lambda run: -run.last_step)
 
     def _timing_for(self, measured: Run, resources: ResourceSettings) -> _Timing | None:
         """What a run measured, if it trained on these resources."""
@@ -160,14 +159,19 @@ class DurationEstimator:
         folder = self._workspace.find_run(measured)
         if folder is None:
             return None
+        # What other studies have added to the folder since is left out, so that they change no study's `status`.
+        times = folder.evaluation_times()
+        last = max((times[key] for key in times.keys() & measured.required_evals.keys()), default=-math.inf)
+        eval_keys = [key for key, made in times.items() if made <= last or key in measured.wanted_probes]
+        attempts = [each for each in folder.state().attempts if each["trains"] and each["time"] <= last]
         # A study holds its last command's resources, and the attempts say what each run really had.
         asked = measured.resources.model_dump() | {"device_name": measured.resources.device}
-        used = [asked | attempt for attempt in folder.state().attempts if attempt["trains"]] or [asked]
+        used = [asked | attempt for attempt in attempts] or [asked]
         for each in used:
             is_same_device = (each["device_name"] == "cpu") == (resources.device == "cpu")
             if not is_same_device or any(each[name] != getattr(resources, name) for name in _RESOURCES):
                 return None
-        records = [folder.evaluation(eval_key) for eval_key in sorted(folder.eval_keys())]
+        records = [folder.evaluation(eval_key) for eval_key in sorted(eval_keys)]
         return _timing(records, used[-1]["device_name"], resources.workers)
 
     def _first_timings(self, runs: Iterable[Run], resources: ResourceSettings) -> list[_Timing]:

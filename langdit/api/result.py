@@ -35,7 +35,7 @@ class Result:
         study_name: str,
         summaries: Sequence[Summary],
         failures: Sequence[Failure],
-        left_open: Sequence[str],
+        left_open: Sequence[str] = (),
     ) -> None:
         self._workspace = workspace
         self.summaries = summaries

@@ -168,7 +168,7 @@ def status(
         plans = [plan for _, plan in find_sweeps(opened, files, given)]
     except NoStudyError:
         plans = _plans_to_run(opened, files, given)
-    entries = run_entries(opened, plans, DurationEstimator(opened))
+    entries = run_entries(opened, plans, DurationEstimator(opened, plans))
     if as_json:
         print(json.dumps({"runs": entries}, indent=1))
     else:

@@ -175,7 +175,9 @@ def test_hours_come_from_like_runs_and_the_plan_says_where_each_rate_came_from(t
 def test_a_run_counts_for_the_resources_that_trained_it_not_those_that_its_study_now_asks_for(tmp_path):
     opened, plan = planted(tmp_path, tmp_path / "runs")
     for run in plan.runs:
-        opened.find_run(run).update_state(attempts=[{"trains": True, "device_name": "Some GPU", "workers": 4}])
+        opened.find_run(run).update_state(
+            attempts=[{"trains": True, "time": 0, "device_name": "Some GPU", "workers": 4}]
+        )
     assert DurationEstimator(opened).rate(plan.runs[0]).source.startswith("assumed")
     on_gpus = planned(tmp_path, PAIR + "set: {resources: {device: cuda, workers: 4}}").runs[0]
     assert DurationEstimator(opened).rate(on_gpus).source.endswith("on Some GPU")

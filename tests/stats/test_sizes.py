@@ -74,7 +74,8 @@ def test_every_trend_is_accounted_for_and_says_where_it_is_read(tmp_path):
 
     longer = SIZES.replace("model.depth", "train.steps")
     (tmp_path / "sweep.yaml").write_text(f"ladder: ladder\nscale: smoke\n{longer}")
-    *_, told, others, lacking = summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth)).sentences
+    sentences = summarise(*plant(tmp_path / "runs", tmp_path / "sweep.yaml", truth)).sentences
+    *_, told, others, lacking = (text for text in sentences if "multiplier" not in text)
     assert "gets worse with size" in told
     assert "The sizes are read at different steps (40; 80)" in told
     assert others == "The other trends with size, by finding: rises: 1."

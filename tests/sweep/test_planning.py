@@ -56,10 +56,19 @@ def test_specs_are_frozen_and_closed():
         RunSpec.model_validate({"model": {"widht": 3}})
 
 
+def as_released(sweep, folder):
+    """A shipped sweep's name. `tuning` was a grid, so for that it is the file that the changelog gives in its place."""
+    if sweep != "tuning":
+        return sweep
+    (folder / "tuning.yaml").write_text("ladder: ladder\ngrid: {train.lr: [3e-4, 1e-3, 5e-3]}")
+    return str(folder / "tuning.yaml")
+
+
 @pytest.mark.parametrize("name", RELEASED)
-def test_released_fingerprints_have_not_moved(name):
+def test_released_fingerprints_have_not_moved(name, tmp_path):
     """Those of evaluations are for the first estimator, and the settings that the scales had then."""
     sweep, scale = name.split("/")
+    sweep = as_released(sweep, tmp_path)
     overrides = ["eval.samples=128", "eval.nelbo_rows=1024"] if scale == "laptop" else []
     current = {}
     for variant, run in variants(sweep, scale=scale, seeds="42", assignments=overrides).items():
@@ -69,9 +78,9 @@ def test_released_fingerprints_have_not_moved(name):
 
 
 @pytest.mark.parametrize("sweep", RELEASED_IN_FORMAT_3)
-def test_no_shipped_sweep_retrains_or_evaluates_again_after_format_3(sweep):
+def test_no_shipped_sweep_retrains_or_evaluates_again_after_format_3(sweep, tmp_path):
     """The shipped plugins' source is part of these ids."""
-    runs = variants(sweep, scale="smoke", seeds="42")
+    runs = variants(as_released(sweep, tmp_path), scale="smoke", seeds="42")
     current = {name: [run.run_id, *sorted(key for _, key in run.required_evals)] for name, run in runs.items()}
     assert current == RELEASED_IN_FORMAT_3[sweep]
 
