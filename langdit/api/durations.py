@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ _GPU_FLOPS = 310e12
 _CORE_FLOPS = 45e9
 _NARROW_CORE_FLOPS = 12e9
 _NARROW_WIDTH = 128
-_SHAPE = (
+_shape = itemgetter(
     *("formulation.name", "model.width", "model.depth", "model.vocab_rows"),
     *("data.length", "train.batch", "train.precision"),
 )
@@ -123,14 +124,10 @@ def _evaluation_seconds(evaluation: Evaluation, stored_samples: int, timings: It
 
 def _stored_samples(records: Iterable[Mapping[str, Any]], pending: PendingEval) -> int:
     """The most samples that a run has of an evaluation which is otherwise the pending one."""
-    stored = [
-        Evaluation.model_validate(each["settings"])
-        for each in records
-        if "cost" in each and each["step"] == pending.step
-    ]
-    return max(
-        (each.samples for each in stored if _without_samples(each) == _without_samples(pending.evaluation)), default=0
-    )
+    settings = [each["settings"] for each in records if "cost" in each and each["step"] == pending.step]
+    wanted = _without_samples(pending.evaluation)
+    alike = [each for each in map(Evaluation.model_validate, settings) if _without_samples(each) == wanted]
+    return max((each.samples for each in alike), default=0)
 
 
 class DurationEstimator:
@@ -182,7 +179,7 @@ class DurationEstimator:
         key = run.variant_key, run.resources
         if key not in self._like:
             own = (other for other in self._recorded if other.variant_key == run.variant_key)
-            alike = (other for other in self._recorded if all(other.settings[k] == run.settings[k] for k in _SHAPE))
+            alike = (other for other in self._recorded if _shape(other.settings) == _shape(run.settings))
             self._like[key] = self._first_timings(own, run.resources) or self._first_timings(alike, run.resources)
         return self._like[key]
 
@@ -203,17 +200,20 @@ class DurationEstimator:
         return self.still_lacking(run, RunStatus("new"))
 
     def left(self, run: Run) -> Duration:
-        """The time of what a run still lacks."""
-        return self.still_lacking(
-            run, run_status(run, self._workspace.find_run(run) if self._workspace.exists else None)
-        )
+        """The time of what a run lacks now."""
+        folder = self._workspace.find_run(run) if self._workspace.exists else None
+        return self.still_lacking(run, run_status(run, folder))
 
     def still_lacking(self, run: Run, now: RunStatus) -> Duration:
-        """`left`, for a run whose status has been read."""
+        """The time of what a run lacks when it has this status."""
         if now.status in ("done", "diverged"):
             return Duration(0, 0)
         steps = max(run.furthest_step - max(now.step, run.first_step), 0)
         training = steps * run.step_flops / self.rate(run).flops_per_second
+        return Duration(training, self._missing_evaluations(run, now))
+
+    def _missing_evaluations(self, run: Run, now: RunStatus) -> float | None:
+        """The seconds of the evaluations, metrics and probes that a run lacks, if like runs tell them."""
         timings = self._like_runs(run)
         missing = {key: each for key, each in run.required_evals.items() if key not in now.eval_keys}
         folder = self._workspace.find_run(run) if now.eval_keys else None
@@ -223,8 +223,8 @@ class DurationEstimator:
             _evaluation_seconds(each.evaluation, _stored_samples(records, each), timings) for each in evaluations
         ]
         if None in seconds:
-            return Duration(training, None)
+            return None
         extras = {name: taken for timing in timings for name, taken in timing.extras.items()}
         lacking = (missing.keys() | run.wanted_probes.keys()) - now.eval_keys
         seconds += [extras.get(_extra_id(record_id)) for _, record_id in lacking]
-        return Duration(training, sum(filter(None, seconds)))
+        return sum(filter(None, seconds))

@@ -56,7 +56,7 @@ class SweepRunner:
         self._whole_plans = plans
         self._name = name
         self._resumed = resumed
-        self._narrowed = {plan.name for plan in plans if plan.until}
+        self._with_until = {plan.name for plan in plans if plan.until}
         self._placement = placement
         self._retrained = retrained
         self._budget = budget
@@ -198,7 +198,7 @@ class SweepRunner:
             name = summary.plan.name
             added = next_round(summary)
             # A study remembers its rule, but only a command that has one adds seeds or samples.
-            if added and (name in self._narrowed or not added.narrows):
+            if added and (name in self._with_until or not added.narrows):
                 proposed = plans | {name: plans[name].with_round(added)}
                 if self._fits_the_budget(list(proposed.values()), summary, added):
                     plans = proposed

@@ -51,15 +51,14 @@ class PlanView:
         return {key: value for key, value in document.items() if value}
 
     def _print_variants(self) -> None:
-        first_names: dict[str, str] = {}
+        first_names: dict[object, str] = {}
         for plan in self._plans:
             rows = []
             for variant, run in plan.selected.items():
                 own = [entry for entry in self._entries if (entry["sweep"], entry["variant"]) == (plan.name, variant)]
                 first = own[0]
-                first_name = first_names.setdefault(
-                    first["run_id"] or f"{run.run_id} {run.search}", f"{plan.name}/{variant}"
-                )
+                same_runs = first["run_id"] or (run.run_id, run.search)  # One search gives one value.
+                first_name = first_names.setdefault(same_runs, f"{plan.name}/{variant}")
                 alias = "" if first_name == f"{plan.name}/{variant}" else f" (the same run as {first_name})"
                 statuses = Counter(entry["status"] for entry in own)
                 rows.append(

@@ -51,7 +51,9 @@ def _on_the_cap(forecast: Forecast) -> str:
     cap = f"The cap of {forecast.cap} seeds"
     if not forecast.over_the_cap:
         is_safe = forecast.seeds.pessimistic <= forecast.cap
-        return f"{cap} can reach it{', even so' if is_safe else ', but not in the pessimistic case'}."
+        return (
+            f"{cap} can reach it{', even in the pessimistic case' if is_safe else ', but not in the pessimistic case'}."
+        )
     out_of_reach = set(forecast.over_the_cap) - forecast.helped_by_samples
     if not out_of_reach:
         return (
@@ -77,8 +79,8 @@ def forecast_sentences(
         yield _seeds_for(findings, forecast.rule.within, forecast.seeds)
         if math.isfinite(pessimistic_seconds):
             yield (
-                f"That is {duration(likely_seconds)} more of one worker with evaluation, or "
-                f"{duration(pessimistic_seconds)} in the pessimistic case."
+                f"That is {duration(likely_seconds)} more of one worker, or {duration(pessimistic_seconds)}, with "
+                "evaluation as far as it has been measured."
             )
         yield _on_the_cap(forecast)
     elif not forecast.unknown:
