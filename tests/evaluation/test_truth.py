@@ -274,7 +274,7 @@ def test_other_corpora_have_none_of_these_columns(tmp_path, workspace, scorer):
 def test_every_shipped_sweep_runs_at_the_markov_scale(name, workspace, monkeypatch, tmp_path):
     monkeypatch.setattr(markov, "TOKENS", {"train": 2**14, "held_out": 2**12})
     few = ["train.steps=8", "train.batch=4", "eval.samples=16", "eval.nfe=3", "eval.nelbo_rows=16", "eval.probes=[]"]
-    given = [name, "--scale", "markov", "--seeds", "1", *(word for each in few for word in ("--set", each))]
+    given = [name, "--scale", "markov", "--seeds", "3", *(word for each in few for word in ("--set", each))]
     output, _ = run_here(*given)
     assert "(perfect denoiser, as " in output
     assert analysis.load(workspace).evaluations["transition_kl"].notna().any()
