@@ -1,6 +1,8 @@
 """Text for people, shared by the terminal and the reports."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Sequence
 
 MISSING = "–"
@@ -34,3 +36,9 @@ def listed(items: Sequence[str], most: int = 0) -> str:
 def printable(text: str) -> str:
     """Spells out control characters, so that users' text cannot break a line or steer a terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def slug(name: str) -> str:
+    """A name as part of a file's name. Several names share a slug, so nothing is ever found by it."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w.,=-]+", "_", plain).strip("._=-")[:80] or "unnamed"

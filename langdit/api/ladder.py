@@ -13,7 +13,7 @@ from langdit.report.tables.ladder import joint_table_4
 from langdit.report.tables.table import Table
 from langdit.report.warnings import warnings_for
 from langdit.stats.contrasts import compute_contrasts
-from langdit.stats.findings import Findings, compute_findings
+from langdit.stats.findings import compute_findings
 from langdit.stats.ladders import rungs_by_grid
 from langdit.stats.results import Results, SampleReader, describe_variants
 from langdit.sweep.comparison import Comparison, ladder_comparisons
@@ -49,23 +49,9 @@ def ladder_table(tables: Tables, sweep: str | None = None, scale: str | None = N
         found.insert(
             0, f"These results hold {have} of the ladder's {length} rungs, and findings are corrected only among them."
         )
-    if _lacks_samples(findings, results.read_samples):
-        found.append(
-            "These results lack samples, so the intervals do not allow for sampling error. A report's can be wider, "
-            "and its findings can differ. Load or export the results with their samples."
-        )
     for warning in found:
         warnings.warn(warning, stacklevel=2)
     return joint_table_4(findings, found)
-
-
-def _lacks_samples(findings: Findings, read: SampleReader) -> bool:
-    """Whether an interval is without the sampling error that it allows for in a report."""
-    if findings.interval != "pooled" or not findings.metric.rewards_repetition:
-        return False
-    sides = [side for each in findings.headlines if each.estimate.n > 1 for side in each.sides.values()]
-    rows = [row for side in sides for row in side.rows.to_dict("records")]
-    return not all(read(row["run_id"], row["step"], row["evaluation_id"], False) for row in rows)
 
 
 def _one_sweep(tables: Tables, sweep: str | None, scale: str | None) -> tuple[pd.DataFrame, pd.DataFrame]:

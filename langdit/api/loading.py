@@ -1,4 +1,4 @@
-"""`load` and `load_probes`: the tables of a workspace, an export or MLflow."""
+"""`load` and `load_probes`: the tables of a workspace, a pack, an export or MLflow."""
 
 import warnings
 from collections import Counter
@@ -13,6 +13,8 @@ from langdit.errors import InputError
 from langdit.files import user_path
 from langdit.sweep.run import Run
 from langdit.workspace.export import read_exported
+from langdit.workspace.packs.archive import is_pack
+from langdit.workspace.packs.reading import open_pack
 from langdit.workspace.results import RunRows, read_run_rows
 from langdit.workspace.studies.merging import merged
 from langdit.workspace.tables import Tables, build_probes, build_tables
@@ -61,9 +63,13 @@ def _source(
         return read_mlflow(location, samples, steps)
     if studies is None and ((export := user_path(location)) / "runs.parquet").exists():
         return export
+    if not is_mlflow and is_pack(location):
+        pack = open_pack(location)
+        runs = _runs_of_studies(pack.workspace, studies or [pack.study.name])
+        return (read_run_rows(pack.workspace, run, samples=samples, steps=steps) for run in runs)
     workspace = None if is_mlflow else Workspace(location)
     if workspace is None or not workspace.exists:
-        others = ", an export or an MLflow address" if studies is None else ", and only a workspace has studies"
+        others = ", a pack, an export or an MLflow address" if studies is None else ", and only a workspace has studies"
         raise InputError(f"{location} is not a workspace{others}.")
     runs = _current_runs(workspace) if studies is None else _runs_of_studies(workspace, studies)
     return (read_run_rows(workspace, run, samples=samples, steps=steps) for run in runs)
@@ -76,10 +82,10 @@ def load(
     samples: bool = True,
     steps: int | Iterable[int] | None = None,
 ) -> Tables:
-    """Reads the runs, metrics, evaluations and samples of a workspace, an export or an MLflow address.
+    """Reads the runs, metrics, evaluations and samples of a workspace, a pack, an export or an MLflow address.
 
     Args:
-        path: A workspace's folder or s3:// address, the folder of an export, or an MLflow address.
+        path: A workspace's folder or s3:// address, a pack, the folder of an export, or an MLflow address.
         study: One or several of a workspace's studies. By default every sweep comes as it was last run, with a
             warning if that leaves runs out.
         samples: False leaves the table of samples without rows, and does not read them.
@@ -110,10 +116,10 @@ def load(
 
 
 def load_probes(path: str | Path, study: str | Iterable[str] | None = None) -> pd.DataFrame:
-    """Reads the probes' curves of a workspace, an export or an MLflow address.
+    """Reads the probes' curves of a workspace, a pack, an export or an MLflow address.
 
     Args:
-        path: A workspace's folder or s3:// address, the folder of an export, or an MLflow address.
+        path: A workspace's folder or s3:// address, a pack, the folder of an export, or an MLflow address.
         study: One or several of a workspace's studies. By default every sweep comes as it was last run.
 
     Returns:

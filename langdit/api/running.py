@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from langdit.api.budget import Budget
-from langdit.api.study_lookup import named_study, plans_of, remember_weights, request_of
+from langdit.api.inputs import refuse_other_inputs
+from langdit.api.study_lookup import check_study_name, named_study, plans_of, request_of, with_trust
 from langdit.api.sweep_runner import SweepRunner
 from langdit.config.source_files import DICTIONARY
-from langdit.config.sweep_file import check_name
 from langdit.console import say
 from langdit.errors import InputError
-from langdit.files import shipped
 from langdit.orchestration.session import Placement
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides, parse_variant_names, select_variants
@@ -39,14 +38,6 @@ def _cluster_of_this_job(workspace: str) -> str | None:
     return os.environ.get("RAY_ADDRESS", "auto")
 
 
-def _check_study_name(name: str) -> None:
-    check_name(name, "study", "--name")
-    if name.startswith("-"):
-        raise InputError(f"--name {name}: a command would take that for an option. Choose another name.")
-    if Path(name).is_file() or (shipped("sweeps") / f"{name}.yaml").is_file():
-        raise InputError(f"--name {name}: that is a sweep's own name, which means its file. Choose another name.")
-
-
 def _refuse_other_results(study: Study, plans: Sequence[SweepPlan]) -> None:
     """Refuses to continue a study whose corpus or scorer has changed. It holds only their checksums."""
     asked = {plan.name: plan for plan in plans}
@@ -69,27 +60,32 @@ def runner_for(
     retrain: Sequence[str],
     debug: bool,
     budget: str | None,
+    inputs: Sequence[str],
+    trust_stored_plugins: bool,
     document: Mapping[str, Any] | None = None,
 ) -> SweepRunner:
     """Plans a `sweep run`, and refuses bad input. `document` is the sweep that `DICTIONARY` stands for."""
     workspace = Workspace(location)
     if name is not None:
-        _check_study_name(name)
+        check_study_name(name)
     if debug and address:
         raise InputError("--debug runs in this process, so it takes no --address.")
     placement = Placement(None if debug else address or _cluster_of_this_job(workspace.location), debug)
     allowed = None if budget is None else Budget(budget, workspace, placement)
     resumed = named_study(workspace, references)
+    if resumed and trust_stored_plugins:
+        resumed = with_trust(workspace, resumed)
     request = request_of(resumed, references, overrides)
     if document is not None:
         request.sources.hold_sweep(document)
-    remember_weights(request, workspace.studies.all() if workspace.exists else [])
-    plans = plans_of(request, [resumed] if resumed else [])
+    plans = plans_of(workspace, request, [resumed] if resumed else [], inputs, trust_stored_plugins)
     if resumed:
         for path in request.sources.edited():
             say(f"Warning: {path} has changed. The study goes on with its copy; give the file to run that.", "yellow")
         if not overrides.changes_runs:
             _refuse_other_results(resumed, plans)
+        elif name is None:
+            refuse_other_inputs(resumed, plans)
     runs = [run for plan in select_variants(plans, request.overrides.only) for run in plan.selected.values()]
     retrained = {variant for written in retrain for variant in parse_variant_names(written, runs, "--retrain")}
     return SweepRunner(workspace, request, plans, name, resumed, placement, retrained, allowed)
@@ -126,6 +122,8 @@ def run(
     address: str | None = None,
     retrain: str | Sequence[str] = (),
     debug: bool = False,
+    inputs: str | Path | Sequence[str | Path] = (),
+    trust_stored_plugins: bool = False,
 ) -> "Result":
     """Trains and evaluates whatever is missing of a sweep, as `langdit sweep run` does.
 
@@ -142,6 +140,8 @@ def run(
         address: A Ray cluster to join. By default Ray starts embedded.
         retrain: Variants to train anew in this study, with those that continue from them.
         debug: Runs in this process without Ray, so that prints and breakpoints work.
+        inputs: Where a study's local corpus, tokenizer or scorer is now. Any path with the same contents will do.
+        trust_stored_plugins: Lets the plugins of a study that came from a pack run.
 
     Returns:
         The findings and tables. A run that fails raises nothing, and is listed in the result's `failures`.
@@ -174,6 +174,8 @@ def run(
         retrain=[retrain] if isinstance(retrain, str) else retrain,
         debug=debug,
         budget=_joined(budget),
+        inputs=[str(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)],
+        trust_stored_plugins=trust_stored_plugins,
         document=document,
     )
     return runner.run()

@@ -4,20 +4,24 @@ import json
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from langdit.api.inputs import find_moved_inputs
 from langdit.config.content_hashes import ContentHasher
 from langdit.config.layers import parse_overrides
-from langdit.config.source_files import SourceFiles
-from langdit.config.sweep_file import find_sweep
+from langdit.config.source_files import BaseStudy, SourceFiles, StudyOptions
+from langdit.config.sweep_file import check_name, find_sweep
 from langdit.console import say
 from langdit.errors import InputError, suggest
-from langdit.files import user_path
+from langdit.files import shipped, user_path
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides, plan_sweeps, select_variants, until_with
 from langdit.sweep.run import Run
 from langdit.text import listed
+from langdit.workspace.packs.archive import is_pack
+from langdit.workspace.packs.reading import open_pack
 from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.studies.equivalence import (
     changes_between,
@@ -28,6 +32,7 @@ from langdit.workspace.studies.equivalence import (
     with_rounds_of,
 )
 from langdit.workspace.studies.record import Request, Study
+from langdit.workspace.studies.relocation import Relocation
 from langdit.workspace.workspace import Workspace
 
 _MOST_CHANGES = 4
@@ -42,6 +47,15 @@ class Found(NamedTuple):
 
     study: Study
     plan: SweepPlan
+
+
+def check_study_name(name: str) -> None:
+    """Refuses a name that a later command would not take for a study's."""
+    check_name(name, "study", "--name")
+    if name.startswith("-"):
+        raise InputError(f"--name {name}: a command would take that for an option. Choose another name.")
+    if Path(name).is_file() or (shipped("sweeps") / f"{name}.yaml").is_file():
+        raise InputError(f"--name {name}: that is a sweep's own name, which means its file. Choose another name.")
 
 
 def require_study(workspace: Workspace, name: str) -> Study:
@@ -60,6 +74,10 @@ def named_study(workspace: Workspace, references: Sequence[str]) -> Study | None
             if len(references) > 1:
                 raise InputError(f"{reference} is a study, so give it alone.")
             return study
+        if is_pack(reference):
+            raise InputError(
+                f"{reference} is a pack. Give it alone to read it, or `langdit unpack` it to go on with it."
+            )
     return None
 
 
@@ -87,21 +105,66 @@ def request_of(study: Study | None, references: Sequence[str], overrides: Overri
     return study.request.model_copy(update={"overrides": study.request.overrides.merged_with(overrides)}, deep=True)
 
 
-def remember_weights(request: Request, studies: Sequence[Study]) -> None:
-    """Lets the studies' starting weights stand in for files that are gone. The study that ran last decides."""
-    for study in sorted(studies, key=lambda study: study.last_run):
-        if study.request:
-            request.sources.remember_weights_of(study.request.sources)
+def with_trust(workspace: Workspace, study: Study) -> Study:
+    """Records that the plugins of a study from a pack may run."""
+    if study.request is None or study.request.sources.is_trusted:
+        return study
+    with workspace.writable(say), workspace.lock("studies"):
+        study = (workspace.studies.with_id(study.id) or study).model_copy(deep=True)
+        assert study.request is not None
+        study.request.sources.is_trusted = True
+        workspace.studies.write(study)
+    return study
 
 
-def plans_of(request: Request, studies: Sequence[Study]) -> list[SweepPlan]:
-    """Plans a request, without its `--only`. The studies' content hashes stand in for local files that are gone."""
-    remember_weights(request, studies)
-    by_last_run = sorted(studies, key=lambda study: study.last_run)
-    remembered = {
-        key: value for study in by_last_run for plan in study.plans for key, value in plan.file_hashes.items()
+def _base_study(workspace: Workspace, trusted: bool, name: str) -> BaseStudy | None:
+    """What `ladder: STUDY` takes. Its files get placeholders for paths, since the user's own may have been edited."""
+    stored = workspace.studies.named(name) if workspace.exists else None
+    if stored is None:
+        return None
+    study = Relocation(with_trust(workspace, stored) if trusted else stored).study()
+    request = request_of(study, (), Overrides())
+    sources = request.sources
+    sources.fetch_from(workspace.store.download)
+    given = request.overrides
+    options = StudyOptions(
+        scale=given.scale, seeds=given.seeds, assignments=tuple(given.assignments), folder=sources.folder
+    )
+    path = sources.paths[sources.key("sweep", request.references[0], Path())]
+    return BaseStudy(path, sources, options, study.plans[0].file_hashes)
+
+
+def plans_of(
+    workspace: Workspace,
+    request: Request,
+    remembering: Sequence[Study],
+    inputs: Sequence[str] = (),
+    trusted: bool = False,
+) -> list[SweepPlan]:
+    """Plans a request, without its `--only`.
+
+    Args:
+        workspace: Where `ladder` may name a study, and copies of input files are kept.
+        request: What is asked. Its `sources` gain all that is read.
+        remembering: The studies whose content hashes stand in for local files that are gone.
+        inputs: The paths of `--input`.
+        trusted: Whether the plugins of a study that `ladder` names may run, if it came from a pack.
+    """
+    by_last_run = partial(sorted, key=lambda study: study.last_run)
+    studies = by_last_run(workspace.studies.all() if workspace.exists else [])
+    sources = request.sources
+    sources.find_studies_with(lambda name: _base_study(workspace, trusted, name))
+    for earlier in filter(None, (study.request for study in studies)):
+        sources.remember_files_of(earlier.sources)
+    hashes = {
+        key: value
+        for study in by_last_run(remembering)
+        for plan in study.plans
+        for key, value in plan.file_hashes.items()
     }
-    return plan_sweeps(request.references, replace(request.overrides, only=None), remembered, request.sources)
+    plan = partial(plan_sweeps, request.references, replace(request.overrides, only=None), hashes, sources)
+    plans = plan()
+    return plan() if find_moved_inputs(plans, sources, inputs, studies) else plans
 
 
 def _as_asked(stored: SweepPlan, asked: SweepPlan, has_within: bool) -> SweepPlan:
@@ -178,7 +241,7 @@ def _study_of(asked: SweepPlan, together: Sequence[SweepPlan], studies: Sequence
     return Found(study, plan)
 
 
-def _under_its_own_options(file: Path, found: Found) -> Found | None:
+def _under_its_own_options(workspace: Workspace, file: Path, found: Found) -> Found | None:
     """The study, if the file as it is now gives its plan under the options that it was run with."""
     request = found.study.request
     if request is None:
@@ -186,9 +249,8 @@ def _under_its_own_options(file: Path, found: Found) -> Found | None:
     scales = {key: path for key, path in request.sources.paths.items() if key.startswith("scale ") and path.is_file()}
     sources = SourceFiles(folder=request.sources.folder, paths=scales)
     try:
-        (asked,) = plans_of(
-            Request(references=(str(file),), overrides=request.overrides, sources=sources), [found.study]
-        )
+        as_it_is_now = Request(references=(str(file),), overrides=request.overrides, sources=sources)
+        (asked,) = plans_of(workspace, as_it_is_now, [found.study])
         return _study_of(asked, [asked], [found.study], has_within=False)
     except InputError:
         return None
@@ -202,7 +264,7 @@ def _only_one(candidates: Sequence[Found], reference: str) -> Found:
     return candidates[0]
 
 
-def _without_options(reference: str, studies: Sequence[Study]) -> Found:
+def _without_options(workspace: Workspace, reference: str, studies: Sequence[Study]) -> Found:
     """The study of a sweep without options, or else its only study with some."""
     try:
         file = user_path(find_sweep(reference, Path()))
@@ -216,14 +278,14 @@ def _without_options(reference: str, studies: Sequence[Study]) -> Found:
         for path in edited:
             say(f"Warning: {path} has changed since. These are the figures of the study's own copy.", "yellow")
         return found
-    (asked,) = plans_of(request_of(None, [reference], Overrides()), studies)
+    (asked,) = plans_of(workspace, request_of(None, [reference], Overrides()), studies)
     try:
         return _study_of(asked, [asked], studies, has_within=False)
     except NoStudyError:
         namesakes = _sweeps_called(studies, asked.name)
         if any(study.request and not study.request.overrides.changes_runs for study, _ in namesakes):
             raise  # It has been run without options, so the file has changed since.
-        replanned = (_under_its_own_options(file, found) for found in namesakes)
+        replanned = (_under_its_own_options(workspace, file, found) for found in namesakes)
         candidates = [found for found in replanned if found]
         if not candidates:
             raise
@@ -241,19 +303,42 @@ def _limited_to(plan: SweepPlan, run_ids: Collection[str]) -> SweepPlan:
     return replace(plan, generations=generations)
 
 
+def as_recorded(study: Study) -> list[SweepPlan]:
+    """A study's plans, as reading it by its name takes them."""
+    needed = {run.run_id for run in study.needed_runs}
+    return [_limited_to(plan, needed) for plan in study.plans]
+
+
+def _recorded_sweeps(study: Study, overrides: Overrides) -> list[Found]:
+    plans = [replace(plan, until=until_with(plan.until, overrides.within)) for plan in as_recorded(study)]
+    return _selecting([Found(study, plan) for plan in plans], overrides.only)
+
+
+def open_sweeps(location: str, references: Sequence[str], overrides: Overrides) -> tuple[Workspace, list[Found]]:
+    """The sweeps that a reading command means, and where they are: in a pack, or in the workspace at `location`."""
+    if len(references) == 1 and is_pack(references[0]):
+        if overrides.changes_runs:
+            raise InputError("a pack is read as it is, so it takes no --scale, --seeds or --set. Unpack it for those.")
+        pack = open_pack(references[0])
+        return pack.workspace, _recorded_sweeps(pack.study, overrides)
+    workspace = Workspace(location)
+    try:
+        return workspace, find_sweeps(workspace, references, overrides)
+    except NoStudyError:
+        workspace.require()
+        raise
+
+
 def find_sweeps(workspace: Workspace, references: Sequence[str], overrides: Overrides) -> list[Found]:
     """The stored sweeps that a reading command means. A study's name alone opens none of its files or plugins."""
     study = named_study(workspace, references)
     if study and not overrides.changes_runs:
-        needed = {run.run_id for run in study.needed_runs}
-        plans = [_limited_to(plan, needed) for plan in study.plans]
-        plans = [replace(plan, until=until_with(plan.until, overrides.within)) for plan in plans]
-        return _selecting([Found(study, plan) for plan in plans], overrides.only)
+        return _recorded_sweeps(study, overrides)
     studies = workspace.studies.all() if workspace.exists else []
     if study is None and len(references) == 1 and overrides == Overrides():
-        return [_without_options(references[0], studies)]
+        return [_without_options(workspace, references[0], studies)]
     request = request_of(study, references, overrides)
-    asked = select_variants(plans_of(request, [study] if study else studies), request.overrides.only)
+    asked = select_variants(plans_of(workspace, request, [study] if study else studies), request.overrides.only)
     if study and all(any(has_same_results(stored, plan) for stored in study.plans) for plan in asked):
         studies = [study]
     return [_study_of(plan, asked, studies, request.overrides.within is not None) for plan in asked]

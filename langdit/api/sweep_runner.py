@@ -183,9 +183,9 @@ class SweepRunner:
                     yield Failure(name, "diverged", cause, folder.log_url if folder else "")
 
     def _summary(self, plan: SweepPlan) -> "Summary":
-        from langdit.api.summary import summarise  # pandas takes a second, which the start need not wait for.
+        from langdit.api.summary import summarise, within_reach  # The start need not wait for pandas.
 
-        return summarise(self._workspace, plan)
+        return within_reach(self._workspace, summarise(self._workspace, plan))
 
     def _add_round(self, summaries: Sequence["Summary"]) -> bool:
         """Records the next round of each sweep that needs one, if the budget allows. False if none is added."""

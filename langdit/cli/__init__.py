@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from langdit.cli import models, project, results, studies, sweep
+from langdit.cli import models, packs, project, results, studies, sweep
 from langdit.cli.streams import damage_as_messages, guard_streams
 from langdit.console import say
 from langdit.errors import InputError, StoreError, first_line, is_disk_full
@@ -29,6 +29,8 @@ for _command in (
     results.report,
     results.export,
     results.ui,
+    packs.pack,
+    packs.unpack,
     studies.rm,
     studies.prune,
     models.sample,

@@ -33,7 +33,7 @@ Files = Annotated[
     list[str],
     typer.Argument(
         metavar="FILE...",
-        help="Sweep files, shipped sweeps, or a study from `langdit list`.",
+        help="Sweep files, shipped sweeps, or a study from `langdit list`. A command that only reads takes a pack too.",
         autocompletion=_complete_sweep,
     ),
 ]
@@ -53,6 +53,15 @@ WorkspaceOption = Annotated[
 Within = Annotated[
     str | None,
     typer.Option("--within", metavar="3%", help="Add samples or seeds until every headline interval is this narrow."),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", metavar="PATH", help="Where a study's corpus, tokenizer or scorer is now. Repeat it for more."
+    ),
+]
+TrustStoredPlugins = Annotated[
+    bool, typer.Option("--trust-stored-plugins", help="Let the plugins of a study that came from a pack run.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Step = Annotated[str | None, typer.Option("--step", metavar="N", help="The step to read.")]

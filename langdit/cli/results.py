@@ -33,15 +33,9 @@ if TYPE_CHECKING:
 
 
 def _found(files: Sequence[str], overrides: Overrides, location: str) -> tuple["Workspace", list["Found"]]:
-    from langdit.api.study_lookup import Found, NoStudyError, find_sweeps, with_finished_rounds
-    from langdit.workspace.workspace import Workspace
+    from langdit.api.study_lookup import Found, open_sweeps, with_finished_rounds
 
-    workspace = Workspace(location)
-    try:
-        sweeps = find_sweeps(workspace, files, overrides)
-    except NoStudyError:
-        workspace.require()
-        raise
+    workspace, sweeps = open_sweeps(location, files, overrides)
     return workspace, [Found(study, with_finished_rounds(workspace, plan)) for study, plan in sweeps]
 
 
@@ -57,7 +51,7 @@ def _summaries(workspace: "Workspace", sweeps: Sequence["Found"], step: str | No
 
 def _report_folder(workspace: "Workspace", sweeps: Sequence["Found"]) -> Path:
     """Each study has a folder of its own, and so has each set of several."""
-    reports = Path("reports") if "://" in workspace.location else workspace.local_folder / "reports"
+    reports = workspace.local_folder / "reports" if Path(workspace.location).is_dir() else Path("reports")
     first, *others = {study.id: study for study, _ in sweeps}.values()
     if not others:
         return reports / first.folder_name
@@ -93,7 +87,8 @@ def report(
     within: Within = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", file_okay=False, help="By default under the workspace's reports/.")
+        Path | None,
+        typer.Option(metavar="DIR", file_okay=False, help="By default under reports/, in the workspace or else here."),
     ] = None,
     step: Step = None,
 ) -> None:

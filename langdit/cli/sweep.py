@@ -12,11 +12,13 @@ import typer
 
 from langdit.cli.options import (
     Files,
+    Inputs,
     Json,
     Only,
     Scale,
     Seeds,
     SetOption,
+    TrustStoredPlugins,
     Within,
     WorkspaceOption,
 )
@@ -60,7 +62,7 @@ def _plans_to_run(workspace: "Workspace", files: Sequence[str], overrides: Overr
 
     resumed = named_study(workspace, files)
     request = request_of(resumed, files, overrides)
-    plans = plans_of(request, [resumed] if resumed else workspace.studies.all())
+    plans = plans_of(workspace, request, [resumed] if resumed else workspace.studies.all())
     study = plan_study(workspace, request, plans, None, resumed).study
     rules = {plan.name: plan.until for plan in plans}
     selected = select_variants(study.plans, request.overrides.only)
@@ -122,6 +124,8 @@ def run(
     debug: Annotated[
         bool, typer.Option("--debug", help="Run in this process, without Ray, so that prints and pdb work.")
     ] = False,
+    inputs: Inputs = None,
+    trust_stored_plugins: TrustStoredPlugins = False,
 ) -> None:
     """Prepare, train, evaluate and record whatever is missing, then print the findings."""
     runner = None
@@ -130,7 +134,16 @@ def run(
 
         given = Overrides(scale, seeds, only, overrides or (), within)
         runner = runner_for(
-            files, given, workspace, name=name, address=address, retrain=retrain or (), debug=debug, budget=budget
+            files,
+            given,
+            workspace,
+            name=name,
+            address=address,
+            retrain=retrain or (),
+            debug=debug,
+            budget=budget,
+            inputs=inputs or (),
+            trust_stored_plugins=trust_stored_plugins,
         )
         result = runner.run()
         from langdit.report.terminal import print_summary
@@ -185,12 +198,14 @@ def prepare(
     only: Only = None,
     overrides: SetOption = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    inputs: Inputs = None,
 ) -> None:
     """Tokenise a sweep's corpus ahead of time."""
     with _interruptible():
         from langdit.api.progress import ProgressView
         from langdit.api.study_lookup import named_study, plans_of, request_of
         from langdit.data.overview import describe_counts
+        from langdit.orchestration.preflight import check_corpora
         from langdit.orchestration.preparation import prepare_data
         from langdit.workspace.locks import STARTING
         from langdit.workspace.workspace import Workspace
@@ -198,8 +213,11 @@ def prepare(
         opened = Workspace(workspace)
         references = files or ["ladder"]
         given = Overrides(scale, seeds, only, overrides or ())
-        request = request_of(named_study(opened, references), references, given)
-        runs = [run for plan in select_variants(plans_of(request, []), request.overrides.only) for run in plan.runs]
+        resumed = named_study(opened, references)
+        request = request_of(resumed, references, given)
+        plans = plans_of(opened, request, [resumed] if resumed else [], inputs or ())
+        runs = [run for plan in select_variants(plans, request.overrides.only) for run in plan.runs]
+        check_corpora(opened, runs)
         with ProgressView() as view, opened.writable(view.note), opened.locks.shared(STARTING):
             manifests = prepare_data(opened, runs, view)
     for key, manifest in manifests.items():

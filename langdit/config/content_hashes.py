@@ -18,6 +18,7 @@ from langdit.config.corpus.token_file import TOKEN_TYPES
 from langdit.config.corpus.transitions_file import read_chain
 from langdit.config.hash_cache import open_hash_cache
 from langdit.config.settings import BYTE_VOCABULARY, MARKOV, TRUTH, DataSettings
+from langdit.config.source_files import INPUT, SourceFiles
 from langdit.config.stored_weights import BYTES_VOCABULARY_ID, GPT2_VOCABULARY_ID, states_id, vocabulary_id
 from langdit.errors import InputError, first_line
 from langdit.files import file_digest, user_path
@@ -126,12 +127,12 @@ class Piece(NamedTuple):
 class ContentHasher:
     """Locates and hashes the corpora, tokenizers and scorers of one command.
 
-    `remembered` is the `found` of earlier commands, which stands in for files that are gone. `folder` is where the
-    command was given.
+    `remembered` is the `found` of earlier commands, which stands in for files that are gone. `sources` are the
+    command's, and say where it was given and which files have moved.
     """
 
-    def __init__(self, remembered: Mapping[str, str] | None = None, folder: Path = Path()) -> None:
-        self._folder = folder
+    def __init__(self, remembered: Mapping[str, str] | None = None, sources: SourceFiles | None = None) -> None:
+        self._sources = sources or SourceFiles(folder=Path())
         self._remembered = remembered or {}
         self._selections: dict[str, Selection] = {}
         self._pieces: dict[DataSettings, list[Piece]] = {}
@@ -146,9 +147,15 @@ class ContentHasher:
         """
         if value.lower() in _BUILT_IN.get(key, ()):
             return value.lower()
+        location = str(
+            self._sources.paths.get(self._sources.key(INPUT, value, folder)) or self._search(key, value, folder)
+        )
+        return self._sources.moved.get(location, location)
+
+    def _search(self, key: str, value: str, folder: Path) -> str:
         candidates = [user_path(value, folder)]
         with suppress(FileNotFoundError):  # A sweep may outlive the folder that it was started from.
-            candidates.append(user_path(value, self._folder))
+            candidates.append(user_path(value, self._sources.folder))
         for path in candidates:
             if path.exists() or f"{key}:{path}" in self._remembered:
                 return str(path)

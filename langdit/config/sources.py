@@ -106,6 +106,11 @@ def all_sources(data: DataSettings) -> list[Source]:
     return list({source.setting: source for source in training_sources(data) + held_out_sources(data)}.values())
 
 
+def commit_decision(data: DataSettings) -> str:
+    """The name under which a workspace keeps the commit at which it reads a hub data set."""
+    return "commit-" + fingerprint({"source": data.source, "revision": data.revision})
+
+
 def held_out_key(data: DataSettings, content_hashes: Mapping[str, str]) -> str:
     """The name of the token files of `data.held_out`. It is empty for a run without one."""
     return held_out_sources(data)[0].key(content_hashes) if data.held_out else ""

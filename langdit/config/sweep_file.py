@@ -125,7 +125,8 @@ class SweepFile(Settings):
     """Python files or modules that register parts, beside any that the ladder's file lists. One that reads files is
     written as `{path: idea.py, files: [table.safetensors]}`."""
     ladder: Annotated[str | dict[str, Any], PlainValidator(_ladder)] = {}  # noqa: RUF012
-    """Named rungs, each the one before plus its own settings. Or the file or shipped sweep to take them from."""
+    """Named rungs, each the one before plus its own settings. Or the file, shipped sweep or study to take them
+    from."""
     rungs: Written = {}  # noqa: RUF012
     """Further rungs, on top of the ladder."""
     full: Name | None = None
@@ -146,6 +147,9 @@ class SweepFile(Settings):
     """Add samples or seeds until every headline interval is this narrow."""
     labels: Annotated[dict[Name, Name], BeforeValidator(_mapping)] = {}  # noqa: RUF012
     """What tables and figures call each variant, by its name."""
+    outside: Annotated[dict[Name, Name], BeforeValidator(_mapping)] = {}  # noqa: RUF012
+    """Files of other systems' samples, each under its name. They are scored as the variants' samples are, and shown
+    beside them."""
 
 
 def find_sweep(reference: str, folder: Path) -> Path:
@@ -242,7 +246,11 @@ def load_sweep_files(
     reference: str, folder: Path, sources: SourceFiles, chain: tuple[Path, ...] = ()
 ) -> dict[Path, SweepFile]:
     """Reads a sweep file, and those that it takes its ladder from. They come first, and the file itself last."""
-    path = sources.find("sweep", reference, folder, find_sweep)
+
+    def find_ladder(reference: str, folder: Path) -> Path:
+        return sources.take_study(reference) or find_sweep(reference, folder)
+
+    path = sources.find("sweep", reference, folder, find_ladder if chain else find_sweep)
     chain = _follow(path, chain, reference)
     file = _validated(sources.document(path), path)
     if isinstance(file.ladder, str):

@@ -8,8 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from langdit.config.content_hashes import is_local, model_files
-from langdit.config.corpus.files import matches
+from langdit.config.content_hashes import model_files
 from langdit.config.settings import DataSettings, RunSpec
 from langdit.config.sources import Source, all_sources, held_out_sources, training_sources
 from langdit.data.checks import check_summary, check_tokenizer
@@ -19,7 +18,7 @@ from langdit.data.prepare import OnProgress, prepare_tokens
 from langdit.data.revisions import commit_to_read, warn_if_moved
 from langdit.data.sources import check_source
 from langdit.data.tokenizer import fetch_tokenizer
-from langdit.data.tokens import held_out_quotas, row_count, stored_tokenizer
+from langdit.data.tokens import Corpus, held_out_quotas, row_count, stored_tokenizer
 from langdit.errors import InputError
 from langdit.files import cache_folder, file_digest
 from langdit.registry.metrics import Metric, why_no_distance
@@ -47,19 +46,28 @@ def readable_folder(workspace: Workspace, data_key: str, on_cluster: bool = Fals
     return cached_on_node(workspace.store, data_path(data_key))
 
 
+def open_corpus(workspace: Workspace, run: Run, on_cluster: bool = False) -> Corpus:
+    """The rows that a run trains and is evaluated on. Its token files must be prepared."""
+    folders = {key: readable_folder(workspace, key, on_cluster) for key in sorted(run.data_keys)}
+    sources = [(folders[key], share) for key, share in run.data_shares.items()]
+    return Corpus(sources, run.data, {key: folders[key] for key in run.held_out_keys})
+
+
 def _publish(store: Store, path: str, folder: Path, manifest: Mapping[str, Any]) -> None:
     for name in manifest["files"]:
         store.upload(f"{path}/{name}", folder / name)
     store.write_json(f"{path}/{MANIFEST}", manifest, indent=1)
 
 
+def has_tokens(workspace: Workspace, data_key: str) -> bool:
+    """Whether the workspace has whole token files with this key."""
+    return MANIFEST in workspace.store.children(data_path(data_key))
+
+
 def check_preparable(workspace: Workspace, data_key: str, data: DataSettings) -> None:
     """Raises InputError for what can be found wrong with a corpus and its tokenizer in seconds."""
     if workspace.store.files(data_path(data_key)):
         return
-    for key, location in {"data.source": data.source, "data.transitions": data.transitions or ""}.items():
-        if is_local(location) and not Path(location).exists() and not matches(Path(location)):
-            raise InputError(f"{key}: {location} is gone, and so are its token files. Restore it.")
     check_source(data, fetch_tokenizer(data.tokenizer))
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from langdit.config.content_hashes import is_on_the_hub
 from langdit.config.settings import DataSettings
-from langdit.values import fingerprint
+from langdit.config.sources import commit_decision
 from langdit.workspace.workspace import Workspace
 
 _ANSWER_SECONDS = 10
@@ -30,7 +30,7 @@ def commit_to_read(workspace: Workspace, data: DataSettings, warn: Callable[[str
         return None
     if _is_commit(data.revision):
         return data.revision
-    name = "commit-" + fingerprint({"source": data.source, "revision": data.revision})
+    name = commit_decision(data)
     decided = workspace.decision(name)
     if decided is None:
         commit = _commit_now(data)

@@ -73,7 +73,7 @@ class References:
         shuffled[:, inner] = np.random.default_rng(key(evaluation.seed, "reference")).permuted(real[:, inner], axis=1)
         return real.tolist(), shuffled.tolist()
 
-    def _real_features(self, evaluation: Evaluation) -> TextFeatures:
+    def real_features(self, evaluation: Evaluation) -> TextFeatures:
         """The features of the held-out rows after the reference rows. They share no prompt with those or a sample."""
         path = f"references/{fingerprint(self._identity(evaluation))}.safetensors"
         stored = None
@@ -93,7 +93,7 @@ class References:
         """Computes a metric of features between these rows and real text. It is NaN if there are too few."""
         if why_no_distance(metric, evaluation.samples, self._corpus.held_out_count):
             return math.nan
-        return distance(metric, self._sample_scorer.features(rows, evaluation), self._real_features(evaluation))
+        return distance(metric, self._sample_scorer.features(rows, evaluation), self.real_features(evaluation))
 
     def measure(
         self,

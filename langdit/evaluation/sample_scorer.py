@@ -85,17 +85,21 @@ class SampleScorer:
         finally:
             scorer.to(torch.device("cpu"))  # Training needs the GPU's memory back.
 
+    def outputs(self, passages: Sequence[Passage], evaluation: Evaluation) -> list[ScorerOutput]:
+        """Gives what the evaluation's scorer, which is not a chain, makes of each passage."""
+        known = self._known.setdefault((evaluation.scorer, evaluation.protocol), {})
+        new = [passage for passage in passages if passage not in known]
+        if new:
+            known.update(self._read(new, evaluation))
+        return [known[passage] for passage in passages]
+
     def _outputs(self, rows: TokenRows, evaluation: Evaluation) -> list[tuple[Passage, ScorerOutput]]:
         passages = [self._passage(row, evaluation) for row in rows]
         if evaluation.scorer == TRUTH:
             ids = generated(rows, evaluation.prompt_tokens)
             features = transition_features(chain_of(self._tokenizer), ids)
             return list(zip(passages, map(ScorerOutput, true_scores(self._tokenizer, ids), features), strict=True))
-        known = self._known.setdefault((evaluation.scorer, evaluation.protocol), {})
-        new = [passage for passage in passages if passage not in known]
-        if new:
-            known.update(self._read(new, evaluation))
-        return [(passage, known[passage]) for passage in passages]
+        return list(zip(passages, self.outputs(passages, evaluation), strict=True))
 
     def scores(self, rows: TokenRows, evaluation: Evaluation) -> list[dict[str, Any]]:
         """Gives each row's text and `Score`, as a scores stage stores them."""

@@ -54,6 +54,13 @@ def _decodes_to_texts(tokenizer: Tokenizer, entries: Sequence[Entry]) -> bool:
     return False
 
 
+def ids_under(tokenizer: Tokenizer, entries: Sequence[Entry]) -> list[list[int]]:
+    """The entries' ids without padding: their own if those are this tokenizer's, and else their texts', encoded."""
+    if all(_is_id_list(entry.record.get("token_ids")) for entry in entries) and _decodes_to_texts(tokenizer, entries):
+        return [tokenizer.without_padding(entry.record["token_ids"]) for entry in entries]
+    return [ids.tolist() for ids in tokenizer.encode([entry.text for entry in entries])]
+
+
 def _own_ids(entries: Sequence[Entry], scorer_folder: Path, named: Tokenizer | None) -> list[list[int]]:
     """The entries' ids without padding. Where a file does not list that, a tokenizer at hand may know it."""
     at_hand: list[Tokenizer] = [ByteTokenizer()]

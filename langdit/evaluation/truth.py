@@ -1,6 +1,8 @@
 """What a known chain says of rows of its states. It needs no torch."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -42,6 +44,15 @@ def transition_kl(chain: Chain, rows: Rows) -> dict[str, float]:
     """How far the rows' transitions are from the chain's, in nats, with its sampling error."""
     value, residuals = kl_ratio(rows, chain.transition_nll(rows))
     return {TRANSITION_KL.name: value, f"{TRANSITION_KL.name}_se": standard_error(residuals)}
+
+
+def transition_kl_of_any_lengths(chain: Chain, rows: Sequence[Sequence[int]]) -> dict[str, float]:
+    """As `transition_kl`, for rows that may differ in length."""
+    pairs = np.array([pair for row in rows for pair in pairwise(row)], np.int64)
+    owners = np.repeat(np.arange(len(rows)), [max(len(row) - 1, 0) for row in rows])
+    value, residuals = kl_ratio(pairs, chain.transition_nll(pairs))
+    by_row = np.bincount(owners, residuals, len(rows))
+    return {TRANSITION_KL.name: value, f"{TRANSITION_KL.name}_se": standard_error(by_row.tolist())}
 
 
 def transition_features(chain: Chain, rows: Rows) -> NDArray[np.float32]:

@@ -1,20 +1,23 @@
 """What is checked before anything trains: checkpoints, the machine, corpora, scorers and plugins."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from filelock import Timeout
 
 from langdit import registry
 from langdit.config.settings import TRUTH
-from langdit.data.assets import check_preparable, check_stored_tokens
+from langdit.data.assets import check_preparable, check_stored_tokens, has_tokens
+from langdit.errors import InputError
 from langdit.evaluation.scorer_files import fetch_scorer
 from langdit.evaluation.stages import StoredStages
 from langdit.orchestration.capacity import check_this_device, runs_on_this_machine
 from langdit.orchestration.observer import Observer
 from langdit.orchestration.preparation import corpora_of
 from langdit.registry.plugin import Plugin
+from langdit.sweep.inputs import LocalInput, is_here, local_inputs
 from langdit.sweep.run import Run
+from langdit.text import listed
 from langdit.training.checkpoint import Checkpoint, require_checkpoint
 from langdit.training.checkpoint_repair import schedule_repair
 from langdit.workspace.run_folders.status import RunStatus
@@ -56,8 +59,9 @@ def check_checkpoints(workspace: Workspace, run: Run, now: RunStatus) -> None:
     if folder and kept:
         with suppress(DamagedFileError):  # The worker repairs damage. A newer format is refused here.
             Checkpoint.of(folder, kept[-1]).manifest()
+    starts_again = not kept and now.step < run.furthest_step
     for eval_key, pending in run.required_evals.items():
-        is_gone = pending.step <= now.step and pending.step not in (*kept, *now.state.redo)
+        is_gone = not starts_again and pending.step <= now.step and pending.step not in (*kept, *now.state.redo)
         is_missing = is_gone and eval_key not in now.eval_keys
         if folder and is_missing and StoredStages(folder, pending.step).needs_checkpoint(pending):
             require_checkpoint(folder, pending.step, "eval.steps")
@@ -65,7 +69,7 @@ def check_checkpoints(workspace: Workspace, run: Run, now: RunStatus) -> None:
     parent = workspace.find_parent(run)
     if parent is None or kept or run.first_step in parent.state().redo:
         return
-    if max(parent.checkpoint_steps(), default=0) > run.first_step:
+    if max(parent.checkpoint_steps(), default=0) > run.first_step or parent.state().reached >= run.first_step:
         require_checkpoint(parent, run.first_step, "train.continue_from")
     if run.first_step in parent.checkpoint_steps():
         with suppress(DamagedFileError):
@@ -86,8 +90,19 @@ def check_machine(runs: Sequence[Run], one_worker: bool) -> None:
         check_this_device(demand, bfloat16)
 
 
+def require_inputs(workspace: Workspace, inputs: Iterable[LocalInput]) -> None:
+    """Asks for each of these inputs that is not here. Token files stand in for the corpus and tokenizer of theirs."""
+    lacking = (each for each in inputs if not (each.data_key and has_tokens(workspace, each.data_key)))
+    if missing := list(dict.fromkeys(str(each) for each in lacking if not is_here(each.location))):
+        raise InputError(
+            f"what is left to do needs {listed(missing)}, which {'is' if len(missing) == 1 else 'are'} not here. "
+            "Any path with the same contents will do: give it as --input PATH, or with --set for its setting."
+        )
+
+
 def check_corpora(workspace: Workspace, runs: Sequence[Run]) -> None:
     """Refuses a corpus or tokenizer with a fault that can be found in seconds."""
+    require_inputs(workspace, (each for each in local_inputs(runs) if each.data_key))
     for key, (run, source) in corpora_of(runs).items():
         with run.blamed("data.source"), source.blamed():
             check_preparable(workspace, key, source.data)

@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import Timeout
 
+from langdit.config.source_files import is_placeholder
 from langdit.config.sources import Source, held_out_sources, training_sources
 from langdit.data.assets import Manifests, check_run_data, ensure_tokens, epochs_of
 from langdit.data.leaks import leak_warnings
@@ -19,7 +20,7 @@ from langdit.registry.plugin import Plugin
 from langdit.registry.plugin_code import active_digests
 from langdit.sweep.run import Run
 from langdit.text import listed
-from langdit.training.starting_weights import store_weights
+from langdit.workspace.input_files import store_input
 from langdit.workspace.run_folders.plugin_copies import plugin_files
 from langdit.workspace.run_folders.status import run_status
 from langdit.workspace.workspace import Workspace
@@ -63,11 +64,11 @@ def store_starting_weights(workspace: Workspace, runs: Sequence[Run], observer: 
     for file, run in {run.start.file: run for run in loading if run.start.file}.items():
         try:
             with run.blamed("train.init_from.path"):
-                store_weights(workspace.store, file)
+                store_input(workspace.store, file, "train.init_from")
         except InputError:
             if file in needed:  # The other runs go on from their checkpoints.
                 raise
-        if file in needed and not Path(file.path).exists():
+        if file in needed and not Path(file.path).exists() and not is_placeholder(file.path):
             observer.note(f"{file.path} is gone, so runs start from the workspace's copy of it.")
 
 

@@ -11,9 +11,11 @@ from langdit.orchestration.in_process import InProcessScheduler
 from langdit.orchestration.messages import Job, Outcome, Scheduler
 from langdit.orchestration.monitor import POLL_SECONDS, RunMonitor
 from langdit.orchestration.observer import Observer
+from langdit.orchestration.outside import OutsideScorer
 from langdit.orchestration.preparation import make_run_folders, note_lost_probes, prepare_data, store_starting_weights
 from langdit.orchestration.ray.launcher import SchedulerProcess
 from langdit.orchestration.signals import LeaseLost
+from langdit.sweep.inputs import local_inputs
 from langdit.sweep.plan import SweepPlan, distinct_runs
 from langdit.sweep.run import Run
 from langdit.text import listed
@@ -53,6 +55,7 @@ class Session:
         self._workspace = workspace
         self._observer = observer
         self._placement = placement
+        self._plans = plans
         self._runs = distinct_runs(plans)
         self._plugins = tuple({plugin.id: plugin for plan in plans for plugin in plan.plugins}.values())
         self._outcomes: dict[str, Outcome] = {}
@@ -72,6 +75,8 @@ class Session:
         preflight.find_restored_checkpoints(workspace, self._runs)
         unfinished, unprobed = self._pending_runs()
         self._check_machine(unfinished)
+        preflight.require_inputs(workspace, local_inputs(unfinished))
+        outside = OutsideScorer(workspace, self._plans, observer)
         scorers = preflight.fetch_scorers(unfinished)
         pending = unfinished + self._probed_here(unprobed)
         self._lease_is_lost = lock_workspace()
@@ -91,6 +96,7 @@ class Session:
             check_time(unfinished, cluster_room)
             already_shown = {key for run in self._runs if workspace.find_run(run) for key in run.data_shares}
             prepare_data(workspace, pending, observer, already_shown)
+            outside.score()
             self._check_lease()
             record_study()
             make_run_folders(workspace, self._runs, self._plugins)

@@ -9,7 +9,7 @@ import pandas as pd
 from langdit.registry.metrics import CHAIN_METRICS
 from langdit.report import evidence, rounds
 from langdit.report.sentences import finding_sentences, terms, untold
-from langdit.report.tables import appendix, budgets, comparisons, frames, published, variants
+from langdit.report.tables import appendix, budgets, comparisons, frames, outside, published, variants
 from langdit.report.tables.ladder import table_4
 from langdit.report.tables.table import Table
 from langdit.report.warnings import warnings_for
@@ -86,6 +86,7 @@ class Summary:
             variants.best_table(findings),
             variants.extended_table(findings),
             variants.quality_table(findings),
+            outside.outside_table(findings),
             variants.sampling_table(findings),
             appendix.corpora_table(self.plan, findings),
         ]
@@ -109,6 +110,11 @@ class Summary:
     def seeds(self) -> pd.DataFrame:
         """Every run's values, unrounded, as in seeds.csv."""
         return frames.seeds_frame(self.plan.name, self.findings)
+
+    @cached_property
+    def outside(self) -> pd.DataFrame:
+        """The outside samples' values, unrounded, as in outside.csv."""
+        return frames.outside_frame(self.plan.name, self.findings)
 
     @cached_property
     def curves(self) -> pd.DataFrame:

@@ -1,10 +1,11 @@
 """The warnings that every output carries. They are the whole sweep's, whatever `--only` shows, as its findings are."""
 
+import math
 from collections.abc import Iterator
 
-from langdit.config.settings import MARKOV
-from langdit.registry.metrics import FEWEST_COMPARED, REFERENCES
-from langdit.report import formatting, tuning, wording
+from langdit.config.settings import MARKOV, TRUTH
+from langdit.registry.metrics import FEWEST_COMPARED, REFERENCES, TRANSITION_KL
+from langdit.report import formatting, outside, tuning, wording
 from langdit.stats.alignment import texts_differ
 from langdit.stats.findings import Findings
 from langdit.stats.matched_entropy import MISSING_TEMPERATURE
@@ -67,16 +68,32 @@ def _unexpected_steps(findings: Findings) -> Iterator[str]:
 
 def _outside_the_references(findings: Findings) -> Iterator[str]:
     metric = findings.metric
-    outside = []
+    beyond = []
     for measurement in findings.measurements.values():
         ours = formatting.natural(metric, measurement.estimates[metric.name].mean)
         references = [measurement.mean[f"{kind}_{metric.name}"] for kind in REFERENCES]
         if ours < min(references) or ours > max(references):
-            outside.append(measurement.variant.label)
-    if outside and metric.rewards_repetition:
+            beyond.append(measurement.variant.label)
+    if beyond and metric.rewards_repetition:
         yield (
-            f"The {metric.label} of {', '.join(outside)} is not between real and shuffled text, "
+            f"The {metric.label} of {', '.join(beyond)} is not between real and shuffled text, "
             "so it may not measure quality there. Go by NELBO and entropy too."
+        )
+
+
+def _without_sampling_error(findings: Findings) -> Iterator[str]:
+    metric = findings.metric
+    lacking = []
+    for result in findings.all_comparisons if findings.interval == "pooled" else ():
+        contrast = result.headlines.get(metric.name)
+        if contrast and contrast.estimate.n > 1 and math.isnan(contrast.sampling_se):
+            scorers = {side.settings["scorer"] for side in contrast.sides.values()}
+            if metric.rewards_repetition or (metric == TRANSITION_KL and scorers == {TRUTH}):
+                lacking.append(wording.title(findings, result.comparison))
+    if lacking:
+        yield (
+            f"These results lack samples, so no sampling error is allowed for in {listed(lacking, _MOST_NAMED)}. With "
+            "the samples an interval can be wider, and a finding can differ. Load, export or pack results with them."
         )
 
 
@@ -196,10 +213,12 @@ def warnings_for(findings: Findings) -> list[str]:
         ]
     for check in (
         _outside_the_references,
+        _without_sampling_error,
         _other_code,
         _unlike_conditions,
         _other_held_out_text,
         _metrics_without_value,
+        outside.warnings,
     ):
         found += check(findings)
     return found

@@ -21,8 +21,8 @@ from langdit.report.tables import appendix
 from langdit.report.tables.compact import compact_latex
 from langdit.report.tables.frames import csv_text
 from langdit.report.tables.table import Table, latex_text, markdown_text
+from langdit.text import slug
 from langdit.version import __version__
-from langdit.workspace.studies.record import slug
 from langdit.workspace.workspace import Workspace
 
 _LATEX_PREAMBLE = r"""\documentclass{article}
@@ -143,6 +143,7 @@ def write_report(workspace: Workspace, summaries: Sequence[Summary], folder: Pat
     }
     optional = {
         "seeds": [summary.seeds for summary in summaries],
+        "outside": [summary.outside for summary in summaries],
         "trends": [summary.trends for summary in summaries],
         "multipliers": [summary.multipliers for summary in summaries],
     }

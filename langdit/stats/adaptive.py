@@ -92,12 +92,13 @@ def more_seeds(counts: Mapping[str, int], groups: Iterable[Collection[str]], cap
     return {name: count + 1 for name, count in counts.items() if name in lacking}
 
 
-def assess_progress(plan: SweepPlan, findings: Findings, rule: Until) -> Progress:
+def assess_progress(plan: SweepPlan, findings: Findings, rule: Until, can_sample: bool = True) -> Progress:
     """Finds the intervals that are too wide, and what the rule's caps allow that would narrow them."""
     target = in_contrast_units(findings.metric, rule.within)
     too_wide = [contrast for contrast in findings.headlines if contrast.estimate.half_width > target]
     too_wide.sort(key=lambda contrast: -contrast.estimate.half_width)
-    samples = _more_samples(plan, findings, rule) if any(each.needs == "samples" for each in too_wide) else {}
+    needs_samples = any(each.needs == "samples" for each in too_wide)
+    samples = _more_samples(plan, findings, rule) if can_sample and needs_samples else {}
     groups = [_variants_needed(plan, findings, contrast) for contrast in too_wide]
     seeds = {} if samples else more_seeds(plan.seed_counts, groups, rule.max_seeds)
     return Progress(rule, too_wide, seeds, samples)

@@ -152,7 +152,7 @@ def _weights_by_run(difference: Difference) -> dict[str, float]:
 
 
 def _sampling_error(results: Results, each: Difference) -> float:
-    return sampling_error(results.read_samples, each.comparison.weights, each.sides, each.metric, each.by_seed.index)
+    return sampling_error(results, each.comparison.weights, each.sides, each.metric, each.by_seed.index)
 
 
 def _allows_for_sampling(metric: Metric) -> bool:

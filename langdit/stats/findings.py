@@ -24,6 +24,7 @@ from langdit.stats.forecast import SeedsNeeded, seeds_needed
 from langdit.stats.intervals import Estimate, estimate, in_contrast_units
 from langdit.stats.ladders import Ladder, compute_ladders
 from langdit.stats.multipliers import Multiplier, compute_multipliers
+from langdit.stats.outside import OutsideRow
 from langdit.stats.probes import CurveContrast, ProbeCurves, Series, contrast_curves, probe_curves
 from langdit.stats.results import Measurement, Results, VariantInfo
 from langdit.stats.trends import SizeSeries, Trend, fit_trends, size_series
@@ -109,6 +110,8 @@ class Findings:
     evidence: dict[Contrast, list[Evidence]]
     """For each of `headlines` that is lower or higher, how the other measures moved."""
     validation: list[Validation]
+    outside: Sequence[OutsideRow]
+    """Other systems' samples. They enter no contrast."""
 
     @property
     def shown_runs(self) -> pd.DataFrame:
@@ -236,6 +239,7 @@ def compute_findings(
     only: Collection[str] | None = None,
     probes: pd.DataFrame | None = None,
     within: str | None = None,
+    outside: Sequence[OutsideRow] = (),
 ) -> Findings:
     """The findings of a sweep.
 
@@ -315,4 +319,5 @@ def compute_findings(
             if metric.name in each.headlines and each.headlines[metric.name].finding in ("lower", "higher")
         },
         validation=compute_validation(shown.values(), curves),
+        outside=outside,
     )

@@ -156,6 +156,8 @@ class Results:
         self.comparisons = tuple(comparisons)
         self.asked_step = step
         self.read_samples = read_samples
+        self.variances: dict[str, dict[str, float]] = defaultdict(dict)
+        """The sampling variances that contrasts have taken so far, under the run that a pack would keep each with."""
         self.variants = describe_variants(runs)
         variants = list(self.variants.values())
         self._evaluations = {variant.name: _planned_evaluations(variant, evaluations) for variant in variants}

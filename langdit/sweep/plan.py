@@ -13,6 +13,7 @@ from pydantic import Field
 from langdit.config.adaptive import Number, Round, Until
 from langdit.registry.plugin import Plugin
 from langdit.sweep.comparison import Comparison
+from langdit.sweep.outside import OutsideSamples, Scoring, scorings_of
 from langdit.sweep.run import FIRST_GENERATION, Run
 from langdit.sweep.variants.replacements import changes_with_replacements
 
@@ -32,6 +33,7 @@ class SweepPlan:
     only: frozenset[str] | None = None
     """The variants that `--only` selects, or None for all."""
     until: Until | None = None
+    outside: tuple[OutsideSamples, ...] = ()
     file_hashes: Mapping[str, str] = field(default_factory=dict)
     """The content hashes of the local corpus, tokenizer and scorer, which stand in for files that are gone."""
     plugins: Annotated[tuple[Plugin, ...], Field(exclude=True)] = ()
@@ -121,6 +123,20 @@ class SweepPlan:
     def with_round(self, added: Round) -> Self:
         """The plan after one more round."""
         return replace(self, rounds=(*self.rounds, added))
+
+    @property
+    def versions(self) -> list[Self]:
+        """The plan before each round of samples, and as it is now. The evaluations of each are results."""
+        return [
+            *(replace(self, rounds=self.rounds[:at]) for at, added in enumerate(self.rounds) if added.samples),
+            self,
+        ]
+
+    @property
+    def scorings(self) -> list[Scoring]:
+        """Each file of outside samples, under each way in which the variants' samples are scored."""
+        runs = [run for run in self.whole.runs_with_awaited if not run.tuning_for and run.seed == self.seeds[0]]
+        return scorings_of(self.outside, runs)
 
     @property
     def heading(self) -> str:

@@ -21,6 +21,7 @@ from langdit.registry.plugin import Plugin
 from langdit.registry.plugin_code import activate_for_planning
 from langdit.registry.plugin_search import grouped
 from langdit.sweep.comparison import Comparison
+from langdit.sweep.outside import OutsideSamples
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import Run
 from langdit.sweep.variants.builder import VariantBuilder
@@ -85,12 +86,11 @@ def plan_sweeps(
     """
     overrides = overrides or Overrides()
     sources = sources or SourceFiles()
-    weights = {f"train.init_from.path:{path}": "" for path in sources.known_weights}
-    hasher = ContentHasher({**(remembered or {}), **weights}, sources.folder)
     designs = {}
     for reference in references:
-        design = Design(load_sweep_files(reference, Path(), sources))
+        design = Design(load_sweep_files(reference, Path(), sources), sources.bases)
         designs[design.path.resolve()] = design
+    hasher = ContentHasher({**(remembered or {}), **sources.remembered}, sources)
     plans = [_plan(design, overrides, hasher, sources) for design in designs.values()]
     _refuse_namesakes([member for plan in plans for plugin in plan.plugins for member in plugin.members])
     paths: dict[str, Path] = {}
@@ -186,6 +186,23 @@ def _refuse_idle_rule(until: Until, spec: RunSpec, comparisons: Sequence[Compari
         raise InputError(f"{where}: {problem}")
 
 
+def _outside_samples(
+    design: Design, variants: Sequence[Variant], hasher: ContentHasher, sources: SourceFiles
+) -> tuple[OutsideSamples, ...]:
+    taken = {name for variant in variants for name in (variant.name, variant.label)}
+    found = []
+    for name, written in design.file.outside.items():
+        where = where_of(name, design.path)
+        if check_name(name, "row", design.path) in taken:
+            raise InputError(f"{where}: outside: '{name}' is a variant. Give the other system another name.")
+        try:
+            file = sources.outside_file(Path(hasher.locate("outside", written, design.path.parent)))
+        except InputError as error:
+            raise InputError(f"{where}: outside: {error}") from None
+        found.append(OutsideSamples(name=str(name), file=file))
+    return tuple(found)
+
+
 def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: SourceFiles) -> SweepPlan:
     name = check_name(design.file.name or design.path.stem, "sweep", design.path)
     if overrides.scale:
@@ -207,7 +224,7 @@ def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: 
         refuse_clashes(design, point, set_layer)
 
     plugins = _activate_plugins(design, sources)
-    common = [*scale_layers, design.common, set_layer]
+    common = [*scale_layers, *design.common, set_layer]
     with registry.preferring(plugin.digest for plugin in plugins):
         built = [(point, VariantBuilder(design, common, point, hasher, sources).build(tuning)) for point in points]
     refuse_twin_points(built)
@@ -229,6 +246,7 @@ def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: 
         plugins=plugins,
         file_hashes=hasher.found,
         until=until,
+        outside=_outside_samples(design, variants, hasher, sources),
     )
 
 

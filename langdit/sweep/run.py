@@ -207,10 +207,14 @@ class Run(Settings):
         return self.data_shares.keys() | self.held_out_keys
 
     @property
+    def data(self) -> DataSettings:
+        """Its `data` settings, which can be read without its plugins."""
+        return DataSettings.model_validate(nest(self.settings)["data"])
+
+    @property
     def sources(self) -> dict[str, Source]:
         """The corpora that this request trains or is evaluated on, by the names of their token files."""
-        data = DataSettings.model_validate(nest(self.settings)["data"])
-        return {source.key(self.content_hashes): source for source in all_sources(data)}
+        return {source.key(self.content_hashes): source for source in all_sources(self.data)}
 
     @property
     def resources(self) -> ResourceSettings:

@@ -25,6 +25,8 @@ StoredEvaluation = tuple[TableRow, Callable[[], list[TableRow]]]
 """The record of an evaluation, a further metric or a probe, and a function that reads its samples."""
 RUN_KEYS = ["sweep", "variant", "seed", "run_id"]
 EVALUATION_KEYS = ["step", "nfe", "temperature", "protocol", "scorer", "evaluation_id"]
+VARIANCES = "sampling_variances"
+"""The column of `runs` that stands in for samples which a pack left out. It exists only if there are such."""
 _DESCRIBED = (
     *("scale", "base_variant", "grid", "role", "rung", "change", "parent_variant", "parent_run_id", "last_step"),
     *("size", "variant_label", "ladder_length", "tuning_for"),
@@ -147,6 +149,7 @@ class StoredRun:
     """Its evaluations and further metrics, and then its probes."""
     row: TableRow
     """Its row of the `runs` table."""
+    attempts: list[dict[str, Any]]
 
     @classmethod
     def read(cls, workspace: Workspace, run: Run) -> "StoredRun":
@@ -192,8 +195,12 @@ class StoredRun:
             **_token_files(run, folder, eval_keys, provenance.get("data_checksum")),
             **provenance,
         }
+        notes = folder.pack_notes() if folder else []
+        if variances := {key: value for note in notes for key, value in note.variances.items()}:
+            row[VARIANCES] = json.dumps(variances)
         probe_keys = [(step, probe_id) for probe_id in row["probe_ids"] for step in run.required_steps]
-        return cls(run, folder, now.status, eval_keys + [key for key in probe_keys if key in now.eval_keys], row)
+        eval_keys += [key for key in probe_keys if key in now.eval_keys]
+        return cls(run, folder, now.status, eval_keys, row, attempts)
 
     def journal(self) -> list[JournalEntry]:
         """The values that were logged up to the run's last step."""

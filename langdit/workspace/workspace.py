@@ -11,25 +11,26 @@ from filelock import BaseFileLock
 from langdit.errors import InputError, StoreError, is_disk_full
 from langdit.files import cache_folder
 from langdit.sweep.run import Run
+from langdit.text import slug
 from langdit.values import fingerprint
 from langdit.workspace import migrations
 from langdit.workspace.locks import Locks
 from langdit.workspace.run_folders.folder import RUN_FILE, RunFolder, RunLabel, timestamp
-from langdit.workspace.run_folders.index import RunIndex, folder_ending
+from langdit.workspace.run_folders.index import RunIndex, folder_path
 from langdit.workspace.sharing import announce_links
 from langdit.workspace.stores.base import LocalStore, Store
 from langdit.workspace.stores.documents import MARKER, DamagedFileError, warn_of_damage
 from langdit.workspace.stores.locations import open_store, sole_writer
 from langdit.workspace.studies.merging import RecordedRuns
-from langdit.workspace.studies.record import Studies, slug
+from langdit.workspace.studies.record import Studies
 
 
 class Workspace:
     """Finds and makes the folders of runs, and gives access to the `studies`, the `store` and the `locks`."""
 
-    def __init__(self, location: str | Path, *, read_only: bool = False) -> None:
+    def __init__(self, location: str | Path | Store, *, read_only: bool = False) -> None:
         """With `read_only`, opening it changes nothing in it, since it may be someone else's."""
-        self._real_store = open_store(location)
+        self._real_store = location if isinstance(location, Store) else open_store(location)
         self.location = self._real_store.root
         self.locks = Locks(self.local_folder / "locks")
         try:
@@ -116,7 +117,7 @@ class Workspace:
             return found
         with self.lock("trials"):
             found = self.find_run(run)
-            path = found.path if found else f"trials/{slug(run.variant)}{folder_ending(run)}"
+            path = found.path if found else folder_path(run)
             if not self.index.has_lost_its_label(path):
                 if found:
                     return found  # Another command has just made it.

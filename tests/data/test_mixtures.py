@@ -440,6 +440,8 @@ def test_paths_that_are_given_with_a_studys_name_start_from_here(sweep, workspac
     record = Study.model_construct(request=request_of(None, [str(path)], Overrides()))
     monkeypatch.chdir(tmp_path / "wiki")
     given = ("data.mix=[{source: train.txt}, {source: ../a.txt}]", "data.held_out={source: validation.txt}")
-    ((run,),) = (plan.runs for plan in plans_of(request_of(record, [], Overrides(assignments=given)), []))
+    ((run,),) = (
+        plan.runs for plan in plans_of(Workspace(workspace), request_of(record, [], Overrides(assignments=given)), [])
+    )
     found = [Path(source.data.source).resolve() for source in run.sources.values()]
     assert found == [tmp_path / "wiki" / "train.txt", tmp_path / "a.txt", tmp_path / "wiki" / "validation.txt"]

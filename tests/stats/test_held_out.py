@@ -147,9 +147,7 @@ def test_sampling_errors_leave_out_the_prompt_and_padding_as_the_metrics_do(tmp_
 
     def error(runs):
         results = Results(runs, evaluations, read_samples=lambda *_: samples.to_dict("records"))
-        return sampling_error(
-            results.read_samples, {"R1": 1}, {"R1": results.measurement("R1")}, METRICS["entropy"], [1]
-        )
+        return sampling_error(results, {"R1": 1}, {"R1": results.measurement("R1")}, METRICS["entropy"], [1])
 
     assert error(runs) == pytest.approx(stats.sem(entropies))
     forget_records(workspace)

@@ -17,7 +17,8 @@ from langdit.formulations.gaussian.released import read_release
 from langdit.orchestration import session
 from langdit.sweep.planner import Overrides, plan_sweeps, scale_spec
 from langdit.training.checkpoint import Checkpoint
-from langdit.training.starting_weights import load_weights, store_weights
+from langdit.training.starting_weights import load_weights
+from langdit.workspace.input_files import store_input
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
 from tests.support import (
@@ -71,7 +72,7 @@ def refusal(path, *assignments):
 
 def starting_weights(run, folder):
     store = LocalStore(folder / "store")
-    store_weights(store, run.start.file)
+    store_input(store, run.start.file, "train.init_from")
     model = build(run.spec(), run.seed)
     load_weights(model, run.start, store)
     return model.state_dict()

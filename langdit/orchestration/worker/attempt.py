@@ -9,8 +9,7 @@ from pathlib import Path
 import torch
 from filelock import Timeout
 
-from langdit.data.assets import cached_on_node, readable_folder
-from langdit.data.tokens import Corpus
+from langdit.data.assets import cached_on_node, open_corpus
 from langdit.errors import InputError
 from langdit.evaluation.evaluator import DivergedError, Evaluator, LostSamplesError
 from langdit.evaluation.scorer_files import scorer_bytes
@@ -86,7 +85,7 @@ def _train_or_evaluate(
 ) -> Outcome:
     run = job.run
     on_cluster = setup.address is not None
-    corpus = _open_corpus(workspace, run, on_cluster)
+    corpus = open_corpus(workspace, run, on_cluster)
     scorers = _scorer_folders(workspace, job, on_cluster)
     rows_per_worker = math.ceil(run.spec().train.batch / distributed.size)
     micro_batch = min(*distributed.gather(_micro_batch(workspace, run, distributed.device)), rows_per_worker)
@@ -118,12 +117,6 @@ def _device(run: Run) -> torch.device:
     if run.resources.device == "cpu":
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())  # Ray Train has selected this worker's.
-
-
-def _open_corpus(workspace: Workspace, run: Run, on_cluster: bool) -> Corpus:
-    folders = {key: readable_folder(workspace, key, on_cluster) for key in sorted(run.data_keys)}
-    sources = [(folders[key], share) for key, share in run.data_shares.items()]
-    return Corpus(sources, run.spec().data, {key: folders[key] for key in run.held_out_keys})
 
 
 def _scorer_folders(workspace: Workspace, job: Job, on_cluster: bool) -> dict[str, Path]:

@@ -8,6 +8,7 @@ from langdit.stats.findings import Findings
 
 PROBE_PREFIX = "probe-"
 _SPREAD = "Lines are means over the seeds so far; bands span the lowest and highest seed."
+_OUTSIDE = "Outside samples have no seeds, and are drawn with one sampling error on either side."
 _FOREST = (
     "Hollow points are open. The dots under an interval are its seeds, and a cross is a seed with an unusual run. "
     "The green band is the margin, within which an effect is negligible."
@@ -61,6 +62,8 @@ def draw_figures(findings: Findings) -> dict[str, tuple[Figure, str]]:
         "gates": training.gates(canvas),
     }
     drawn = {name: (figure, _CAPTIONS[name]) for name, figure in figures.items() if figure is not None}
+    for name in drawn.keys() & {"steps", "flops", "frontier"} if canvas.outside else ():
+        drawn[name] = drawn[name][0], f"{_CAPTIONS[name]} {_OUTSIDE}"
     for probe, figure, remark in probes.each_probe(canvas):
         drawn[f"{PROBE_PREFIX}{probe}"] = figure, f"The probe {probe}, where each variant is read. {_SPREAD}{remark}"
     return drawn

@@ -1,7 +1,8 @@
 """What the figures share: their style, panels, and each variant's colour."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import pandas as pd
@@ -12,7 +13,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from langdit.registry.metrics import Metric
-from langdit.report import formatting
+from langdit.report import formatting, outside
 from langdit.stats.findings import Findings
 from langdit.stats.results import Measurement
 from langdit.text import listed
@@ -30,6 +31,13 @@ STYLE: Any = {
 }
 MARKERS = "osD^vP"
 PANELS_IN_A_ROW = 3
+_OUTSIDE_STYLE: dict[str, Any] = {
+    "color": "0.2",
+    "linestyle": "--",
+    "linewidth": 1,
+    "markersize": 7,
+    "markerfacecolor": "white",
+}
 
 
 def short(name: str, most: int = 80) -> str:
@@ -91,14 +99,35 @@ class Canvas:
             name: findings.measurements[name] for name in findings.shown if findings.measurements[name].seeds
         }
         self.styles = {name: style_of(index) for index, name in enumerate(findings.shown)}
+        self.outside: list[tuple[str, Mapping[str, float], dict[str, Any]]] = [
+            (outside.label(findings, row), row.values, _OUTSIDE_STYLE | {"marker": marker})
+            for row, marker in zip(outside.scored(findings), cycle("Xph<>d"))
+        ]
+        """The label, values and style of each outside row."""
 
     def names(self, names: Sequence[str]) -> str:
         """Names a few variants, for a panel's title."""
         return listed([short(self.findings.label(name), 20) for name in names], 2)
 
-    def legend(self, figure: Figure, names: Sequence[str], with_steps: bool = False) -> None:
+    def legend(
+        self, figure: Figure, names: Sequence[str], with_steps: bool = False, with_outside: bool = False
+    ) -> None:
         """Adds a legend of variants. With `with_steps`, it says where each is read if they differ."""
         labels = list(map(self.findings.label, names))
         if with_steps and len({each.step for each in self.evaluated.values()}) > 1:
             labels = [f"{self.findings.label(name)}, step {self.evaluated[name].step:,}" for name in names]
-        add_legend(figure, labels, [self.styles[name] for name in names])
+        styles = [self.styles[name] for name in names]
+        for label, _, style in self.outside if with_outside else ():
+            labels.append(label)
+            styles.append(style)
+        add_legend(figure, labels, styles)
+
+    def draw_outside(self, axes: Axes, metric: Metric) -> None:
+        """Draws each outside row that has the metric as a level line, with a band of one sampling error."""
+        for _, values, style in self.outside:
+            if metric.name in values:
+                value = values[metric.name]
+                axes.axhline(value, **style, markevery=[1])
+                if not math.isnan(error := values.get(f"{metric.name}_se", math.nan)):
+                    error *= value if metric.logarithmic else 1
+                    axes.axhspan(value - error, value + error, color=style["color"], alpha=0.08, linewidth=0)

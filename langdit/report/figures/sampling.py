@@ -37,6 +37,9 @@ def against_entropy(canvas: Canvas) -> Figure | None:
             for point in points.to_dict("records"):
                 text = f" {point['nfe']}, T={point['temperature']:g}"
                 models.annotate(text, (point[ENTROPY.name], point["gen_ppl"]), fontsize=7)
+    for (_, values, style), axes in product(canvas.outside, (models, overview)):
+        error = values[metric.name] * values[f"{metric.name}_se"]
+        axes.errorbar(values[ENTROPY.name], values[metric.name], error, **style)
     for kind in REFERENCES:
         place = first.mean[f"{kind}_{ENTROPY.name}"], first.mean[f"{kind}_{metric.name}"]
         overview.plot(*place, "k*", markersize=9)
@@ -44,7 +47,7 @@ def against_entropy(canvas: Canvas) -> Figure | None:
     for axes, title in ((models, "The models"), (overview, "With the reference rows")):
         axes.set(xlabel="Entropy (nats)", ylabel=metric.label, title=title)
         axes.margins(x=0.15)
-    canvas.legend(figure, list(canvas.evaluated), with_steps=True)
+    canvas.legend(figure, list(canvas.evaluated), with_steps=True, with_outside=True)
     return figure
 
 

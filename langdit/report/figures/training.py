@@ -23,11 +23,12 @@ def over(canvas: Canvas, column: str, label: str) -> Figure | None:
     for axes, metric in zip(panels, canvas.metrics, strict=True):
         for name in names:
             draw_spread(axes, spread_against(canvas.findings.history[name], metric, column), canvas.styles[name])
+        canvas.draw_outside(axes, metric)
         axes.set(xlabel=label, ylabel=metric.label)
     for axes in panels[1:]:
         axes.sharex(panels[0])  # Some metrics have no value at early steps.
     panels[0].autoscale_view()
-    canvas.legend(figure, names)
+    canvas.legend(figure, names, with_outside=True)
     return figure
 
 

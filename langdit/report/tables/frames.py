@@ -1,4 +1,4 @@
-"""The contrasts, curves, trends, multipliers and seeds as unrounded DataFrames, and as CSV."""
+"""The contrasts, curves, trends, multipliers, seeds and outside rows as unrounded DataFrames, and as CSV."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from langdit.registry.metrics import METRICS
 from langdit.report import formatting, multipliers, wording
 from langdit.stats.contrasts import Contrast
 from langdit.stats.findings import Findings
@@ -117,6 +118,25 @@ def seeds_frame(sweep: str, findings: Findings) -> pd.DataFrame:
         for seed, y in each.values[metric.name].items()
     ]
     return pd.DataFrame(rows, columns=_SEED_COLUMNS)
+
+
+def outside_frame(sweep: str, findings: Findings) -> pd.DataFrame:
+    """A row for each file of outside samples and each metric. The error of a metric on a log scale is in ln units."""
+    return pd.DataFrame(
+        {
+            "name": row.name,
+            "metric": name,
+            "value": row.values[name],
+            "sampling_se": row.values.get(f"{name}_se", math.nan),
+            "samples": row.samples,
+            "tokens": row.lengths[0],
+            "as_for": row.variants[0],
+            "sweep": sweep,
+        }
+        for row in findings.outside
+        for name in (*METRICS, *(metric.name for metric in findings.further_metrics))
+        if name in row.values
+    )
 
 
 def trends_frame(sweep: str, findings: Findings) -> pd.DataFrame:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from langdit.registry.metrics import ENTROPY, LIKELIHOOD, METRICS, REFERENCES, TRANSITION_KL, Metric
 from langdit.report import formatting, wording
-from langdit.report.tables import notes, published
+from langdit.report.tables import notes, outside, published
 from langdit.report.tables.table import Table
 from langdit.stats.findings import Findings, Listing
 from langdit.stats.results import Measurement
@@ -75,6 +75,7 @@ def _metric_cells(findings: Findings, measurement: Measurement, metrics: Sequenc
 def _metric_notes(findings: Findings, listing: Listing) -> Iterator[str]:
     yield UNITS_NOTE
     yield ERRORS_NOTE
+    yield from outside.notes(findings)
     yield from notes.on_further_metrics(findings, listing.measurements)
     yield from notes.on_chain(listing.measurements)
     exact = [each.variant.label for each in listing.measurements if not math.isnan(each.mean["nelbo_exact"])]
@@ -99,6 +100,7 @@ def quality_table(findings: Findings) -> Table:
         }
         for measurement in listing.measurements
     ]
+    rows += outside.rows(findings, metrics)
     rows += [_perfect_row(each, metrics) for each in listing.perfect]
     rows += _reference_rows(findings, listing, metrics)
     remarks = [*notes.on_evaluations(listing.measurements), *_metric_notes(findings, listing)]
@@ -139,6 +141,7 @@ def extended_table(findings: Findings) -> Table:
         measurements = findings.by_evaluation[headline.variant.name] or [headline]
         for measurement in measurements:
             rows += filter(None, [_extended_row(findings, measurement, metrics), _perfect_row(measurement, metrics)])
+    rows += outside.rows(findings, metrics) if rows else ()
     rows += _reference_rows(findings, listing, metrics)
     remarks = ["These runs differ in length and schedule, so they are not contrasted. Calls are the denoiser's."]
     if any(published.COLUMN in row for row in rows):

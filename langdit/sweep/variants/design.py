@@ -7,12 +7,14 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from langdit.config.layers import Layer, make_layer
+from langdit.config.layers import Layer, make_layer, parse_overrides
+from langdit.config.source_files import StudyOptions
 from langdit.config.sweep_file import MatchEntry, PluginEntry, SweepFile, check_name
 from langdit.config.yaml_file import where_of
 from langdit.errors import InputError, suggest
 from langdit.sweep.comparison import Comparison, ladder_comparisons, pair
 from langdit.sweep.variants.variant import Role
+from langdit.values import as_list
 
 MAX_FACTORS = 8
 
@@ -32,15 +34,19 @@ class Draft:
 
 
 class Design:
-    """The variants and comparisons of a sweep, as layers of settings. `files` are from `load_sweep_files`."""
+    """The variants and comparisons of a sweep, as layers of settings.
 
-    def __init__(self, files: Mapping[Path, SweepFile]) -> None:
+    `files` are from `load_sweep_files`, and `bases` has the options of those that are a study's.
+    """
+
+    def __init__(self, files: Mapping[Path, SweepFile], bases: Mapping[Path, StudyOptions]) -> None:
         self.path, self.file = list(files.items())[-1]
         self.scale = "laptop", next(iter(files)).parent
         """The reference to the scale, and the folder that it starts from."""
         self.seeds: tuple[str, ...] = ("42",)
-        self.common: Layer = {}
+        self.common: list[Layer] = []
         """The settings of every variant."""
+        self._of_studies: list[Layer] = []
         self.rungs: dict[str, Layer] = {}
         self.full = ""
         """The rung that removals and crossings start from."""
@@ -48,6 +54,8 @@ class Design:
         self.labels: dict[str, str] = {}
         for path, file in files.items():
             self._apply(path, file)
+            if path in bases:
+                self._apply_options(bases[path])
 
         self.drafts: dict[str, Draft] = {}
         self.comparisons: list[Comparison] = []
@@ -69,7 +77,7 @@ class Design:
         if file.seeds is not None:
             self.seeds = file.seeds
         if file.set is not None:
-            self.common = make_layer(file.set, path.parent)
+            self.common = [*self._of_studies, make_layer(file.set, path.parent)]
         if file.full:
             self.full = file.full
         self.plugins += [(plugin, path.parent) for plugin in file.plugins]
@@ -77,6 +85,15 @@ class Design:
         if not isinstance(file.ladder, str):
             self._extend_ladder(file.ladder, path)
         self._extend_ladder(file.rungs, path)
+
+    def _apply_options(self, options: StudyOptions) -> None:
+        """Puts a study's options on top of its file, so that its runs are the ladder's. Its `--set` always stays."""
+        if options.scale:
+            self.scale = options.scale, options.folder
+        if options.seeds is not None:
+            self.seeds = tuple(as_list(options.seeds))
+        self._of_studies.append(parse_overrides(options.assignments, options.folder))
+        self.common.append(self._of_studies[-1])
 
     def _extend_ladder(self, written: Mapping[str, Any], path: Path) -> None:
         for name, change in written.items():

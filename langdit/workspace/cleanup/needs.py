@@ -71,12 +71,10 @@ class Needs:
         return steps
 
     def input_files(self) -> set[str]:
-        """The paths of the studies' starting weights, and of their plugins' files. No checkpoint needs them."""
+        """The paths of the studies' input files, and of their outside samples' figures. No checkpoint needs them."""
         studies = [study for study in self._workspace.studies.all() if study.id != self._without]
-        files = [file for study in studies for plugin in study.plugins for file in plugin.data.values()]
-        starts = [run.start for study in studies for plan in study.plans for run in plan.variants.values()]
-        files += [start.file for start in starts if start.file]
-        return {file.stored_at for file in files}
+        copies = {file.stored_at for study in studies for file in (*study.input_files, *study.outside_files)}
+        return copies.union(*(study.outside_scores for study in studies))
 
     def token_files(self, going: Collection[RunKey] = ()) -> set[str]:
         """The keys of the token files that a study or a run's folder uses, once the runs `going` are gone."""

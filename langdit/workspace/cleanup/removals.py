@@ -8,6 +8,7 @@ from typing import Literal
 
 from langdit.errors import InputError
 from langdit.registry.plugin import STORED_FILES
+from langdit.sweep.outside import STORED_SCORES
 from langdit.sweep.run import Run, RunKey
 from langdit.workspace.cleanup.needs import Needs
 from langdit.workspace.run_folders.folder import (
@@ -78,11 +79,12 @@ def _token_removals(store: Store, keys: set[str]) -> Iterator[Removal]:
 
 def _input_file_removals(store: Store, needs: Needs) -> Iterator[Removal]:
     needed = needs.input_files()
-    for name, size in store.sizes(STORED_FILES).items():
-        path = f"{STORED_FILES}/{name}"
-        is_behind_a_link = store.leads_outside(f"./{path}")
-        if re.fullmatch(r"[0-9a-f]{64}", name) and path not in needed and not is_behind_a_link:
-            yield Removal("input files", path, {path: size})
+    for folder, own in {STORED_FILES: r"[0-9a-f]{64}", STORED_SCORES: r"[0-9a-f]{16}\.json"}.items():
+        for name, size in store.sizes(folder).items():
+            path = f"{folder}/{name}"
+            is_behind_a_link = store.leads_outside(f"./{path}")
+            if re.fullmatch(own, name) and path not in needed and not is_behind_a_link:
+                yield Removal("input files", path, {path: size})
 
 
 def _children_first(runs: Sequence[Run]) -> list[Run]:

@@ -1,19 +1,18 @@
 """A store whose changes stay in memory, in which a workspace that cannot be written is migrated."""
 
-import errno
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from langdit.workspace.stores.base import Store
+from langdit.workspace.stores.base import ReadOnlyStore, Store
 
 
-class MemoryOverlay(Store):
+class MemoryOverlay(ReadOnlyStore):
     """Shows another store with some files written and deleted. The other store is never changed."""
 
     def __init__(self, below: Store) -> None:
-        super().__init__(below.root, None, "")
+        super().__init__(below.root)
         self._below = below
         self._changed: dict[str, bytes | None] = {}
         self._is_frozen = False
@@ -21,9 +20,6 @@ class MemoryOverlay(Store):
     def freeze(self) -> None:
         """Refuses all further changes, which would be lost."""
         self._is_frozen = True
-
-    def _refuse(self, path: str) -> NoReturn:
-        raise OSError(errno.EROFS, "The workspace is open for reading only", self.url(path))
 
     def _change(self, path: str, data: bytes | None) -> None:
         if self._is_frozen:
@@ -35,15 +31,6 @@ class MemoryOverlay(Store):
 
     def delete(self, path: str) -> None:
         self._change(path, None)
-
-    def create(self, path: str, data: bytes) -> None:
-        self._refuse(path)
-
-    def writing(self, path: str) -> AbstractContextManager[Path]:
-        self._refuse(path)
-
-    def move(self, source: str, target: str) -> None:
-        self._refuse(source)
 
     def reading(self, path: str) -> AbstractContextManager[Path]:
         return self._below.reading(path)

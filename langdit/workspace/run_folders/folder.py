@@ -20,11 +20,12 @@ SET_ASIDE_FILE = "set-aside.json"
 MANIFEST = "manifest.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 EVALUATION_FILE = r"\d{9,}-\w+(\.\w+)?\.json"
+PACK_NOTE = r"[0-9a-f]{16}\.json"
 
 _PLUGIN_FILE = r"plugins/([0-9a-f]{16}/.+\.(py|json)|files/[0-9a-f]{64})"
 _CHECKPOINT_FILE = rf"((model|ema|optimizer)\.safetensors|(manifest|spec|tokenizer\w*)\.json|{_PLUGIN_FILE})"
 OWN_FILE = re.compile(
-    rf"(run|state|progress|set-aside)\.json|log\.txt|(journal|keep)/\d+\.json|{_PLUGIN_FILE}"
+    rf"(run|state|progress|set-aside)\.json|log\.txt|(journal|keep)/\d+\.json|packed/{PACK_NOTE}|{_PLUGIN_FILE}"
     r"|(evaluations|stages)/\d{9,}-[\w.-]+\.json"
     rf"|checkpoints/(step-\d+|redone)/{_CHECKPOINT_FILE}"
     rf"|damaged/(evaluation-[\w.-]+\.json|step-[\w.-]+/(\w+s-[\w.-]+\.json|checkpoint/{_CHECKPOINT_FILE}))"
@@ -79,6 +80,16 @@ class RunState(Settings):
     """The steps whose checkpoints are damaged and needed."""
     unprobed: tuple[int, ...] = ()
     """The steps whose checkpoints a probe found damaged. A probe trains nothing, so they are left out."""
+    reached: int = 0
+    """The step to which it was trained elsewhere, if it came finished in a pack."""
+
+
+class PackNote(Settings):
+    """What a pack says in place of the samples that it leaves out."""
+
+    without_samples: tuple[EvalKey, ...]
+    variances: dict[str, float]
+    """The sampling variances of the contrasts that it is a side of, by `variance_key`."""
 
 
 class _EvaluationEntry(NamedTuple):
@@ -86,13 +97,13 @@ class _EvaluationEntry(NamedTuple):
     stage_files: list[str]
 
 
-def _stage_files(record: Mapping[str, Any]) -> dict[str, str]:
+def stage_files(record: Mapping[str, Any]) -> dict[str, str]:
     """The files of an evaluation's samples and scores, relative to its run. A further metric has none."""
     return {kind: f"stages/{record['step']:09d}-{name}.json" for kind, name in record.get("stages", {}).items()}
 
 
 def _evaluation_entry(record: Mapping[str, Any]) -> _EvaluationEntry:
-    return _EvaluationEntry(record["time"], list(_stage_files(record).values()))
+    return _EvaluationEntry(record["time"], list(stage_files(record).values()))
 
 
 def _eval_key_of(file: str) -> EvalKey:
@@ -269,11 +280,20 @@ class RunFolder:
         """Stores a stage of an evaluation."""
         self.store.write_json(self._result_path("stages", step, name), stage)
 
+    def pack_notes(self) -> list[PackNote]:
+        """The notes of the packs that brought this run without samples."""
+        lost = "Intervals with this run do not allow for sampling error. Delete it, and unpack its pack again."
+        return list(
+            filter(None, self.store.records(f"{self.path}/packed", PACK_NOTE, PackNote.model_validate, lost).values())
+        )
+
     def _stage_rows(self, eval_key: EvalKey, file: str, count: int) -> list[dict[str, Any]]:
         """All of an evaluation's rows or none, since a part would pass for the whole."""
         stage = self.store.read_json_if_valid(f"{self.path}/{file}")
         if stage and len(stage["rows"]) >= count:
             return list(stage["rows"][:count])
+        if any(eval_key in note.without_samples for note in self.pack_notes()):
+            return []
         consequence = "Its samples are left out."
         if eval_key[0] in self.checkpoint_steps():
             record = self.store.url(self._result_path("evaluations", *eval_key))
@@ -284,7 +304,7 @@ class RunFolder:
     def samples(self, eval_key: EvalKey, *, token_ids: bool = True) -> list[dict[str, Any]]:
         """An evaluation's samples with their scores. A further metric has none."""
         record = self.evaluation(eval_key)
-        files = _stage_files(record)
+        files = stage_files(record)
         if not files:
             return []
         count = record["settings"]["samples"]

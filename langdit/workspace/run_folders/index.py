@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from langdit.sweep.run import FIRST_GENERATION, Run
+from langdit.text import slug
 from langdit.workspace.run_folders.folder import RUN_FILE, STATE_FILE, RunFolder, RunLabel
 from langdit.workspace.stores.base import Store
 from langdit.workspace.stores.documents import warn_of_damage
@@ -17,6 +18,11 @@ def folder_ending(run: Run) -> str:
     """How the name of a run's folder ends, unless the user has renamed it."""
     ending = f"-seed{run.seed}-{run.run_id[:8]}"
     return ending if run.generation == FIRST_GENERATION else f"{ending}-{run.generation}"
+
+
+def folder_path(run: Run) -> str:
+    """Where a new folder for the run is made."""
+    return f"trials/{slug(run.variant)}{folder_ending(run)}"
 
 
 def _short_id(name: str) -> str | None:

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
 from langdit.workspace.stores.base import Store
@@ -60,6 +60,12 @@ class Journal:
     def append(self, step: int, attempt: int, values: Mapping[str, float]) -> None:
         """Adds a step's values. They are stored by the next `flush`, which another thread may call."""
         self._unsaved.append(JournalEntry(step=step, attempt=attempt, time=time.time(), values=dict(values)))
+
+    def extend(self, entries: Iterable[JournalEntry]) -> None:
+        """Stores entries from elsewhere, as far as they go beyond the last step that is logged here."""
+        last = max((entry["step"] for entry in self.read()), default=0)
+        self._unsaved.extend(entry for entry in entries if entry["step"] > last)
+        self.flush()
 
     def flush(self) -> None:
         """Stores what has been appended."""

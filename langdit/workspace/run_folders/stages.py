@@ -8,6 +8,9 @@ On a chain, the perfect denoiser has samples and a likelihood too, from the chec
 The number of samples is no part of a name: a stage holds the first so many, and more are added to it.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from langdit.config.dotted import flatten
 from langdit.config.evaluations import Evaluation
 from langdit.values import fingerprint
@@ -40,3 +43,11 @@ def stage_name(stage: str, evaluation: Evaluation, scorer_revision: str = "") ->
 def held_out_stages(evaluation: Evaluation) -> list[str]:
     """The stages of an evaluation that read held-out rows, and need no samples."""
     return ["likelihood", "bounds", "curves"] if evaluation.ode_rows else ["likelihood", "curves"]
+
+
+def stages_of(record: Mapping[str, Any]) -> list[str]:
+    """The files of all the stages that a stored evaluation and its further metrics may have, relative to its run."""
+    evaluation = Evaluation.model_validate(record["settings"])
+    kinds = (*held_out_stages(evaluation), "perfect_samples", "perfect_likelihood")
+    names = [*record.get("stages", {}).values(), *(stage_name(kind, evaluation) for kind in kinds)]
+    return [f"stages/{record['step']:09d}-{name}.json" for name in names]

@@ -57,7 +57,7 @@ def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
     state = folder.state()
     checkpoints = folder.checkpoint_steps()
     # An evaluation proves that its step was reached, even if the checkpoints have been deleted to save space.
-    step = max([*checkpoints, *(step for step, _ in times)], default=0)
+    step = max([state.reached, *checkpoints, *(step for step, _ in times)])
     needs_repair = any(damaged <= run.furthest_step for damaged in state.redo)
     status: State = "new"
     if step >= run.furthest_step and times.keys() >= run.required_evals.keys() and not needs_repair:

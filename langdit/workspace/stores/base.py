@@ -1,5 +1,6 @@
 """Files that appear whole or not at all. fsspec reads and lists them; it has no atomic write, so that is ours."""
 
+import errno
 import os
 import re
 import shutil
@@ -8,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
@@ -193,6 +194,31 @@ class Store(ABC):
                 record = None
             self._parsed[file] = stamps[file], record
         return {file.removeprefix(f"{path}/"): self._parsed[file][1] for file in stamps}
+
+
+class ReadOnlyStore(Store):
+    """A store that is no file system, and refuses every change."""
+
+    def __init__(self, root: str) -> None:
+        super().__init__(root, None, "")
+
+    def _refuse(self, path: str) -> NoReturn:
+        raise OSError(errno.EROFS, "The workspace is open for reading only", self.url(path))
+
+    def write(self, path: str, data: bytes) -> None:
+        self._refuse(path)
+
+    def create(self, path: str, data: bytes) -> None:
+        self._refuse(path)
+
+    def writing(self, path: str) -> AbstractContextManager[Path]:
+        self._refuse(path)
+
+    def delete(self, path: str) -> None:
+        self._refuse(path)
+
+    def move(self, source: str, target: str) -> None:
+        self._refuse(source)
 
 
 def _sync(path: Path) -> None:

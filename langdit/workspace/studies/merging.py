@@ -1,7 +1,7 @@
 """The runs of several studies as one list, for `analysis.load` and MLflow. No study is read this way."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.run import Run
@@ -51,13 +51,7 @@ class RecordedRuns:
     def of(cls, studies: Sequence[Study]) -> "RecordedRuns":
         """Merges the studies in the order in which they last ran."""
         plans = [plan for study in sorted(studies, key=lambda study: study.last_run) for plan in study.plans]
-        requests = []
-        for plan in plans:
-            # A round of samples replaces a run's evaluations, and the earlier ones are results too.
-            for number, added in enumerate(plan.rounds):
-                if added.samples:
-                    requests += replace(plan, rounds=plan.rounds[:number]).runs
-            requests += plan.runs
+        requests = [run for plan in plans for version in plan.versions for run in version.runs]
         current_keys = _current_keys(plans)
         latest_generations = {run.address: run.generation for run in requests}
         recorded = cls([], [])

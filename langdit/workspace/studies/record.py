@@ -2,27 +2,22 @@
 
 import re
 import shlex
-import unicodedata
 from collections import Counter
 from typing import Any
 
 from langdit.config.source_files import DICTIONARY, SourceFiles
+from langdit.config.sources import commit_decision
 from langdit.errors import InputError
-from langdit.registry.plugin import STORED_FILES, Plugin
+from langdit.registry.plugin import STORED_FILES, DeclaredFile, Plugin
 from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides
-from langdit.sweep.run import Run
+from langdit.sweep.run import Run, RunKey
+from langdit.text import slug
 from langdit.values import Settings
 from langdit.workspace.run_folders.plugin_copies import declared_files
 from langdit.workspace.stores.base import Store
 
 RECORD_NAME = r"[0-9a-f]{16}\.json"
-
-
-def slug(name: str) -> str:
-    """A name as part of a file's name. Several names share a slug, so nothing is ever found by it."""
-    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    return re.sub(r"[^\w.,=-]+", "_", plain).strip("._=-")[:80] or "unnamed"
 
 
 def default_name(sweep_name: str, study_id: str) -> str:
@@ -68,6 +63,13 @@ class Study(Settings):
     """None if its files were not stored. It can then be read and removed, and its command continues it."""
 
     @property
+    def decisions(self) -> list[str]:
+        """The names of the workspace's decisions that further seeds must share with its runs."""
+        runs = [run for plan in self.plans for run in plan.variants.values()]
+        names = {f"micro-batch-{run.sizing.name}" for run in runs if run.sizing}
+        return sorted(names | {commit_decision(source.data) for run in runs for source in run.sources.values()})
+
+    @property
     def unique_name(self) -> str:
         """A name that stays its own when workspaces are copied together."""
         return f"{self.name}-{self.id[:8]}"
@@ -88,6 +90,30 @@ class Study(Settings):
         return list(self.request.sources.plugins.values()) if self.request else []
 
     @property
+    def plugin_modules(self) -> list[Plugin]:
+        """Its plugins, with every module of their groups."""
+        return [module for plugin in self.plugins for module in (plugin, *plugin.group)]
+
+    @property
+    def input_files(self) -> list[DeclaredFile]:
+        """Its plugins' files and its starting weights, of which the workspace has copies."""
+        files = [file for plugin in self.plugins for file in plugin.data.values()]
+        return files + [run.start.file for plan in self.plans for run in plan.variants.values() if run.start.file]
+
+    @property
+    def outside_files(self) -> list[DeclaredFile]:
+        """Its files of outside samples, of which the workspace has copies too."""
+        return [samples.file for plan in self.plans for samples in plan.outside]
+
+    @property
+    def outside_scores(self) -> list[str]:
+        """The paths of its outside samples' figures, whether or not they are stored yet."""
+        scorings = (
+            scoring for plan in self.plans if plan.outside for each in plan.versions for scoring in each.scorings
+        )
+        return sorted({scoring.stored_at for scoring in scorings})
+
+    @property
     def needed_runs(self) -> list[Run]:
         """The runs that its figures rest on. A finding or a best value also reads those that `--only` left out."""
         runs = []
@@ -95,6 +121,14 @@ class Study(Settings):
             reads_the_whole = plan.comparisons or any(run.grid for run in plan.runs)
             runs += plan.whole.runs if reads_the_whole else plan.runs
         return [run for run in runs if run.generation is not None]
+
+    @property
+    def requests(self) -> list[list[Run]]:
+        """For each needed run, all that the study has asked of it in any round. A parent comes before its children."""
+        by_key: dict[RunKey, list[Run]] = {run.key: [] for run in self.needed_runs}
+        for run in (run for plan in self.plans for version in plan.whole.versions for run in version.runs):
+            by_key.get(run.key, []).append(run)
+        return sorted(by_key.values(), key=lambda runs: runs[0].first_step)
 
 
 class Studies:
