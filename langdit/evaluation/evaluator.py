@@ -41,7 +41,7 @@ from langdit.training.checkpoint_repair import DamagedCheckpointError
 from langdit.training.distributed import DistributedContext
 from langdit.training.trainer import device_provenance
 from langdit.workspace.run_folders.folder import RunFolder
-from langdit.workspace.run_folders.stages import held_out_stages, stage_name
+from langdit.workspace.run_folders.stages import WITHHELD, held_out_stages, stage_name
 from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.token_files import token_columns
 from langdit.workspace.workspace import Workspace
@@ -140,7 +140,7 @@ class _CheckpointEvaluator:
         held_out = self.held_out(evaluation)
         samples = self._samples(names["samples"], evaluation)
         drawn = samples["rows"][: evaluation.samples]
-        tokens = [row["token_ids"] for row in drawn]
+        tokens = self._tokens_of(drawn, evaluation)
         scores = self._scores(names["scores"], evaluation, tokens)
 
         metrics = measure(self._sample_scorer.samples(tokens, scores["rows"][: len(tokens)], evaluation))
@@ -176,10 +176,18 @@ class _CheckpointEvaluator:
             values = {TRUE_NLL: truth, metric.name: nelbo - truth}
         else:
             stored = self._stored_samples((self._step, evaluation.id), metric)
-            values = self._references.measure([each["token_ids"] for each in stored], evaluation, [metric], stored)
+            values = self._references.measure(self._tokens_of(stored, evaluation), evaluation, [metric], stored)
             values |= self._references.values(evaluation, [metric]) | self._perfect_values(evaluation, metric)
         record = {"metrics": values, "seconds": time.perf_counter() - started}
         self._write_evaluation(eval_key, evaluation, record, f"Measured {metric.name} at step {self._step}")
+
+    def _tokens_of(self, samples: Sequence[Mapping[str, Any]], evaluation: Evaluation) -> list[list[int]]:
+        """The samples' ids, with the prompts that a pack has withheld."""
+        rows = [sample["token_ids"] for sample in samples]
+        if rows[0][0] != WITHHELD:
+            return rows
+        prompts = self._corpus.held_out_at(evaluation.seed, range(len(rows)))[:, : evaluation.prompt_tokens].tolist()
+        return [prompt + row[len(prompt) :] for prompt, row in zip(prompts, rows, strict=True)]
 
     def _true_nll(self, evaluation: Evaluation) -> float:
         rows = self._corpus.held_out_rows(evaluation.seed, evaluation.nelbo_rows)

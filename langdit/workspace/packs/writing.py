@@ -30,7 +30,7 @@ from langdit.workspace.run_folders.folder import (
     stage_files,
 )
 from langdit.workspace.run_folders.index import folder_path
-from langdit.workspace.run_folders.stages import stages_of
+from langdit.workspace.run_folders.stages import WITHHELD, stages_of
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.stores.documents import MARKER, DamagedFileError, encode_json
 from langdit.workspace.studies.record import Study
@@ -72,6 +72,15 @@ def _refuse_credentials(study: Study) -> None:
                         f"{plugin.user_path(name)}:{number}: the study's copy of this plugin holds a URI's "
                         "credentials, so it is not packed. `langdit export` shares its results without code."
                     )
+
+
+def _without_prompt(row: dict[str, Any], prompt_tokens: int) -> dict[str, Any]:
+    """A sample or its score without its prompt, which is text of the corpus. An evaluation puts it back."""
+    if prompt_tokens and "token_ids" in row:
+        row["token_ids"][:prompt_tokens] = [WITHHELD] * prompt_tokens
+    if prompt_tokens and "prompt" in row:
+        row["prompt"] = ""
+    return row
 
 
 class _Packer:
@@ -167,7 +176,7 @@ class _Packer:
         records = {eval_key: self._evaluation(folder, eval_key, stored[0]) for eval_key in eval_keys}
         for (step, name), record in records.items():
             self._archive.add_document(f"{path}/evaluations/{step:09d}-{name}.json", record)
-        self._without_samples[portable.run_id] = self._add_stages(folder, path, records)
+        self._without_samples[portable.run_id] = self._add_stages(folder, portable, records)
         if self._contents.training_curves and (
             rows := [row for row in folder.journal.read() if row["step"] <= last_step]
         ):
@@ -186,24 +195,22 @@ class _Packer:
             record["token_files"] = describe_token_files(self._store, data_key, stored.row.get("data_checksum"))
         return record
 
-    def _add_stages(self, folder: RunFolder, path: str, records: Mapping[EvalKey, Mapping[str, Any]]) -> list[EvalKey]:
+    def _add_stages(self, folder: RunFolder, run: Run, records: Mapping[EvalKey, Mapping[str, Any]]) -> list[EvalKey]:
         """Adds the evaluations' stages, and gives the evaluations whose samples are not among them."""
         evaluations = {eval_key: record for eval_key, record in records.items() if "settings" in record}
-        counts: dict[str, int] = {}
-        for record in evaluations.values() if self._contents.samples else ():
-            if record["settings"].get("prompt_tokens"):
-                self._warn("Samples that continue a prompt are left out, since the prompts are text of the corpus.")
-                continue
-            for file in stages_of(record):
-                counts[file] = max(counts.get(file, 0), record["settings"]["samples"])
+        by_count = sorted(evaluations.values(), key=lambda record: record["settings"]["samples"])
+        settings = {file: record["settings"] for record in by_count for file in stages_of(record)}
         added = set()
-        for file, count in sorted(counts.items()):
+        for file in sorted(settings) if self._contents.samples else ():
             if stage := self._store.read_json_if_valid(f"{folder.path}/{file}"):
                 # Another study may have added rows, and each time a line of provenance.
                 stage["provenance"] = list({fingerprint(each): each for each in stage.get("provenance", ())}.values())
                 if "rows" in stage:
-                    del stage["rows"][count:]
-                self._archive.add(f"{path}/{file}", encode_json(stage))
+                    prompt_tokens = 0 if run.data.is_markov else settings[file].get("prompt_tokens", 0)
+                    stage["rows"] = [
+                        _without_prompt(row, prompt_tokens) for row in stage["rows"][: settings[file]["samples"]]
+                    ]
+                self._archive.add(f"{folder_path(run)}/{file}", encode_json(stage))
                 added.add(file)
         return [key for key, record in evaluations.items() if not added.issuperset(stage_files(record).values())]
 

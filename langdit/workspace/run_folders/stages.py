@@ -15,6 +15,8 @@ from langdit.config.dotted import flatten
 from langdit.config.evaluations import Evaluation
 from langdit.values import fingerprint
 
+WITHHELD = -1
+"""Stands for each token of a prompt in samples that came in a pack."""
 _SAMPLING = ("sampler", "sampler_options", "sampler_plugin", "nfe", "temperature", "seed", "self_cond", "prompt_tokens")
 DEPENDS_ON = {
     "samples": _SAMPLING,
