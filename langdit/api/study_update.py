@@ -135,7 +135,8 @@ def _seeds_left_out(workspace: Workspace, plan: SweepPlan, studies: Sequence[Stu
     """The seeds at which other studies have results of the same variants. Picking among those can make any finding."""
 
     def variant_of(owner: SweepPlan, run: Run) -> tuple[object, ...]:
-        return owner.name, owner.scale, owner.variants[run.variant].variant_key, run.search
+        sweep = plan.name if owner.name in plan.builds_on else owner.name
+        return sweep, owner.scale, owner.variants[run.variant].variant_key, run.search
 
     own: dict[tuple[object, ...], set[int]] = {}
     for name, run in plan.variants.items():

@@ -34,6 +34,8 @@ class SweepPlan:
     """The variants that `--only` selects, or None for all."""
     until: Until | None = None
     outside: tuple[OutsideSamples, ...] = ()
+    builds_on: tuple[str, ...] = ()
+    """The sweeps of the studies that it takes its ladder from."""
     file_hashes: Mapping[str, str] = field(default_factory=dict)
     """The content hashes of the local corpus, tokenizer and scorer, which stand in for files that are gone."""
     plugins: Annotated[tuple[Plugin, ...], Field(exclude=True)] = ()

@@ -246,6 +246,7 @@ def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: 
         plugins=plugins,
         file_hashes=hasher.found,
         until=until,
+        builds_on=design.builds_on,
         outside=_outside_samples(design, variants, hasher, sources),
     )
 

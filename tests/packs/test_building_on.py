@@ -65,5 +65,10 @@ def test_a_new_variant_against_runs_without_samples_says_what_its_interval_lacks
     assert "no sampling error is allowed for in mine vs R2" in output
 
 
+def test_seeds_that_the_studys_rounds_added_are_not_left_out_in_silence(author):
+    run_here(author.sweep(until={"within": "0.01%", "max_seeds": 3, "max_samples": 6}), "--name", "study")
+    assert "--seeds 1,2,3 takes them in" in run_here(write(author.folder, {"ladder": "study"}))[0]
+
+
 def test_a_name_that_is_neither_a_study_nor_a_file_is_refused(author):
     assert "mine.yaml:1: there is no sweep file 'study'" in refused("sweep", "plan", write(author.folder, MINE))

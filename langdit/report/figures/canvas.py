@@ -127,7 +127,7 @@ class Canvas:
         for _, values, style in self.outside:
             if metric.name in values:
                 value = values[metric.name]
-                axes.axhline(value, **style, markevery=[1])
+                axes.axhline(value, **style, markevery=[1], clip_on=False)
                 if not math.isnan(error := values.get(f"{metric.name}_se", math.nan)):
                     error *= value if metric.logarithmic else 1
                     axes.axhspan(value - error, value + error, color=style["color"], alpha=0.08, linewidth=0)

@@ -47,6 +47,8 @@ class Design:
         self.common: list[Layer] = []
         """The settings of every variant."""
         self._of_studies: list[Layer] = []
+        self.builds_on = tuple(str(file.name or path.stem) for path, file in files.items() if path in bases)
+        """The sweeps of the studies that it takes its ladder from."""
         self.rungs: dict[str, Layer] = {}
         self.full = ""
         """The rung that removals and crossings start from."""
