@@ -21,7 +21,9 @@ def duration(seconds: float) -> str:
 
 
 def file_size(count: float) -> str:
-    """Formats a number of bytes in MB or GB."""
+    """Formats a number of bytes in kB, MB or GB."""
+    if count < 1e5:
+        return f"{count / 1e3:.0f} kB"
     return f"{count / 1e6:,.1f} MB" if count < 1e9 else f"{count / 1e9:,.1f} GB"
 
 

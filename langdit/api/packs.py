@@ -38,7 +38,7 @@ def pack_study(workspace: Workspace, study: Study, out: Path, contents: Contents
     return write_pack(workspace, study, out, contents, variances)
 
 
-def has_plugins(study: Study) -> bool:
+def _has_plugins(study: Study) -> bool:
     """Whether planning the study would run code. Its files count too, since they could list any installed module."""
     texts = study.request.sources.texts if study.request else {}
     return bool(study.plugins) or any(parse_document(text, path).get("plugins") for path, text in texts.items())
@@ -70,7 +70,7 @@ def _as_own(workspace: Workspace, packed: Study, name: str, trusted: bool) -> St
     is_named = study.is_named or name != study.name
     command = study.command
     if study.request:
-        study.request.sources.is_trusted = trusted or not has_plugins(study)
+        study.request.sources.is_trusted = trusted
         command = study.request.command(name, is_named)
     times = {"created": time.time(), "last_run": 0.0}
     return study.model_copy(update={"id": study_id, "name": name, "is_named": is_named, "command": command, **times})
@@ -84,7 +84,10 @@ def unpack_study(workspace: Workspace, path: Path, name: str | None, trusted: bo
     _refuse_taken_name(workspace, name)
     _refuse_without_room(workspace, pack)
     pack.store.verify()
-    has_plugins(pack.study)  # It refuses files that are not YAML.
+    trusted = trusted or not _has_plugins(pack.study)
+    for run in pack.study.needed_runs:
+        if workspace.is_locked(run.run_id):
+            raise InputError(f"{run.label} is running in {workspace.location}. Unpack once it has ended.")
     # Until the record is written, the shared lock keeps `rm` and `prune` from what only this study needs.
     with workspace.writable(say), workspace.locks.shared(STARTING):
         study = _as_own(workspace, pack.study, name, trusted)

@@ -163,8 +163,15 @@ def plans_of(
         for key, value in plan.file_hashes.items()
     }
     plan = partial(plan_sweeps, request.references, replace(request.overrides, only=None), hashes, sources)
+    # Where an input was found last time is only a hint, since that file may have changed.
+    hints = sources.moved
+    sources.moved = {}
     plans = plan()
-    return plan() if find_moved_inputs(plans, sources, inputs, studies) else plans
+    sources.moved = find_moved_inputs(plans, hints, inputs, studies)
+    for entry, value in plans[0].file_hashes.items():
+        if any(old in entry for old in sources.moved):
+            sources.file_hashes[entry] = value
+    return plan() if sources.moved else plans
 
 
 def _as_asked(stored: SweepPlan, asked: SweepPlan, has_within: bool) -> SweepPlan:

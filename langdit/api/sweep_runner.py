@@ -20,13 +20,15 @@ from langdit.sweep.warnings import planned_warnings
 from langdit.text import duration, listed
 from langdit.workspace.cleanup.removals import set_aside
 from langdit.workspace.locks import STARTING
-from langdit.workspace.run_folders.status import run_status
+from langdit.workspace.run_folders.status import is_stranded, run_status
 from langdit.workspace.studies.record import Request, Study
 from langdit.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
     from langdit.api.result import Result
     from langdit.report.summary import Summary
+
+_MOST_NAMED = 4
 
 
 def _reopened(plan: SweepPlan, retrained: Collection[str]) -> SweepPlan:
@@ -82,7 +84,8 @@ class SweepRunner:
             self._displaced = update.displaced
             self._announce(update.former_name)
             if self._retrained:
-                self._start_new_generations()
+                self._retrain()
+            self._restart_stranded_runs()
             summaries, failures = self._run_rounds()
 
         from langdit.api.result import Result
@@ -114,15 +117,27 @@ class SweepRunner:
         for warning in planned_warnings(self._plans):
             say(f"Warning: {warning}", "yellow")
 
-    def _start_new_generations(self) -> None:
+    def _retrain(self) -> None:
         if self._workspace.locks.is_shared(self._study.id):
             raise InputError(f"--retrain: another sweep is training {shlex.quote(self._study.name)}. Stop it first.")
-        before = [run for plan in self._study.plans for run in plan.whole.runs]
         selected = [run for plan in self._plans for run in plan.runs]
-        run_ids = {run.run_id for run in selected if (run.tuning_for or run.variant) in self._retrained}
+        self._start_new_generations(
+            {run.run_id for run in selected if (run.tuning_for or run.variant) in self._retrained}
+        )
+
+    def _restart_stranded_runs(self) -> None:
+        """Training on this machine gives other weights, which must not join the results that a pack has brought."""
+        stranded = [run for run in distinct_runs(self._plans) if is_stranded(run, self._workspace.find_run(run))]
+        if stranded:
+            labels = listed([run.label for run in stranded], _MOST_NAMED)
+            say(f"{labels} came in a pack without a checkpoint to go on from, and will be trained from the start.")
+            self._start_new_generations({run.run_id for run in stranded})
+
+    def _start_new_generations(self, run_ids: Collection[str]) -> None:
+        before = [run for plan in self._study.plans for run in plan.whole.runs]
         plans = with_generations(self._workspace, self._study.plans, run_ids)
         after = {run.key for plan in plans for run in plan.whole.runs}
-        self._replaced = [run for run in before if run.key not in after]
+        self._replaced += [run for run in before if run.key not in after]
         self._study = self._study.model_copy(update={"plans": tuple(_reopened(plan, run_ids) for plan in plans)})
 
     def _check_time(self, unfinished: Sequence[Run], cluster_room: int | None) -> None:

@@ -10,7 +10,7 @@ from langdit.cli.options import TrustStoredPlugins, WorkspaceOption, existing_wo
 from langdit.console import print_line, print_unbroken, say
 from langdit.files import user_path
 from langdit.sweep.planner import Overrides
-from langdit.text import file_size
+from langdit.text import file_size, listed
 from langdit.workspace.stores.locations import DEFAULT_WORKSPACE
 
 
@@ -59,8 +59,10 @@ def unpack(
         say(f"Warning: {label} differs: {reason}. The workspace's own stays.", "yellow")
     if merged.not_taken:
         say("The study reads the workspace's own runs, so its figures may differ from the pack's.", "yellow")
-    for needed in dict.fromkeys(map(str, local_inputs(study.runs))):
-        say(f"To train or evaluate more, it needs {needed}. `sweep run` takes any path with those contents as --input.")
+    for packed, own in merged.other_commits.items():
+        say(f"Warning: its runs read a hub data set at commit {packed}, and new runs here would read {own}.", "yellow")
+    if needed := list(dict.fromkeys(map(str, local_inputs(study.runs)))):
+        say(f"More runs need {listed(needed)}. `sweep run` takes any path with the same contents as --input.")
     if study.request and not study.request.sources.is_trusted:
         say(
             "Its plugins have not run. Read them in the pack's folder files/; `sweep run` takes --trust-stored-plugins."

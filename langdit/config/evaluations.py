@@ -50,6 +50,11 @@ class Evaluation(Settings):
         return fingerprint(flatten(self, skip_defaults=True))
 
     @property
+    def keeps_special_tokens(self) -> bool:
+        """Whether the scorer reads a sample's special tokens, such as EOS."""
+        return self.protocol != "paper"
+
+    @property
     def label(self) -> str:
         """A readable name that is valid in MLflow's metric keys. It ends in part of the id, to be unique."""
         scorer = "local" if self.scorer.startswith("sha256:") else self.scorer.rpartition("/")[2]

@@ -71,13 +71,14 @@ class SourceFiles(BaseModel):
     """For the sweep file of each study that `ladder` names, that study's options."""
     moved: dict[str, str] = {}
     """For a corpus, tokenizer or scorer that is not where it was, a path that has the same contents."""
+    file_hashes: dict[str, str] = {}
+    """The content hashes of the places that have `moved`, and of all that a study under `ladder` reads."""
     is_trusted: bool = True
     """False if it came from a pack with plugins, until the user has said that those may run."""
     _fetch: Fetch | None = PrivateAttr(None)
     _find_study: Callable[[str], BaseStudy | None] | None = PrivateAttr(None)
     _earlier_weights: dict[Path, StoredWeights] = PrivateAttr(default_factory=dict)
     _earlier_outside: dict[Path, DeclaredFile] = PrivateAttr(default_factory=dict)
-    _base_hashes: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @property
     def fetch(self) -> Fetch | None:
@@ -111,12 +112,12 @@ class SourceFiles(BaseModel):
         base = self._find_study(name) if self._find_study else None
         if base is None:
             return None
-        for field in ("paths", "texts", "plugins", "plugin_places", "declared", "weights", "bases"):
+        for field in ("paths", "texts", "plugins", "plugin_places", "declared", "weights", "bases", "file_hashes"):
             getattr(self, field).update(getattr(base.sources, field))
         self.bases[base.path] = base.options
         self.is_trusted = self.is_trusted and base.sources.is_trusted
         self._fetch = self._fetch or base.sources.fetch
-        self._base_hashes |= base.file_hashes
+        self.file_hashes |= base.file_hashes
         return base.path
 
     @property
@@ -124,7 +125,7 @@ class SourceFiles(BaseModel):
         """The entries of `ContentHasher.found` that let files which it knows of be gone."""
         places = [f"train.init_from.path:{path}" for path in (*self.weights, *self._earlier_weights)]
         places += [f"outside:{path}" for path in (*self.outside, *self._earlier_outside)]
-        return self._base_hashes | dict.fromkeys(places, "")
+        return self.file_hashes | dict.fromkeys(places, "")
 
     def hold_sweep(self, document: Mapping[str, Any]) -> None:
         """Keeps a sweep that was given as a dictionary, as if it were a file called `DICTIONARY`."""

@@ -19,7 +19,7 @@ from langdit.evaluation.model_evaluator import Sharder
 from langdit.evaluation.references import References
 from langdit.evaluation.sample_scorer import SampleScorer
 from langdit.evaluation.textfiles import Entry
-from langdit.evaluation.texts import ids_under
+from langdit.evaluation.texts import as_generated
 from langdit.evaluation.truth import transition_features, transition_kl_of_any_lengths, true_scores
 from langdit.registry.metrics import METRICS, TRANSITION_KL, why_no_distance
 from langdit.sweep.outside import Scoring
@@ -28,6 +28,8 @@ from langdit.training.trainer import device_provenance
 from langdit.workspace.run_folders.folder import MANIFEST
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
+
+_NEARLY_ALL = 0.9
 
 
 def _tokenizer(workspace: Workspace, scoring: Scoring) -> Tokenizer:
@@ -51,7 +53,7 @@ def measure_outside(
 ) -> tuple[dict[str, Any], list[Sample]]:
     """Gives the record of the built-in metrics, and the samples from which a plugin's are computed.
 
-    The texts are scored as they stand. Their tokens are those of the sweep's tokenizer, so entropies can be compared.
+    Their tokens are those of the sweep's tokenizer, so that entropies can be compared.
     """
     run = scoring.runs[0]
     evaluation = scoring.evaluation
@@ -59,12 +61,12 @@ def measure_outside(
     distributed = DistributedContext(0, 1, torch.device("cuda", 0) if has_gpu else torch.device("cpu"))
     tokenizer = _tokenizer(workspace, scoring)
     scorer = SampleScorer(tokenizer, scorers, Sharder(distributed, lambda: False), distributed.device, 1.0)
-    rows = ids_under(tokenizer, entries)
+    rows, texts = zip(*as_generated(tokenizer, entries, evaluation.keeps_special_tokens), strict=True)
     if evaluation.scorer == TRUTH:
         outputs = [_by_the_chain(tokenizer, ids) for ids in rows]
     else:
-        outputs = scorer.outputs([Passage(entry.text) for entry in entries], evaluation)
-    samples = [Sample(ids, entry.text, *each.score) for ids, entry, each in zip(rows, entries, outputs, strict=True)]
+        outputs = scorer.outputs([Passage(text) for text in texts], evaluation)
+    samples = [Sample(ids, text, *each.score) for ids, text, each in zip(rows, texts, outputs, strict=True)]
     if not any(sample.scored_tokens for sample in samples):
         raise InputError("no text has two tokens or more, so there is nothing to score.")
 
@@ -84,6 +86,7 @@ def measure_outside(
         "metrics": values,
         "samples": len(samples),
         "lengths": [fmean(lengths), min(lengths), max(lengths)],
+        "fills_the_context": max(each.scored_tokens for each in samples) >= _NEARLY_ALL * scorer.context(evaluation),
         "scorer_revision": scorer.revision(evaluation),
         "provenance": device_provenance(distributed.device),
     }

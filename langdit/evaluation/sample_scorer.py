@@ -1,5 +1,6 @@
 """Scores rows of a model's tokens. Each passage goes through the scorer once, whatever is read from it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from os.path import commonprefix
 from pathlib import Path
@@ -56,8 +57,12 @@ class SampleScorer:
         files = "" if evaluation.scorer.startswith("sha256:") else self._scorers[evaluation.scorer].name
         return f"{files}+bos" if self._scorer(evaluation).bos is not None else files
 
+    def context(self, evaluation: Evaluation) -> float:
+        """The most tokens of a text that the scorer reads."""
+        return math.inf if evaluation.scorer == TRUTH else self._scorer(evaluation).context or math.inf
+
     def _passage(self, row: Sequence[int], evaluation: Evaluation) -> Passage:
-        keep_special = evaluation.protocol != "paper"
+        keep_special = evaluation.keeps_special_tokens
         whole = self._tokenizer.decode(row, keep_special)
         start = self._tokenizer.decode(row[: evaluation.prompt_tokens], keep_special)
         # The prompt may end inside a character, which then belongs to the text.

@@ -69,7 +69,7 @@ class Scorer:
             raise InputError(f"{self._name} lacks weights, such as {min(report['missing_keys'])}.")
         _speed_up_gpt2_layers(self._model)
         self._batch_tokens = _CPU_BATCH_TOKENS
-        self._context = getattr(self._model.config, "max_position_embeddings", None)
+        self.context = getattr(self._model.config, "max_position_embeddings", None)
         self._byte_level = isinstance(self._tokenizer.backend_tokenizer.decoder, ByteLevel)
         self._added = {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
         bos = self._tokenizer.bos_token_id
@@ -88,7 +88,7 @@ class Scorer:
     @torch.no_grad()
     def _check_causal(self) -> None:
         """Changes the second half of a row, which must leave the states of the first half as they were."""
-        half = min(_TRIAL_TOKENS, self._context or _TRIAL_TOKENS) // 2
+        half = min(_TRIAL_TOKENS, self.context or _TRIAL_TOKENS) // 2
         row = np.random.default_rng(0).integers(self._rows, size=2 * half).tolist()
         changed = row[:half] + [(token + 1) % self._rows for token in row[half:]]
         (losses,), before = self._forward([row])
@@ -126,7 +126,7 @@ class Scorer:
 
     def encode(self, text: str) -> list[int]:
         """Gives the scorer's own ids of a text, up to its context length."""
-        return list(self._tokenizer(text, add_special_tokens=False)["input_ids"][: self._context])
+        return list(self._tokenizer(text, add_special_tokens=False)["input_ids"][: self.context])
 
     def cut(self, text: str, tokens: int) -> str:
         """The start of the text that its first so many tokens cover."""
@@ -144,15 +144,15 @@ class Scorer:
         ids = encoded["input_ids"]
         first = sum(start < len(passage.prompt) for start, _ in encoded["offset_mapping"])
         added_space = first == 0 and "".join(encoded.tokens()[:1]).startswith(("▁", "Ġ")) and whole[:1] != " "
-        if self._context:  # A long prompt loses its start, down to half of the context, before the text loses its end.
+        if self.context:  # A long prompt loses its start, down to half of the context, before the text loses its end.
             length = len(ids) if self.bos is None else len(ids) + 1
-            cut = max(min(length - self._context, first - self._context // 2), 0)
+            cut = max(min(length - self.context, first - self.context // 2), 0)
             ids = ids[cut:]
             first -= cut
         if self.bos is not None and ids[:1] != [self.bos]:
             ids = [self.bos, *ids]
             first += 1
-        return _EncodedPassage(ids[: self._context], first, added_space)
+        return _EncodedPassage(ids[: self.context], first, added_space)
 
     def _bytes(self, token: int) -> int:
         """A token's UTF-8 bytes. Decoding it alone would miscount one that holds part of a character."""

@@ -1,6 +1,7 @@
 """Computes the metrics of texts from any file, for `langdit score`."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -54,11 +55,23 @@ def _decodes_to_texts(tokenizer: Tokenizer, entries: Sequence[Entry]) -> bool:
     return False
 
 
-def ids_under(tokenizer: Tokenizer, entries: Sequence[Entry]) -> list[list[int]]:
-    """The entries' ids without padding: their own if those are this tokenizer's, and else their texts', encoded."""
+def as_generated(tokenizer: Tokenizer, entries: Sequence[Entry], keep_special: bool) -> list[tuple[list[int], str]]:
+    """Each entry's ids without padding, and its text to score, as if a model with this tokenizer had generated it.
+
+    The ids are the entries' own if those are this tokenizer's. A special token that a text spells out is that token.
+    """
     if all(_is_id_list(entry.record.get("token_ids")) for entry in entries) and _decodes_to_texts(tokenizer, entries):
-        return [tokenizer.without_padding(entry.record["token_ids"]) for entry in entries]
-    return [ids.tolist() for ids in tokenizer.encode([entry.text for entry in entries])]
+        rows = [entry.record["token_ids"] for entry in entries]
+        return [(tokenizer.without_padding(ids), tokenizer.decode(ids, keep_special)) for ids in rows]
+    special = {tokenizer.decode([token], True): token for token in tokenizer.special}
+    divider = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
+    found = []
+    for entry in entries:
+        pieces = divider.split(entry.text)
+        by_piece = ([special[piece]] if piece in special else tokenizer.encode([piece])[0].tolist() for piece in pieces)
+        ids = tokenizer.without_padding([token for tokens in by_piece for token in tokens])
+        found.append((ids, entry.text if keep_special else "".join(pieces[::2]) or entry.text))
+    return found
 
 
 def _own_ids(entries: Sequence[Entry], scorer_folder: Path, named: Tokenizer | None) -> list[list[int]]:

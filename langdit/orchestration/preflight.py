@@ -16,10 +16,11 @@ from langdit.orchestration.observer import Observer
 from langdit.orchestration.preparation import corpora_of
 from langdit.registry.plugin import Plugin
 from langdit.sweep.inputs import LocalInput, is_here, local_inputs
-from langdit.sweep.run import Run
+from langdit.sweep.run import PendingEval, Run
 from langdit.text import listed
 from langdit.training.checkpoint import Checkpoint, require_checkpoint
 from langdit.training.checkpoint_repair import schedule_repair
+from langdit.workspace.run_folders.folder import RunFolder
 from langdit.workspace.run_folders.status import RunStatus
 from langdit.workspace.stores.documents import DamagedFileError
 from langdit.workspace.workspace import Workspace
@@ -52,6 +53,21 @@ def find_restored_checkpoints(workspace: Workspace, runs: Sequence[Run]) -> None
                 folder.allow_probes(step)
 
 
+def _suggest_stored_count(folder: RunFolder, pending: PendingEval) -> None:
+    """Refuses an evaluation that cannot be made, if the run has it with another number of samples."""
+    for record in map(folder.evaluation, sorted(key for key in folder.eval_keys() if key[0] == pending.step)):
+        count = record.get("settings", {}).get("samples", pending.evaluation.samples)
+        if (
+            count != pending.evaluation.samples
+            and pending.evaluation.model_copy(update={"samples": count}).id == record["id"]
+        ):
+            raise InputError(
+                f"eval.samples: {folder.path.removeprefix('trials/')} was evaluated on {count:,} samples at step "
+                f"{pending.step}, and has no checkpoint there to draw {pending.evaluation.samples:,} from. Give --set "
+                f"eval.samples={count}, or train again with --retrain."
+            )
+
+
 def check_checkpoints(workspace: Workspace, run: Run, now: RunStatus) -> None:
     """Refuses a run that needs a checkpoint which was pruned or deleted, its own or its parent's."""
     folder = workspace.find_run(run)
@@ -59,17 +75,17 @@ def check_checkpoints(workspace: Workspace, run: Run, now: RunStatus) -> None:
     if folder and kept:
         with suppress(DamagedFileError):  # The worker repairs damage. A newer format is refused here.
             Checkpoint.of(folder, kept[-1]).manifest()
-    starts_again = not kept and now.step < run.furthest_step
     for eval_key, pending in run.required_evals.items():
-        is_gone = not starts_again and pending.step <= now.step and pending.step not in (*kept, *now.state.redo)
+        is_gone = pending.step <= now.step and pending.step not in (*kept, *now.state.redo)
         is_missing = is_gone and eval_key not in now.eval_keys
         if folder and is_missing and StoredStages(folder, pending.step).needs_checkpoint(pending):
+            _suggest_stored_count(folder, pending)
             require_checkpoint(folder, pending.step, "eval.steps")
 
     parent = workspace.find_parent(run)
     if parent is None or kept or run.first_step in parent.state().redo:
         return
-    if max(parent.checkpoint_steps(), default=0) > run.first_step or parent.state().reached >= run.first_step:
+    if max(parent.checkpoint_steps(), default=0) > run.first_step or (parent.state().reached or 0) >= run.first_step:
         require_checkpoint(parent, run.first_step, "train.continue_from")
     if run.first_step in parent.checkpoint_steps():
         with suppress(DamagedFileError):

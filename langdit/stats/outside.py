@@ -54,9 +54,10 @@ def outside_row(scoring: Scoring, stored: Mapping[str, Any] | None, results: Res
     for run, each in zip(scoring.runs, ours, strict=True):
         length = run.data.length - run.evaluations[0].prompt_tokens
         in_tokens = any(_is_alike(stored["lengths"][0], own) for own in (length, length - 2 * run.data.framing))
-        # A model's text may be cut into other tokens than it was generated in, so equal bytes count too.
+        # A model's text may be cut into other tokens than it was generated in, so equal bytes count too. Only
+        # the scored bytes are known, which say nothing once the scorer cuts a text.
         in_bytes = _is_alike(values["scored_bytes"] / count, each.mean["scored_bytes"] / each.mean["samples"])
-        lengths[length] = lengths.get(length, False) or in_tokens or in_bytes
+        lengths[length] = lengths.get(length, False) or in_tokens or (in_bytes and not stored["fills_the_context"])
     revisions = {
         revision for each in ours for revision in each.rows.get("scorer_revision", ()) if isinstance(revision, str)
     }

@@ -36,6 +36,8 @@ class SweepPlan:
     outside: tuple[OutsideSamples, ...] = ()
     builds_on: tuple[str, ...] = ()
     """The sweeps of the studies that it takes its ladder from."""
+    not_taken_over: Annotated[tuple[str, ...], Field(exclude=True)] = ()
+    """The keys, such as `tune`, that decide those studies' runs and that its own file lacks."""
     file_hashes: Mapping[str, str] = field(default_factory=dict)
     """The content hashes of the local corpus, tokenizer and scorer, which stand in for files that are gone."""
     plugins: Annotated[tuple[Plugin, ...], Field(exclude=True)] = ()

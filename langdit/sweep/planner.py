@@ -247,6 +247,7 @@ def _plan(design: Design, overrides: Overrides, hasher: ContentHasher, sources: 
         file_hashes=hasher.found,
         until=until,
         builds_on=design.builds_on,
+        not_taken_over=design.not_taken_over,
         outside=_outside_samples(design, variants, hasher, sources),
     )
 

@@ -156,7 +156,10 @@ def require_checkpoint(folder: RunFolder, step: int, asked_by: str) -> None:
     """Raises InputError unless the run has a checkpoint at the step. `asked_by` names the setting, for the message."""
     kept = folder.checkpoint_steps()
     if step not in kept:
+        advice = "It has none at all. Restore it, as from a pack with --checkpoints"
+        if kept:
+            advice = f"Kept steps: {', '.join(map(str, kept))}. Choose one of them"
         raise InputError(
             f"{asked_by} asks for step {step} of {folder.path.removeprefix('trials/')}, which has no checkpoint there. "
-            f"Kept steps: {', '.join(map(str, kept)) or 'none'}. Choose one of them, or train again with --retrain."
+            f"{advice}, or train again with --retrain."
         )

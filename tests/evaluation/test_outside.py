@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import shutil
 from collections import Counter
 from itertools import pairwise
 
@@ -14,6 +15,7 @@ from langdit.analysis import load
 from langdit.api.study_lookup import open_sweeps
 from langdit.api.summary import summarise
 from langdit.config.corpus.chain import default_chain
+from langdit.evaluation.texts import ScoreOptions, score_file
 from langdit.report.figures import draw_figures
 from langdit.sweep.planner import Overrides
 from tests.packs.support import LADDER, contrasts, files_of, members, ok
@@ -68,6 +70,29 @@ def test_a_variants_own_samples_get_its_figures_under_every_metric(sweep, tmp_pa
     figures = draw_figures(summary.findings)
     for name in ("frontier", "steps"):
         assert "MDLM_$1 (outside)" in [text.get_text() for text in figures[name][0].legends[0].texts]
+
+
+@pytest.mark.parametrize("protocol", ["paper", "mdlm"])
+def test_a_special_token_in_a_text_is_scored_as_the_protocol_says(sweep, tmp_path, workspace, scorer, protocol):
+    texts = ["the union<|endoftext|>is strong", "<|endoftext|>our people"]
+    write_lines(tmp_path / "theirs.jsonl", [{"text": text} for text in texts])
+    run_here(sweep({"eval.protocol": protocol}, outside={"theirs": "theirs.jsonl"}, seeds=[1]), "--only", "R1")
+    (row,) = summary_of(tmp_path / "tiny.yaml", workspace).findings.outside
+    if protocol == "paper":
+        write_lines(tmp_path / "read.jsonl", [{"text": text.replace("<|endoftext|>", "")} for text in texts])
+    else:
+        shutil.copy(tmp_path / "theirs.jsonl", tmp_path / "read.jsonl")
+    expected = score_file(tmp_path / "read.jsonl", None, ScoreOptions(str(scorer), protocol), print)
+    assert row.values["gen_ppl"] == pytest.approx(expected["gen_ppl"])
+    assert row.lengths == (15, 11, 19)
+
+
+def test_texts_that_the_scorer_cuts_to_our_length_are_still_said_to_be_longer(sweep, tmp_path, workspace):
+    path = sweep({"data.length": 64}, seeds=[1], ladder={"R1": {}})
+    run_here(path)
+    write_lines(tmp_path / "theirs.jsonl", [{"text": text * 3} for text in load(workspace).samples["text"]])
+    output, _ = run_here(sweep({"data.length": 64}, seeds=[1], ladder={"R1": {}}, outside={"theirs": "theirs.jsonl"}))
+    assert "its length differs" in output
 
 
 def test_texts_are_scored_as_score_does_and_say_how_they_differ_and_travel(sweep, tmp_path, workspace, scorer):

@@ -15,7 +15,7 @@ def write(folder, document, name="mine.yaml"):
 
 
 def test_a_study_gives_its_files_as_they_were_with_its_scale_seeds_and_settings(author, trained):
-    sweep = author.sweep()
+    sweep = author.sweep({"train.clip": 0.5})
     (author.folder / "other.yaml").write_text("base: mini.yaml\ntrain.steps: 8\n")
     run_here(sweep, "--name", "study", "--scale", "other.yaml", "--seeds", "5,6", "--set", "train.lr=0.01")
     for name in ("tiny.yaml", "other.yaml", "mini.yaml"):
@@ -70,5 +70,14 @@ def test_seeds_that_the_studys_rounds_added_are_not_left_out_in_silence(author):
     assert "--seeds 1,2,3 takes them in" in run_here(write(author.folder, {"ladder": "study"}))[0]
 
 
+def test_a_grid_that_is_not_taken_over_is_warned_of(author):
+    run_here(author.sweep(grid={"train.lr": [0.1, 0.01]}, seeds=[1], ladder={"R1": {}}), "--name", "study")
+    assert "a study with 'grid:'" in ok("sweep", "plan", write(author.folder, {"ladder": "study"}))
+    said = ok("sweep", "plan", write(author.folder, {"ladder": "study", "grid": {"train.lr": [0.1, 0.01]}}))
+    assert "2 distinct run(s), 2 done" in said
+    assert "taken over" not in said
+
+
 def test_a_name_that_is_neither_a_study_nor_a_file_is_refused(author):
+    assert "there is no sweep file" in refused("show", "~nobody-at-all/x.yaml")
     assert "mine.yaml:1: there is no sweep file 'study'" in refused("sweep", "plan", write(author.folder, MINE))

@@ -1,6 +1,7 @@
 """An unpacked study goes on as if it had run here, and nothing that was here changes."""
 
 import json
+import shlex
 import shutil
 from itertools import count
 
@@ -10,10 +11,12 @@ from safetensors.torch import save_file
 
 import langdit
 from langdit.analysis import load
+from langdit.config.sources import commit_decision
 from langdit.workspace.stores.base import LocalStore
 from langdit.workspace.workspace import Workspace
 from tests.packs.support import assert_has_no_path, contrasts, files_of, ok, refused
 from tests.support import langdit_here, listed_studies, run_folder, run_here, shown, write_corpus
+from tests.synthetic import plant
 
 
 def inputs_of(reader):
@@ -60,6 +63,46 @@ def test_set_takes_any_path_with_the_same_contents_and_refuses_others(author, re
     write_corpus(reader.folder / "right.txt")
     run_here(*more, "--set", "data.source=right.txt")
     assert trained == ["R1 seed 2"]
+
+
+def test_an_input_that_changes_after_it_was_found_is_not_trained_on(author, reader, trained):
+    pack = author.run_and_pack(author.sweep(seeds=[1]))
+    author.leave()
+    reader.work()
+    ok("unpack", pack)
+    write_corpus(reader.folder / "corpus.txt")
+    run_here("study", "--input", reader.scorer)
+    write_corpus(reader.folder / "corpus.txt", 201)
+    trained.clear()
+    assert "needs corpus.txt" in run_here("study", "--seeds", "1,2", expect=2)[1]
+    assert "other contents" in run_here("study", "--seeds", "1,2", "--set", "data.source=corpus.txt", expect=2)[1]
+    run_here("study", "--seeds", "1,2", "--input", write_corpus(reader.folder / "good.txt"))
+    assert trained == ["R1 seed 2", "R2 seed 2"]
+    for study in listed_studies():
+        run_here(*shlex.split(study["command"], comments=True)[3:])
+    assert len(trained) == 2
+
+
+def test_a_run_that_is_running_here_or_another_commit_is_told(author, reader):
+    planted, plan = plant(author.workspace, "ladder", lambda *_: None, scale="gpu", seeds="1", only="R1")
+    (study,) = planted.studies.all()
+    for person in (author, reader):
+        Workspace(person.workspace).decide_once(commit_decision(plan.runs[0].data), {"commit": person.folder.name})
+    pack = author.pack(name=study.name)
+    reader.work()
+    with Workspace(reader.workspace).lock(study.runs[0].run_id):
+        assert "R1 seed 1 is running" in refused("unpack", pack)
+    assert "new runs here would read reader" in " ".join(ok("unpack", pack).split())
+
+
+def test_more_seeds_of_a_study_with_more_samples_are_told_how_to_reuse_its_runs(author, reader):
+    until = {"within": "0.01%", "max_seeds": 3, "max_samples": 12}
+    pack = author.run_and_pack(author.sweep(until=until), "--no-samples")
+    reader.work()
+    ok("unpack", pack)
+    wider = "study", "--seeds", "1,2,3,4", *inputs_of(reader)
+    assert "Give --set eval.samples=12" in run_here(*wider, expect=2)[1]
+    run_here(*wider, "--set", "eval.samples=12")
 
 
 def test_a_mixture_a_tokenizer_and_starting_weights_travel(author, reader, tmp_path, trained):
@@ -183,8 +226,15 @@ def test_an_unfinished_study_is_finished_elsewhere(author, reader, tmp_path, opt
     reader.work()
     ok("unpack", pack)
     assert listed_studies()[0]["done"] == 2
-    run_here("study", *inputs_of(reader))
+    errors = run_here("study", *inputs_of(reader))[1]
     assert contrasts("study", tmp_path / "b") == expected
+    # Without its checkpoint a run starts again, and then no figure of the first training may stay in it.
+    assert ("R2 seed 2 came in a pack without a checkpoint" in errors) == (not options)
+    seconds = [
+        load(source).evaluations.query("variant == 'R2' and seed == 2 and step == 4")["train_seconds"].item()
+        for source in (pack, reader.workspace)
+    ]
+    assert (seconds[0] == seconds[1]) == bool(options)
 
 
 def test_a_parent_that_is_never_evaluated_at_its_end_is_still_done(author, reader, trained):

@@ -54,6 +54,10 @@ class Design:
         """The rung that removals and crossings start from."""
         self.plugins: list[tuple[PluginEntry, Path]] = []
         self.labels: dict[str, str] = {}
+        of_studies = [file for path, file in files.items() if path in bases]
+        lacking = (key for key in ("grid", "sizes", "tune") if not getattr(self.file, key))
+        self.not_taken_over = tuple(key for key in lacking if any(getattr(file, key) for file in of_studies))
+        """The keys that decide those studies' runs, and that this file lacks."""
         for path, file in files.items():
             self._apply(path, file)
             if path in bases:
@@ -89,13 +93,12 @@ class Design:
         self._extend_ladder(file.rungs, path)
 
     def _apply_options(self, options: StudyOptions) -> None:
-        """Puts a study's options on top of its file, so that its runs are the ladder's. Its `--set` always stays."""
+        """Puts a study's options on top of its file. Its settings stay under a later `set`, to keep its runs."""
         if options.scale:
             self.scale = options.scale, options.folder
         if options.seeds is not None:
             self.seeds = tuple(as_list(options.seeds))
-        self._of_studies.append(parse_overrides(options.assignments, options.folder))
-        self.common.append(self._of_studies[-1])
+        self.common = self._of_studies = [*self.common, parse_overrides(options.assignments, options.folder)]
 
     def _extend_ladder(self, written: Mapping[str, Any], path: Path) -> None:
         for name, change in written.items():

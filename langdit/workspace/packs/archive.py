@@ -7,6 +7,7 @@ name that the archive gives: `PackStore` serves what has passed its checks.
 import errno
 import hashlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -53,7 +54,7 @@ class Manifest(Settings):
 
 def is_pack(path: str | Path) -> bool:
     """Whether a command's argument is meant as a pack, even a damaged one."""
-    path = Path(path).expanduser()
+    path = Path(os.path.expanduser(path))  # noqa: PTH111  `Path`'s own raises for an unknown user.
     return path.is_file() and (path.suffix.lower() == ".zip" or zipfile.is_zipfile(path))
 
 

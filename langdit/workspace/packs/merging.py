@@ -6,11 +6,8 @@ workspace has gains the pack's results only if all that both have is equal to th
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-from filelock import Timeout
 
 from langdit.registry.plugin import STORED_FILES
 from langdit.sweep.run import FIRST_GENERATION, Run
@@ -31,6 +28,8 @@ class Merged:
     agreed: int = 0
     not_taken: dict[str, str] = field(default_factory=dict)
     """By the run's label, why the pack's results for it were left out."""
+    other_commits: dict[str, str] = field(default_factory=dict)
+    """For each commit at which the pack's runs read a hub data set, the other one that the workspace keeps to."""
 
 
 def with_own_generations(workspace: Workspace, study: Study) -> Study:
@@ -102,29 +101,32 @@ def _add_files(theirs: RunFolder, ours: RunFolder, kind: str) -> None:
         _copy(theirs.store, f"{theirs.path}/{kind}/{name}", ours.store, f"{ours.path}/{kind}/{name}")
 
 
+def _furthest_step(folder: RunFolder) -> int:
+    state = folder.state()
+    steps = [*folder.checkpoint_steps(), *(step for step, _ in folder.eval_keys())]
+    return max([state.reached or 0, state.diverged_at or 0, *steps])
+
+
 def _take(theirs: RunFolder, ours: RunFolder) -> None:
     """Adds what our folder lacks. Evaluations come last, so a run that counts as done is whole even after a kill."""
     state = theirs.state()
     own = ours.state()
-    if not ours.eval_keys() >= theirs.eval_keys() or not own.attempts or state.diverged_at:
+    goes_further = _furthest_step(theirs) > _furthest_step(ours)
+    if goes_further or not own.attempts:
         attempts = [*own.attempts, *(each for each in state.attempts if each not in own.attempts)]
         outcome = state.model_dump(include={"fault", "cause", "diverged_at"})
-        ours.update_state(attempts=attempts, **(outcome if state.diverged_at or not own.attempts else {}))
+        ours.update_state(attempts=attempts, reached=own.reached or 0, **outcome)
     ours.journal.extend(theirs.journal.read())
     for kind in ("packed", "stages", "checkpoints", "evaluations"):
         _add_files(theirs, ours, kind)
-    if state.reached > max([own.reached, *ours.checkpoint_steps(), *(step for step, _ in ours.eval_keys())]):
+    if ours.state().reached is not None and (state.reached or 0) > (own.reached or 0):
         ours.update_state(reached=state.reached)
 
 
 def _merge_run(workspace: Workspace, requests: Sequence[Run], theirs: RunFolder) -> str | None:
     """Gives why the pack's run is not taken, or None once it is."""
     run = requests[0]
-    with ExitStack() as held:
-        try:
-            held.enter_context(workspace.lock(run.run_id).acquire(timeout=0))
-        except Timeout:
-            return "it is running here"
+    with workspace.lock(run.run_id):
         ours = workspace.make_run(run)
         if difference := _difference(ours, theirs):
             return difference
@@ -133,11 +135,13 @@ def _merge_run(workspace: Workspace, requests: Sequence[Run], theirs: RunFolder)
     return None
 
 
-def _add_shared_files(workspace: Workspace, pack: Pack) -> None:
+def _add_shared_files(workspace: Workspace, pack: Pack, merged: Merged) -> None:
     study = pack.study
-    for path in (*(f"decisions/{name}.json" for name in study.decisions), *study.outside_scores):
-        if (document := pack.store.find_json(path)) is not None:
-            workspace.store.create_json(path, document)
+    for path in study.shared_documents:
+        if (packed := pack.store.find_json(path)) is not None:
+            own = workspace.store.create_json(path, packed)
+            if own.get("commit") != packed.get("commit"):
+                merged.other_commits[packed["commit"]] = own["commit"]
     lacking = set(pack.store.files(STORED_FILES)).difference(workspace.store.files(STORED_FILES))
     for file in {file.sha256: file for file in (*study.input_files, *study.outside_files)}.values():
         if file.sha256 in lacking:
@@ -146,8 +150,8 @@ def _add_shared_files(workspace: Workspace, pack: Pack) -> None:
 
 def merge_runs(workspace: Workspace, pack: Pack, study: Study) -> Merged:
     """Adds the pack's runs and files to the workspace. `study` is the pack's, from `with_own_generations`."""
-    _add_shared_files(workspace, pack)
     merged = Merged()
+    _add_shared_files(workspace, pack, merged)
     packed = {run.run_id: pack.workspace.find_run(run) for run, *_ in pack.study.requests}
     left_out = set()
     for requests in study.requests:

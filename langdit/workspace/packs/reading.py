@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from langdit.config.source_files import DICTIONARY
 from langdit.config.sweep_file import check_name
 from langdit.files import user_path
 from langdit.registry.plugin import STORED_FILES
@@ -29,7 +30,8 @@ def readable_files(study: Study) -> dict[str, bytes]:
     """The study's sweep files, scale files and plugins, by their paths in a pack."""
     if study.request is None:
         return {}
-    texts = {f"{path.parent.name}/{path.name}": text for path, text in study.request.sources.texts.items()}
+    copies = study.request.sources.texts.items()
+    texts = {f"{path.parent.name}/{path.name.replace(DICTIONARY, 'dictionary.yaml')}": text for path, text in copies}
     for plugin in study.plugin_modules:
         for name, source in plugin.files.items():
             is_one_file = plugin.folder is None and len(plugin.files) == 1

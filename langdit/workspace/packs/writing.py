@@ -135,7 +135,7 @@ class _Packer:
 
     def _add_shared_files(self) -> None:
         study = self._study
-        for path in (*(f"decisions/{name}.json" for name in study.decisions), *study.outside_scores):
+        for path in study.shared_documents:
             if (document := self._store.read_json_if_valid(path)) is not None:
                 self._archive.add_document(path, document)
         files = [*study.input_files, *(study.outside_files if self._contents.samples else ())]

@@ -80,8 +80,8 @@ class RunState(Settings):
     """The steps whose checkpoints are damaged and needed."""
     unprobed: tuple[int, ...] = ()
     """The steps whose checkpoints a probe found damaged. A probe trains nothing, so they are left out."""
-    reached: int = 0
-    """The step to which it was trained elsewhere, if it came finished in a pack."""
+    reached: int | None = None
+    """For a run that came in a pack, the step at which it was finished there, or 0 if it was not."""
 
 
 class PackNote(Settings):

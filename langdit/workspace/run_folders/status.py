@@ -57,7 +57,7 @@ def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
     state = folder.state()
     checkpoints = folder.checkpoint_steps()
     # An evaluation proves that its step was reached, even if the checkpoints have been deleted to save space.
-    step = max([state.reached, *checkpoints, *(step for step, _ in times)])
+    step = max([state.reached or 0, *checkpoints, *(step for step, _ in times)])
     needs_repair = any(damaged <= run.furthest_step for damaged in state.redo)
     status: State = "new"
     if step >= run.furthest_step and times.keys() >= run.required_evals.keys() and not needs_repair:
@@ -72,6 +72,14 @@ def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
     missing = tuple(each for each in lacking if each.step in checkpoints and each.step not in state.unprobed)
     lost = tuple(each for each in lacking if each.step not in (*checkpoints, *state.redo))
     return RunStatus(status, step, times, state, missing, lost)
+
+
+def is_stranded(run: Run, folder: RunFolder | None) -> bool:
+    """Whether the run has results from another machine, and must train on without a checkpoint to start from."""
+    now = run_status(run, folder)
+    if folder is None or now.state.reached is None or now.status not in ("partial", "failed"):
+        return False
+    return bool(now.eval_keys) and now.state.reached < run.furthest_step and not folder.checkpoint_steps()
 
 
 def activity(progress: Mapping[str, Any]) -> str:

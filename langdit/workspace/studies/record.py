@@ -5,7 +5,8 @@ import shlex
 from collections import Counter
 from typing import Any
 
-from langdit.config.source_files import DICTIONARY, SourceFiles
+from langdit.config.content_hashes import is_on_the_hub
+from langdit.config.source_files import DICTIONARY, SourceFiles, is_placeholder
 from langdit.config.sources import commit_decision
 from langdit.errors import InputError
 from langdit.registry.plugin import STORED_FILES, DeclaredFile, Plugin
@@ -45,6 +46,8 @@ class Request(Settings):
             words += ["--set", assignment]
         if is_named:
             words += ["--name", name]
+        if is_placeholder(self.sources.folder):
+            return f"langdit sweep run {shlex.quote(name)}  # From a pack, as: {shlex.join(words[3:])}"
         return shlex.join(words)
 
 
@@ -63,11 +66,13 @@ class Study(Settings):
     """None if its files were not stored. It can then be read and removed, and its command continues it."""
 
     @property
-    def decisions(self) -> list[str]:
-        """The names of the workspace's decisions that further seeds must share with its runs."""
+    def shared_documents(self) -> list[str]:
+        """The paths of its documents outside the run folders: the decisions behind its runs, and `outside_scores`."""
         runs = [run for plan in self.plans for run in plan.variants.values()]
         names = {f"micro-batch-{run.sizing.name}" for run in runs if run.sizing}
-        return sorted(names | {commit_decision(source.data) for run in runs for source in run.sources.values()})
+        corpora = [source.data for run in runs for source in run.sources.values()]
+        names |= {commit_decision(data) for data in corpora if is_on_the_hub(data.source)}
+        return [*(f"decisions/{name}.json" for name in sorted(names)), *self.outside_scores]
 
     @property
     def unique_name(self) -> str:

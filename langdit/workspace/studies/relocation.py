@@ -57,8 +57,10 @@ def _written_values(request: Request) -> Iterator[tuple[str, Path]]:
 
 
 def _hashed_paths(study: Study) -> list[str]:
-    """The paths in the plans' `file_hashes`. An entry for one way of reading a corpus has more after its path."""
-    places = dict.fromkeys(entry.partition(":")[2] for plan in study.plans for entry in plan.file_hashes)
+    """The paths in a study's `file_hashes`. An entry for one way of reading a corpus has more after its path."""
+    entries = [entry for plan in study.plans for entry in plan.file_hashes]
+    entries += study.request.sources.file_hashes if study.request else ()
+    places = dict.fromkeys(entry.partition(":")[2] for entry in entries)
     paths = [place for place in places if place.startswith("/")]
     return [path for path in paths if not any(path.startswith(f"{other}:") for other in paths)]
 
@@ -77,48 +79,50 @@ def _with_inputs_looked_up(request: Request, hashed: Iterable[str]) -> Request:
 
 def _folders(sources: SourceFiles) -> list[Path]:
     """The folders that references start from."""
-    homes = [plugin.home for plugin in sources.plugins.values()]
-    return [
-        sources.folder,
-        *(path.parent for path in sources.texts),
-        *homes,
-        *(b.folder for b in sources.bases.values()),
-    ]
+    of_commands = [sources.folder, *(options.folder for options in sources.bases.values())]
+    return [*of_commands, *(path.parent for path in sources.texts), *(each.home for each in sources.plugins.values())]
+
+
+def _placeholders(study: Study, root: str) -> dict[str, str]:
+    """The placeholder of each absolute path that a study holds. An input that has moved keeps its old place's."""
+    request = study.request
+    folders = _folders(request.sources) if request else []
+    old_places = {new: old for old, new in request.sources.moved.items()} if request else {}
+    texts = list(_strings(study.model_dump(mode="json"), of_identity=False))
+    texts += [value for value, _ in _written_values(request)] if request else []
+    whole_paths = [text for text in texts if re.fullmatch(r"~?/[^/\s].*", text)]
+    numbers: dict[Path, int] = {}
+    placeholders = {}
+    for written in (*map(str, folders), *_hashed_paths(study), *whole_paths):
+        path = user_path(old_places.get(written, written))
+        folder = path if path in folders else path.parent
+        number = numbers.setdefault(folder, len(numbers) + 1)
+        placeholders[written] = str(Path(root, str(number), path.relative_to(folder)))
+    return placeholders
+
+
+def _pattern_of(known: Iterable[str]) -> re.Pattern[str]:
+    """Finds paths in any text. The known ones may hold spaces, so the longest of those is tried first."""
+    choices = "|".join(re.escape(path) for path in sorted(known, key=len, reverse=True) if path != "/") or "(?!)"
+    at_or_below_a_known_one = rf"{_START}(?:{choices})(?:{_PIECE})*(?![\w-])"
+    root_folder_of_a_reference = r"(?:^|(?<= from ))/$"
+    return re.compile("|".join([at_or_below_a_known_one, ANY_PATH.pattern, root_folder_of_a_reference]))
 
 
 class Relocation:
     """Replaces the paths of one study's machine, and credentials, in any text or document.
 
-    `elsewhere` lists further locations to take out, such as the workspace's.
+    `elsewhere` lists further locations to take out, such as the workspace's. They go to folder 0, as unknown paths do.
     """
 
     def __init__(self, study: Study, elsewhere: Iterable[str] = ()) -> None:
         self._root = f"{STUDY_ROOT}/{study.id[:8]}"
-        self._numbers: dict[Path, int] = {}
-        hashed = _hashed_paths(study)
-        request = study.request and _with_inputs_looked_up(study.request, hashed)
+        request = study.request and _with_inputs_looked_up(study.request, _hashed_paths(study))
         self._study = study.model_copy(update={"request": request})
-        record = self._study.model_dump(mode="json")
-        self._kept = set(_strings(record, of_identity=True))
-        self._folders = _folders(request.sources) if request else []
-        self._moved = {new: old for old, new in request.sources.moved.items()} if request else {}
-
-        written = [value for value, _ in _written_values(request)] if request else []
-        plain = [text for text in (*_strings(record, of_identity=False), *written) if "\n" not in text]
-        paths = [*map(str, self._folders), *hashed, *(text for text in plain if re.match(r"~?/[^/\s]", text))]
-        self._new = dict.fromkeys(elsewhere, f"{self._root}/0") | {path: self._placeholder(path) for path in paths}
-        self._new |= {text: text for text in self._kept if re.match("~?/.", text)}
-        # The root folder is a path only where a whole reference ends in it.
-        known = [re.escape(path) for path in sorted(self._new, key=len, reverse=True) if path != "/"]
-        self._paths = re.compile(
-            rf"{_START}(?:{'|'.join(known) or '(?!)'})(?:{_PIECE})*(?![\w-])|{ANY_PATH.pattern}|(?:^|(?<= from ))/$"
-        )
-
-    def _placeholder(self, written: str) -> str:
-        path = user_path(self._moved.get(written, written))
-        folder = path if path in self._folders else path.parent
-        number = self._numbers.setdefault(folder, len(self._numbers) + 1)
-        return str(Path(self._root, str(number), path.relative_to(folder)))
+        self._kept = set(_strings(study.model_dump(mode="json"), of_identity=True))
+        unchanged = {text: text for text in self._kept if re.match("~?/.", text)}
+        self._new = dict.fromkeys(elsewhere, f"{self._root}/0") | _placeholders(self._study, self._root) | unchanged
+        self._paths = _pattern_of(self._new)
 
     def _replace(self, found: re.Match[str]) -> str:
         return self._new.get(found[0], found[0] if found[0] == "/" else f"{self._root}/0/{Path(found[0]).name}")
