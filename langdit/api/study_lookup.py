@@ -76,7 +76,8 @@ def named_study(workspace: Workspace, references: Sequence[str]) -> Study | None
             return study
         if is_pack(reference):
             raise InputError(
-                f"{reference} is a pack. Give it alone to read it, or `langdit unpack` it to go on with it."
+                f"{reference} is a pack. `show`, `report` and `export` read one at a time. For anything else, "
+                "`langdit unpack` it first."
             )
     return None
 

@@ -33,7 +33,7 @@ Files = Annotated[
     list[str],
     typer.Argument(
         metavar="FILE...",
-        help="Sweep files, shipped sweeps, or a study from `langdit list`. A command that only reads takes a pack too.",
+        help="Sweep files, shipped sweeps, or a study from `langdit list`. show, report and export take a pack too.",
         autocompletion=_complete_sweep,
     ),
 ]

@@ -8,7 +8,7 @@ from itertools import count, islice
 from operator import itemgetter
 from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer
 
 from langdit.config.adaptive import Number, Round, Until
 from langdit.registry.plugin import Plugin
@@ -30,7 +30,7 @@ class SweepPlan:
     planned: tuple[Run, ...]
     """Every variant at each of `seeds`, whatever `--only` selects and the rounds add or choose."""
     all_comparisons: tuple[Comparison, ...]
-    only: frozenset[str] | None = None
+    only: Annotated[frozenset[str], PlainSerializer(lambda names: sorted(names))] | None = None
     """The variants that `--only` selects, or None for all."""
     until: Until | None = None
     outside: tuple[OutsideSamples, ...] = ()

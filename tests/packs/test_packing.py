@@ -1,6 +1,7 @@
 """A pack holds its study and nothing else, and reads as the workspace does."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,16 @@ import yaml
 import langdit
 from langdit.analysis import ladder_table, load, load_probes
 from tests.packs.support import assert_has_no_path, contrasts, everything_in, files_of, members, ok, refused
-from tests.support import FIXTURES, documents, listed_studies, run_folder, run_here, shown, write_corpus
+from tests.support import (
+    FIXTURES,
+    documents,
+    langdit_process,
+    listed_studies,
+    run_folder,
+    run_here,
+    shown,
+    write_corpus,
+)
 from tests.synthetic import noise, plant
 
 OF_THE_MACHINE = ["data.source", "eval.scorer", "folder"]
@@ -78,6 +88,17 @@ def test_the_same_study_gives_the_same_bytes_whatever_else_has_used_its_runs(aut
     reader.work()
     ok("unpack", first)
     assert reader.pack().read_bytes() == first.read_bytes()
+
+
+@pytest.mark.slow
+def test_another_process_gives_the_same_bytes(tmp_path, workspace):
+    planted, _ = plant(
+        workspace, "gates", lambda run, seed, *_: noise(run.variant, seed), scale="smoke", only="R5,R6,R7,shuffled"
+    )
+    for seed in "12":
+        words = "pack", planted.studies.all()[0].name, "--no-samples", "--out", tmp_path / f"{seed}.zip"
+        langdit_process(*words, env=os.environ | {"PYTHONHASHSEED": seed})
+    assert (tmp_path / "1.zip").read_bytes() == (tmp_path / "2.zip").read_bytes()
 
 
 def test_a_pack_holds_no_path_of_its_machine_and_no_corpus_or_credential(author, tmp_path, sign_of_life, monkeypatch):

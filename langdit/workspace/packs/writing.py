@@ -121,7 +121,9 @@ class _Packer:
             self._add_run(requests, run)
         variances = self._variances() if any(self._without_samples.values()) else {}
         for run_id, eval_keys in self._without_samples.items():
-            note = PackNote(without_samples=tuple(eval_keys), variances=dict(variances.get(run_id, {}))).model_dump()
+            note = PackNote(
+                without_samples=tuple(eval_keys), variances=dict(sorted(variances.get(run_id, {}).items()))
+            ).model_dump()
             if any(note.values()):
                 self._archive.add_document(f"{paths[run_id]}/packed/{fingerprint(note)}.json", note)
         self._archive.finish()

@@ -76,10 +76,11 @@ def run_status(run: Run, folder: RunFolder | None) -> RunStatus:
 
 def is_stranded(run: Run, folder: RunFolder | None) -> bool:
     """Whether the run has results from another machine, and must train on without a checkpoint to start from."""
-    now = run_status(run, folder)
-    if folder is None or now.state.reached is None or now.status not in ("partial", "failed"):
+    reached = folder.state().reached if folder else None
+    if folder is None or reached is None or reached >= run.furthest_step or folder.checkpoint_steps():
         return False
-    return bool(now.eval_keys) and now.state.reached < run.furthest_step and not folder.checkpoint_steps()
+    now = run_status(run, folder)
+    return now.status in ("partial", "failed") and bool(now.eval_keys)
 
 
 def activity(progress: Mapping[str, Any]) -> str:
