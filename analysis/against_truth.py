@@ -12,7 +12,7 @@ MEASURES = ["gen_ppl", "gen_ppl_byte", "entropy", "nelbo"]
 TRUTH = "transition_kl"
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("source", help="a workspace or an export")
+parser.add_argument("source", help="a workspace, a pack or an export")
 parser.add_argument("study", nargs="?")
 options = parser.parse_args()
 
