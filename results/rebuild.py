@@ -202,7 +202,8 @@ TABLES: dict[str, Callable[[], Rows]] = {
 
 def markdown(rows: Rows) -> str:
     """The rows as the lines of a Markdown table."""
-    return "".join(line for line in Table("", "", rows).to_markdown().splitlines(keepends=True) if line.startswith("|"))
+    head, rule, *body = (line for line in Table("", "", rows).to_markdown().splitlines(True) if line.startswith("|"))
+    return "".join([head, re.sub(r"^\| ---:", "| ---", rule), *body])  # The first column names its row.
 
 
 def rebuilt_page() -> str:
