@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from langdit.api.budget import Budget
 from langdit.api.inputs import refuse_other_inputs
-from langdit.api.study_lookup import check_study_name, named_study, plans_of, request_of, with_trust
+from langdit.api.study_lookup import check_study_name, named_study
+from langdit.api.study_requests import plans_of, request_of, with_trust
 from langdit.api.sweep_runner import SweepRunner
 from langdit.config.source_files import DICTIONARY
 from langdit.console import say

@@ -57,7 +57,8 @@ def _interruptible(retrain_is_spent: Callable[[], bool] = lambda: False) -> Iter
 def _plans_to_run(workspace: "Workspace", files: Sequence[str], overrides: Overrides) -> list[SweepPlan]:
     """The plans that `sweep run` would work on, with the rounds and generations of the study that it would continue."""
     from langdit.api.planning import with_settled_searches
-    from langdit.api.study_lookup import named_study, plans_of, request_of
+    from langdit.api.study_lookup import named_study
+    from langdit.api.study_requests import plans_of, request_of
     from langdit.api.study_update import plan_study
 
     resumed = named_study(workspace, files)
@@ -203,7 +204,8 @@ def prepare(
     """Tokenise a sweep's corpus ahead of time."""
     with _interruptible():
         from langdit.api.progress import ProgressView
-        from langdit.api.study_lookup import named_study, plans_of, request_of
+        from langdit.api.study_lookup import named_study
+        from langdit.api.study_requests import plans_of, request_of
         from langdit.data.overview import describe_counts
         from langdit.orchestration.preflight import check_corpora
         from langdit.orchestration.preparation import prepare_data

@@ -11,7 +11,7 @@ from scipy import stats
 
 import langdit
 from langdit import analysis
-from langdit.api.study_lookup import plans_of, request_of
+from langdit.api.study_requests import plans_of, request_of
 from langdit.config.settings import DataSettings
 from langdit.config.sources import Reading
 from langdit.data import assets, order
