@@ -11,13 +11,12 @@ from langdit.config.yaml_file import parse_document
 from langdit.console import say
 from langdit.errors import InputError
 from langdit.text import file_size
-from langdit.values import fingerprint
 from langdit.workspace.locks import STARTING
 from langdit.workspace.packs.archive import MANIFEST
 from langdit.workspace.packs.merging import Merged, merge_runs, with_own_generations
 from langdit.workspace.packs.reading import Pack, open_pack
 from langdit.workspace.packs.writing import Contents, Packed, Variances, write_pack
-from langdit.workspace.studies.record import Study
+from langdit.workspace.studies.record import Study, unused_id
 from langdit.workspace.workspace import Workspace
 
 
@@ -64,9 +63,7 @@ def _refuse_without_room(workspace: Workspace, pack: Pack) -> None:
 def _as_own(workspace: Workspace, packed: Study, name: str, trusted: bool) -> Study:
     """The pack's study as this workspace records it. It has never run here, so it supersedes no study that has."""
     study = with_own_generations(workspace, packed).model_copy(deep=True)
-    study_id = study.id
-    while any(other.id[:5] == study_id[:5] for other in workspace.studies.all()):
-        study_id = fingerprint({"after": study_id})
+    study_id = unused_id(study.id, workspace.studies.all())
     is_named = study.is_named or name != study.name
     command = study.command
     if study.request:

@@ -23,7 +23,7 @@ from langdit.workspace.studies.equivalence import (
     with_probes_of,
     with_rounds_of,
 )
-from langdit.workspace.studies.record import Request, Study, default_name
+from langdit.workspace.studies.record import Request, Study, default_name, unused_id
 from langdit.workspace.workspace import Workspace
 
 
@@ -117,9 +117,7 @@ def _displaced(named: Study, request: Request, asked: Sequence[SweepPlan]) -> St
 def _new_id(asked: Sequence[SweepPlan], name: str | None, studies: Sequence[Study]) -> str:
     """The id follows from the experiment, so that one command which is given twice at once is one study."""
     study_id = fingerprint({"of": sorted(_work(asked)), "plans": sorted(map(experiment_id, asked)), "name": name})
-    while any(study.id[:5] == study_id[:5] for study in studies):
-        study_id = fingerprint({"after": study_id})
-    return study_id
+    return unused_id(study_id, studies)
 
 
 def _with_selection_of(stored: SweepPlan, plan: SweepPlan) -> SweepPlan:

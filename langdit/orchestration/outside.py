@@ -28,10 +28,14 @@ T = TypeVar("T")
 _CHOOSING_A_FIELD = "the name 'text'"
 
 
+def _is_as_planned(file: DeclaredFile) -> bool:
+    return Path(file.path).is_file() and file_digest(Path(file.path)) == file.sha256
+
+
 def _entries(workspace: Workspace, file: DeclaredFile) -> list[Entry]:
     """Reads the user's file, or if that has changed or is gone, the workspace's copy under the same name."""
     path = Path(file.path)
-    if path.is_file() and file_digest(path) == file.sha256:
+    if _is_as_planned(file):
         return read_entries(path, None, _CHOOSING_A_FIELD)
     if not has_copy(workspace.store, file):
         raise InputError(
@@ -107,6 +111,5 @@ class OutsideScorer:
                         plugin = self._plugins[metric.plugin_id]
                         record["metrics"] |= _in_subprocess(_of_plugin, workspace.location, plugin, metric, samples)
             workspace.store.create_json(scoring.stored_at, record)
-        for file in self._files:
-            if Path(file.path).is_file() and file_digest(Path(file.path)) == file.sha256:
-                store_input(workspace.store, file, "outside")
+        for file in filter(_is_as_planned, self._files):
+            store_input(workspace.store, file, "outside")

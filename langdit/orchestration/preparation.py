@@ -18,7 +18,7 @@ from langdit.errors import InputError
 from langdit.orchestration.observer import Observer
 from langdit.registry.plugin import Plugin
 from langdit.registry.plugin_code import active_digests
-from langdit.sweep.run import Run
+from langdit.sweep.run import Run, variant_requests
 from langdit.text import listed
 from langdit.workspace.input_files import store_input
 from langdit.workspace.run_folders.plugin_copies import plugin_files
@@ -28,15 +28,10 @@ from langdit.workspace.workspace import Workspace
 _MOST_NAMED = 4
 
 
-def _requests(runs: Sequence[Run]) -> list[Run]:
-    """One run of each variant. Those that share their training may still differ in `data.held_out`."""
-    return list({(each.sweep, each.variant): each for run in runs for each in (run, *run.others)}.values())
-
-
 def corpora_of(runs: Sequence[Run]) -> dict[str, tuple[Run, Source]]:
     """Each corpus that the runs need, with one of those runs, by the name of its token files."""
     found: dict[str, tuple[Run, Source]] = {}
-    for run in _requests(runs):
+    for run in variant_requests(runs):
         for key, source in run.sources.items():
             found.setdefault(key, (run, source))
     return found
@@ -83,7 +78,7 @@ def prepare_data(
     warnings = []
     # What a plugin has patched in this process must not reach token files that every run shares.
     ensure = ensure_tokens_in_subprocess if active_digests() else ensure_tokens
-    requests = _requests(runs)
+    requests = variant_requests(runs)
     corpora = corpora_of(runs)
     evaluated = {source.key(run.content_hashes) for run in requests for source in held_out_sources(run.spec().data)}
     for key, (run, source) in corpora.items():

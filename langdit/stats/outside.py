@@ -40,10 +40,10 @@ def _is_alike(one: float, other: float) -> bool:
 
 def outside_row(scoring: Scoring, stored: Mapping[str, Any] | None, results: Results) -> OutsideRow:
     """Sets a file's stored figures against the variants' evaluations."""
-    values = stored["metrics"] if stored else {}
     names = [run.variant for run in scoring.runs]
     if stored is None:
-        return OutsideRow(scoring.samples.name, names, values)
+        return OutsideRow(scoring.samples.name, names, {})
+    values = stored["metrics"]
     count = stored["samples"]
     ours = [results.measurement(name) for name in names]
     counts = {

@@ -9,7 +9,7 @@ from langdit.config.corpus.files import matches
 from langdit.config.settings import DataSettings
 from langdit.config.source_files import is_placeholder
 from langdit.errors import InputError
-from langdit.sweep.run import Run
+from langdit.sweep.run import Run, variant_requests
 
 SCORER = "eval.scorer"
 
@@ -62,5 +62,5 @@ def _inputs_of(run: Run) -> Iterator[LocalInput]:
 
 def local_inputs(runs: Iterable[Run]) -> list[LocalInput]:
     """The distinct local inputs of the runs, and of the other requests for them."""
-    requests = {(each.sweep, each.variant): each for run in runs for each in (run, *run.others)}
-    return list(dict.fromkeys(each for run in requests.values() for each in _inputs_of(run) if is_local(each.location)))
+    inputs = (each for run in variant_requests(runs) for each in _inputs_of(run))
+    return list(dict.fromkeys(each for each in inputs if is_local(each.location)))

@@ -348,3 +348,8 @@ class Run(Settings):
             blamed = [named[0], *(key for key in self.written_at if key.startswith(f"{named[0]}.")), *keys]
             places = [self.written_at[key] for key in blamed if key in self.written_at]
             raise InputError(f"{places[0]}: {error}" if places else str(error)) from None
+
+
+def variant_requests(runs: Iterable[Run]) -> list[Run]:
+    """One run of each variant. Those that share their training may still differ in `data.held_out`."""
+    return list({(each.sweep, each.variant): each for run in runs for each in (run, *run.others)}.values())

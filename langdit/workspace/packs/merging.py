@@ -59,8 +59,8 @@ def _figures(folder: RunFolder) -> Iterator[tuple[tuple[object, ...], str, Any]]
     for step in folder.checkpoint_steps():
         if manifest := folder.store.read_json_if_valid(f"{folder.checkpoint_path(step)}/{MANIFEST}"):
             yield (step, "weights"), f"the weights at step {step:,}", manifest["files"].get("ema.safetensors")
-    if step := folder.state().diverged_at or 0:
-        yield ("diverged",), "the step at which it diverged", step
+    if diverged_at := folder.state().diverged_at:
+        yield ("diverged",), "the step at which it diverged", diverged_at
 
 
 def _shown(value: float, other: float) -> str:

@@ -128,12 +128,10 @@ class _Packer:
                 self._archive.add_document(f"{paths[run_id]}/packed/{fingerprint(note)}.json", note)
         self._archive.finish()
         for path in self._relocation.kept_paths:
-            self._warn(f"A plugin or its options hold the path {path}. It is part of the runs' identities, and stays.")
+            self._packed.warnings.append(
+                f"A plugin or its options hold the path {path}. It is part of the runs' identities, and stays."
+            )
         return self._packed
-
-    def _warn(self, warning: str) -> None:
-        if warning not in self._packed.warnings:
-            self._packed.warnings.append(warning)
 
     def _add_shared_files(self) -> None:
         study = self._study
@@ -152,7 +150,7 @@ class _Packer:
             place = self._store.url(file.stored_at)
             raise DamagedFileError(f"the workspace's copy of {file.path} is damaged or gone. Copy the file to {place}.")
         else:
-            self._warn(f"The workspace has no whole copy of {file.path}, so the pack lacks it.")
+            self._packed.warnings.append(f"The workspace has no whole copy of {file.path}, so the pack lacks it.")
 
     def _add_run(self, requests: Sequence[Run], portable: Run) -> None:
         stored = [StoredRun.read(self._workspace, run) for run in requests]

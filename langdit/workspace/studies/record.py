@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from langdit.config.content_hashes import is_on_the_hub
@@ -14,7 +15,7 @@ from langdit.sweep.plan import SweepPlan
 from langdit.sweep.planner import Overrides
 from langdit.sweep.run import Run, RunKey
 from langdit.text import slug
-from langdit.values import Settings
+from langdit.values import Settings, fingerprint
 from langdit.workspace.run_folders.plugin_copies import declared_files
 from langdit.workspace.stores.base import Store
 
@@ -134,6 +135,13 @@ class Study(Settings):
         for run in (run for plan in self.plans for version in plan.whole.versions for run in version.runs):
             by_key.get(run.key, []).append(run)
         return sorted(by_key.values(), key=lambda runs: runs[0].first_step)
+
+
+def unused_id(study_id: str, studies: Sequence[Study]) -> str:
+    """The id, or else the next that follows from it whose start, as default names show it, no study has."""
+    while any(study.id[:5] == study_id[:5] for study in studies):
+        study_id = fingerprint({"after": study_id})
+    return study_id
 
 
 class Studies:
