@@ -15,13 +15,13 @@ metadata:
   gpu_instance: &gpu_instance p5.48xlarge   # 8 H100s. For --scale gpu, g6e.xlarge has one smaller GPU.
   most_gpu_nodes: &most_gpu_nodes 1
   market: &market {}                        # {MarketType: spot} for spot workers.
-  # If one run spans nodes, swap in the second value, so that they stand together and exchange gradients over EFA.
-  # Make the placement group once, and choose a subnet in a zone that has your instance type:
+  # If one run spans nodes, they should stand together and exchange gradients over EFA. Make the placement group once,
+  # and choose a subnet in a zone that has your instance type. The last command prints the value to put here:
   #   aws ec2 create-placement-group --region us-east-1 --group-name langdit --strategy cluster
   #   aws ec2 describe-subnets --region us-east-1 --query 'Subnets[].[SubnetId,AvailabilityZone]'
+  #   python cluster/efa.py cluster/gpu.yaml YOUR_SUBNET_ID
   network: &network
     {SecurityGroupIds: [*security_group]}
-    # {Placement: {GroupName: langdit}, NetworkInterfaces: [{DeviceIndex: 0, InterfaceType: efa, Groups: [*security_group], SubnetId: YOUR_SUBNET_ID}]}
   # ---- End of what to fill in. ----
 
 cluster_name: langdit

@@ -7,10 +7,30 @@
 #
 #SBATCH --job-name=langdit
 #SBATCH --ntasks-per-node=1
-#SBATCH --signal=B:USR1@120
+#SBATCH --signal=B:USR1@600
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
+
+at_limit=""
+trap 'at_limit=1' USR1
+
+requeue() {
+  echo "The time limit is near, so the job goes back into the queue." >&2
+  trap '' TERM # Slurm ends a job that is requeued.
+  scontrol requeue "$SLURM_JOB_ID"
+}
+
+# Slurm sends TERM at the limit itself, even if a checkpoint is still being written, and for scancel.
+on_term() {
+  local job
+  job=$(scontrol show job "$SLURM_JOB_ID") || true
+  if [[ -n $at_limit && ($job == *Reason=TimeLimit* || ! $job =~ JobState=(COMPLETING|CANCELLED)) ]]; then
+    requeue
+  fi
+  exit 143
+}
+trap on_term TERM
 
 for word in "$@"; do
   if [[ $word == --retrain || $word == --retrain=* ]]; then
@@ -19,9 +39,6 @@ for word in "$@"; do
   fi
 done
 
-at_limit=""
-trap 'at_limit=1' USR1
-
 # Other users share these nodes' network. The token travels in the environment, never on a command line.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
@@ -29,7 +46,8 @@ unset RAY_ADDRESS
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 on_node() {
-  srun --nodes=1 --ntasks=1 --nodelist="$1" --overlap --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${@:2}"
+  local cores=${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}
+  srun --nodes=1 --ntasks=1 --nodelist="$1" --overlap "${cores:---whole}" "${@:2}"
 }
 if ((${#nodes[@]} == 1)); then
   head=127.0.0.1
@@ -50,22 +68,28 @@ start_ray() {
   echo '{}' >"$scratch/home/ray_bootstrap_config.yaml"
   find "$stay" -mindepth 1 -maxdepth 1 -name '.*' -exec ln -s -t "$scratch/home" {} +
   HOME=$scratch/home TMPDIR=$temporary ray start --block --disable-usage-stats \
-    --num-cpus="${SLURM_CPUS_PER_TASK:-1}" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --object-store-memory=100000000 \
-    --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 "${@:2}"
+    --num-cpus="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" \
+    --object-store-memory=100000000 --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 "${@:2}"
 }
 scratch=$(mktemp -d /tmp/langdit-XXXXXX) # Ray's socket paths must stay short.
 trap 'rm -rf "$scratch"' EXIT
 starter=(bash -c "$(declare -f start_ray); start_ray \"\$@\"" start_ray "$scratch")
 
+# Waits for one node of Ray for each of the steps, whose process ids it is given.
 await_nodes() {
-  python - "$head:$port" "$1" <<'PYTHON'
-import sys, time
+  python - "$head" "$port" "$@" <<'PYTHON'
+import socket, sys, time
+import psutil
 from ray._raylet import GcsClient
 
-address, wanted, deadline = sys.argv[1], int(sys.argv[2]), time.monotonic() + 600
+host, port, *steps = sys.argv[1:]
+wanted, deadline = len(steps), time.monotonic() + 600
 while time.monotonic() < deadline:
+    if not all(psutil.pid_exists(int(step)) for step in steps):
+        sys.exit("error: Ray ended on a node as it started. Its messages are above.")
     try:
-        if len(GcsClient(address).get_all_node_info()) >= wanted:
+        socket.create_connection((host, int(port)), 5).close()  # Ray's own client would wait for minutes.
+        if len(GcsClient(f"{host}:{port}").get_all_node_info()) >= wanted:
             sys.exit()
     except Exception:  # The head is not up yet.
         pass
@@ -76,11 +100,13 @@ PYTHON
 
 on_node "${nodes[0]}" "${starter[@]}" --head --node-ip-address="$head" --port="$port" --include-dashboard=false \
   --temp-dir="$scratch" &
-await_nodes 1
+steps=($!)
+await_nodes "${steps[@]}"
 for node in "${nodes[@]:1}"; do
   on_node "$node" "${starter[@]}" --address="$head:$port" &
+  steps+=($!)
 done
-await_nodes "${#nodes[@]}"
+await_nodes "${steps[@]}"
 
 status=130
 if [[ -z $at_limit ]]; then
@@ -92,10 +118,13 @@ if [[ -z $at_limit ]]; then
     wait "$sweep" && status=0 || status=$?
     kill -0 "$sweep" 2>/dev/null
   do :; done
+elif ((${SLURM_RESTART_COUNT:-0})); then
+  echo "error: the notice of the time limit came before the sweep began, so the job would be requeued for ever." \
+    "Give sbatch more --time, or a shorter notice such as --signal B:USR1@120." >&2
+  exit 2
 fi
 
 if [[ -n $at_limit ]] && ((status >= 128)); then
-  echo "The time limit is near, so the job goes back into the queue." >&2
-  scontrol requeue "$SLURM_JOB_ID"
+  requeue
 fi
 exit "$status"

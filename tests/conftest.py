@@ -24,6 +24,7 @@ os.environ.update(
 )
 for name in ("MLFLOW_TRACKING_URI", "LANGDIT_WORKSPACE", "RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN", "COLUMNS"):
     os.environ.pop(name, None)
+os.environ.pop("MLFLOW_EXPERIMENT_NAME", None)
 torch.set_num_threads(1)
 
 

@@ -15,7 +15,7 @@ isolated = pytest.mark.skipif("LANGDIT_TEST_ISOLATED" not in os.environ, reason=
 # A run that chooses this plugin's optimiser, which is AdamW, has its rank zero stand still once at a chosen point.
 TRAPPED = {"train.optimizer": "trapped"}
 TRAP = """
-import os, time
+import json, os, time
 from pathlib import Path
 from langdit import plugins
 from langdit.evaluation.model_evaluator import ModelEvaluator
@@ -30,6 +30,7 @@ def trap(owner, method, phase, when):
     def trapped(*arguments):
         armed = Path(os.environ["TRAPS"], phase)
         if os.environ.get("RANK", "0") == "0" and when(*arguments) and armed.exists():
+            armed.with_name("environment.json").write_text(json.dumps(dict(os.environ)))
             armed.write_text(str(os.getpid()))
             armed.rename(armed.with_suffix(".sprung"))
             while armed.with_suffix(".sprung").exists():

@@ -1,4 +1,4 @@
-"""Folders that every worker needs, such as token files: stored once in the workspace, and cached on each node."""
+"""Folders that every worker needs, such as token files: prepared and checked once, in the workspace."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,13 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from langdit.config.content_hashes import model_files
 from langdit.config.settings import DataSettings, RunSpec
 from langdit.config.sources import Source, all_sources, held_out_sources, training_sources
 from langdit.data.checks import check_summary, check_tokenizer
 from langdit.data.markov import prepare_draws
+from langdit.data.node_copies import readable
 from langdit.data.overview import stored_documents, summarise
 from langdit.data.prepare import OnProgress, prepare_tokens
 from langdit.data.revisions import commit_to_read, warn_if_moved
@@ -20,7 +19,7 @@ from langdit.data.sources import check_source
 from langdit.data.tokenizer import fetch_tokenizer
 from langdit.data.tokens import Corpus, held_out_quotas, row_count, stored_tokenizer
 from langdit.errors import InputError
-from langdit.files import cache_folder, file_digest
+from langdit.files import file_digest
 from langdit.registry.metrics import Metric, why_no_distance
 from langdit.sweep.run import Run
 from langdit.values import fingerprint
@@ -39,16 +38,14 @@ def data_path(data_key: str) -> str:
     return f"data/{data_key}"
 
 
-def readable_folder(workspace: Workspace, data_key: str, on_cluster: bool = False) -> Path:
-    """The folder on this machine's disk that holds the token files with this key."""
-    if isinstance(workspace.store, LocalStore) and not on_cluster:
-        return workspace.local_folder / data_path(data_key)
-    return cached_on_node(workspace.store, data_path(data_key))
+def readable_folder(workspace: Workspace, data_key: str) -> Path:
+    """The folder on this machine that holds the token files with this key."""
+    return readable(workspace.store, data_path(data_key))
 
 
-def open_corpus(workspace: Workspace, run: Run, on_cluster: bool = False) -> Corpus:
+def open_corpus(workspace: Workspace, run: Run, locate: Callable[[Store, str], Path] = readable) -> Corpus:
     """The rows that a run trains and is evaluated on. Its token files must be prepared."""
-    folders = {key: readable_folder(workspace, key, on_cluster) for key in sorted(run.data_keys)}
+    folders = {key: locate(workspace.store, data_path(key)) for key in sorted(run.data_keys)}
     sources = [(folders[key], share) for key, share in run.data_shares.items()]
     return Corpus(sources, run.data, {key: folders[key] for key in run.held_out_keys})
 
@@ -121,7 +118,7 @@ def _checked(workspace: Workspace, path: str, manifest: dict[str, Any], data: Da
         return manifest
     store = workspace.store
     if "commonest_token" not in manifest.get("read", {}):
-        folder = workspace.local_folder / path if isinstance(store, LocalStore) else cached_on_node(store, path)
+        folder = readable(store, path)
         tokenizer = stored_tokenizer(folder, manifest)
         dtype = manifest["dtype"]
         check_tokenizer(tokenizer, stored_documents(folder / "train.bin", dtype, tokenizer.eos), data.tokenizer)
@@ -244,22 +241,8 @@ def publish_scorer(workspace: Workspace, location: str) -> str:
     folder = Path(location)
     manifest = {"files": {file.name: file_digest(file) for file in model_files(folder)}}
     path = f"scorers/{fingerprint(manifest)}"
-    if workspace.store.read_json_if_valid(f"{path}/{MANIFEST}") is None:
-        _publish(workspace.store, path, folder, manifest)
+    store = workspace.store
+    is_damaged = isinstance(store, LocalStore) and not _match_their_checksums(store.folder / path, manifest)
+    if is_damaged or store.read_json_if_valid(f"{path}/{MANIFEST}") is None:  # A node checks what it copies from S3.
+        _publish(store, path, folder, manifest)
     return path
-
-
-def cached_on_node(store: Store, path: str) -> Path:
-    """Gives a verified copy of a workspace folder on this machine's disk. The first worker that asks makes it."""
-    manifest = store.read_json(f"{path}/{MANIFEST}")
-    copy = LocalStore(cache_folder() / "assets" / fingerprint(manifest["files"]))
-    copy.folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(copy.folder.with_suffix(".lock")):
-        if copy.read_json_if_valid(MANIFEST) is None:
-            for name, digest in manifest["files"].items():
-                with copy.writing(name) as target:
-                    store.download(f"{path}/{name}", target)
-                    if file_digest(target) != digest:
-                        raise DamagedFileError(f"{store.url(path)}/{name} fails its checksum. Delete that folder.")
-            copy.write_json(MANIFEST, manifest)
-    return copy.folder

@@ -45,11 +45,14 @@ def worker_bundle(demand: ResourceSettings) -> dict[str, float]:
     return {"CPU": demand.threads}
 
 
+def _workers_per_gpu(demand: ResourceSettings) -> int:
+    return math.floor(1 / demand.gpu_share + 1e-9)
+
+
 def workers_on(resources: Mapping[str, float], demand: ResourceSettings) -> int:
     """How many such workers a node with these resources can hold."""
     cores = int(resources.get("CPU", 0) // demand.threads)
-    per_gpu = math.floor(1 / demand.gpu_share + 1e-9)
-    return min(cores, int(resources.get("GPU", 0)) * per_gpu) if demand.device == "cuda" else cores
+    return min(cores, int(resources.get("GPU", 0)) * _workers_per_gpu(demand)) if demand.device == "cuda" else cores
 
 
 def runs_at_once(groups: Sequence[NodeGroup], demand: ResourceSettings, where: str) -> int:
@@ -71,6 +74,44 @@ def runs_at_once(groups: Sequence[NodeGroup], demand: ResourceSettings, where: s
     )
 
 
+def _most_gpus_used(groups: Sequence[NodeGroup], demand: ResourceSettings) -> tuple[int, str]:
+    """How many GPUs any number of such runs would use, and what keeps that from being more."""
+    per_gpu = _workers_per_gpu(demand)
+    with_gpus = [group for group in groups if group.resources.get("GPU")]
+    workers = sum(workers_on(group.resources, demand) * group.nodes for group in with_gpus)
+    gpus = max(int(group.resources["GPU"]) for group in with_gpus)
+    cores = gpus * per_gpu * demand.threads
+    limits = [
+        (
+            workers,
+            f"a worker takes {demand.threads} core(s), so a node with {gpus} GPU(s) needs {cores}. Ask for more "
+            f"(under Slurm, --cpus-per-task {cores}), or lower resources.threads",
+        ),
+        (
+            workers - workers % demand.workers,
+            f"a run takes {demand.workers} of them. Set resources.workers to a number that divides theirs",
+        ),
+        ((demand.parallel or _UNLIMITED) * demand.workers, f"resources.parallel is {demand.parallel}"),
+    ]
+    workers, cause = min(limits, key=lambda limit: limit[0])
+    return math.ceil(workers / per_gpu), cause
+
+
+def idle_gpus(groups: Sequence[NodeGroup], demands: Sequence[ResourceSettings]) -> str | None:
+    """A warning if runs with these demands, one for each run, would leave some GPUs idle from the start."""
+    gpus = int(total(groups, "GPU"))
+    on_gpus = [demand for demand in demands if demand.device == "cuda"]
+    if not gpus:
+        return None
+    used, cause = 0, "resources.device is cpu. Use --scale gpu or paper, or --set resources.device=cuda"
+    if on_gpus:
+        used, cause = max(_most_gpus_used(groups, demand) for demand in set(on_gpus))
+        wanted = math.ceil(sum(demand.workers / _workers_per_gpu(demand) for demand in on_gpus) - 1e-9)
+        if wanted < used:
+            used, cause = wanted, f"only {len(on_gpus)} run(s) are left. Raise resources.workers, or ask for fewer GPUs"
+    return f"This sweep can use only {used} of the {gpus} GPU(s), since {cause}." if used < gpus else None
+
+
 def allowed_cores() -> int:
     """The cores that this process may use. `taskset` and Slurm may allow fewer than the machine has."""
     if hasattr(os, "sched_getaffinity"):
@@ -78,14 +119,19 @@ def allowed_cores() -> int:
     return os.cpu_count() or 1
 
 
-def runs_on_this_machine(demand: ResourceSettings) -> int:
-    """`runs_at_once` for this machine. The scheduler later asks Ray, which knows a container's limits."""
+def this_machine(device: str) -> list[NodeGroup]:
+    """This machine's cores, and for the device `cuda` its GPUs."""
     gpus = 0
-    if demand.device == "cuda":
+    if device == "cuda":
         import torch
 
         gpus = torch.cuda.device_count()
-    return runs_at_once([NodeGroup({"CPU": allowed_cores(), "GPU": gpus}, 1)], demand, "this machine")
+    return [NodeGroup({"CPU": allowed_cores(), "GPU": gpus}, 1)]
+
+
+def runs_on_this_machine(demand: ResourceSettings) -> int:
+    """`runs_at_once` for this machine. The scheduler later asks Ray, which knows a container's limits."""
+    return runs_at_once(this_machine(demand.device), demand, "this machine")
 
 
 def check_this_device(demand: ResourceSettings, bfloat16: bool) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from langdit.config.settings import ResourceSettings
+from langdit.orchestration.capacity import NodeGroup
 from langdit.registry.plugin import Plugin
 from langdit.sweep.run import Run
 from langdit.values import Settings
@@ -29,6 +30,8 @@ class Setup(Settings):
     """A temporary folder for Ray."""
     log_path: str = ""
     """Where in the workspace Ray's log goes."""
+    network_settings: dict[str, str] = {}  # noqa: RUF012
+    """The command's environment variables for NCCL and Gloo. A cluster's workers would inherit only their node's."""
 
     @property
     def marker_path(self) -> str:
@@ -106,10 +109,13 @@ class Event(Settings):
     kind: Literal["ready", "refused", "note", "started", "ended", "stopping", "closed"]
     run_id: str = ""
     message: str = ""
+    """With `closed`: why the scheduler gave up, if it did."""
     outcome: Outcome | None = None
     """With `ended`: the run's outcome, or None if it goes back into the queue."""
     runs_at_once: int = 1
     """With `ready`: how many runs the machines can hold."""
+    nodes: tuple[NodeGroup, ...] = ()
+    """With `ready`: the most that those machines can give."""
     seconds: float = 0
     """With `stopping`: how long the runs get to stop."""
 

@@ -32,14 +32,14 @@ class RunMonitor:
             steps[run.run_id] = max(status.step, run.first_step)
         observer.planned(pending, steps, reused)
 
-    def follow(self, scheduler: Scheduler, check_lease: Callable[[], None]) -> None:
-        """Handles the scheduler's events until it closes."""
+    def follow(self, scheduler: Scheduler, check_lease: Callable[[], None]) -> str:
+        """Handles the scheduler's events until it closes. If it gave up, this gives the cause."""
         polled_at = 0.0
         while True:
             event = scheduler.next_event(POLL_SECONDS)
             if event is not None:
                 if event.kind == "closed":
-                    return
+                    return event.message
                 self._handle(event)
             check_lease()
             if time.monotonic() - polled_at >= POLL_SECONDS:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from langdit.data.assets import publish_scorer
 from langdit.errors import InputError
 from langdit.orchestration import preflight
+from langdit.orchestration.capacity import NodeGroup, idle_gpus, this_machine
 from langdit.orchestration.in_process import InProcessScheduler
-from langdit.orchestration.messages import Job, Outcome, Scheduler
+from langdit.orchestration.messages import Event, Job, Outcome, Scheduler
 from langdit.orchestration.monitor import POLL_SECONDS, RunMonitor
 from langdit.orchestration.observer import Observer
 from langdit.orchestration.outside import OutsideScorer
@@ -91,8 +92,12 @@ class Session:
                 # Quick checks come before a GPU node is started, and the cluster's before hours of tokenising.
                 preflight.check_corpora(workspace, pending)
                 scheduler = self._start_scheduler(pending, scheduling)
-                cluster_room = self._await_cluster(scheduler)
+                ready = self._await_cluster(scheduler)
+                cluster_room = ready.runs_at_once
+                self._warn_of_idle_gpus(ready.nodes, pending)
                 scorers = {key: publish_scorer(workspace, folder) for key, folder in scorers.items()}
+            elif not self._placement.in_process and any(run.resources.device == "cuda" for run in unfinished):
+                self._warn_of_idle_gpus(this_machine("cuda"), pending)
             check_time(unfinished, cluster_room)
             already_shown = {key for run in self._runs if workspace.find_run(run) for key in run.data_shares}
             prepare_data(workspace, pending, observer, already_shown)
@@ -110,12 +115,12 @@ class Session:
                 return self._failures()
             scheduler = scheduler or self._start_scheduler(pending, scheduling)
             scheduler.send(Job(runs=tuple(pending), plugins=self._plugins, scorers=scorers))
-            monitor.follow(scheduler, self._check_lease)
+            gave_up = monitor.follow(scheduler, self._check_lease)
 
         self._outcomes |= monitor.outcomes
         failures = self._failures()
         if left := len(pending) - len(monitor.outcomes):
-            cause = "Ray ended before they did. Run the same command again."
+            cause = gave_up or "Ray ended before they did. Run the same command again."
             failures.append(Failure(f"{left} run(s)", "stopped", cause, scheduler.log_url))
         return failures
 
@@ -157,18 +162,22 @@ class Session:
         address = self._placement.address
         return stack.enter_context(SchedulerProcess(self._workspace, address, demands, bfloat16, self._observer.note))
 
-    def _await_cluster(self, scheduler: Scheduler) -> int:
-        """Gives the number of runs that the cluster can hold at once."""
+    def _await_cluster(self, scheduler: Scheduler) -> Event:
+        """Gives the scheduler's `ready` event, once it has checked the cluster."""
         while True:
             event = scheduler.next_event(POLL_SECONDS)
             if event is None:
                 continue
             if event.kind == "ready":
-                return event.runs_at_once
+                return event
             if event.kind == "closed":
                 address = self._placement.address
                 raise InputError(f"could not join the cluster at {address}. Ray's log is {scheduler.log_url}")
             self._observer.note(event.message)
+
+    def _warn_of_idle_gpus(self, nodes: Sequence[NodeGroup], pending: Sequence[Run]) -> None:
+        if warning := idle_gpus(nodes, [run.resources for run in pending]):
+            self._observer.warn(warning)
 
     def _check_lease(self) -> None:
         if self._lease_is_lost():

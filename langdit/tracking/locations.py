@@ -6,6 +6,7 @@ from pathlib import Path
 
 from langdit.credentials import with_escaped_credentials, without_credentials
 from langdit.errors import InputError
+from langdit.sweep.run import Run
 from langdit.workspace.workspace import Workspace
 
 
@@ -15,6 +16,11 @@ def team_server() -> str | None:
     if re.match(r"[^/]*:(?!/).*@", address):  # Without a scheme, no message would know the password for one.
         raise InputError("MLFLOW_TRACKING_URI has no scheme. Start it with one, such as https://.")
     return with_escaped_credentials(address) or None
+
+
+def experiment_name(run: Run) -> str:
+    """The experiment that MLFLOW_EXPERIMENT_NAME names, or else that of the run's sweep and scale."""
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME", "").strip() or f"{run.sweep}/{run.scale}"
 
 
 def database_of(workspace: Workspace) -> Path:

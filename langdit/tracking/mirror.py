@@ -3,13 +3,14 @@
 import json
 import math
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.entities import Run as MlflowRun
+from mlflow.exceptions import RestException
 
 from langdit.config.dotted import show
 from langdit.config.identity import is_training_setting
@@ -21,10 +22,13 @@ from langdit.tracking.client import (
     EVALUATION_PREFIX,
     HEADLINE_KEYS_TAG,
     RUN_ARTIFACT,
+    WORKSPACE_TAG,
+    active_experiments,
     connect,
+    open_experiment,
     search_runs,
 )
-from langdit.tracking.locations import artifact_root, has_database
+from langdit.tracking.locations import artifact_root, experiment_name, has_database
 from langdit.tracking.sync_state import MirroredRun, journal_position
 from langdit.values import fingerprint
 from langdit.workspace.results import StoredRun
@@ -33,7 +37,6 @@ from langdit.workspace.run_folders.journal import JournalEntry
 from langdit.workspace.stores.documents import encode_json
 from langdit.workspace.workspace import Workspace
 
-_WORKSPACE_TAG = "langdit.workspace"
 _ADDRESS_TAG = "langdit.trial"
 _FOLDER_TAG = "langdit.folder_created"
 _CURSOR_TAG = "langdit.journal_cursor"
@@ -42,10 +45,6 @@ _HEADLINE_TAG = "langdit.headline"
 _TAG_LENGTH = 4000
 COPIED_TOKENS = 2**15
 """An evaluation with more sampled tokens gets a link to them, and no copy."""
-
-
-def _experiment_name(run: Run) -> str:
-    return f"{run.sweep}/{run.scale}"
 
 
 def _address(run: Run) -> str:
@@ -88,43 +87,48 @@ class Mirror:
 
     def sync(self, runs: Iterable[MirroredRun]) -> None:
         """Brings MLflow up to date with all runs of the workspace."""
-        experiments = defaultdict(list)
-        for each in runs:
-            experiments[_experiment_name(each.stored.run)].append(each)
+        wanted = {_address(each.stored.run): each for each in runs}
         with self._workspace.lock("mlflow"):
-            for name, members in experiments.items():
-                experiment = self._experiment(name)
-                found = search_runs(self._client, [experiment], {_WORKSPACE_TAG: self._workspace.id})
-                known = {mlflow_run.data.tags[_ADDRESS_TAG]: mlflow_run for mlflow_run in found}
-                for each in members:
-                    self._sync_run(experiment, each, known.pop(_address(each.stored.run), None))
-                for mlflow_run in known.values():
-                    self._retire(mlflow_run, [each.stored.run for each in members])
+            names = {address: experiment_name(each.stored.run) for address, each in wanted.items()}
+            experiments = {name: self._experiment(name) for name in dict.fromkeys(names.values())}
+            found = self._search(active_experiments(self._client))
+            found.sort(key=lambda mlflow_run: mlflow_run.info.start_time)
+            latest = {(each.info.experiment_id, each.data.tags[_ADDRESS_TAG]): each for each in found}
+            synced = set()
+            for address, each in wanted.items():
+                experiment = experiments[names[address]]
+                known = latest.get((experiment, address))
+                self._sync_run(experiment, each, known)
+                synced.add(known and known.info.run_id)
+            recorded = {(run.sweep, run.scale, run.run_id) for run in (each.stored.run for each in wanted.values())}
+            for mlflow_run in found:
+                if mlflow_run.info.run_id not in synced:
+                    with suppress(RestException):  # It may be in a colleague's experiment.
+                        self._retire(mlflow_run, recorded, mlflow_run.info.experiment_id in experiments.values())
 
     def sync_few(self, runs: Iterable[MirroredRun]) -> None:
         """Brings some runs up to date, at a cost that does not grow with the others of their experiments."""
         with self._workspace.lock("mlflow"):
             for each in runs:
-                experiment = self._experiment(_experiment_name(each.stored.run))
-                self._sync_run(experiment, each, self._find(experiment, each.stored.run))
+                experiment = self._experiment(experiment_name(each.stored.run))
+                self._sync_run(experiment, each, next(iter(self._search([experiment], each.stored.run)), None))
 
     def forget(self, runs: Iterable[Run]) -> None:
         """Deletes runs from MLflow, which keeps them among its deleted runs."""
         if not has_database(self._workspace):
             return
         with self._workspace.lock("mlflow"):
+            experiments = active_experiments(self._client)
             for run in runs:
-                experiment = self._client.get_experiment_by_name(_experiment_name(run))
-                mlflow_run = self._find(experiment.experiment_id, run) if experiment else None
-                if mlflow_run:
+                for mlflow_run in self._search(experiments, run):
                     self._client.delete_run(mlflow_run.info.run_id)
 
     def tag(self, runs: Sequence[Run], tag: str, experiment_tags: Mapping[str, str]) -> str:
         """Tags exactly these runs of one sweep, so that a filter can choose them. Gives their experiment's id."""
         addresses = set(map(_address, runs))
         with self._workspace.lock("mlflow"):
-            experiment = self._experiment(_experiment_name(runs[0]))
-            for mlflow_run in list(search_runs(self._client, [experiment], {_WORKSPACE_TAG: self._workspace.id})):
+            experiment = self._experiment(experiment_name(runs[0]))
+            for mlflow_run in self._search([experiment]):
                 belongs = mlflow_run.data.tags[_ADDRESS_TAG] in addresses
                 if belongs and tag not in mlflow_run.data.tags:
                     self._client.set_tag(mlflow_run.info.run_id, tag, "true")
@@ -134,32 +138,31 @@ class Mirror:
                 self._client.set_experiment_tag(experiment, key, value)
         return experiment
 
-    def _retire(self, mlflow_run: MlflowRun, recorded: Sequence[Run]) -> None:
-        """No study has this run any more. It is deleted if it was retrained or renamed, and else only superseded."""
-        if mlflow_run.data.tags.get("run_id") in {run.run_id for run in recorded}:
+    def _retire(self, mlflow_run: MlflowRun, recorded: Collection[tuple[str, str, str]], is_in_use: bool) -> None:
+        """Marks a run that is mirrored here no more. `is_in_use` says whether other runs still go to its experiment.
+
+        There, one that was retrained or renamed is deleted. Any other is only superseded.
+        """
+        tags = mlflow_run.data.tags
+        if is_in_use and (tags.get("sweep"), tags.get("scale"), tags.get("run_id")) in recorded:
             self._client.delete_run(mlflow_run.info.run_id)
-        elif mlflow_run.data.tags.get(CURRENT_TAG) == "true":
+        elif tags.get(CURRENT_TAG) == "true":
             self._client.log_batch(mlflow_run.info.run_id, tags=[RunTag(CURRENT_TAG, "false"), RunTag(_DIGEST_TAG, "")])
 
-    def _find(self, experiment: str, run: Run) -> MlflowRun | None:
-        tags = {_ADDRESS_TAG: _address(run), _WORKSPACE_TAG: self._workspace.id}
-        return next(search_runs(self._client, [experiment], tags), None)
+    def _search(self, experiments: list[str], run: Run | None = None) -> list[MlflowRun]:
+        """The workspace's MLflow runs in these experiments, or only those of one run."""
+        tags = {WORKSPACE_TAG: self._workspace.id} | ({_ADDRESS_TAG: _address(run)} if run else {})
+        return list(search_runs(self._client, experiments, tags))
 
     def _experiment(self, name: str) -> str:
-        found = self._client.get_experiment_by_name(name)
-        if found is None:
-            kind = {"mlflow.experimentKind": "custom_model_development"}  # Opens on the runs, not on GenAI traces.
-            return self._client.create_experiment(name, artifact_root(self._workspace), kind)
-        if found.lifecycle_stage == "deleted":
-            self._client.restore_experiment(found.experiment_id)
-        return str(found.experiment_id)
+        return open_experiment(self._client, name, artifact_root(self._workspace))
 
     def _run_for(self, experiment: str, run: Run, created: str, known: MlflowRun | None) -> MlflowRun:
         if known is not None:
             if known.data.tags[_FOLDER_TAG] == created:
                 return known
             self._client.delete_run(known.info.run_id)  # Its folder was made anew.
-        tags = {_WORKSPACE_TAG: self._workspace.id, _ADDRESS_TAG: _address(run), _FOLDER_TAG: created}
+        tags = {WORKSPACE_TAG: self._workspace.id, _ADDRESS_TAG: _address(run), _FOLDER_TAG: created}
         return self._client.create_run(experiment, tags=tags, run_name=f"{run.variant}-seed{run.seed}")
 
     def _seconds_worked(self, stored: StoredRun) -> float:

@@ -21,6 +21,7 @@ from langdit.tracking.client import (
     EVALUATION_PREFIX,
     HEADLINE_KEYS_TAG,
     RUN_ARTIFACT,
+    active_experiments,
     search_runs,
 )
 from langdit.workspace.results import RunRows, StoredEvaluation, TableRow, result_rows
@@ -81,7 +82,7 @@ def read_mlflow(address: str, samples: bool, steps: Collection[int] | None) -> l
         raise InputError(f"there is no database at {address}.")  # MLflow would make an empty one.
     try:
         client = MlflowClient(address)
-        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+        experiments = active_experiments(client)
         runs = sorted(search_runs(client, experiments, {CURRENT_TAG: "true"}), key=lambda run: run.info.start_time)
         # Two workspaces may have mirrored the same run. It counts once: the later, finished if one is.
         runs.sort(key=lambda run: run.info.status == "FINISHED")

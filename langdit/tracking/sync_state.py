@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from langdit.sweep.run import Run
-from langdit.tracking.locations import database_of, team_server
+from langdit.tracking.locations import database_of, experiment_name, team_server
 from langdit.values import fingerprint
 from langdit.workspace.results import StoredRun
 from langdit.workspace.run_folders.journal import JournalEntry
@@ -72,7 +72,10 @@ class Receipt:
     def __init__(self, workspace: Workspace, runs: Iterable[MirroredRun]) -> None:
         self._workspace = workspace
         self._store = LocalStore(workspace.local_folder)
-        self._runs = [(run.digest, run.folder_created, journal_position(run.journal)) for run in runs]
+        self._runs = [
+            (run.digest, run.folder_created, journal_position(run.journal), experiment_name(run.stored.run))
+            for run in runs
+        ]
 
     def _text(self) -> bytes | None:
         database = database_of(self._workspace)

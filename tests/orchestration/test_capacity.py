@@ -5,7 +5,7 @@ import yaml
 
 from langdit.config.settings import ResourceSettings
 from langdit.errors import InputError
-from langdit.orchestration.capacity import NodeGroup, configured_groups, runs_at_once
+from langdit.orchestration.capacity import NodeGroup, configured_groups, idle_gpus, runs_at_once
 from langdit.sweep.plan import distinct_runs
 from langdit.sweep.planner import plan_sweeps
 from tests.support import ROOT
@@ -47,3 +47,25 @@ def test_runs_go_seed_by_seed_and_once_each():
     runs = distinct_runs(plan_sweeps(["ladder", "removal"]))
     assert [run.seed for run in runs] == [42] * 12 + [43] * 12 + [44] * 12
     assert [run.label for run in runs[:7]] == [f"R{rung} seed 42" for rung in range(1, 8)]
+
+
+@pytest.mark.parametrize(
+    ("cores", "runs", "demand", "expected"),
+    [
+        (32, 21, {}, None),
+        (16, 2, {"workers": 8}, None),
+        (32, 32, {"gpu_share": 0.5}, None),
+        (4, 21, {}, "only 4 of the 16 GPU(s), since a worker takes 2 core(s), so a node with 8 GPU(s) needs 16."),
+        (8, 21, {}, "only 8 of the 16 GPU(s), since a worker takes 2 core(s)"),
+        (16, 64, {"gpu_share": 0.25}, "only 4 of the 16 GPU(s), since a worker takes 2 core(s), so a node with 8"),
+        (32, 21, {"workers": 6}, "only 12 of the 16 GPU(s), since a run takes 6 of them."),
+        (32, 21, {"parallel": 3}, "only 3 of the 16 GPU(s), since resources.parallel is 3."),
+        (32, 7, {}, "only 7 of the 16 GPU(s), since only 7 run(s) are left."),
+        (32, 21, {"device": "cpu"}, "only 0 of the 16 GPU(s), since resources.device is cpu."),
+    ],
+)
+def test_idle_gpus_are_named_with_their_cause(cores, runs, demand, expected):
+    nodes = [NodeGroup({"CPU": 64}, 1), *[NodeGroup({"CPU": cores, "GPU": 8}, 1)] * 2]
+    warning = idle_gpus(nodes, [ResourceSettings(**{"device": "cuda", "threads": 2} | demand)] * runs)
+    assert expected in warning if expected else warning is None
+    assert idle_gpus(nodes[:1], [ResourceSettings()]) is None

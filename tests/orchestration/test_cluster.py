@@ -1,5 +1,6 @@
 """A head and two workers as separate Ray nodes, with a workspace on S3 and a tracking server."""
 
+import json
 import os
 import shutil
 import sys
@@ -45,10 +46,14 @@ class Cluster:
 
     def _node(self, *options, prefix=()):
         self._count += 1
+        disk = self._folder / f"node-{self._count}"  # All nodes share one home.
+        disk.mkdir()
         environment = {
             "HOME": str(self._folder / "home"),
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-            "LANGDIT_CACHE": str(self._folder / f"node-{self._count}"),
+            "LANGDIT_CACHE": "",
+            "XDG_CACHE_HOME": "",
+            "TMPDIR": str(disk),
             "CXX": "no-such-g++",
             "RAY_JOB_STOP_WAIT_TIME_S": "30",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self.dashboard}/unused",
@@ -78,10 +83,11 @@ class Cluster:
         ]
         return self._node("--head", f"--port={self.port}", "--num-cpus=0", *options, *more)
 
-    def worker(self, prefix=(), address="127.0.0.1"):
+    def worker(self, prefix=(), address="127.0.0.1", gpus=0):
         return self._node(
             f"--address={self.address}",
             "--num-cpus=1",
+            f"--num-gpus={gpus}",
             "--dashboard-agent-listen-port=0",
             f"--node-ip-address={address}",
             prefix=prefix,
@@ -127,7 +133,8 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
         job,
         "--",
     ]
-    tracked = ["env", f"MLFLOW_TRACKING_URI=http://127.0.0.1:{port}", "langdit", "sweep", "run", "tiny.yaml"]
+    variables = [f"MLFLOW_TRACKING_URI=http://127.0.0.1:{port}", "NCCL_DEBUG=WARN"]
+    tracked = ["env", *variables, "langdit", "sweep", "run", "tiny.yaml"]
     assert "which Ray deletes" in start([*submit, *tracked, "--workspace", "runs"]).finish(expect=1)
     submitted = start([*submit, *tracked, "--workspace", remote])
 
@@ -136,11 +143,14 @@ def test_a_submitted_sweep_spans_nodes_and_survives_losing_one(
         1,
         1,
     ]
+    seen = json.loads((tmp_path / "environment.json").read_text())
+    assert (seen["NCCL_DEBUG"], seen["NCCL_SOCKET_IFNAME"]) == ("WARN", "lo")
     next(node for node in nodes if rank_zero in node.family()).kill()
     replacement = cluster.worker()
     assert "is tried again (1 of 2)" in submitted.finish()
     # Tokens and scorer, cached by both first workers and by the new one.
-    assert [len(list(tmp_path.glob(f"node-{number}/assets/*/manifest.json"))) for number in (2, 3, 4)] == [2, 2, 2]
+    assert [len(list(tmp_path.glob(f"node-{number}/*/assets/*/manifest.json"))) for number in (2, 3, 4)] == [2, 2, 2]
+    assert not list(tmp_path.glob("home/**/assets"))
 
     endless = [
         "--set",
@@ -202,7 +212,9 @@ def test_capacity_goes_by_the_autoscalers_maximum_and_a_hidden_workspace_is_refu
 
     waiting = start(command(*arguments))
     waiting.wait_for(lambda: "Waiting for the autoscaler" in waiting.output, "the wait for a node")
-    cluster.worker(prefix=["unshare", "--mount", "bash", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', shared])
+    cluster.worker(
+        prefix=["unshare", "--mount", "bash", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', shared], gpus=2
+    )
     assert "cannot see the workspace" in waiting.finish(expect=2)
     assert not (shared / "runs" / "trials").exists()
 
@@ -210,7 +222,8 @@ def test_capacity_goes_by_the_autoscalers_maximum_and_a_hidden_workspace_is_refu
     refused = langdit_process(*arguments, "--set", "resources.compile=true", expect=2)
     assert "cannot run this sweep: resources.compile needs no-such-g++" in " ".join(refused.stderr.split())
     assert not (tmp_path / "visible" / "data").exists()
-    langdit_process(*arguments)
+    assert "can use only 0 of the 2 GPU(s)" in " ".join(langdit_process(*arguments).stderr.split())
+    assert not list(tmp_path.glob("*/**/assets"))  # A mounted workspace is read in place.
     run_here(sweep, "--workspace", tmp_path / "alone")
     assert_equal_up_to_rounding(run_folder(tmp_path / "visible", "R1"), run_folder(tmp_path / "alone", "R1"))
 

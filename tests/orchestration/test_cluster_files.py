@@ -34,6 +34,27 @@ def test_rays_own_validation(name, initialised, tmp_path):
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
 
 
+def efa(folder, text, subnet):
+    (folder / "asked.yaml").write_text(text)
+    words = [sys.executable, ROOT / "cluster" / "efa.py", folder / "asked.yaml", subnet]
+    return subprocess.run(words, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(("instance", "cards"), [("p5.48xlarge", 32), ("p4d.24xlarge", 4), ("g6e.xlarge", 0)])
+def test_every_network_card_gets_an_efa_interface(instance, cards, tmp_path, aws):
+    text = (ROOT / "cluster" / "gpu.yaml").read_text().replace("p5.48xlarge", instance)
+    result = efa(tmp_path, text, "subnet-1")
+    if not cards:
+        assert (result.returncode, result.stdout) == (1, "")
+        assert "has no EFA" in result.stderr
+        return
+    config = yaml.safe_load(text.replace("    {SecurityGroupIds: [*security_group]}\n", result.stdout))
+    first, *others = interfaces = config["available_node_types"]["gpu"]["node_config"]["NetworkInterfaces"]
+    assert [each["NetworkCardIndex"] for each in interfaces] == list(range(cards))
+    assert (first["DeviceIndex"], first["InterfaceType"]) == (0, "efa")
+    assert {each["InterfaceType"] for each in others} == {"efa-only"}
+
+
 @pytest.mark.clusters
 @isolated
 @pytest.mark.parametrize(("market", "spanning"), [("{}", True), ("{MarketType: spot}", False)])
@@ -56,8 +77,8 @@ def test_ray_up_and_down(market, spanning, tmp_path, aws):
         "&market {}", f"&market {market}"
     )
     if spanning:
-        filled = filled.replace("{SecurityGroupIds: [*security_group]}\n    # ", "")
-        filled = filled.replace("YOUR_SUBNET_ID", ec2.describe_subnets()["Subnets"][0]["SubnetId"])
+        network = efa(tmp_path, filled, ec2.describe_subnets()["Subnets"][0]["SubnetId"]).stdout
+        filled = filled.replace("    {SecurityGroupIds: [*security_group]}\n", network)
     (tmp_path / "gpu.yaml").write_text(filled)
     for tool in ("ssh", "rsync"):
         (tmp_path / tool).write_text(f'#!/bin/sh\necho {tool} "$@" >> "{tmp_path}/calls"\n')

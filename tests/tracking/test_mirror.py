@@ -4,6 +4,7 @@ import shutil
 
 import pandas as pd
 import pytest
+from mlflow.exceptions import RestException
 
 import langdit
 from langdit.tracking.client import connect
@@ -198,3 +199,45 @@ def test_mlflow_is_opened_only_when_the_runs_or_its_database_have_changed(
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{workspace}/mlflow.db")
     assert opens()
     assert opens()
+
+
+def test_the_experiment_is_the_one_that_the_environment_names(tmp_path, scorer, workspace, client, monkeypatch):
+    sweep, other = write_sweep(tmp_path, scorer), write_sweep(tmp_path, scorer, {"train.lr": 1e-4}, name="other")
+    run_here(sweep, mirror=True)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "the team's 'first' try")
+    run_here(sweep, mirror=True)
+    assert list(runs_of(client, "the team's 'first' try")) == ["R1-seed1"]
+    assert runs_of(client, "tiny/mini") == {}
+    run_here(other, mirror=True)
+    run_here(sweep, "--set", "train.lr=2e-4", mirror=True)
+    assert client.get_experiment_by_name("other/mini") is None
+    with pytest.warns(UserWarning, match=r"1 run\(s\) are left out"):
+        assert sorted(langdit.analysis.load(workspace / "mlflow.db").runs["train.lr"]) == [1e-4, 2e-4]
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "")
+    run_here(other, mirror=True)
+    assert list(runs_of(client, "other/mini")) == ["R1-seed1"]
+
+
+def test_a_workspace_with_a_named_experiment_can_be_moved(tmp_path, scorer, workspace, client, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "mine")
+    run_here(write_sweep(tmp_path, scorer), mirror=True)
+    moved = Workspace(shutil.move(workspace, tmp_path / "moved"))
+    Mirror(moved).sync(mirrored_runs(moved, active=()))
+    assert_same_tables(langdit.analysis.load(moved.location), langdit.analysis.load(moved.local_folder / "mlflow.db"))
+
+
+@pytest.mark.parametrize("may_restore", [True, False])
+def test_a_deleted_experiment_stops_nothing(tmp_path, scorer, workspace, client, monkeypatch, may_restore):
+    def refuse(*_):
+        raise RestException({"error_code": "PERMISSION_DENIED", "message": "Permission denied"})
+
+    sweep = write_sweep(tmp_path, scorer)
+    run_here(sweep, mirror=True)
+    run_here(sweep, "--retrain", "R1", mirror=True)
+    client.delete_experiment(client.get_experiment_by_name("tiny/mini").experiment_id)
+    if not may_restore:
+        monkeypatch.setattr(type(client), "restore_experiment", refuse)
+    assert "MLflow" not in run_here(sweep, "--seeds", "1,2", mirror=True)[1]
+    assert sorted(runs_of(client, "tiny/mini" if may_restore else "tiny/mini (2)")) == ["R1-seed1", "R1-seed2"]
+    assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(workspace / "mlflow.db"))

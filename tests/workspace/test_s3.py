@@ -73,6 +73,25 @@ def test_a_renewal_whose_reply_is_lost_keeps_the_lease(aws, monkeypatch):
         assert not lease.is_lost()
 
 
+@pytest.mark.parametrize("refuses_quotes", [True, False], ids=["Ceph", "strict"])
+def test_a_lease_works_whichever_way_a_server_wants_its_etag(aws, monkeypatch, refuses_quotes):
+    answer = DomainDispatcherApplication.__call__
+
+    def filtered(application, request, respond):
+        if "HTTP_IF_MATCH" in request and request["HTTP_IF_MATCH"].startswith('"') == refuses_quotes:
+            request["HTTP_IF_MATCH"] = "another"
+        return answer(application, request, respond)
+
+    monkeypatch.setattr(DomainDispatcherApplication, "__call__", filtered)
+    store = S3Store(f"s3://{aws}")
+    for _ in range(2):
+        with Lease(store, None, seconds=10) as lease:
+            taken = store.read("lease.json")
+            wait_for(lambda: store.read("lease.json") != taken, "a renewal", 30)  # noqa: B023
+            assert not lease.is_lost()
+    assert store.put_if("lease.json", b"late", '"stale"') is None
+
+
 def test_of_two_first_writers_one_wins(aws):
     store = S3Store(f"s3://{aws}")
     store.create("choice", b"first")

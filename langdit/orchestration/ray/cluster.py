@@ -3,6 +3,7 @@
 import os
 import site
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,6 +28,8 @@ from langdit.orchestration.capacity import (
     workers_on,
 )
 from langdit.orchestration.messages import Setup
+from langdit.orchestration.ray.stalls import Obstacle, start_limit
+from langdit.text import duration
 
 HEAD = "node:__internal_head__"
 _OBJECT_STORE_BYTES = 100 * 2**20
@@ -88,13 +91,28 @@ def _autoscaler_config(gcs_address: str) -> Any:
     return None
 
 
-def node_groups(embedded: bool) -> list[NodeGroup]:
+def _answer(task: Any, seconds: float, node: str) -> Any:
+    """A task's result. Raises InputError, which names the node, if the task fails or takes too long."""
+    try:
+        return ray.get(task, timeout=seconds)
+    except ray.exceptions.GetTimeoutError:
+        raise InputError(
+            f"{node} did not answer in {duration(seconds)}. `ray status` says whether it is up, or why it cannot be "
+            "started. If it is up, check its driver and file systems. To wait longer, raise resources.stall_after."
+        ) from None
+    except ray.exceptions.RayError as error:
+        last_line = str(error).strip().splitlines()[-1]
+        raise InputError(f"{node} cannot run langdit; is it installed there? {last_line}") from None
+
+
+def node_groups(setup: Setup) -> list[NodeGroup]:
     """The most that the cluster can ever give: the autoscaler's maximum where there is one, else what is up."""
     live = [NodeGroup(entry["Resources"], 1) for entry in _live_nodes()]
-    if embedded or HEAD not in ray.cluster_resources():
+    if setup.address is None or HEAD not in ray.cluster_resources():
         return live
     read: Any = ray.remote(_autoscaler_config)
-    config = ray.get(read.options(num_cpus=0, resources={HEAD: 0.001}).remote(ray.get_runtime_context().gcs_address))
+    on_head = read.options(num_cpus=0, resources={HEAD: 0.001}).remote(ray.get_runtime_context().gcs_address)
+    config = _answer(on_head, start_limit(setup.demands[0]), "the head node")
 
     # A list of one's own machines states no resources, so there the live nodes say more.
     return max(configured_groups(config or {}), live, key=lambda groups: (total(groups, "GPU"), total(groups, "CPU")))
@@ -133,19 +151,15 @@ def check_nodes(setup: Setup) -> None:
         for entry in able:
             name = f"the node {entry['NodeManagerAddress']} ({entry['NodeID'][:8]})"
             strategy = NodeAffinitySchedulingStrategy(entry["NodeID"], soft=True)
-            answers.append((name, probe.options(num_cpus=0, scheduling_strategy=strategy).remote(setup, demand)))
+            on_node = probe.options(num_cpus=0, scheduling_strategy=strategy)
+            answers.append((on_node.remote(setup, demand), start_limit(demand), name))
         if not able:
             bundle = worker_bundle(demand)
             on_new_node = probe.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))
-            answers.append(("a new worker node", on_new_node.remote(setup, demand)))
-    for name, answer in answers:
-        try:
-            problem = ray.get(answer)
-        except ray.exceptions.RayError as error:
-            raise InputError(
-                f"{name} cannot run langdit; is it installed there? {str(error).strip().splitlines()[-1]}"
-            ) from None
-        if problem:
+            seconds = Obstacle.too_few_nodes(demand).seconds
+            answers.append((on_new_node.remote(setup, demand), seconds, "a new worker node"))
+    for task, seconds, name in answers:
+        if problem := _answer(task, seconds, name):
             raise InputError(f"{name} {problem}")
 
 
@@ -154,16 +168,32 @@ def has_node_for(demand: ResourceSettings) -> bool:
     return any(workers_on(entry["Resources"], demand) for entry in _live_nodes())
 
 
+def can_hold(demand: ResourceSettings) -> bool:
+    """Whether the nodes that are up now can hold all workers of such a run, once they are free."""
+    return sum(workers_on(entry["Resources"], demand) for entry in _live_nodes()) >= demand.workers
+
+
+def _own_reservations() -> Iterator[Any]:
+    ray_job_id = ray.get_runtime_context().get_job_id()
+    table = state.state._connect_and_get_accessor().get_placement_group_table()
+    for entry in map(PlacementGroupTableData.FromString, table):
+        if entry.creator_job_id.hex() == ray_job_id and entry.state != PlacementGroupTableData.REMOVED:
+            yield entry
+
+
+def holds_cores() -> bool:
+    """Whether Ray has given this command cores for a worker."""
+    granted = (entry for entry in _own_reservations() if entry.state == PlacementGroupTableData.CREATED)
+    return any("CPU" in bundle.unit_resources for entry in granted for bundle in entry.bundles)
+
+
 def release_orphaned_reservations() -> None:
     """Frees the cores and GPUs that Ray Train had reserved for a trial whose driver died.
 
     Train's own cleaner does this only with the dashboard on, and may ask the wrong cluster when two are running.
     """
     accessor = state.state._connect_and_get_accessor()
-    ray_job_id = ray.get_runtime_context().get_job_id()
-    for entry in map(PlacementGroupTableData.FromString, accessor.get_placement_group_table()):
-        if entry.creator_job_id.hex() != ray_job_id or entry.state == PlacementGroupTableData.REMOVED:
-            continue
+    for entry in _own_reservations():
         creator = ray.ActorID(entry.creator_actor_id) if entry.creator_actor_id else ray.ActorID.nil()
         described = None if creator.is_nil() else accessor.get_actor_info(creator)
         if described and ActorTableData.FromString(described).state == ActorTableData.DEAD:

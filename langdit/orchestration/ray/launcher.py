@@ -45,6 +45,7 @@ _EMBEDDED_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
 }
+_NETWORK_PREFIXES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "GLOO_", "OFI_NCCL_", "FI_", "UCX_")
 
 
 def _environment(embedded: bool) -> dict[str, str]:
@@ -109,7 +110,9 @@ class SchedulerProcess:
         self._workspace.store.write_json(self._setup.marker_path, {})
         environment = _environment(embedded=self._setup.address is None)
         # Ray's socket paths must stay short, which the usual temporary folder may not be.
-        self._setup = self._setup.model_copy(update={"scratch": tempfile.mkdtemp(prefix="langdit-", dir="/tmp")})
+        scratch = tempfile.mkdtemp(prefix="langdit-", dir="/tmp")
+        network = {name: value for name, value in environment.items() if name.startswith(_NETWORK_PREFIXES)}
+        self._setup = self._setup.model_copy(update={"scratch": scratch, "network_settings": network})
         with Path(self._setup.scratch, LOG_FILE).open("wb") as log:
             self._child = Subprocess(_run_scheduler, self._setup, stops_itself=True, log=log, environment=environment)
         self._reader.start()

@@ -90,13 +90,13 @@ def _release_orphans() -> None:
             cluster.release_orphaned_reservations()
 
 
-def _connect(setup: Setup, emit: Emit) -> int:
-    """Starts or joins the cluster, checks it, and gives the number of runs that can go at once."""
+def _connect(setup: Setup, emit: Emit) -> Event:
+    """Starts or joins the cluster, checks it, and gives the `ready` event."""
     if setup.address is None:
         cluster.start_embedded(Path(setup.scratch))
     else:
         cluster.join(setup.address)
-    groups = cluster.node_groups(embedded=setup.address is None)
+    groups = cluster.node_groups(setup)
     where = "the cluster" if setup.address else "this machine"
     limits = [runs_at_once(groups, demand, where) for demand in setup.demands]
     if setup.address is not None:
@@ -104,7 +104,7 @@ def _connect(setup: Setup, emit: Emit) -> int:
             emit(Event(kind="note", message="Waiting for the autoscaler to start a worker node."))
         cluster.check_nodes(setup)
     asked = [demand.parallel for demand in setup.demands if demand.parallel]
-    return min([max(limits), *asked])
+    return Event(kind="ready", runs_at_once=min([max(limits), *asked]), nodes=tuple(groups))
 
 
 def _tune(setup: Setup, job: Job, parallel: int, emit: Emit, stopping: threading.Event, watchdog: Watchdog) -> None:
@@ -139,8 +139,13 @@ def _exit(setup: Setup, code: int, parent: Parent) -> NoReturn:
 def schedule(parent: Parent, setup: Setup) -> NoReturn:
     """Connects to Ray, waits for the parent's job and runs it. If the parent asks or dies, it stops the runs."""
     kv_store = KVStore(setup.session_id)
-    watchdog = Watchdog(kv_store)
     tuning = threading.Event()
+
+    def give_up(cause: str) -> None:
+        parent.send(Event(kind="closed", message=cause))
+        _exit(setup, 1, parent)
+
+    watchdog = Watchdog(kv_store, give_up)
 
     def stop_when_asked() -> None:
         parent.wants_stop.wait()
@@ -155,13 +160,13 @@ def schedule(parent: Parent, setup: Setup) -> NoReturn:
     threading.Thread(target=stop_when_asked, daemon=True).start()
     code = 0
     try:
-        parallel = _connect(setup, parent.send)
+        ready = _connect(setup, parent.send)
         # `ray job stop` signals this process too. The sweep's own process then orders the stop, as for Ctrl-C.
         signal.signal(signal.SIGTERM, lambda *_: None)
-        parent.send(Event(kind="ready", runs_at_once=parallel))
+        parent.send(ready)
         job = Job.model_validate_json(parent.receive())
         tuning.set()
-        _tune(setup, job, parallel, parent.send, parent.wants_stop, watchdog)
+        _tune(setup, job, ready.runs_at_once, parent.send, parent.wants_stop, watchdog)
         if setup.address is not None:
             ray.shutdown()
     except InputError as error:

@@ -39,8 +39,6 @@ class TrialConfig(NamedTuple):
 
 def run_worker(config: TrialConfig, rank: int = 0, size: int = 1) -> None:
     """Makes the attempt as worker `rank` of `size`, while reporting its heartbeat, and posts the outcome."""
-    from langdit.orchestration.worker.attempt import attempt  # The scheduler imports this module, and needs no torch.
-
     trial_id, setup, job = config
     _served_plugins.add(job.plugin_ids)
     if len(_served_plugins) > 1:  # Raising ends this process, and the run is tried again in another.
@@ -48,9 +46,12 @@ def run_worker(config: TrialConfig, rank: int = 0, size: int = 1) -> None:
     kv_store = KVStore(setup.session_id)
     reporter = Reporter(setup, trial_id, rank, job.run)
     try:
-        log_folder = Workspace(setup.workspace).find_run(job.run) if job.plugins and rank == 0 else None
-        with reporter.reporting(), without_terminal(log_folder):
-            outcome = attempt(setup, job, rank, size, reporter.should_stop, reporter.heartbeat)
+        with reporter.reporting():
+            from langdit.orchestration.worker.attempt import attempt  # Here the watchdog sees an import that hangs.
+
+            log_folder = Workspace(setup.workspace).find_run(job.run) if job.plugins and rank == 0 else None
+            with without_terminal(log_folder):
+                outcome = attempt(setup, job, rank, size, reporter.should_stop, reporter.heartbeat)
     except Exception as error:
         kv_store.post_outcome(trial_id, outcome_of(error, job))
         if size > 1:

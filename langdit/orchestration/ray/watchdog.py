@@ -1,9 +1,9 @@
-"""Watches the running attempts, and kills one that hangs, so that the queue restarts it."""
+"""Watches the attempts. It kills one that hangs, so that the queue restarts it, and gives up if none can start."""
 
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from langdit.config.settings import ResourceSettings
 from langdit.orchestration.messages import STOP_GRACE_SECONDS, Outcome, WorkerReport
+from langdit.orchestration.ray import cluster
 from langdit.orchestration.ray.kv_store import KVStore
-from langdit.orchestration.ray.stalls import StallDetector
+from langdit.orchestration.ray.stalls import Obstacle, StallDetector, StartDetector
 from langdit.orchestration.worker.stacks import collect_stacks_and_kill
 from langdit.text import duration
 
@@ -30,10 +31,9 @@ class _Watched:
     outcome: Outcome | None = None
     being_killed: threading.Lock = field(default_factory=threading.Lock)
 
+    @property
     def stop_grace(self) -> float:
-        if self.reports:
-            return max(report.stop_grace for report in self.reports.values())
-        return STOP_GRACE_SECONDS if self.resources.stop_grace is None else self.resources.stop_grace
+        return max((report.stop_grace for report in self.reports.values()), default=STOP_GRACE_SECONDS)
 
 
 def _kill_workers(reports: Mapping[int, WorkerReport]) -> str:
@@ -56,8 +56,11 @@ def _kill_workers(reports: Mapping[int, WorkerReport]) -> str:
 class Watchdog:
     """A thread in the scheduler that reads the workers' reports, and kills the attempts that have stalled."""
 
-    def __init__(self, kv_store: KVStore) -> None:
+    def __init__(self, kv_store: KVStore, give_up: Callable[[str], None]) -> None:
+        """`give_up` is called with the cause, when no attempt is at work and none can start."""
         self._kv_store = kv_store
+        self._give_up = give_up
+        self._start_detector = StartDetector()
         self._watched: dict[str, _Watched] = {}
 
     def start(self) -> None:
@@ -71,14 +74,19 @@ class Watchdog:
     def release(self, trial_id: str) -> Outcome | None:
         """Stops watching an attempt, and gives its outcome if it was killed here."""
         watched = self._watched.pop(trial_id)
+        self._start_detector = StartDetector()  # The queue bounds the attempts that end by themselves.
         for rank in range(watched.resources.workers):
             self._kv_store.delete_report(trial_id, rank)
         with watched.being_killed:
             return watched.outcome
 
     def stop_grace(self) -> float:
-        """The most seconds that any running attempt needs to stop."""
-        return max((watched.stop_grace() for watched in list(self._watched.values())), default=STOP_GRACE_SECONDS)
+        """The seconds that the running attempts need to stop. All write to one disk at once, so estimates add up."""
+        watched = list(self._watched.values())
+        given = [each.resources.stop_grace for each in watched if each.resources.stop_grace is not None]
+        writing = [each.stop_grace - STOP_GRACE_SECONDS for each in watched if each.resources.stop_grace is None]
+        estimated = STOP_GRACE_SECONDS + sum(writing) if writing or not given else 0
+        return max([estimated, *given])
 
     def _check_for_ever(self) -> None:
         checked_at = time.monotonic()
@@ -89,6 +97,21 @@ class Watchdog:
             for trial_id, watched in list(self._watched.items()):
                 with suppress(Exception):  # Tried again in a moment.
                     self._check(trial_id, watched, elapsed)
+            with suppress(Exception):
+                obstacle = self._obstacle()
+                if self._start_detector.is_overdue(obstacle, elapsed) and obstacle:
+                    self._give_up(obstacle.cause)
+
+    def _obstacle(self) -> Obstacle | None:
+        """None if a worker is at work, or if the attempts only wait for other sweeps to free the nodes."""
+        watched = list(self._watched.values())
+        if not watched or any(each.reports for each in watched):
+            return None
+        if cluster.holds_cores():
+            return Obstacle.no_process(watched[0].resources)
+        if not any(cluster.can_hold(each.resources) for each in watched):
+            return Obstacle.too_few_nodes(watched[0].resources)
+        return None
 
     def _check(self, trial_id: str, watched: _Watched, elapsed: float) -> None:
         watched.reports = self._kv_store.reports(trial_id, watched.resources.workers)

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from filelock import Timeout
 
-from langdit.data.assets import cached_on_node, open_corpus
 from langdit.errors import InputError
 from langdit.evaluation.evaluator import DivergedError, Evaluator, LostSamplesError
 from langdit.evaluation.scorer_files import scorer_bytes
@@ -17,6 +16,7 @@ from langdit.evaluation.stages import StoredStages, missing_evals
 from langdit.model.buffers import keep_freed_pages
 from langdit.orchestration.capacity import check_this_device
 from langdit.orchestration.messages import Job, Outcome, Setup
+from langdit.orchestration.worker.local_files import local_files
 from langdit.registry.plugin_code import activate
 from langdit.sweep.run import Run
 from langdit.training.checkpoint_repair import DamagedCheckpointError, schedule_repair
@@ -84,15 +84,20 @@ def _train_or_evaluate(
     heartbeat: Heartbeat,
 ) -> Outcome:
     run = job.run
-    on_cluster = setup.address is not None
-    corpus = open_corpus(workspace, run, on_cluster)
-    scorers = _scorer_folders(workspace, job, on_cluster)
+
+    def show(phase: str) -> None:
+        if distributed.is_rank_zero:
+            folder.write_progress(folder.progress().get("step", run.first_step), phase)
+
+    files = local_files(workspace, job, setup.address is not None, should_stop, heartbeat, show)
+    if distributed.any(files is None or should_stop()):
+        return Outcome(status="partial")
+    assert files is not None
+    corpus, scorers = files
     rows_per_worker = math.ceil(run.spec().train.batch / distributed.size)
     micro_batch = min(*distributed.gather(_micro_batch(workspace, run, distributed.device)), rows_per_worker)
     if distributed.is_rank_zero and distributed.device.type == "cuda":
         _warn_of_memory(run, folder, distributed.device, scorers.values())
-    if distributed.any(should_stop()):
-        return Outcome(status="partial")
 
     def beat_and_check_stop() -> bool:
         heartbeat.beat()
@@ -117,16 +122,6 @@ def _device(run: Run) -> torch.device:
     if run.resources.device == "cpu":
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())  # Ray Train has selected this worker's.
-
-
-def _scorer_folders(workspace: Workspace, job: Job, on_cluster: bool) -> dict[str, Path]:
-    """The local folder of each scorer that the run needs, by content hash."""
-    needed = {pending.evaluation.scorer for pending in job.run.required_evals.values()}
-    return {
-        content_hash: cached_on_node(workspace.store, location) if on_cluster else Path(location)
-        for content_hash, location in job.scorers.items()
-        if content_hash in needed
-    }
 
 
 def _micro_batch(workspace: Workspace, run: Run, device: torch.device) -> int:

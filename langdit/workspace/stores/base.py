@@ -18,6 +18,8 @@ from langdit.workspace.stores.documents import DamagedFileError, decode_json, en
 
 T = TypeVar("T")
 PARTIAL_SUFFIX = ".partial"
+_PIECE_BYTES = 16 * 2**20
+_PIECES_AT_ONCE = 8
 COMMIT_MARKERS = ("state.json", "run.json", "manifest.json")
 """The files that mark a folder as whole. They are deleted first, so that no half-deleted folder passes for whole."""
 
@@ -97,6 +99,20 @@ class Store(ABC):
                 if not isinstance(content, bytes | FileNotFoundError):
                     raise content
         return [content if isinstance(content, bytes) else None for content in contents]
+
+    def pieces(self, path: str, start: int) -> Iterator[bytes]:
+        """A large file's contents from the offset `start` on. Several pieces are fetched at once."""
+        with self._at(path) as full:
+            size = self._file_system.size(full)
+        for first in range(start, size, _PIECES_AT_ONCE * _PIECE_BYTES):
+            starts = list(range(first, size, _PIECE_BYTES)[:_PIECES_AT_ONCE])
+            ends = [min(each + _PIECE_BYTES, size) for each in starts]
+            with self._at(path) as full:
+                fetched = self._file_system.cat_ranges([full] * len(starts), starts, ends)
+                for piece in fetched:
+                    if isinstance(piece, Exception):
+                        raise piece
+            yield from fetched
 
     def upload(self, path: str, source: Path) -> None:
         """Copies a local file into the store."""

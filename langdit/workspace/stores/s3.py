@@ -63,15 +63,17 @@ class S3Store(Store):
 
     def put_if(self, path: str, data: bytes, tag: str | None) -> str | None:
         """Writes only if the file's ETag is `tag`, or it is absent for None. Gives the new ETag."""
-        condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": tag}
+        # HTTP wants an ETag in its quotes, and Ceph matches it only without them.
+        conditions = [{"IfNoneMatch": "*"}] if tag is None else [{"IfMatch": tag}, {"IfMatch": tag.strip('"')}]
         with self._at(path) as full:
-            try:
-                reply = self._hasty.put_object(Bucket=self._bucket, Key=full.partition("/")[2], Body=data, **condition)
-            except ClientError as error:
-                if _code(error) in _LOST_RACE:
-                    return None
-                raise
-        return str(reply["ETag"])
+            key = full.partition("/")[2]
+            for condition in conditions:
+                try:
+                    return str(self._hasty.put_object(Bucket=self._bucket, Key=key, Body=data, **condition)["ETag"])
+                except ClientError as error:
+                    if _code(error) not in _LOST_RACE:
+                        raise
+        return None
 
     def write(self, path: str, data: bytes) -> None:
         with self._at(path) as full:
