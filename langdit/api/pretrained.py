@@ -14,7 +14,6 @@ from langdit.config.evaluations import OWN_SAMPLER
 from langdit.config.settings import RunSpec
 from langdit.data.tokenizer import Tokenizer, fetch_tokenizer
 from langdit.errors import InputError
-from langdit.evaluation.model_evaluator import chunk_rows
 from langdit.files import user_path
 from langdit.formulations.gaussian.formulation import Formulation
 from langdit.formulations.language_model import Given, Sampling
@@ -23,6 +22,7 @@ from langdit.model.randomness import Draws
 from langdit.registry.plugin_reads import announce_folder
 from langdit.registry.plugin_search import read_plugin
 from langdit.training.distributed import usable_device
+from langdit.training.memory import chunk_rows
 
 Tokens = str | Sequence[int] | Tensor
 

@@ -32,7 +32,7 @@ from langdit.registry.kinds import KINDS
 from langdit.sweep import costs
 from langdit.sweep.planner import scale_spec
 from langdit.training.distributed import DistributedContext
-from langdit.training.memory import fitting_micro_batch, is_out_of_memory, one_hot_rows
+from langdit.training.memory import fitting_micro_batch, is_out_of_memory, one_hot_rows, rows_token_by_token
 from langdit.training.step import TrainStep
 
 _LEAST_REPEATS = 3
@@ -125,7 +125,7 @@ def _sampling(model: LanguageModel, rows: int, plain: bool) -> _Workload:
     cost = costs.model_cost(spec)
     if cost.call_flops is None:
         one_row = model.sampling_step(1, model.vocabulary(plain=True))
-        flops_per_position = count_flops(lambda: one_row.run(Draws(0, 0, range(1), model.device))) / spec.data.length
+        flops_per_position = count_flops(lambda: one_row.run(Draws(0, 0, range(1), model.device))) / timed.positions
     else:
         flops_per_position = timed.calls * cost.call_flops + (cost.choice_flops if timed.whole else 0)
 
@@ -133,7 +133,7 @@ def _sampling(model: LanguageModel, rows: int, plain: bool) -> _Workload:
     def run(step: int) -> object:
         return timed.run(Draws(0, step, range(rows), model.device))
 
-    return _Workload(run, timed.tokens, rows * spec.data.length * flops_per_position / timed.tokens)
+    return _Workload(run, timed.tokens, rows * timed.positions * flops_per_position / timed.tokens)
 
 
 def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[str, Any]:
@@ -146,6 +146,8 @@ def measure(spec: RunSpec, task: str, plain: bool, threads: int | None) -> dict[
     rows = micro_batch(spec, device, plain)
     if task == "sample" and spec.traits.one_hot:
         rows = min(rows, one_hot_rows(spec, device))
+    if task == "sample" and model.samples_token_by_token:
+        rows = rows_token_by_token(micro_batch(spec, device))  # As an evaluation does, and on both paths.
     workload = _training(model, rows, plain) if task == "train" else _sampling(model, rows, plain)
     steps = count(spec.train.steps)  # Past every warm-up.
     untimed = 2 if spec.resources.compile and not plain else 1

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from langdit import registry
 from langdit.config.evaluations import OWN_SAMPLER, Evaluation
-from langdit.config.settings import RunSpec
 from langdit.data.tokenizer import chain_of
 from langdit.data.tokens import Corpus
 from langdit.formulations.language_model import Given, LanguageModel, Sampling
@@ -23,31 +22,14 @@ from langdit.model.head.vocabulary import Vocabulary
 from langdit.model.randomness import Draws
 from langdit.registry.metrics import LIKELIHOOD
 from langdit.training.distributed import DistributedContext
-from langdit.training.memory import one_hot_rows
+from langdit.training.memory import rows_at_once, rows_token_by_token
 
 T = TypeVar("T")
-_CHUNK_TOKENS = {"cpu": 8192, "cuda": 65536}
 _CURVE_TOKENS = 1024
 
 
 class StoppedError(Exception):
     """The run was told to stop. Every worker raises it at the same point."""
-
-
-def chunk_rows(spec: RunSpec, device: torch.device) -> int:
-    """The most rows that are sampled or measured at once on the device."""
-    rows = max(_CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"] // spec.data.length, 1)
-    return min(rows, one_hot_rows(spec, device)) if spec.traits.one_hot else rows
-
-
-def rows_at_once(model: LanguageModel, micro_batch: int, *, gradients: bool) -> int:
-    """The most rows that fit in memory, given the rows that training takes at once."""
-    # Without gradients a row needs far less memory than in training. With them, two passes are kept, in float32.
-    if model.device.type == "cuda":
-        fitting = max(micro_batch // 4, 1) if gradients else 4 * micro_batch
-    else:
-        fitting = micro_batch if gradients else 8 * micro_batch
-    return min(chunk_rows(model.spec, model.device), fitting)
 
 
 class Sharder:
@@ -94,6 +76,7 @@ class ModelEvaluator:
         self._model = model.eval().requires_grad_(False)
         self._corpus = corpus
         self._sharder = sharder
+        self._micro_batch = micro_batch
         self._rows = rows_at_once(model, micro_batch, gradients=False)
         self._gradient_rows = rows_at_once(model, micro_batch, gradients=True)
         if model.spec.resources.compile:
@@ -157,7 +140,8 @@ class ModelEvaluator:
             tokens, calls = self._sample(evaluation, chunk, vocabulary)
             return [{"token_ids": row, "calls": calls} for row in tokens.tolist()]
 
-        return self._sharder.map(ids, self._rows, work)
+        by_token = self._model.samples_token_by_token and evaluation.sampler == OWN_SAMPLER
+        return self._sharder.map(ids, rows_token_by_token(self._micro_batch) if by_token else self._rows, work)
 
     def counted_sampling_flops(self, evaluation: Evaluation) -> float:
         """Counts the FLOPs of one sample by drawing it, for a sampler that has no formula."""

@@ -10,7 +10,7 @@ from langdit.config import cost_formulas as formulas
 from langdit.config.settings import RunSpec
 from langdit.errors import InputError
 from langdit.formulations.discrete.base import Discrete
-from langdit.formulations.language_model import Batch, Loss, Sampling
+from langdit.formulations.language_model import Batch, Loss, Sampling, SamplingStep
 from langdit.model.cache import KeyValueCache
 from langdit.model.causality import cache_agrees, refuse_leaks
 from langdit.model.head.vocabulary import Features, Vocabulary
@@ -18,6 +18,8 @@ from langdit.model.randomness import Draws, to_device
 from langdit.registry.plugin_code import definitions
 from langdit.registry.table import implements
 from langdit.registry.traits import AUTOREGRESSIVE
+
+_TIMED_POSITIONS = 32
 
 
 @implements("formulation", "autoregressive")
@@ -59,14 +61,21 @@ class Autoregressive(Discrete):
     def denoiser_calls(self, nfe: int) -> int:
         return self.spec.data.length
 
-    @torch.no_grad()
+    @property
+    def samples_token_by_token(self) -> bool:
+        return self.uses_cache and type(self).draw_samples is Autoregressive.draw_samples
+
     def draw_samples(self, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
+        return self._first_tokens(self.spec.data.length, draws, vocabulary, sampling)
+
+    @torch.no_grad()
+    def _first_tokens(self, count: int, draws: Draws, vocabulary: Vocabulary, sampling: Sampling) -> Tensor:
         length = self.spec.data.length
         uniform = to_device(draws.precise_uniform("token", length), self.device)
         cache = KeyValueCache(length) if self.uses_cache else None
         fed = torch.full((len(uniform), length + 1), self.end_of_text, device=self.device)
         prompt_length = 0 if sampling.given is None else sampling.given.where.cpu().numpy().cumprod().sum()
-        for position in range(length):
+        for position in range(count):
             here = slice(position, position + 1)
             if cache is None:
                 hidden = self.hidden(fed[:, :-1], vocabulary)[:, here]
@@ -77,7 +86,18 @@ class Autoregressive(Discrete):
             else:
                 chosen = vocabulary.draw(Features.of(hidden), uniform[:, here], sampling.temperature)
             fed[:, position + 1] = chosen[:, 0]
-        return fed[:, 1:]
+        return fed[:, 1 : count + 1]
+
+    def sampling_step(self, rows: int, vocabulary: Vocabulary) -> SamplingStep:
+        """The cache has one shape, so the first positions cost what the later ones do."""
+        if not self.samples_token_by_token:
+            return super().sampling_step(rows, vocabulary)
+        count = min(self.spec.data.length, _TIMED_POSITIONS)
+
+        def run(draws: Draws) -> Tensor:
+            return self._first_tokens(count, draws, vocabulary, Sampling(nfe=count))
+
+        return SamplingStep(run, count, count, rows * count, whole=True)
 
     def check_wiring(self) -> list[str]:
         """Checks from token ids, so that it covers whatever a subclass does before and after the network."""

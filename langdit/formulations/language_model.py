@@ -127,9 +127,11 @@ class SamplingStep(NamedTuple):
 
     run: Callable[[Draws], object]
     calls: int
+    positions: int
+    """The positions of a row that it works on."""
     tokens: int
     whole: bool
-    """Whether it also chooses every token, as a whole sampling run does."""
+    """Whether it also chooses the token of each position, as a whole sampling run does."""
 
 
 class LanguageModel(nn.Module, ABC):
@@ -237,6 +239,11 @@ class LanguageModel(nn.Module, ABC):
         """The device that holds the weights."""
         return self.output_layer().weight.device
 
+    @property
+    def samples_token_by_token(self) -> bool:
+        """Whether its own sampler passes one token of each row at a time, so that many more rows fit in memory."""
+        return False
+
     def output_layer(self) -> nn.Linear:
         """Returns the head, which maps [B, L, d] to the logits. A `Vocabulary` applies it."""
         return self.network.head if hasattr(self, "network") else cast(nn.Linear, self.head)
@@ -327,4 +334,4 @@ class LanguageModel(nn.Module, ABC):
         def run(draws: Draws) -> Tensor:
             return self.draw_samples(draws, vocabulary, Sampling(_TIMED_NFE))
 
-        return SamplingStep(run, calls, tokens, whole=True)
+        return SamplingStep(run, calls, self.spec.data.length, tokens, whole=True)

@@ -1,11 +1,16 @@
-"""Chooses a micro-batch that fits in memory, and recognises the error when one did not."""
+"""Chooses how many rows are trained or evaluated at once, and recognises the error when they did not fit."""
 
 import torch
 
 from langdit.config.settings import RunSpec
+from langdit.formulations.language_model import LanguageModel
 from langdit.model.head.blocked import block_bytes
 
 _CPU_ACTIVATION_BYTES = 2 * 2**30
+_CHUNK_TOKENS = {"cpu": 8192, "cuda": 65536}
+_CACHES_IN_A_TRAINING_ROW = 12
+"""For each token and layer, training keeps 24 values of the model's width, and the cache two."""
+_MOST_CACHED_ROWS = 256
 _USABLE_SHARE = 0.85
 _SAMPLED_STATE_BYTES = 64
 """For each value of a one-hot state. A sampler holds several copies of it, most of them in float64."""
@@ -37,6 +42,27 @@ def one_hot_rows(spec: RunSpec, device: torch.device) -> int:
     """Returns how many rows of one-hot states can be sampled in the memory that is set aside for a block of logits."""
     row_bytes = _SAMPLED_STATE_BYTES * spec.data.length * spec.model.vocab_rows
     return max(block_bytes(device, spec.resources.gpu_share) // row_bytes, 1)
+
+
+def chunk_rows(spec: RunSpec, device: torch.device) -> int:
+    """The most rows that are sampled or measured at once on the device."""
+    rows = max(_CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"] // spec.data.length, 1)
+    return min(rows, one_hot_rows(spec, device)) if spec.traits.one_hot else rows
+
+
+def rows_at_once(model: LanguageModel, micro_batch: int, *, gradients: bool) -> int:
+    """The most rows that fit in memory, given the rows that training takes at once."""
+    # Without gradients a row needs far less memory than in training. With them, two passes are kept, in float32.
+    if model.device.type == "cuda":
+        fitting = max(micro_batch // 4, 1) if gradients else 4 * micro_batch
+    else:
+        fitting = micro_batch if gradients else 8 * micro_batch
+    return min(chunk_rows(model.spec, model.device), fitting)
+
+
+def rows_token_by_token(micro_batch: int) -> int:
+    """The most rows that are sampled at once with a key-value cache. With few, a call mostly reads weights."""
+    return min(_CACHES_IN_A_TRAINING_ROW * micro_batch, _MOST_CACHED_ROWS)
 
 
 def memory_warning(

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from langdit.errors import InputError
-from langdit.evaluation.model_evaluator import chunk_rows, stratified_error
+from langdit.evaluation.model_evaluator import stratified_error
 from langdit.formulations.building import build
 from langdit.formulations.gaussian import samplers
 from langdit.formulations.gaussian.noise import alpha_sigma
@@ -16,6 +16,7 @@ from langdit.formulations.sampling import draw
 from langdit.model.randomness import Draws
 from langdit.sweep import costs
 from langdit.sweep.planner import scale_spec
+from langdit.training.memory import chunk_rows
 from tests.formulations.test_exact_denoiser import assert_follow_the_distribution, exact, tokens
 from tests.support import CPU, FLM, batch_for, busy_model, tiny_spec
 

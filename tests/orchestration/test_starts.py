@@ -11,39 +11,32 @@ IN_EVERY_WORKER = """
 import os, sys, time
 
 def on_event(event, arguments):
-    if event == "os.putenv" and arguments[0] == b"MASTER_ADDR" and os.environ.get("RANK") == "1":
+    if {when}:
         {fault}
 
 if any(word.endswith("default_worker.py") for word in sys.orig_argv):
     sys.addaudithook(on_event)
 """
-
-
-def planted(folder, source):
-    (folder / "planted").mkdir()
-    (folder / "planted" / "sitecustomize.py").write_text(source)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "planted"), os.environ.get("PYTHONPATH")]))}
+AS_RANK_ONE_JOINS = 'event == "os.putenv" and arguments[0] == b"MASTER_ADDR" and os.environ["RANK"] == "1"'
+HANG = "time.sleep(3600)"
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
+    ("when", "fault", "stall_after", "code", "cause"),
     [
-        ("os._exit(1)", "a worker's process died as it started"),
-        ("time.sleep(3600)", "after 40 s, its workers on 127.0.0.1 had not connected"),
+        (AS_RANK_ONE_JOINS, "os._exit(1)", None, 1, "a worker's process died as it started"),
+        (AS_RANK_ONE_JOINS, HANG, 4, 1, "after 40 s, its workers on 127.0.0.1 had not connected"),
+        ('event == "import" and arguments[0] == "langdit"', HANG, 1.5, 1, "for 45 s, Ray held cores for the runs"),
+        ("True", HANG, 0.5, 2, "Ray did not start in 15 s"),
     ],
-    ids=["dies", "hangs"],
+    ids=["one dies", "one never joins", "none loads", "Ray hangs"],
 )
-def test_a_worker_that_never_joins_fails_its_run(fault, cause, tmp_path, scorer, workspace, start):
-    settings = {"resources.workers": 2, "resources.retries": 0, "resources.stall_after": 4}
-    environment = planted(tmp_path, IN_EVERY_WORKER.format(fault=fault))
-    running = start(command("sweep", "run", write_sweep(tmp_path, scorer, settings)), environment)
-    assert cause in " ".join(running.finish(expect=1).split())
-    assert running.family() == []
-
-
-def test_a_sweep_whose_workers_never_start_ends(tmp_path, scorer, workspace, start):
-    source = "import sys, time\nif any(word.endswith('default_worker.py') for word in sys.orig_argv): time.sleep(3600)"
-    sweep = write_sweep(tmp_path, scorer, {"resources.stall_after": 0.2})
-    running = start(command("sweep", "run", sweep), planted(tmp_path, source))
-    assert "for 6 s, Ray held cores for the runs and started no worker" in " ".join(running.finish(expect=1).split())
+def test_the_sweep_ends(when, fault, stall_after, code, cause, tmp_path, scorer, workspace, start):
+    (tmp_path / "planted").mkdir()
+    (tmp_path / "planted" / "sitecustomize.py").write_text(IN_EVERY_WORKER.format(when=when, fault=fault))
+    path = os.pathsep.join(filter(None, [str(tmp_path / "planted"), os.environ.get("PYTHONPATH")]))
+    workers = 2 if when == AS_RANK_ONE_JOINS else 1
+    settings = {"resources.workers": workers, "resources.retries": 0, "resources.stall_after": stall_after}
+    running = start(command("sweep", "run", write_sweep(tmp_path, scorer, settings)), {"PYTHONPATH": path})
+    assert cause in " ".join(running.finish(expect=code).split())
     assert running.family() == []

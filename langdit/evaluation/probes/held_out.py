@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from langdit.data.tokens import Corpus
-from langdit.evaluation.model_evaluator import Sharder, rows_at_once
+from langdit.evaluation.model_evaluator import Sharder
 from langdit.formulations.autoregressive import Autoregressive
 from langdit.formulations.gaussian.noise import add_noise
 from langdit.formulations.language_model import LanguageModel
 from langdit.model.head.vocabulary import Features, Vocabulary
 from langdit.model.randomness import Draws
+from langdit.training.memory import rows_at_once
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

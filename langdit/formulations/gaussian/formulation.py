@@ -297,7 +297,7 @@ class Formulation(LanguageModel):
             mean, _ = self.denoise(z, gamma, z, vocabulary, 1.0, None)
             return self.transition(z.double(), mean.double(), gamma, lower, draws)
 
-        return SamplingStep(run, 1, rows * self.spec.data.length, whole=False)
+        return SamplingStep(run, 1, self.spec.data.length, rows * self.spec.data.length, whole=False)
 
     def detached_input_flops(self) -> int:
         """Returns the FLOPs a token of the products in `embed` whose input needs no gradient."""

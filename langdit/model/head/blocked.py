@@ -12,7 +12,7 @@ from langdit.model.head.logit_table import LogitTable
 from langdit.model.head.vocabulary import Features, Precision, Regression, TokenLosses, Vocabulary
 
 _BYTES_PER_LOGIT = {"cpu": 5, "cuda": 10}
-_CPU_BLOCK_BYTES = 800 * 2**20
+_CPU_BLOCK_BYTES = 400 * 2**20
 _MAX_GPU_BLOCK_BYTES = 12 * 2**30
 _BLOCK_SHARE_OF_GPU = 1 / 6
 _MAX_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -20,8 +20,6 @@ _MAPPED_CPU_LOGITS = 2**24
 """Blocks under 32 MiB would come from the heap, and fragment it: with half as many, the peak was 1.7 GiB higher."""
 _MAPPED_PIECES_OF_GPU_BLOCK = 8
 """Autograd keeps several copies of the logits that a function is applied to, so it gets smaller blocks."""
-_DRAW_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
-"""Logits that are in float64 at once. On a CPU, more would leave the cache and take fresh pages each time."""
 
 
 def block_bytes(device: torch.device, gpu_share: float) -> int:
@@ -122,27 +120,7 @@ class BlockedVocabulary(Vocabulary):
     @torch.no_grad()
     def draw(self, features: Features, uniform: Tensor, temperature: float = 1.0) -> Tensor:
         pieces = zip(self._operands(features), uniform.reshape(-1, 1).split(self.block), strict=True)
-        return torch.cat([self._block_draw(*piece, temperature) for piece in pieces]).view_as(uniform)
-
-    def _block_draw(self, operand: Tensor, uniform: Tensor, temperature: float) -> Tensor:
-        """Finds the group of rows in which the cumulative sum passes uniform·total, and then the row in that group."""
-        logits = self._table.all_logits(operand)
-        size = self._table.row_multiple
-        groups = logits.unflatten(1, (-1, size))
-        top = logits.amax(1)[:, None, None]
-
-        def weights(some: Tensor) -> Tensor:
-            return some.to(torch.float64, copy=True).sub_(top).div_(temperature).exp_()
-
-        at_once = _DRAW_ELEMENTS["cuda" if logits.is_cuda else "cpu"]
-        pieces = groups.split(max(at_once // (len(operand) * size), 1), 1)
-        sums = torch.cat([weights(piece).sum(2) for piece in pieces], 1)
-        cumulative = sums.cumsum(1)
-        target = uniform * cumulative[:, -1:]
-        group = (cumulative[:, :-1] <= target).sum(1, keepdim=True)
-        within = weights(groups.take_along_dim(group[..., None], 1))[:, 0].cumsum(1)
-        row = (within[:, :-1] <= target - (cumulative - sums).gather(1, group)).sum(1)
-        return (group[:, 0] * size + row).clamp_max(self._table.size - 1)
+        return torch.cat([self._table.draw(*piece, temperature) for piece in pieces]).view_as(uniform)
 
     def loss(
         self, features: Features, tokens: Tensor, weight: Tensor, regression: Regression | None = None

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from langdit.model.buffers import large_empty
+from langdit.model.buffers import is_large, large_empty
 from langdit.model.head.vocabulary import Precision
 from langdit.model.products import add_product, product
 
 _CPU_TILE_ROWS = 1008
 """No power of two: a tile's columns would then share a few lines of the cache."""
+_CACHED_LOGITS = 2**20
 _NATS_PER_BIT = math.log(2)
 # Logits this many bits below the largest are raised to it: 2^-86 is lost in any sum, and denormal numbers are slow.
 _FLOOR = -86.0
@@ -78,18 +79,23 @@ class LogitTable:
     """
 
     parts: list[tuple[slice, Tensor]]
-    """An operand's columns, and the matrix that they multiply: one for each precision."""
+    """An operand's columns, and the matrix that they multiply. Head and codebook are one where they can be."""
 
     def __init__(self, head: nn.Linear, codebook: Tensor, precision: Precision, tile: int | None) -> None:
         self.size, self.width = head.weight.shape
-        self.row_multiple = 64 if codebook.is_cuda else 16
-        """Fast products need aligned rows, and GPT-2 has 50,257."""
-        padded = math.ceil(self.size / self.row_multiple) * self.row_multiple
+        # Copying a large table would cost a CPU much memory, and gain it little.
+        in_place = is_large(head.weight, self.size, self.width) and precision == Precision()
+        row_multiple = 64 if codebook.is_cuda else 16  # Fast products need aligned rows, and GPT-2 has 50,257.
+        padded = self.size if in_place else math.ceil(self.size / row_multiple) * row_multiple
         bias = head.weight.new_zeros(self.size) if head.bias is None else head.bias.detach()
         self.bias = functional.pad(bias, (0, padded - self.size), value=_BELOW_ANY_LOGIT)
         of_head = slice(0, self.width)
         of_codebook = slice(self.width, None)
-        if precision.bfloat16_head == precision.bfloat16_codebook:
+        if in_place:
+            self.weight = head.weight.detach()
+            self.codebook = codebook.detach()
+            self.parts = [(of_head, self.weight), (of_codebook, self.codebook)]
+        elif precision.bfloat16_head == precision.bfloat16_codebook:
             joined = self._side_by_side(precision.bfloat16_head, head.weight, codebook)
             self.weight = joined[:, of_head]
             self.codebook = joined[:, of_codebook]
@@ -133,12 +139,28 @@ class LogitTable:
             add_product(logits, operand[:, columns], matrix[rows].T)
         return logits
 
-    def all_logits(self, operand: Tensor) -> Tensor:
-        """Returns a block's logits for the whole padded vocabulary, in a buffer that the next call overwrites."""
-        logits = self.buffer("logits", len(operand), slice(0, len(self.bias)))
-        for index, (columns, matrix) in enumerate(self.parts):
-            add_product(logits, operand[:, columns], matrix.T, beta=min(index, 1))
-        return logits.add_(self.bias)
+    def draw(self, operand: Tensor, uniform: Tensor, temperature: float) -> Tensor:
+        """Returns the tokens [n] at which the cumulative probability passes `uniform` [n, 1].
+
+        It finds a group of about √V tokens first, and then the token in it. Only the cumulative sums are in float64.
+        A weight keeps its relative precision in float32 however small it is, so no tail is cut off.
+        """
+        group_size = 1 << self.size.bit_length() // 2
+        columns = math.ceil(len(self.bias) / group_size) * group_size
+        weights = self.buffer("logits", len(operand), slice(0, columns))
+        logits = weights[:, : len(self.bias)]
+        for index, (of_operand, matrix) in enumerate(self.parts):
+            add_product(logits, operand[:, of_operand], matrix.T, beta=min(index, 1))
+        weights[:, self.size :] = 0
+        at_once = max(_CACHED_LOGITS // columns, 1) if weights.is_cpu else len(operand)
+        sums = []
+        for some in weights.split(at_once):
+            real = some[:, : self.size].add_(self.bias[: self.size])
+            real.sub_(real.amax(1, keepdim=True)).div_(temperature * _NATS_PER_BIT).clamp_min_(_FLOOR).exp2_()
+            sums.append(some.unflatten(1, (-1, group_size)).sum(2))
+        group, rest = _invert_cumulative(torch.cat(sums), uniform)
+        within = weights.unflatten(1, (-1, group_size)).take_along_dim(group[..., None], 1)[:, 0]
+        return (group * group_size + _invert_cumulative(within, rest)[0])[:, 0].clamp_max(self.size - 1)
 
     def softmax(
         self,
@@ -206,3 +228,12 @@ class LogitTable:
 
 def _shrinkage(before: Tensor, top: Tensor) -> Tensor:
     return (before - top).clamp_min(_FLOOR).exp2()
+
+
+def _invert_cumulative(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the column [n, 1] whose share of [0, 1) holds `uniform`, and how far into that share it lies."""
+    weights = weights.double()
+    cumulative = weights.cumsum(1)
+    target = uniform * cumulative[:, -1:]
+    column = (cumulative[:, :-1] <= target).sum(1, keepdim=True)
+    return column, 1 - (cumulative.gather(1, column) - target) / weights.gather(1, column)

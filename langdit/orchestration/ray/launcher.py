@@ -21,6 +21,7 @@ from langdit.config.settings import ResourceSettings
 from langdit.errors import InputError, first_line
 from langdit.files import PACKAGE
 from langdit.orchestration.messages import STOP_GRACE_SECONDS, Event, Job, Setup
+from langdit.orchestration.ray.stalls import ray_start_limit
 from langdit.orchestration.ray.teardown import LOG_FILE, OUT_OF_TIME, keep_log, kill_session
 from langdit.orchestration.signals import LeaseLost, StopRequests
 from langdit.processes import Parent, Subprocess, SubprocessDiedError
@@ -103,6 +104,8 @@ class SchedulerProcess:
         self._is_stopping = False
         self._grace: float | None = None
         """The seconds that the runs get to stop, once the scheduler has said."""
+        self._silent_seconds: float | None = 0
+        """How long its first event has been waited for. None once that has come."""
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read_events, daemon=True)
 
@@ -142,10 +145,24 @@ class SchedulerProcess:
         try:
             event = self._events.get(timeout=timeout)
         except queue.Empty:
+            self._check_silence(timeout)
             return None
+        self._silent_seconds = None
         if event.kind == "refused":
             raise InputError(event.message)
         return event
+
+    def _check_silence(self, waited: float) -> None:
+        """`ray.init` itself waits for ever if Ray's first workers do not start."""
+        if self._silent_seconds is None:
+            return
+        self._silent_seconds += waited
+        limit = ray_start_limit(self._setup.demands[0])
+        if self._silent_seconds > limit:
+            raise InputError(
+                f"Ray did not start in {duration(limit)}. Check that Python starts here and imports ray, and see "
+                f"{self.log_url}. To wait longer, raise resources.stall_after."
+            )
 
     def _begins_to_stop(self) -> bool:
         """True only once, so that no later signal interrupts the stopping."""

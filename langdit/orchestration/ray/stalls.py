@@ -36,6 +36,11 @@ def start_limit(resources: ResourceSettings) -> float:
     return _START_SECONDS if resources.stall_after is None else _FACTOR_WITHOUT_A_PACE * resources.stall_after
 
 
+def ray_start_limit(resources: ResourceSettings) -> float:
+    """The seconds that Ray gets to start itself or a run's processes. It is longer, so that workers name the cause."""
+    return 3 * start_limit(resources)
+
+
 class Obstacle(NamedTuple):
     """What keeps every run of a sweep from starting, and for how long that is borne."""
 
@@ -54,8 +59,8 @@ class Obstacle(NamedTuple):
 
     @classmethod
     def no_process(cls, resources: ResourceSettings) -> "Obstacle":
-        """A run has its cores, and no worker. It is borne for longer than workers get to connect."""
-        seconds = 3 * start_limit(resources)
+        """A run has its cores, and no worker."""
+        seconds = ray_start_limit(resources)
         return cls(
             seconds,
             f"for {duration(seconds)}, Ray held cores for the runs and started no worker on them. Check that Python "
