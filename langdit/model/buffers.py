@@ -4,7 +4,6 @@ import ctypes
 import math
 import platform
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _LARGE_ELEMENTS = 2**22
-_Spare = defaultdict[int, list[NDArray[np.float32]]]
 # The parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
 _M_TOP_PAD = -2
@@ -33,33 +31,34 @@ class BufferPool:
     """Keeps the large buffers that one training step frees for the next, and drops those that it leaves unused."""
 
     def __init__(self) -> None:
-        self._older: _Spare = defaultdict(list)
-        self._freed: _Spare = defaultdict(list)
+        self._spare: dict[int, NDArray[np.float32]] = {}
+        self._used: set[int] = set()
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """Makes `large_empty` take from this pool for the length of one step."""
-        self._older = self._freed
-        self._freed = defaultdict(list)
+        self._used.clear()
         token = _pool.set(self)
         try:
             yield
         finally:
             _pool.reset(token)
-            self._older.clear()
+            for unused in self._spare.keys() - self._used:
+                del self._spare[unused]
 
     def release(self) -> None:
         """Frees the buffers that were kept for the next step."""
-        self._freed.clear()
+        self._spare.clear()
 
     def take(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        """Lends an array, which returns to the pool when nothing refers to it any more."""
+        """Lends the smallest spare array that is large enough. It returns to the pool when nothing refers to it any more."""
         size = math.prod(shape)
-        spare = self._freed[size] or self._older[size]
-        memory = spare.pop() if spare else np.empty(size, np.float32)
+        fitting = [spare for spare in list(self._spare.values()) if len(spare) >= size]
+        memory = self._spare.pop(id(min(fitting, key=len))) if fitting else np.empty(size, np.float32)
+        self._used.add(id(memory))
         # A tensor's storage owns this view, so it ends only when no tensor uses the memory.
-        lent = memory.reshape(shape)
-        weakref.finalize(lent, lambda: self._freed[size].append(memory))
+        lent = memory[:size].reshape(shape)
+        weakref.finalize(lent, self._spare.__setitem__, id(memory), memory)
         return lent
 
 

@@ -20,7 +20,7 @@ from langdit.model.products import add_product, product
 
 _CPU_TILE_ROWS = 1008
 """No power of two: a tile's columns would then share a few lines of the cache."""
-_CACHED_LOGITS = 2**20
+_CACHED_LOGITS = 2**19
 _NATS_PER_BIT = math.log(2)
 # Logits this many bits below the largest are raised to it: 2^-86 is lost in any sum, and denormal numbers are slow.
 _FLOOR = -86.0
@@ -146,21 +146,27 @@ class LogitTable:
         A weight keeps its relative precision in float32 however small it is, so no tail is cut off.
         """
         group_size = 1 << self.size.bit_length() // 2
-        columns = math.ceil(len(self.bias) / group_size) * group_size
-        weights = self.buffer("logits", len(operand), slice(0, columns))
-        logits = weights[:, : len(self.bias)]
-        for index, (of_operand, matrix) in enumerate(self.parts):
-            add_product(logits, operand[:, of_operand], matrix.T, beta=min(index, 1))
-        weights[:, self.size :] = 0
-        at_once = max(_CACHED_LOGITS // columns, 1) if weights.is_cpu else len(operand)
+        padded = math.ceil(len(self.bias) / group_size) * group_size
+        # A row for each token of the vocabulary, so that threads share out the head even when n is small.
+        weights = self.buffer("logits", len(operand), slice(0, padded)).view(padded, len(operand))
+        weights[len(self.bias) :] = _BELOW_ANY_LOGIT
+        at_once = group_size * math.ceil(_CACHED_LOGITS / (group_size * len(operand))) if weights.is_cpu else padded
+        scale = temperature * _NATS_PER_BIT
+        tops = []
         sums = []
-        for some in weights.split(at_once):
-            real = some[:, : self.size].add_(self.bias[: self.size])
-            real.sub_(real.amax(1, keepdim=True)).div_(temperature * _NATS_PER_BIT).clamp_min_(_FLOOR).exp2_()
-            sums.append(some.unflatten(1, (-1, group_size)).sum(2))
-        group, rest = _invert_cumulative(torch.cat(sums), uniform)
-        within = weights.unflatten(1, (-1, group_size)).take_along_dim(group[..., None], 1)[:, 0]
-        return (group * group_size + _invert_cumulative(within, rest)[0])[:, 0].clamp_max(self.size - 1)
+        for start in range(0, padded, at_once):
+            rows = slice(start, min(start + at_once, len(self.bias)))
+            for index, (columns, matrix) in enumerate(self.parts):
+                add_product(weights[rows], matrix[rows], operand[:, columns].T, beta=min(index, 1))
+            weights[rows].add_(self.bias[rows, None])
+            groups = weights[start : start + at_once].unflatten(0, (-1, group_size))
+            tops.append(groups.amax(1))
+            sums.append(groups.sub_(tops[-1][:, None]).div_(scale).clamp_min_(_FLOOR).exp2_().sum(1))
+        top = torch.cat(tops).double()
+        group, rest = _invert_cumulative((torch.cat(sums) * ((top - top.amax(0)) / scale).exp2()).T, uniform)
+        members = group * group_size + torch.arange(group_size, device=group.device)
+        member, _ = _invert_cumulative(weights.T.gather(1, members), rest)
+        return members.gather(1, member)[:, 0].clamp_max(self.size - 1)
 
     def softmax(
         self,
