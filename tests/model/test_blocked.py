@@ -99,6 +99,63 @@ def test_draws_are_the_plain_ones_up_to_both_ends(device, sharpness):
     assert int(blocked.draw(case.features, torch.ones_like(uniform)).max()) == 299
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+def test_float32_draws_give_each_token_its_own_share_however_small(device, temperature, monkeypatch):
+    """Finds by bisection the uniforms that give each token. float32 uniforms could not even reach most of them."""
+    monkeypatch.setattr("langdit.model.head.logit_table._CACHED_LOGITS", 2**15)  # Several tiles.
+    size = 515
+    head = nn.Linear(1, size).to(device).requires_grad_(False)
+    head.weight.copy_(torch.linspace(0, -11, size)[torch.randperm(size, generator=torch.Generator().manual_seed(0)), None])
+    head.bias.fill_(3)
+    vocabulary = BlockedVocabulary(head, head.weight[:, :0], True, Precision(), 256)
+    features = Features.of(torch.ones(1, size, 1, device=device))
+    low, high = (torch.full((1, size), each, dtype=torch.float64, device=device) for each in (0, 1))
+    for _ in range(53):
+        middle = (low + high) / 2
+        is_past = vocabulary.draw(features, middle, temperature) > torch.arange(size, device=device)
+        low, high = torch.where(is_past, low, middle), torch.where(is_past, middle, high)
+    exact = (head.weight[:, 0].double() / temperature).softmax(0)
+    assert_close(high[0].diff(prepend=high.new_zeros(1)), exact, rtol=2e-5, atol=1e-15)
+
+
+@pytest.mark.parametrize("temperature", [1e-20, 1e20])
+def test_draws_at_extreme_temperatures(temperature):
+    case = Case(rows=40, size=300, dtype=torch.float32)
+    uniform = torch.rand(40, 5, dtype=torch.float64)
+    expected = case.pair()[1].argmax(case.features) if temperature < 1 else (300 * uniform).long()
+    assert torch.equal(case.pair()[0].draw(case.features, uniform, temperature), expected)
+
+
+@pytest.mark.parametrize("regresses", [False, True])
+def test_a_large_head_is_used_where_it_lies(regresses, monkeypatch):
+    monkeypatch.setattr("langdit.model.head.logit_table.is_large", lambda *_: True)
+    case = Case()
+    blocked, plain = case.pair()
+    assert blocked._table.weight.data_ptr() == case.head.weight.data_ptr()
+    uniform = torch.rand(3, 5, dtype=torch.float64)
+    assert torch.equal(blocked.draw(case.features, uniform), plain.draw(case.features, uniform))
+    assert torch.equal(blocked.argmax(case.features), plain.argmax(case.features))
+    assert_close(blocked.posterior(case.features), plain.posterior(case.features))
+    regression = case.regression if regresses else None
+    losses = (each.loss(case.features, case.tokens, case.weight, regression).total for each in (blocked, plain))
+    assert_close(*map(case.gradients, losses))
+
+
+def test_a_function_gets_a_block_in_pieces(monkeypatch):
+    monkeypatch.setattr("langdit.model.head.blocked._CACHED_LOGITS", 3 * 37)
+    case, sizes = Case(), []
+
+    def function(logits, tokens):
+        sizes.append(len(logits))
+        return logits.logsumexp(1) * tokens
+
+    blocked, plain = (each.map_logits(function, case.features, case.tokens) for each in case.pair(block=8))
+    assert sizes == [3, 3, 2, 3, 3, 1, 15]
+    assert_close(blocked, plain)
+    assert_close(case.gradients(blocked.sum()), case.gradients(plain.sum()))
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 

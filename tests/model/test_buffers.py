@@ -29,6 +29,17 @@ def test_memory_is_lent_again_only_when_no_tensor_uses_it():
         assert large_empty(LIKE, 4 * LARGE).data_ptr() == address
 
 
+def test_the_smallest_spare_buffer_that_fits_is_lent():
+    pool = BufferPool()
+    with pool.step():
+        arrays = [pool.take((size,)) for size in (30, 10, 20)]
+        addresses = [array.ctypes.data for array in arrays]
+        del arrays
+        first, second, third = (pool.take((3, 5)) for _ in range(3))
+    assert [first.ctypes.data, second.ctypes.data] == [addresses[2], addresses[0]]
+    assert third.ctypes.data not in addresses
+
+
 @pytest.mark.parametrize("released", [False, True])
 def test_memory_that_is_not_needed_is_let_go(released):
     pool = BufferPool()
