@@ -12,10 +12,16 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-at_limit=""
-trap 'at_limit=1' USR1
+at_limit="" # The second at which the notice came.
+sweep=""
+trap 'at_limit=$SECONDS' USR1
 
 requeue() {
+  if [[ -z $sweep || $at_limit -lt 180 ]] && ((${SLURM_RESTART_COUNT:-0} >= 3)); then
+    echo "error: the notice of the time limit comes after $at_limit s, which leaves no time to train, so the job is" \
+      "not requeued again. Give sbatch more --time, or a shorter notice such as --signal B:USR1@120." >&2
+    exit 2
+  fi
   echo "The time limit is near, so the job goes back into the queue." >&2
   trap '' TERM # Slurm ends a job that is requeued.
   scontrol requeue "$SLURM_JOB_ID"
@@ -112,16 +118,12 @@ status=130
 if [[ -z $at_limit ]]; then
   langdit sweep run "$@" --address "$head:$port" &
   sweep=$!
-  trap 'at_limit=1; kill -TERM "$sweep"' USR1
+  trap 'at_limit=$SECONDS; kill -TERM "$sweep"' USR1
   # The signal ends a wait early, and the sweep then takes a moment to write its checkpoints.
   while
     wait "$sweep" && status=0 || status=$?
     kill -0 "$sweep" 2>/dev/null
   do :; done
-elif ((${SLURM_RESTART_COUNT:-0})); then
-  echo "error: the notice of the time limit came before the sweep began, so the job would be requeued for ever." \
-    "Give sbatch more --time, or a shorter notice such as --signal B:USR1@120." >&2
-  exit 2
 fi
 
 if [[ -n $at_limit ]] && ((status >= 128)); then

@@ -51,7 +51,7 @@ class BufferPool:
         self._spare.clear()
 
     def take(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        """Lends the smallest spare array that is large enough. It returns to the pool when nothing refers to it any more."""
+        """Lends the smallest spare array that is large enough. It comes back when nothing refers to it any more."""
         size = math.prod(shape)
         fitting = [spare for spare in list(self._spare.values()) if len(spare) >= size]
         memory = self._spare.pop(id(min(fitting, key=len))) if fitting else np.empty(size, np.float32)

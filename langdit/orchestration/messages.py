@@ -91,6 +91,8 @@ class WorkerReport(Settings):
     """A worker's heartbeat, which it sends to the watchdog twice a second."""
 
     node: str
+    reservation: str
+    """The id of the placement group that holds its cores."""
     process: WorkerProcess
     number: int
     """Counts the reports, so it stands still only if the whole process is frozen."""

@@ -39,9 +39,10 @@ def _view(run: Run, tag: str) -> str:
 def study_links(workspace: Workspace, mirror: Mirror) -> Iterator[tuple[str, str]]:
     """A title and a link for each sweep of each study. The link is what follows the server's address."""
     for study in workspace.studies.all():
-        tag = f"langdit.study.{study.id}"
-        for plan in study.plans:
+        for number, plan in enumerate(study.plans):
+            key = f"{study.id}_{number}" if number else study.id  # A study's sweeps may share one experiment.
+            tag = f"langdit.study.{key}"
             title = study.name if len(study.plans) == 1 else f"{study.name}, {plan.name}"
-            view = {f"mlflow.sharedViewState.{study.id}": _view(plan.runs[0], tag)}
+            view = {f"mlflow.sharedViewState.{key}": _view(plan.runs[0], tag)}
             experiment = mirror.tag(plan.runs, tag, view)
-            yield title, f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={study.id}"
+            yield title, f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={key}"

@@ -10,12 +10,25 @@ from scipy import stats
 from torch.nn import functional
 from torch.testing import assert_close
 
+from langdit.formulations.autoregressive import Autoregressive
 from langdit.formulations.language_model import Sampling
 from langdit.model.head.vocabulary import Features
 from langdit.model.randomness import Draws
 from langdit.sweep.planner import Overrides, plan_sweeps
 from langdit.values import SettingError
-from tests.support import AUTOREGRESSIVE, CPU, MASKED, RUNGS, batch_for, busy_model, tiny_spec
+from tests.support import (
+    AUTOREGRESSIVE,
+    CPU,
+    MASKED,
+    RUNGS,
+    batch_for,
+    busy_model,
+    logged,
+    run_folder,
+    run_here,
+    tiny_spec,
+    write_sweep,
+)
 
 BOTH = pytest.mark.parametrize("change", [MASKED, AUTOREGRESSIVE], ids=["masked", "autoregressive"])
 SMALL = {"model.vocab_rows": 3, "data.length": 4}
@@ -119,7 +132,7 @@ def test_the_last_call_fills_what_is_left_by_argmax(monkeypatch):
 
 
 @pytest.mark.parametrize("plain", [True, False])
-def test_categories_are_drawn_in_float64(plain):
+def test_a_category_that_float32_cannot_add_up_is_still_drawn(plain):
     model = busy_model(MASKED, dtype=torch.float32).requires_grad_(False)
     model.network.head.bias.zero_()[-1] = -21  # About 3e-11, which float32 cannot add to the rest.
     uniform = torch.tensor([[0.0, 3.5 / 22, 17.5 / 22, 1 - 1e-9, 1 - 1e-12]], dtype=torch.float64)
@@ -128,7 +141,7 @@ def test_categories_are_drawn_in_float64(plain):
 
 
 def test_a_draw_whose_sum_has_several_pieces_is_the_plain_one():
-    """A million logits are summed at once, and a block here has three million."""
+    """Half a million logits are summed at once, and a block here has three million."""
     model = busy_model(MASKED, {"model.vocab_rows": 3000}).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     features = Features.of(torch.randn(1, 1024, 16, dtype=torch.float64, generator=generator))
@@ -190,3 +203,19 @@ def test_cached_attention_has_one_shape(monkeypatch):
     model.draw_samples(draws(2), model.vocabulary(), Sampling(1))
     assert len(shapes) == 8
     assert len(set(shapes)) == 1
+
+
+def test_an_evaluation_samples_many_cached_rows_at_once_and_gets_the_same(tmp_path, scorer, monkeypatch):
+    sweep = write_sweep(tmp_path, scorer, AUTOREGRESSIVE | {"eval.samples": 30, "resources.micro_batch": 2})
+    first_tokens, rows = Autoregressive._first_tokens, []
+
+    def counted(model, count, draws, *rest):
+        rows.append(len(draws.rows))
+        return first_tokens(model, count, draws, *rest)
+
+    monkeypatch.setattr(Autoregressive, "_first_tokens", counted)
+    run_here(sweep, "--workspace", tmp_path / "many")
+    monkeypatch.setattr(Autoregressive, "samples_token_by_token", False)
+    run_here(sweep, "--workspace", tmp_path / "few")
+    assert rows == [24, 6, 16, 14]
+    assert logged(run_folder(tmp_path / "many", "R1")) == logged(run_folder(tmp_path / "few", "R1"))

@@ -106,7 +106,9 @@ def test_float32_draws_give_each_token_its_own_share_however_small(device, tempe
     monkeypatch.setattr("langdit.model.head.logit_table._CACHED_LOGITS", 2**15)  # Several tiles.
     size = 515
     head = nn.Linear(1, size).to(device).requires_grad_(False)
-    head.weight.copy_(torch.linspace(0, -11, size)[torch.randperm(size, generator=torch.Generator().manual_seed(0)), None])
+    head.weight.copy_(
+        torch.linspace(0, -11, size)[torch.randperm(size, generator=torch.Generator().manual_seed(0)), None]
+    )
     head.bias.fill_(3)
     vocabulary = BlockedVocabulary(head, head.weight[:, :0], True, Precision(), 256)
     features = Features.of(torch.ones(1, size, 1, device=device))
@@ -117,6 +119,15 @@ def test_float32_draws_give_each_token_its_own_share_however_small(device, tempe
         low, high = torch.where(is_past, low, middle), torch.where(is_past, middle, high)
     exact = (head.weight[:, 0].double() / temperature).softmax(0)
     assert_close(high[0].diff(prepend=high.new_zeros(1)), exact, rtol=2e-5, atol=1e-15)
+
+
+def test_a_banned_range_of_tokens_is_never_drawn():
+    case = Case(rows=40, size=300)
+    case.head.bias.detach()[:100] = -torch.inf
+    uniform = torch.rand(40, 5, dtype=torch.float64)
+    blocked, plain = (each.draw(case.features, uniform) for each in case.pair())
+    assert torch.equal(blocked, plain)
+    assert blocked.min() >= 100
 
 
 @pytest.mark.parametrize("temperature", [1e-20, 1e20])
@@ -148,6 +159,7 @@ def test_a_function_gets_a_block_in_pieces(monkeypatch):
 
     def function(logits, tokens):
         sizes.append(len(logits))
+        logits[:, 0] = -1e9
         return logits.logsumexp(1) * tokens
 
     blocked, plain = (each.map_logits(function, case.features, case.tokens) for each in case.pair(block=8))

@@ -1,6 +1,8 @@
 """One small sweep through Ray Tune and Ray Train, with real processes."""
 
+import os
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ from torch.testing import assert_close
 
 import langdit
 from langdit.orchestration.ray.ray_train import raised_in_worker
+from langdit.orchestration.ray.rendezvous import use_interface_of
 from langdit.tracking.client import connect
 from langdit.workspace.workspace import Workspace
 from tests.processes import TRAPPED
@@ -129,3 +132,21 @@ def test_a_workers_own_error_is_told_from_its_death():
     own = RuntimeError("the driver is too old")
     assert raised_in_worker(WorkerGroupError("failed", {0: death})) is None
     assert raised_in_worker(WorkerGroupError("failed", {0: death, 1: own})) is own
+
+
+@pytest.mark.parametrize(
+    ("other", "given", "expected"),
+    [
+        ("virbr0", {}, "eth1"),
+        ("virbr0", {"NCCL_SOCKET_IFNAME": "mine"}, "mine"),
+        ("virbr0", {"NCCL_CONF_FILE": __file__}, None),
+        ("ib0", {}, None),
+    ],
+)
+def test_nccl_takes_rays_interface_unless_something_better_is_known(other, given, expected, tmp_path, monkeypatch):
+    interfaces = {other: [SimpleNamespace(address="192.0.2.1")], "eth1": [SimpleNamespace(address="192.0.2.2")]}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)} | given)
+    use_interface_of("192.0.2.2")
+    assert os.environ["GLOO_SOCKET_IFNAME"] == "eth1"
+    assert os.environ.get("NCCL_SOCKET_IFNAME") == expected

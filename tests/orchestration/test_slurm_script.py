@@ -91,14 +91,19 @@ def test_a_job_that_is_ended_without_notice_stays_ended(tmp_path, start):
     assert "requeue" not in job.calls
 
 
-@pytest.mark.parametrize(("restarts", "code"), [("0", 130), ("1", 2)])
-def test_a_limit_that_leaves_no_time_is_not_requeued_for_ever(tmp_path, start, restarts, code):
-    job = Job(tmp_path, start, is_up=False, SLURM_RESTART_COUNT=restarts)
-    job.signal_after("ray start", signal.SIGUSR1)
+@pytest.mark.parametrize(
+    ("notice_after", "seconds", "restarts", "code"),
+    [("ray start", 0, 0, 130), ("ray start", 500, 3, 2), ("training", 0, 3, 2), ("training", 500, 30, 130)],
+)
+def test_a_limit_that_leaves_no_time_is_not_requeued_for_ever(tmp_path, start, notice_after, seconds, restarts, code):
+    is_up = notice_after == "training"
+    job = Job(tmp_path, start, is_up, SLURM_RESTART_COUNT=str(restarts), SECONDS=str(seconds))
+    (tmp_path / "written").touch()
+    job.signal_after(notice_after, signal.SIGUSR1)
     (tmp_path / "up").touch()
     assert ("more --time" in job.script.finish(expect=code)) == (code == 2)
     assert ("requeue" in job.calls) == (code != 2)
-    assert "training" not in job.calls
+    assert ("training" in job.calls) == is_up
 
 
 def test_a_ray_that_dies_ends_the_job_with_that_cause(tmp_path, start):

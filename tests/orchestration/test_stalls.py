@@ -1,6 +1,5 @@
 """When a run counts as hung, and how long it gets to stop."""
 
-from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +8,7 @@ from langdit.config.settings import ResourceSettings
 from langdit.orchestration.messages import WorkerProcess, WorkerReport
 from langdit.orchestration.ray import cluster
 from langdit.orchestration.ray.stalls import StallDetector, stop_grace
+from langdit.orchestration.ray.starts import StartWatch
 from langdit.orchestration.ray.watchdog import Watchdog
 from langdit.training.heartbeat import Heartbeat
 
@@ -17,6 +17,7 @@ def report(number, beats, has_a_pace=True, slowest_step=0.1, grace=0):
     process = WorkerProcess(pid=1, stacks_file="")
     return WorkerReport(
         node="",
+        reservation="",
         process=process,
         number=number,
         beats=beats,
@@ -96,59 +97,51 @@ def test_the_grace_covers_two_writes():
     assert stop_grace(run, heartbeat) == 5
 
 
-class EndOfWatch(BaseException):
-    pass
-
-
-def watch(monkeypatch, reports, attempts, seconds):
-    """Runs a watchdog on a clock of its own. Gives it, and the second and cause of its giving up."""
-    clock, gave_up = [0], []
-
-    def sleep(_):
-        clock[0] += 1
-        if gave_up or clock[0] > seconds:
-            raise EndOfWatch
-
-    monkeypatch.setattr(
-        "langdit.orchestration.ray.watchdog.time", SimpleNamespace(monotonic=lambda: clock[0], sleep=sleep)
-    )
-    store = SimpleNamespace(reports=lambda *_: reports(clock[0]))
-    watchdog = Watchdog(store, lambda cause: gave_up.extend([clock[0], cause]))
-    for number, resources in enumerate(attempts):
-        watchdog.watch(str(number), ResourceSettings(**resources))
-    with suppress(EndOfWatch):
-        watchdog._check_for_ever()
-    return watchdog, gave_up
+def watch_starts(monkeypatch, granted, at_work=(), can_hold=True, is_autoscaled=False, **resources):
+    """Gives the second and cause of giving up, and the first second at which each reservation was released."""
+    second, released = 0, {}
+    monkeypatch.setattr(cluster, "granted_reservations", lambda: granted)
+    monkeypatch.setattr(cluster, "can_hold", lambda demand: can_hold)
+    monkeypatch.setattr(cluster, "release_reservation", lambda name: released.setdefault(name, second))
+    starts, demand = StartWatch(is_autoscaled), ResourceSettings(**resources)
+    for second in range(90_000):
+        is_requeued = second % 3600 == 3599  # As when Ray Train's own wait ends.
+        if cause := starts.check([] if is_requeued else [demand], at_work, 1):
+            return second, cause, released
+    return None, "", released
 
 
 @pytest.mark.parametrize(
-    ("holds_cores", "can_hold", "works", "resources", "second", "cause"),
+    ("situation", "second", "cause"),
     [
-        (False, False, False, {}, 1802, "for 30 min, too few nodes were up"),
-        (False, False, False, {"stall_after": 5}, 1802, "too few nodes"),
-        (False, False, False, {"stall_after": 400}, 4002, "too few nodes"),
-        (True, True, False, {}, 1802, "started no worker"),
-        (True, True, False, {"stall_after": 5}, 152, "started no worker"),
-        (False, True, False, {}, None, None),
-        (True, False, True, {}, None, None),
+        ({"granted": {}, "can_hold": False}, 1801, "for 30 min, too few nodes were up"),
+        ({"granted": {}, "can_hold": False, "is_autoscaled": True, "stall_after": 5}, 86_425, "for 24.0 h, too few"),
+        ({"granted": {"a": False}, "is_autoscaled": True}, 1801, "started no worker"),
+        ({"granted": {"a": False}, "stall_after": 5}, 151, "started no worker"),
+        ({"granted": {}}, None, ""),
+        ({"granted": {"a": True}, "at_work": {"a"}, "can_hold": False}, None, ""),
     ],
-    ids=["no nodes", "no nodes, quick steps", "no nodes, patient", "hung", "hung, given", "queued", "at work"],
+    ids=["lost nodes", "no spot machines", "hung", "hung, given", "queued", "at work"],
 )
-def test_when_a_sweep_gives_up_on_starting(monkeypatch, holds_cores, can_hold, works, resources, second, cause):
-    monkeypatch.setattr(cluster, "holds_cores", lambda: holds_cores)
-    monkeypatch.setattr(cluster, "can_hold", lambda demand: can_hold)
-    _, gave_up = watch(monkeypatch, lambda t: {0: report(t, t)} if works else {}, [resources], 5000)
-    if second is None:
-        assert gave_up == []
-    else:
-        assert gave_up[0] == second
-        assert cause in gave_up[1]
+def test_when_a_sweep_gives_up_on_starting(monkeypatch, situation, second, cause):
+    given_up_at, given_cause, released = watch_starts(monkeypatch, **situation)
+    assert given_up_at == second
+    assert cause in given_cause
+    assert released == {}
+
+
+def test_one_start_that_hangs_is_ended_while_others_work(monkeypatch):
+    granted = {"working": True, "hung": True, "Tune's spare actor": False}
+    assert watch_starts(monkeypatch, granted, at_work={"working"}) == (None, "", {"hung": 1200})
 
 
 @pytest.mark.parametrize(
     ("attempts", "expected"),
     [([], 13), ([{}], 113), ([{}] * 4, 413), ([{"stop_grace": 5}] * 4, 5), ([{"stop_grace": 500}, {}], 500)],
 )
-def test_runs_that_stop_together_share_the_disk(monkeypatch, attempts, expected):
-    watchdog, _ = watch(monkeypatch, lambda t: {0: report(t, t, grace=113)}, attempts, 1)
+def test_runs_that_stop_together_share_the_disk(attempts, expected):
+    watchdog = Watchdog(None, print)
+    for number, resources in enumerate(attempts):
+        watchdog.watch(str(number), ResourceSettings(**resources))
+        watchdog._watched[str(number)].reports = {0: report(0, 0, grace=113)}
     assert watchdog.stop_grace() == expected

@@ -241,3 +241,13 @@ def test_a_deleted_experiment_stops_nothing(tmp_path, scorer, workspace, client,
     assert "MLflow" not in run_here(sweep, "--seeds", "1,2", mirror=True)[1]
     assert sorted(runs_of(client, "tiny/mini" if may_restore else "tiny/mini (2)")) == ["R1-seed1", "R1-seed2"]
     assert_same_tables(langdit.analysis.load(workspace), langdit.analysis.load(workspace / "mlflow.db"))
+
+
+def test_each_sweep_of_a_study_keeps_its_link_in_one_experiment(tmp_path, scorer, workspace, client, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "mine")
+    run_here(write_sweep(tmp_path, scorer), write_sweep(tmp_path, scorer, name="other"), "--name", "two", mirror=True)
+    opened, experiment, chosen = Workspace(workspace), client.get_experiment_by_name("mine").experiment_id, {}
+    for title, link in list(study_links(opened, Mirror(opened))):
+        view = json.loads(client.get_experiment(experiment).tags[f"mlflow.sharedViewState.{link.rpartition('=')[2]}"])
+        chosen[title] = [run.data.tags["sweep"] for run in client.search_runs([experiment], view["searchFilter"])]
+    assert chosen == {"two, tiny": ["tiny"], "two, other": ["other"]}

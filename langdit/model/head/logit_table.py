@@ -160,7 +160,7 @@ class LogitTable:
                 add_product(weights[rows], matrix[rows], operand[:, columns].T, beta=min(index, 1))
             weights[rows].add_(self.bias[rows, None])
             groups = weights[start : start + at_once].unflatten(0, (-1, group_size))
-            tops.append(groups.amax(1))
+            tops.append(groups.amax(1).clamp_min(_BELOW_ANY_LOGIT))  # A bias of −∞ may ban a whole group.
             sums.append(groups.sub_(tops[-1][:, None]).div_(scale).clamp_min_(_FLOOR).exp2_().sum(1))
         top = torch.cat(tops).double()
         group, rest = _invert_cumulative((torch.cat(sums) * ((top - top.amax(0)) / scale).exp2()).T, uniform)

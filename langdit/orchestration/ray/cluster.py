@@ -28,12 +28,13 @@ from langdit.orchestration.capacity import (
     workers_on,
 )
 from langdit.orchestration.messages import Setup
-from langdit.orchestration.ray.stalls import Obstacle, start_limit
+from langdit.orchestration.ray.stalls import start_limit
 from langdit.text import duration
 
 HEAD = "node:__internal_head__"
 _OBJECT_STORE_BYTES = 100 * 2**20
 _CONNECT_SECONDS = 5
+_FIRST_NODE_SECONDS = 1800
 
 
 def start_embedded(scratch: Path) -> None:
@@ -105,17 +106,20 @@ def _answer(task: Any, seconds: float, node: str) -> Any:
         raise InputError(f"{node} cannot run langdit; is it installed there? {last_line}") from None
 
 
-def node_groups(setup: Setup) -> list[NodeGroup]:
-    """The most that the cluster can ever give: the autoscaler's maximum where there is one, else what is up."""
-    live = [NodeGroup(entry["Resources"], 1) for entry in _live_nodes()]
+def autoscaler_groups(setup: Setup) -> list[NodeGroup]:
+    """The largest cluster that the autoscaler's file allows. It is empty without such a file."""
     if setup.address is None or HEAD not in ray.cluster_resources():
-        return live
+        return []
     read: Any = ray.remote(_autoscaler_config)
     on_head = read.options(num_cpus=0, resources={HEAD: 0.001}).remote(ray.get_runtime_context().gcs_address)
-    config = _answer(on_head, start_limit(setup.demands[0]), "the head node")
+    return configured_groups(_answer(on_head, start_limit(setup.demands[0]), "the head node") or {})
 
+
+def node_groups(of_autoscaler: list[NodeGroup]) -> list[NodeGroup]:
+    """The most that the cluster can ever give: the autoscaler's maximum where there is one, else what is up."""
+    live = [NodeGroup(entry["Resources"], 1) for entry in _live_nodes()]
     # A list of one's own machines states no resources, so there the live nodes say more.
-    return max(configured_groups(config or {}), live, key=lambda groups: (total(groups, "GPU"), total(groups, "CPU")))
+    return max(of_autoscaler, live, key=lambda groups: (total(groups, "GPU"), total(groups, "CPU")))
 
 
 def _node_problem(setup: Setup, demand: ResourceSettings) -> str | None:
@@ -156,7 +160,7 @@ def check_nodes(setup: Setup) -> None:
         if not able:
             bundle = worker_bundle(demand)
             on_new_node = probe.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))
-            seconds = Obstacle.too_few_nodes(demand).seconds
+            seconds = max(start_limit(demand), _FIRST_NODE_SECONDS)
             answers.append((on_new_node.remote(setup, demand), seconds, "a new worker node"))
     for task, seconds, name in answers:
         if problem := _answer(task, seconds, name):
@@ -181,10 +185,23 @@ def _own_reservations() -> Iterator[Any]:
             yield entry
 
 
-def holds_cores() -> bool:
-    """Whether Ray has given this command cores for a worker."""
-    granted = (entry for entry in _own_reservations() if entry.state == PlacementGroupTableData.CREATED)
-    return any("CPU" in bundle.unit_resources for entry in granted for bundle in entry.bundles)
+def granted_reservations() -> dict[str, bool]:
+    """The ids of this command's reservations that hold cores, each with whether Ray Train made it, and not Tune."""
+    return {
+        entry.placement_group_id.hex(): not _creator(entry).is_nil()
+        for entry in _own_reservations()
+        if entry.state == PlacementGroupTableData.CREATED
+        and any("CPU" in each.unit_resources for each in entry.bundles)
+    }
+
+
+def _creator(reservation: Any) -> Any:
+    return ray.ActorID(reservation.creator_actor_id) if reservation.creator_actor_id else ray.ActorID.nil()
+
+
+def release_reservation(reservation_id: str) -> None:
+    """Frees a reservation, and kills the processes in it."""
+    ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(reservation_id))))
 
 
 def release_orphaned_reservations() -> None:
@@ -194,7 +211,7 @@ def release_orphaned_reservations() -> None:
     """
     accessor = state.state._connect_and_get_accessor()
     for entry in _own_reservations():
-        creator = ray.ActorID(entry.creator_actor_id) if entry.creator_actor_id else ray.ActorID.nil()
+        creator = _creator(entry)
         described = None if creator.is_nil() else accessor.get_actor_info(creator)
         if described and ActorTableData.FromString(described).state == ActorTableData.DEAD:
-            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(entry.placement_group_id)))
+            release_reservation(entry.placement_group_id.hex())

@@ -27,6 +27,7 @@ _TRAIN_ENVIRONMENT = {
     # Other sweeps may hold the GPUs for long. The watchdog ends a wait for GPUs that are not there.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "3600",
 }
+_NOT_STARTED = "a worker died or hung as it started. Check the nodes' memory, driver, file systems and installation."
 
 
 class _Trainer(TorchTrainer):
@@ -63,8 +64,7 @@ def _outcome_of_failure(error: Exception, job: Job) -> Outcome | None:
     if isinstance(failure, WorkerGroupStartupTimeoutError):
         return Outcome(status="partial", cause="it is still waiting for free cores or GPUs.", retry=True)
     if isinstance(failure, WorkerGroupStartupFailedError):
-        cause_of_death = "a worker's process died as it started. Check the node's memory, driver and installation."
-        return Outcome(status="failed", cause=cause_of_death, trace=str(failure), retry=True)
+        return Outcome(status="failed", cause=_NOT_STARTED, trace=str(failure), retry=True)
     return None
 
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, Self
 
 import psutil
 import ray
+import torch
 from ray.train._internal.utils import get_address_and_port
 from ray.train.backend import Backend
-from ray.train.torch import TorchConfig
+from ray.train.torch import TorchConfig, get_device
 from ray.train.torch.config import _set_torch_distributed_env_vars, _TorchBackend
 from torch import distributed
 
@@ -58,16 +59,28 @@ class _Place(NamedTuple):
     sees_the_file: bool
 
 
+def use_interface_of(address: str) -> None:
+    """Makes the network interface with this address the default of Gloo and NCCL.
+
+    Gloo would bind to the host's name, which on Debian and Ubuntu is loopback, and NCCL may choose a bridge.
+    A site's own file for NCCL stands, and so does its preference for InfiniBand.
+    """
+    interfaces = psutil.net_if_addrs()
+    files = [os.environ.get("NCCL_CONF_FILE", "~/.nccl.conf"), "/etc/nccl.conf"]
+    is_configured = any(Path(file).expanduser().is_file() for file in files)
+    for name, entries in interfaces.items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            if not is_configured and not any(each.startswith("ib") for each in interfaces):
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
 def _prepare(config: Rendezvous) -> _Place:
     """Sets a worker's environment, and says where the worker is."""
     os.environ.update(config.environment)
     _set_torch_distributed_env_vars()
     address, port = get_address_and_port()
-    # Gloo would bind to the host's name, which on Debian and Ubuntu is loopback. NCCL may choose a bridge.
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+    use_interface_of(address)
     return _Place(ray.get_runtime_context().get_node_id(), address, port, Path(config.file).parent.is_dir())
 
 
@@ -82,6 +95,10 @@ def _join(config: Rendezvous, places: list[_Place]) -> None:
         world_size=len(places),
         rank=int(os.environ["RANK"]),
     )
+    if len(places) > 1:  # NCCL connects only at its first exchange.
+        probe = torch.ones(1, device=get_device())
+        distributed.all_reduce(probe)
+        probe.item()
 
 
 class _Backend(_TorchBackend):
@@ -97,6 +114,6 @@ class _Backend(_TorchBackend):
                 waited = duration(backend_config.start_seconds)
                 raise TimeoutError(f"after {waited}, its workers on {nodes} {failure}") from None
 
-        places = on_each_worker(_prepare, failure="had not loaded torch. Check the driver and the file system there.")
-        advice = "Check the firewall, and that GLOO_SOCKET_IFNAME names an interface on which they reach each other."
+        places = on_each_worker(_prepare, failure="had not found their devices. Check the driver there.")
+        advice = "Check the firewall, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO says more."
         on_each_worker(_join, places, failure=f"had not connected. {advice}")

@@ -29,6 +29,7 @@ class Reporter:
         self._rank = rank
         self._run = run
         self._node = ray.get_runtime_context().get_node_id()
+        self._reservation = ray.get_runtime_context().get_placement_group_id() or ""
         self._may_be_drained = setup.address is not None
         # One batch of an evaluation can take a CPU hours, and a CPU that hangs is idle. A GPU's host spins.
         self._cpu_time_is_progress = run.resources.device == "cpu" and run.resources.stall_after is None
@@ -54,6 +55,7 @@ class Reporter:
                 heartbeat.beat()
             report = WorkerReport(
                 node=self._node,
+                reservation=self._reservation,
                 process=process,
                 number=number,
                 beats=heartbeat.beats,

@@ -20,6 +20,7 @@ from langdit.orchestration.capacity import runs_at_once
 from langdit.orchestration.messages import Event, Job, Outcome, Setup
 from langdit.orchestration.ray import cluster
 from langdit.orchestration.ray.kv_store import KVStore
+from langdit.orchestration.ray.starts import StartWatch
 from langdit.orchestration.ray.teardown import OUT_OF_TIME, keep_log, kill_session
 from langdit.orchestration.ray.trial import run_trial, trial_resources
 from langdit.orchestration.ray.trial_worker import TrialConfig
@@ -90,13 +91,14 @@ def _release_orphans() -> None:
             cluster.release_orphaned_reservations()
 
 
-def _connect(setup: Setup, emit: Emit) -> Event:
-    """Starts or joins the cluster, checks it, and gives the `ready` event."""
+def _connect(setup: Setup, emit: Emit) -> tuple[Event, bool]:
+    """Starts or joins the cluster, and checks it. Gives the `ready` event, and whether there is an autoscaler."""
     if setup.address is None:
         cluster.start_embedded(Path(setup.scratch))
     else:
         cluster.join(setup.address)
-    groups = cluster.node_groups(setup)
+    of_autoscaler = cluster.autoscaler_groups(setup)
+    groups = cluster.node_groups(of_autoscaler)
     where = "the cluster" if setup.address else "this machine"
     limits = [runs_at_once(groups, demand, where) for demand in setup.demands]
     if setup.address is not None:
@@ -104,11 +106,10 @@ def _connect(setup: Setup, emit: Emit) -> Event:
             emit(Event(kind="note", message="Waiting for the autoscaler to start a worker node."))
         cluster.check_nodes(setup)
     asked = [demand.parallel for demand in setup.demands if demand.parallel]
-    return Event(kind="ready", runs_at_once=min([max(limits), *asked]), nodes=tuple(groups))
+    return Event(kind="ready", runs_at_once=min([max(limits), *asked]), nodes=tuple(groups)), bool(of_autoscaler)
 
 
 def _tune(setup: Setup, job: Job, parallel: int, emit: Emit, stopping: threading.Event, watchdog: Watchdog) -> None:
-    watchdog.start()
     if any(run.resources.uses_ray_train for run in job.runs):
         threading.Thread(target=_release_orphans, daemon=True).start()
     # No Tune scheduler: stopping trials early would bias the comparison.
@@ -160,12 +161,13 @@ def schedule(parent: Parent, setup: Setup) -> NoReturn:
     threading.Thread(target=stop_when_asked, daemon=True).start()
     code = 0
     try:
-        ready = _connect(setup, parent.send)
+        ready, is_autoscaled = _connect(setup, parent.send)
         # `ray job stop` signals this process too. The sweep's own process then orders the stop, as for Ctrl-C.
         signal.signal(signal.SIGTERM, lambda *_: None)
         parent.send(ready)
         job = Job.model_validate_json(parent.receive())
         tuning.set()
+        watchdog.start(StartWatch(is_autoscaled))
         _tune(setup, job, ready.runs_at_once, parent.send, parent.wants_stop, watchdog)
         if setup.address is not None:
             ray.shutdown()

@@ -1,24 +1,21 @@
 """How long a run may take to start, how long it may go without progress, and how long it gets to stop."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from langdit.config.settings import ResourceSettings
 from langdit.orchestration.messages import STOP_GRACE_SECONDS, WorkerReport
 from langdit.sweep.run import Run
-from langdit.text import duration
 from langdit.training.heartbeat import Heartbeat
 
 _LEAST_SECONDS = 120.0
 _LEAST_IF_COMPILED = 600.0
 _LEAST_WITHOUT_A_PACE = 1800.0
 _START_SECONDS = 600.0
-_LEAST_FOR_NODES = 1800.0
 _SLOW_STEPS = 20
 _FACTOR_WITHOUT_A_PACE = 10
 _CHECKPOINT_BYTES_PER_PARAMETER = 16
 _SLOW_DISK_BYTES_PER_SECOND = 50e6
-_LONGEST_TICK_SECONDS = 5.0
+LONGEST_TICK_SECONDS = 5.0
 
 
 def _stall_limit(resources: ResourceSettings, slowest_step: float, has_a_pace: bool) -> float:
@@ -29,57 +26,6 @@ def _stall_limit(resources: ResourceSettings, slowest_step: float, has_a_pace: b
     # A compiled model may be compiled again at any step.
     least = _LEAST_IF_COMPILED if resources.compile else _LEAST_SECONDS
     return max(factor * _SLOW_STEPS * slowest_step, least if has_a_pace else _LEAST_WITHOUT_A_PACE)
-
-
-def start_limit(resources: ResourceSettings) -> float:
-    """The seconds that a run's workers get to load torch and connect to each other."""
-    return _START_SECONDS if resources.stall_after is None else _FACTOR_WITHOUT_A_PACE * resources.stall_after
-
-
-def ray_start_limit(resources: ResourceSettings) -> float:
-    """The seconds that Ray gets to start itself or a run's processes. It is longer, so that workers name the cause."""
-    return 3 * start_limit(resources)
-
-
-class Obstacle(NamedTuple):
-    """What keeps every run of a sweep from starting, and for how long that is borne."""
-
-    seconds: float
-    cause: str
-
-    @classmethod
-    def too_few_nodes(cls, resources: ResourceSettings) -> "Obstacle":
-        """The nodes that are up cannot hold a run. An autoscaler needs many minutes for a new one."""
-        seconds = max(start_limit(resources), _LEAST_FOR_NODES)
-        return cls(
-            seconds,
-            f"for {duration(seconds)}, too few nodes were up to hold a run. They were lost, or the autoscaler cannot "
-            "start them: `ray status` says why. To wait longer, raise resources.stall_after.",
-        )
-
-    @classmethod
-    def no_process(cls, resources: ResourceSettings) -> "Obstacle":
-        """A run has its cores, and no worker."""
-        seconds = ray_start_limit(resources)
-        return cls(
-            seconds,
-            f"for {duration(seconds)}, Ray held cores for the runs and started no worker on them. Check that Python "
-            "starts on the nodes, and imports ray and torch.",
-        )
-
-
-class StartDetector:
-    """Tells when one obstacle has lasted too long."""
-
-    def __init__(self) -> None:
-        self._obstacle: Obstacle | None = None
-        self._seconds = 0.0
-
-    def is_overdue(self, obstacle: Obstacle | None, elapsed: float) -> bool:
-        """Takes what is in the way now, if anything is. `elapsed` is the time since the last call."""
-        self._seconds = self._seconds + min(elapsed, _LONGEST_TICK_SECONDS) if obstacle == self._obstacle else 0
-        self._obstacle = obstacle
-        return obstacle is not None and self._seconds > obstacle.seconds
 
 
 def stop_grace(run: Run, heartbeat: Heartbeat) -> float:
@@ -105,7 +51,7 @@ class StallDetector:
 
     def stalled_for(self, reports: Mapping[int, WorkerReport], elapsed: float) -> float | None:
         """The seconds for which the attempt has stalled, or None. `elapsed` is the time since the last call."""
-        tick = min(elapsed, _LONGEST_TICK_SECONDS)
+        tick = min(elapsed, LONGEST_TICK_SECONDS)
         frozen = []
         overdue = []
         for rank, report in reports.items():
@@ -123,3 +69,13 @@ class StallDetector:
         if overdue and len(overdue) == len(reports):
             return min(overdue)
         return None
+
+
+def start_limit(resources: ResourceSettings) -> float:
+    """The seconds that a run's workers get to connect to each other, and a node to answer its checks."""
+    return _START_SECONDS if resources.stall_after is None else _FACTOR_WITHOUT_A_PACE * resources.stall_after
+
+
+def ray_start_limit(resources: ResourceSettings) -> float:
+    """The seconds that Ray gets to start itself, or any worker at all. Shorter limits can name a closer cause."""
+    return 3 * start_limit(resources)

@@ -13,9 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from langdit.config.settings import ResourceSettings
 from langdit.orchestration.messages import STOP_GRACE_SECONDS, Outcome, WorkerReport
-from langdit.orchestration.ray import cluster
 from langdit.orchestration.ray.kv_store import KVStore
-from langdit.orchestration.ray.stalls import Obstacle, StallDetector, StartDetector
+from langdit.orchestration.ray.stalls import StallDetector
+from langdit.orchestration.ray.starts import StartWatch
 from langdit.orchestration.worker.stacks import collect_stacks_and_kill
 from langdit.text import duration
 
@@ -60,12 +60,11 @@ class Watchdog:
         """`give_up` is called with the cause, when no attempt is at work and none can start."""
         self._kv_store = kv_store
         self._give_up = give_up
-        self._start_detector = StartDetector()
         self._watched: dict[str, _Watched] = {}
 
-    def start(self) -> None:
+    def start(self, starts: StartWatch) -> None:
         """Starts the thread."""
-        threading.Thread(target=self._check_for_ever, daemon=True).start()
+        threading.Thread(target=self._check_for_ever, args=(starts,), daemon=True).start()
 
     def watch(self, trial_id: str, resources: ResourceSettings) -> None:
         """Starts watching an attempt."""
@@ -74,7 +73,6 @@ class Watchdog:
     def release(self, trial_id: str) -> Outcome | None:
         """Stops watching an attempt, and gives its outcome if it was killed here."""
         watched = self._watched.pop(trial_id)
-        self._start_detector = StartDetector()  # The queue bounds the attempts that end by themselves.
         for rank in range(watched.resources.workers):
             self._kv_store.delete_report(trial_id, rank)
         with watched.being_killed:
@@ -88,7 +86,7 @@ class Watchdog:
         estimated = STOP_GRACE_SECONDS + sum(writing) if writing or not given else 0
         return max([estimated, *given])
 
-    def _check_for_ever(self) -> None:
+    def _check_for_ever(self, starts: StartWatch) -> None:
         checked_at = time.monotonic()
         while True:
             time.sleep(_POLL_SECONDS)
@@ -98,20 +96,13 @@ class Watchdog:
                 with suppress(Exception):  # Tried again in a moment.
                     self._check(trial_id, watched, elapsed)
             with suppress(Exception):
-                obstacle = self._obstacle()
-                if self._start_detector.is_overdue(obstacle, elapsed) and obstacle:
-                    self._give_up(obstacle.cause)
+                self._check_starts(starts, elapsed)
 
-    def _obstacle(self) -> Obstacle | None:
-        """None if a worker is at work, or if the attempts only wait for other sweeps to free the nodes."""
+    def _check_starts(self, starts: StartWatch, elapsed: float) -> None:
         watched = list(self._watched.values())
-        if not watched or any(each.reports for each in watched):
-            return None
-        if cluster.holds_cores():
-            return Obstacle.no_process(watched[0].resources)
-        if not any(cluster.can_hold(each.resources) for each in watched):
-            return Obstacle.too_few_nodes(watched[0].resources)
-        return None
+        at_work = {report.reservation for each in watched for report in each.reports.values()}
+        if cause := starts.check([each.resources for each in watched if not each.reports], at_work, elapsed):
+            self._give_up(cause)
 
     def _check(self, trial_id: str, watched: _Watched, elapsed: float) -> None:
         watched.reports = self._kv_store.reports(trial_id, watched.resources.workers)
