@@ -88,6 +88,8 @@ class Mirror:
     def sync(self, runs: Iterable[MirroredRun]) -> None:
         """Brings MLflow up to date with all runs of the workspace."""
         wanted = {_address(each.stored.run): each for each in runs}
+        if not wanted:
+            return
         with self._workspace.lock("mlflow"):
             names = {address: experiment_name(each.stored.run) for address, each in wanted.items()}
             experiments = {name: self._experiment(name) for name in dict.fromkeys(names.values())}
