@@ -1,10 +1,12 @@
 """A start that hangs or keeps failing ends, with its cause. The faults are planted in Ray's real workers."""
 
 import os
+import time
 
 import pytest
 
-from tests.support import command, write_sweep
+from langdit.orchestration.capacity import allowed_cores
+from tests.support import command, run_folder, write_sweep
 
 pytestmark = pytest.mark.clusters
 IN_EVERY_WORKER = """
@@ -46,3 +48,17 @@ def test_the_sweep_ends(when, fault, stall_after, code, cause, tmp_path, scorer,
     running = start(command("sweep", "run", write_sweep(tmp_path, scorer, settings)), {"PYTHONPATH": path})
     assert cause in " ".join(running.finish(expect=code).split())
     assert running.family() == []
+
+
+def test_a_run_at_work_and_one_that_waits_for_its_cores_are_left_alone(tmp_path, scorer, workspace, start):
+    endless = {"train.steps": 10**6, "resources.launcher": "train", "resources.stall_after": 4, "train.lr": 1e-5}
+    cores = min(allowed_cores(), 2)
+    variants = {"wide": {"set": {"resources.threads": cores}}, "narrow": {"set": {"model.depth": 2}}}
+    sweep = write_sweep(tmp_path, scorer, endless | {"resources.checkpoint_every": 10**6}, ladder={}, variants=variants)
+    on_two_cores = ["taskset", "--cpu-list", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))]
+    running = start([*on_two_cores, *command("sweep", "run", sweep)])
+    running.wait_for(lambda: list(workspace.glob("trials/*/journal/*.json")), "training")
+    time.sleep(20 * 4 + 10)  # Past the limit of a reservation from which nobody reports.
+    assert running.process.poll() is None
+    assert "died or hung" not in running.output
+    assert sorted(len(run_folder(workspace, name).state().attempts) for name in variants) == [0, 1]
