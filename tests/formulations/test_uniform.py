@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy import integrate
 
+from langdit.formulations.discrete import uniform as module
 from langdit.formulations.language_model import Given, Sampling
 from langdit.model.head.vocabulary import Features
 from langdit.model.randomness import Draws
@@ -131,3 +132,15 @@ def test_the_network_sees_given_tokens_at_every_call():
     model.draw_samples(Draws(0, 0, range(8), CPU), model.vocabulary(), Sampling(5, given=given))
     assert len(seen) == model.denoiser_calls(5) == 6
     assert (torch.stack(seen)[..., [0, 15]] == 7).all()
+
+
+def test_the_nelbo_in_pieces_is_the_whole_one(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(7, 11, dtype=torch.float64, generator=generator, requires_grad=True)
+    tokens, state = torch.randint(11, (2, 7), generator=generator)
+    results = []
+    for at_once in (1000, 33):
+        monkeypatch.setattr(module, "_CACHED_LOGITS", at_once)
+        values = module._diffusion(logits, tokens, state, torch.linspace(-3, 3, 7, dtype=torch.float64))
+        results.append((values, *torch.autograd.grad(values.sum(), logits)))
+    torch.testing.assert_close(*results)

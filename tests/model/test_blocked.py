@@ -153,17 +153,14 @@ def test_a_large_head_is_used_where_it_lies(regresses, monkeypatch):
     assert_close(*map(case.gradients, losses))
 
 
-def test_a_function_gets_a_block_in_pieces(monkeypatch):
-    monkeypatch.setattr("langdit.model.head.blocked._CACHED_LOGITS", 3 * 37)
-    case, sizes = Case(), []
+def test_a_function_may_change_its_logits_in_place():
+    case = Case()
 
     def function(logits, tokens):
-        sizes.append(len(logits))
         logits[:, 0] = -1e9
         return logits.logsumexp(1) * tokens
 
     blocked, plain = (each.map_logits(function, case.features, case.tokens) for each in case.pair(block=8))
-    assert sizes == [3, 3, 2, 3, 3, 1, 15]
     assert_close(blocked, plain)
     assert_close(case.gradients(blocked.sum()), case.gradients(plain.sum()))
 

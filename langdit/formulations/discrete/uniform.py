@@ -25,6 +25,8 @@ _EARLIEST_TIME = 0.001
 _FALL = 0.999
 """a = 1 − 0.999t"""
 _END_TIME = 1e-5
+_CACHED_LOGITS = 2**20
+"""A CPU works on so many at once, so that the temporaries stay in its cache and need no fresh pages."""
 Term = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """A term of the NELBO [n], from the logits [n, V] and each position's y, k and γ."""
 
@@ -32,6 +34,12 @@ Term = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 def _level(t: Tensor) -> Tensor:
     """γ = ln((1 − a)/a)"""
     return torch.logit(_FALL * t.double())
+
+
+def _log_w(logits: Tensor, c: Tensor, ids: Tensor) -> Tensor:
+    """ln w at each of the ids [n, 2], and then its sum over the vocabulary, [n, 3]."""
+    log_w = (logits.softmax(-1) * c.to(logits.dtype)[:, None]).log1p()
+    return torch.cat([log_w.gather(-1, ids), log_w.sum(-1, keepdim=True)], -1)
 
 
 def _diffusion(logits: Tensor, tokens: Tensor, state: Tensor, gamma: Tensor) -> Tensor:
@@ -42,11 +50,12 @@ def _diffusion(logits: Tensor, tokens: Tensor, state: Tensor, gamma: Tensor) -> 
     """
     rows = logits.shape[-1]
     c = rows * torch.exp(-gamma)
-    log_w = (logits.softmax(-1) * c.to(logits.dtype)[:, None]).log1p()
-    log_w_y, log_w_k = log_w.gather(-1, torch.stack([tokens, state], -1)).double().unbind(-1)
+    at_once = max(_CACHED_LOGITS // rows if logits.is_cpu else len(logits), 1)
+    pieces = (each.split(at_once) for each in (logits, c, torch.stack([tokens, state], -1)))
+    log_w_y, log_w_k, sum_of_logs = torch.cat(list(map(_log_w, *pieces))).double().unbind(-1)
     log_u_y = c.log1p()
     log_u_k = log_u_y * (state == tokens)
-    weighted_logs = (1 + c) * log_u_y - log_w.sum(-1).double() - c * log_w_y + (rows + c) * (log_w_k - log_u_k)
+    weighted_logs = (1 + c) * log_u_y - sum_of_logs - c * log_w_y + (rows + c) * (log_w_k - log_u_k)
     total = (rows + c) * (torch.exp(-log_w_k) - torch.exp(-log_u_k)) + weighted_logs * torch.exp(-log_u_k)
     return total / (rows * torch.sigmoid(-gamma))
 

@@ -18,8 +18,6 @@ _BLOCK_SHARE_OF_GPU = 1 / 6
 _MAX_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MAPPED_CPU_LOGITS = 2**24
 """Blocks under 32 MiB would come from the heap, and fragment it: with half as many, the peak was 1.7 GiB higher."""
-_CACHED_LOGITS = 2**20
-"""On a CPU a function gets so many logits at once, so its temporaries stay in the cache and need no fresh pages."""
 _MAPPED_PIECES_OF_GPU_BLOCK = 8
 """Autograd keeps several copies of the logits that a function is applied to, so it gets smaller blocks."""
 
@@ -57,15 +55,10 @@ class BlockedVocabulary(Vocabulary):
         size = self.block // _MAPPED_PIECES_OF_GPU_BLOCK
         if not self.codebook.is_cuda:
             size = min(self.block, _MAPPED_CPU_LOGITS // table.size)
-        at_once = max(_CACHED_LOGITS // table.size, 1)
 
         def of_block(operand: Tensor, weights: list[Tensor], *block: Tensor) -> tuple[Tensor, list[Tensor]]:
             logits, *weights = block_logits(table, operand, *weights)
-            if not logits.is_cpu or len(logits) <= at_once:
-                return function(logits, *block).clone(), weights  # A view of the logits would keep them in memory.
-            pieces = zip(*(each.split(at_once) for each in (logits, *block)), strict=True)
-            # The function may change its logits in place, which autograd forbids for a piece of a split.
-            return torch.cat([function(some.clone(), *rest) for some, *rest in pieces]), weights
+            return function(logits, *block).clone(), weights  # A view of the logits would keep them in memory.
 
         bias = table.bias if self.head.bias is None else self.head.bias
         weights = [self.head.weight, bias, self.codebook.detach() if self.detach else self.codebook]
