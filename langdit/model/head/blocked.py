@@ -16,6 +16,7 @@ _CPU_BLOCK_BYTES = 400 * 2**20
 _MAX_GPU_BLOCK_BYTES = 12 * 2**30
 _BLOCK_SHARE_OF_GPU = 1 / 6
 _MAX_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
+_LARGE_VOCABULARY_ROWS = 2**14
 _MAPPED_CPU_LOGITS = 2**24
 """Blocks under 32 MiB would come from the heap, and fragment it: with half as many, the peak was 1.7 GiB higher."""
 _MAPPED_PIECES_OF_GPU_BLOCK = 8
@@ -34,7 +35,10 @@ def block_tokens(device: torch.device, gpu_share: float, vocabulary_rows: int) -
     """Returns the number of tokens in a block: the largest power of two whose logits fit in `block_bytes`."""
     kind = "cuda" if device.type == "cuda" else "cpu"
     fitting = max(block_bytes(device, gpu_share) // (_BYTES_PER_LOGIT[kind] * vocabulary_rows), 1)
-    return min(1 << (fitting.bit_length() - 1), _MAX_BLOCK_TOKENS[kind])
+    most = _MAX_BLOCK_TOKENS[kind]
+    if kind == "cpu" and vocabulary_rows > _LARGE_VOCABULARY_ROWS:
+        most //= 2  # Its products are as fast, and its logits are much of a step's memory.
+    return min(1 << (fitting.bit_length() - 1), most)
 
 
 class BlockedVocabulary(Vocabulary):
