@@ -240,7 +240,7 @@ def publish_scorer(workspace: Workspace, location: str) -> str:
     """Copies a scorer's files into the workspace, so that other nodes need no hub, and gives their path."""
     folder = Path(location)
     manifest = {"files": {file.name: file_digest(file) for file in model_files(folder)}}
-    path = f"scorers/{fingerprint(manifest)}"
+    path = f"scorers/{fingerprint(manifest['files'])}"  # As a node's copy is named, since that name is its revision.
     store = workspace.store
     is_damaged = isinstance(store, LocalStore) and not _match_their_checksums(store.folder / path, manifest)
     if is_damaged or store.read_json_if_valid(f"{path}/{MANIFEST}") is None:  # A node checks what it copies from S3.

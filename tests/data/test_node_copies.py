@@ -117,6 +117,12 @@ def test_a_scorer_that_is_read_in_place_is_mended_first(tmp_path, scorer):
     assert (folder / "model.safetensors").read_bytes() == (scorer / "model.safetensors").read_bytes()
 
 
+def test_a_scorer_has_one_revision_in_place_and_copied(tmp_path, scorer, aws):
+    workspaces = Workspace(tmp_path), Workspace(f"s3://{aws}/runs")
+    in_place, copied = (readable(each.store, publish_scorer(each, scorer)) for each in workspaces)
+    assert in_place.name == copied.name
+
+
 @pytest.mark.slow
 def test_a_worker_beats_shows_progress_and_stops_while_it_copies(tmp_path, scorer, aws, monkeypatch):
     workspace = Workspace(f"s3://{aws}/runs")
