@@ -55,9 +55,14 @@ def workers_on(resources: Mapping[str, float], demand: ResourceSettings) -> int:
     return min(cores, int(resources.get("GPU", 0)) * _workers_per_gpu(demand)) if demand.device == "cuda" else cores
 
 
+def workers_in(groups: Iterable[NodeGroup], demand: ResourceSettings) -> int:
+    """How many such workers all the nodes can hold together."""
+    return sum(workers_on(group.resources, demand) * group.nodes for group in groups)
+
+
 def runs_at_once(groups: Sequence[NodeGroup], demand: ResourceSettings, where: str) -> int:
     """How many such runs the nodes can hold. Raises InputError, which calls them `where`, if not even one."""
-    workers = sum(workers_on(group.resources, demand) * group.nodes for group in groups)
+    workers = workers_in(groups, demand)
     if workers >= demand.workers:
         return min(workers // demand.workers, demand.parallel or _UNLIMITED)
     cores = int(total(groups, "CPU"))
@@ -78,7 +83,7 @@ def _most_gpus_used(groups: Sequence[NodeGroup], demand: ResourceSettings) -> tu
     """How many GPUs any number of such runs would use, and what keeps that from being more."""
     per_gpu = _workers_per_gpu(demand)
     with_gpus = [group for group in groups if group.resources.get("GPU")]
-    workers = sum(workers_on(group.resources, demand) * group.nodes for group in with_gpus)
+    workers = workers_in(with_gpus, demand)
     gpus = max(int(group.resources["GPU"]) for group in with_gpus)
     cores = gpus * per_gpu * demand.threads
     limits = [

@@ -25,6 +25,7 @@ from langdit.orchestration.capacity import (
     configured_groups,
     total,
     worker_bundle,
+    workers_in,
     workers_on,
 )
 from langdit.orchestration.messages import Setup
@@ -81,6 +82,10 @@ def _live_nodes() -> list[dict[str, Any]]:
     return [entry for entry in ray.nodes() if entry["Alive"]]
 
 
+def _live_groups() -> list[NodeGroup]:
+    return [NodeGroup(entry["Resources"], 1) for entry in _live_nodes()]
+
+
 def _autoscaler_config(gcs_address: str) -> Any:
     """Reads, on the head, the file that the autoscaler was started with. Ray publishes no maximum size."""
     port = gcs_address.rpartition(":")[2]
@@ -117,7 +122,7 @@ def autoscaler_groups(setup: Setup) -> list[NodeGroup]:
 
 def node_groups(of_autoscaler: list[NodeGroup]) -> list[NodeGroup]:
     """The most that the cluster can ever give: the autoscaler's maximum where there is one, else what is up."""
-    live = [NodeGroup(entry["Resources"], 1) for entry in _live_nodes()]
+    live = _live_groups()
     # A list of one's own machines states no resources, so there the live nodes say more.
     return max(of_autoscaler, live, key=lambda groups: (total(groups, "GPU"), total(groups, "CPU")))
 
@@ -174,7 +179,7 @@ def has_node_for(demand: ResourceSettings) -> bool:
 
 def can_hold(demand: ResourceSettings) -> bool:
     """Whether the nodes that are up now can hold all workers of such a run, once they are free."""
-    return sum(workers_on(entry["Resources"], demand) for entry in _live_nodes()) >= demand.workers
+    return workers_in(_live_groups(), demand) >= demand.workers
 
 
 def _own_reservations() -> Iterator[Any]:
