@@ -1,6 +1,7 @@
 """Real processes for the tests: started with a mark, so that exactly those can be found and ended."""
 
 import os
+import random
 import socket
 import subprocess
 import time
@@ -11,6 +12,10 @@ import psutil
 import pytest
 
 isolated = pytest.mark.skipif("LANGDIT_TEST_ISOLATED" not in os.environ, reason="needs tests/isolated")
+
+# From 32768 up, the kernel may give a port to any socket before its test binds it. Ray's workers stay below 30000.
+# Each process has its own order, since several may run tests at once.
+_UNUSED_PORTS = iter(random.SystemRandom().sample(range(30_000, 32_768), 2_768))
 
 # A run that chooses this plugin's optimiser, which is AdamW, has its rank zero stand still once at a chosen point.
 TRAPPED = {"train.optimizer": "trapped"}
@@ -54,10 +59,12 @@ def wait_for(condition, what, seconds=300):
 
 
 def free_port():
-    """A port on loopback that nothing listens on."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port on loopback that nothing listens on, and that no earlier call gave."""
+    for port in _UNUSED_PORTS:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("every port that the tests may use is taken")
 
 
 def is_listening(port):
