@@ -12,7 +12,7 @@ from langdit.model.head.logit_table import LogitTable
 from langdit.model.head.vocabulary import Features, Precision, Regression, TokenLosses, Vocabulary
 
 _BYTES_PER_LOGIT = {"cpu": 5, "cuda": 10}
-_CPU_BLOCK_BYTES = 400 * 2**20
+_CPU_BLOCK_BYTES = 800 * 2**20
 _MAX_GPU_BLOCK_BYTES = 12 * 2**30
 _BLOCK_SHARE_OF_GPU = 1 / 6
 _MAX_BLOCK_TOKENS = {"cpu": 1024, "cuda": 8192}
